@@ -1,0 +1,71 @@
+"""Build any timm classifier from a name and arguments, with errors that name the mistake."""
+
+import difflib
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from couplformer.errors import CouplformerError
+from couplformer.models.network import Couplformer
+
+
+def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the closest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def default_config(name: str) -> dict[str, Any]:
+    """timm's record of the model's input size, normalisation and classes."""
+    architecture = name.split(".")[0]
+    if not timm.is_model(architecture) or ":" in name:
+        raise CouplformerError(f"timm has no model called {name!r}.{nearest(architecture, timm.list_models())}")
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise CouplformerError(f"{name}: {error}") from error
+    return (config or timm.models.PretrainedCfg()).to_dict()
+
+
+def sized_arguments(name: str, arguments: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+    """`arguments`, plus `img_size` for the models that are built for one."""
+    wants_size = name.startswith("couplformer_") or default_config(name)["fixed_input_size"]
+    return {"img_size": list(size), **arguments} if wants_size else dict(arguments)
+
+
+def create(name: str, arguments: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
+    default_config(name)
+    try:
+        return timm.create_model(name, pretrained=pretrained, **arguments)
+    except CouplformerError:
+        raise
+    except (TypeError, ValueError, AssertionError, KeyError) as error:
+        if unknown := re.search(r"unexpected keyword argument '(.+?)'", str(error)):
+            suggestion = nearest(unknown[1], _argument_names(name), "model.")
+            raise CouplformerError(f"model.{unknown[1]} is not an argument of {name}.{suggestion}") from error
+        raise CouplformerError(f"{name} cannot be built with {dict(arguments)}: {error}") from error
+
+
+def resolved_arguments(model: nn.Module, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of one of our models, so that a later change of defaults cannot alter a saved one."""
+    return dict(model.arguments if isinstance(model, Couplformer) else given)
+
+
+def check_input_size(model: nn.Module, name: str, size: tuple[int, int]) -> None:
+    if isinstance(model, Couplformer):
+        return
+    try:
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, 3, *size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise CouplformerError(f"{name} cannot take {size[0]} x {size[1]} images: {error}") from error
+
+
+def _argument_names(name: str) -> list[str]:
+    model_class = Couplformer if name.startswith("couplformer_") else type(timm.create_model(name))
+    return ["name", *inspect.signature(model_class).parameters]

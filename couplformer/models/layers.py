@@ -1,0 +1,154 @@
+"""The parts of the network around attention. Grids are (B, H, W, C); masks are as in `attention`."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath, Mlp
+from torch import Tensor, nn
+
+
+def size_mask(sizes: Tensor, height: int, width: int) -> Tensor:
+    """(B, 2) heights and widths as a mask over a padded batch."""
+    rows = torch.arange(height, device=sizes.device) < sizes[:, :1]
+    columns = torch.arange(width, device=sizes.device) < sizes[:, 1:]
+    return rows[:, :, None] & columns[:, None, :]
+
+
+def shrink(mask: Tensor | None, stride: int) -> Tensor | None:
+    """The mask after a strided layer. Keeping each window's first cell rounds valid sizes up."""
+    return None if mask is None else mask[:, ::stride, ::stride]
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x.masked_fill(~mask[..., None], 0)
+
+
+def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
+    extra_rows, extra_columns = -x.shape[1] % multiple, -x.shape[2] % multiple
+    if not torch.compiler.is_exporting() and extra_rows == extra_columns == 0:
+        return x
+    return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
+
+
+def _convolve(conv: nn.Module, x: Tensor) -> Tensor:
+    # A (B, H, W, C) grid seen as (B, C, H, W) is the channels-last format, so neither permute copies.
+    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class PatchStem(nn.Module):
+    def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size)
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self.norm(_convolve(self.proj, pad_to_multiple(zero_padding(x, mask), self.patch_size)))
+
+
+class ConvStem(nn.Module):
+    """3x3 convolutions, each halving the grid and doubling the width, until the stride is `patch_size`."""
+
+    def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
+        super().__init__()
+        steps = max(1, int(math.log2(patch_size)))
+        widths = [in_chans] + [max(1, dim >> step) for step in reversed(range(steps))]
+        self.stride = min(2, patch_size)
+        self.convs = nn.ModuleList(nn.Conv2d(a, b, 3, self.stride, 1) for a, b in zip(widths, widths[1:], strict=False))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths[1:])
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            x = norm(_convolve(conv, zero_padding(F.gelu(x) if number else x, mask)))
+            mask = shrink(mask, self.stride)
+        return x
+
+
+class SinePositions(nn.Module):
+    """Half of the channels encode the row and half the column. A cell's code does not depend on the grid's size."""
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        _, height, width, dim = x.shape
+        rows = F.pad(self._waves(height, dim // 2, x), (0, dim - dim // 2))
+        columns = F.pad(self._waves(width, dim - dim // 2, x), (dim // 2, 0))
+        return x + (rows[:, None] + columns)
+
+    @staticmethod
+    def _waves(length: int, channels: int, like: Tensor) -> Tensor:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        channel = torch.arange(channels, device=like.device)
+        frequency = 10_000.0 ** (-(channel - channel % 2).to(dtype) / max(1, channels))
+        angle = torch.arange(length, device=like.device, dtype=dtype)[:, None] * frequency
+        return torch.where(channel % 2 == 0, angle.sin(), angle.cos()).to(like.dtype)
+
+
+class LearnedPositions(nn.Module):
+    """A table that is resampled bilinearly to each image's own grid."""
+
+    def __init__(self, dim: int, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.table = nn.Parameter(nn.init.trunc_normal_(torch.empty(*grid, dim), std=0.02))
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            mask = torch.ones_like(x[:1, :, :, 0], dtype=torch.bool)
+        # Two small matrices per image do what `F.interpolate` could only do one image at a time.
+        rows = self._resampling(mask[:, :, 0], self.table.shape[0])
+        columns = self._resampling(mask[:, 0, :], self.table.shape[1])
+        by_rows = (rows @ self.table.flatten(1)).unflatten(-1, self.table.shape[1:])
+        return x + columns[:, None] @ by_rows
+
+    def _resampling(self, valid: Tensor, source_length: int) -> Tensor:
+        dtype = torch.promote_types(self.table.dtype, torch.float32)
+        centres = torch.arange(valid.shape[1], device=valid.device, dtype=dtype) + 0.5
+        source = (centres * source_length / valid.sum(1, keepdim=True, dtype=dtype) - 0.5).clamp(0, source_length - 1)
+        distance = source[..., None] - torch.arange(source_length, device=valid.device, dtype=dtype)
+        return (1 - distance.abs()).clamp(min=0).to(self.table.dtype)
+
+
+class PatchMerging(nn.Module):
+    """Each 2x2 window becomes one cell of twice the width."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(4 * dim)
+        self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        x = pad_to_multiple(zero_padding(x, mask), 2)
+        # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
+        pairs = x.reshape(x.shape[0], x.shape[1], -1, 2 * x.shape[3])
+        return self.reduction(self.norm(torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)))
+
+
+class Block(nn.Module):
+    def __init__(self, dim: int, attention: nn.Module, mlp_ratio: float, drop_path: float) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(dim)
+        self.attn = attention
+        self.norm2 = nn.LayerNorm(dim)
+        self.mlp = Mlp(dim, max(1, int(dim * mlp_ratio)))
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.drop_path(self.attn(self.norm1(x), mask))
+        return x + self.drop_path(self.mlp(self.norm2(x)))
+
+
+class GlobalPool(nn.Module):
+    """The mean over an image's cells (`avg`), or a mean with learned softmax weights (`attn`)."""
+
+    def __init__(self, dim: int, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+        self.score = nn.Linear(dim, 1, bias=False) if kind == "attn" else None  # a softmax would ignore the bias
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if not self.kind:
+            return x
+        cells = x.flatten(1, 2)
+        scores = torch.zeros_like(cells[..., :1]) if self.score is None else self.score(cells)
+        if mask is not None:
+            scores = scores.masked_fill(~mask.flatten(1)[..., None], -torch.inf)
+        return (scores.softmax(1) * cells).sum(1)

@@ -1,0 +1,105 @@
+"""A saved model: `model.safetensors` and `config.json`. Opening one runs no stored code."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from couplformer.errors import CouplformerError
+from couplformer.models import factory
+from couplformer.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+# `timm.create_model` would take these as files to unpickle or addresses to fetch.
+LOADER_ARGUMENTS = frozenset(
+    {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir", "pretrained_path"}
+)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    arguments: dict[str, Any]
+    preprocessing: Preprocessing
+    classes: list[str]
+    task: str = "classification"
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2, ensure_ascii=False).encode()
+
+    @classmethod
+    def read(cls, file: Path) -> "ModelConfig":
+        try:
+            stored = json.loads(file.read_bytes())
+            version = stored.pop("format_version")
+            if version == FORMAT_VERSION:
+                return cls(**stored | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CouplformerError(f"{file} is not the configuration of a saved model: {error!r}") from error
+        raise CouplformerError(f"{file} has model format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def plain_tensors(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copies that safetensors accepts: on the CPU, contiguous, and sharing no memory."""
+    return {key: value.detach().to("cpu", copy=True).contiguous() for key, value in state.items()}
+
+
+def model_files(model: nn.Module, config: ModelConfig) -> dict[str, bytes]:
+    """The files of a model folder, in the order to write them: the configuration marks it as complete."""
+    return {WEIGHTS: safetensors.torch.save(plain_tensors(model.state_dict())), CONFIG: config.to_json()}
+
+
+def model_folder(path: str | os.PathLike[str]) -> Path:
+    """The model folder at `path`, which may also be a run folder."""
+    given = Path(path).expanduser()
+    for folder in (given, given / "model"):
+        if (folder / CONFIG).is_file():
+            return folder
+    if (given / "recipe.yaml").is_file():
+        raise CouplformerError(f"the run {given} has no model yet; repeat its train command to finish it")
+    raise CouplformerError(f"{given} {'is not a run or model folder' if given.exists() else 'does not exist'}")
+
+
+def load(path: str | os.PathLike[str]) -> nn.Module:
+    """The model of a run folder or a `model/` folder, in eval mode. Its `config` has the preprocessing and classes."""
+    folder = model_folder(path)
+    config = ModelConfig.read(folder / CONFIG)
+    if refused := LOADER_ARGUMENTS & set(config.arguments):
+        raise CouplformerError(f"{folder / CONFIG} sets {', '.join(sorted(refused))}, which a saved model may not")
+    with torch.random.fork_rng(devices=[]):  # loading should not move the caller's random stream
+        model = factory.create(config.name, config.arguments)
+    try:
+        model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+        raise CouplformerError(f"{folder / WEIGHTS} cannot be loaded: {error}") from error
+    return attach_config(model, config).eval()
+
+
+def attach_config(model: nn.Module, config: ModelConfig) -> nn.Module:
+    """Set `model.config`, and tell timm's `resolve_data_config` the same."""
+    steps = config.preprocessing
+    model.config = config  # type: ignore[assignment]
+    model.pretrained_cfg = model.default_cfg = {  # type: ignore[assignment]
+        **model.pretrained_cfg,  # type: ignore[dict-item]
+        "input_size": (len(steps.mean), *steps.size),
+        "mean": steps.mean,
+        "std": steps.std,
+        "crop_pct": steps.crop_pct,
+        "interpolation": steps.interpolation,
+        "num_classes": len(config.classes),
+        "label_names": config.classes,
+    }
+    return model
+
+
+def config_of(model: nn.Module) -> ModelConfig:
+    if not isinstance(config := getattr(model, "config", None), ModelConfig):
+        raise CouplformerError("this needs a model from `couplformer.load`, which knows its preprocessing and classes")
+    return config

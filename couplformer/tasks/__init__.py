@@ -1,0 +1,1 @@
+"""Tasks: each supplies the model, the loss and the metrics to the training loop."""

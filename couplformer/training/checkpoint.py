@@ -1,0 +1,47 @@
+"""A training state as one safetensors file. Order, augmentation and dropout follow from the step alone."""
+
+import json
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from couplformer.errors import CouplformerError
+from couplformer.saved import plain_tensors
+
+FORMAT_VERSION = 1
+
+
+def pack(model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, step: int) -> bytes:
+    tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    about = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
+    return safetensors.torch.save(plain_tensors(tensors), metadata={"couplformer": json.dumps(about)})
+
+
+def restore(data: bytes, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler) -> int:
+    """Returns the number of steps that were done."""
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    about = json.loads(header["__metadata__"]["couplformer"])
+    if (version := about["format_version"]) != FORMAT_VERSION:
+        raise CouplformerError(f"the checkpoint has format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
+
+    weights: dict[str, torch.Tensor] = {}
+    moments: dict[str, dict[str, torch.Tensor]] = {}
+    for path, tensor in safetensors.torch.load(data).items():
+        part, _, key = path.partition("/")
+        if part == "model":
+            weights[key] = tensor
+        else:
+            name, _, moment = key.rpartition("/")
+            moments.setdefault(name, {})[moment] = tensor
+    model.load_state_dict(weights)
+
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    in_order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+    state = {number: moments[name] for number, name in enumerate(in_order) if name in moments}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    if about["scaler"]:
+        scaler.load_state_dict(about["scaler"])
+    return about["step"]

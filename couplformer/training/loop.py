@@ -1,0 +1,140 @@
+"""The training loop. It knows nothing of Ray, MLflow or shards: they reach it through the protocols below."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from couplformer.training import checkpoint, draws, optimisation
+from couplformer.training.meter import DivergedError, Meter
+from couplformer.training.settings import TrainSettings
+from couplformer.training.world import World
+
+Batch = dict[str, Tensor]
+
+
+class Task(Protocol):
+    model: nn.Module
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The sum over the batch's samples. `model` is `self.model`, wrapped for DDP or compiled."""
+
+    def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
+        """Scores over all ranks' batches."""
+
+
+class BatchSource(Protocol):
+    steps_per_epoch: int
+
+    def between(self, start: int, stop: int) -> Iterator[Batch]:
+        """This rank's slice of each of those steps' global batches."""
+
+
+class Reporter(Protocol):
+    """Called on the first rank only."""
+
+    def log(self, step: int, metrics: dict[str, float]) -> None: ...
+
+    def save(self, step: int, state: bytes) -> None: ...
+
+
+class Trainer:
+    def __init__(self, task: Task, settings: TrainSettings, world: World, seed: int) -> None:
+        self.task, self.settings, self.world, self.seed = task, settings, world, seed
+        self.model = task.model.to(world.device)
+        if settings.grad_checkpointing:
+            self.model.set_grad_checkpointing(True)  # type: ignore[operator]
+        self.dtype = optimisation.compute_dtype(settings.precision, world.device)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+        self.optimizer = optimisation.make_optimizer(self.model, settings)
+        self.parallel = DistributedDataParallel(self.model, gradient_as_bucket_view=True) if world.size > 1 else None
+        self.runner: Any = self.parallel or self.model
+        if settings.compile:
+            self.runner = torch.compile(self.runner)
+        self.step = 0
+
+    def restore(self, state: bytes) -> None:
+        self.step = checkpoint.restore(state, self.model, self.optimizer, self.scaler)
+
+    def fit(self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter) -> dict[str, float]:
+        """Train to the end of the schedule; returns the last model's scores on `scored`."""
+        settings, per_epoch = self.settings, batches.steps_per_epoch
+        total = optimisation.total_steps(settings, per_epoch)
+        meter, saved_at, scores = Meter(self.world, settings.batch_size), time.monotonic(), {}
+        for batch in meter.timed(batches.between(self.step, total)):
+            lr = optimisation.learning_rate(settings, self.step, per_epoch)
+            meter.losses.append(self.train_step(batch, lr))
+            ends_epoch = self.step % per_epoch == 0 or self.step == total
+            if not ends_epoch and self.step % settings.log_every and self.step > 1:
+                continue
+
+            metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
+            if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total:
+                scores = self.evaluate(scored)
+                metrics |= {name: value for name, value in scores.items() if name != "count"}
+            if self.world.rank == 0:
+                reporter.log(self.step, metrics)
+                if ends_epoch or time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes:
+                    reporter.save(self.step, self._state())
+                    saved_at = time.monotonic()
+            meter.restart()
+        return scores or self.evaluate(scored)
+
+    def train_step(self, batch: Batch, lr: float) -> Tensor:
+        """One optimiser step; returns this rank's part of the mean loss, without waiting for the device."""
+        self.model.train()
+        self._seed_dropout()
+        total = torch.zeros((), device=self.world.device)
+        pieces = _micro_batches(batch, self.settings.micro_batch_size)
+        for piece in pieces:
+            postpone = self.parallel is not None and piece is not pieces[-1]
+            with self.parallel.no_sync() if postpone and self.parallel else contextlib.nullcontext():
+                with optimisation.autocast(self.dtype, self.world.device):
+                    loss = self.task.loss(self.runner, self._on_device(piece)) / self.settings.batch_size
+                # DDP averages over ranks; undoing that weights each rank by its number of samples.
+                self.scaler.scale(loss * self.world.size).backward()
+            total += loss.detach()
+        if self.settings.clip_grad:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.step += 1
+        return total
+
+    def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
+        """In float32, as `evaluate` and `predict` later run the saved model."""
+        if batches is None:
+            return {}
+        self.world.share_buffers(self.model)
+        return self.task.evaluate(map(self._on_device, batches), self.world)
+
+    def _seed_dropout(self) -> None:
+        key = int(draws.keys(self.seed, f"dropout {self.world.rank}", np.array([self.step]))[0])
+        torch.default_generator.manual_seed(key)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(key)
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return {name: values.to(self.world.device, non_blocking=True) for name, values in batch.items()}
+
+    def _state(self) -> bytes:
+        if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
+            raise DivergedError("the weights", self.step)
+        return checkpoint.pack(self.model, self.optimizer, self.scaler, self.step)
+
+
+def _micro_batches(batch: Batch, most: int | None) -> list[Batch]:
+    """As few pieces as `most` allows, of nearly equal size."""
+    count = len(batch["images"])
+    pieces = -(-count // (most or count))
+    bounds = [count * piece // pieces for piece in range(pieces + 1)]
+    return [{name: values[a:b] for name, values in batch.items()} for a, b in zip(bounds, bounds[1:], strict=False)]

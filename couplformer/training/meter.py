@@ -1,0 +1,63 @@
+"""Loss, speed and memory since the last report. Only `read` waits for the device."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from couplformer.errors import CouplformerError
+from couplformer.training.world import World
+
+T = TypeVar("T")
+
+
+class DivergedError(CouplformerError):
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(f"{what} stopped being finite at step {step}; try a lower train.lr, or train.precision=fp32")
+        self.what, self.step = what, step
+
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return DivergedError, (self.what, self.step)
+
+
+class Meter:
+    def __init__(self, world: World, batch_size: int) -> None:
+        self.world, self.batch_size = world, batch_size
+        self.restart()
+
+    def restart(self) -> None:
+        self.losses: list[Tensor] = []
+        self.waited, self.since = 0.0, time.perf_counter()
+
+    def timed(self, batches: Iterable[T]) -> Iterator[T]:
+        """Pass `batches` on, counting the time spent waiting for each."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self.waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def read(self, step: int) -> dict[str, float]:
+        """Every rank must call this at the same step."""
+        waited = torch.tensor(self.waited / self.world.size, device=self.world.device)
+        sums = self.world.sum(torch.stack([*self.losses, waited])).cpu()
+        losses, seconds = sums[:-1], time.perf_counter() - self.since
+        if not losses.isfinite().all():
+            raise DivergedError("the loss", step - len(losses) + 1 + int(losses.isfinite().int().argmin()))
+        return {
+            "loss": float(losses.mean()),
+            "images_per_second": len(losses) * self.batch_size / seconds,
+            "data_wait_share": min(1.0, float(sums[-1]) / seconds),
+            "peak_memory_mib": peak_memory(self.world.device) / 2**20,
+        }
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes allocated on a GPU, or resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

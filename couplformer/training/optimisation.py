@@ -1,0 +1,45 @@
+"""AdamW, its schedule, and the precision that it runs in."""
+
+import math
+
+import torch
+from timm.optim import param_groups_weight_decay
+from torch import nn
+
+from couplformer.training.settings import TrainSettings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def make_optimizer(model: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
+    """Biases, norms and position tables are exempt from weight decay."""
+    exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()  # type: ignore[operator]
+    return torch.optim.AdamW(param_groups_weight_decay(model, settings.weight_decay, exempt), settings.lr, fused=True)
+
+
+def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
+    steps = settings.epochs * steps_per_epoch
+    return min(steps, settings.max_steps or steps)
+
+
+def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> float:
+    """Linear warm-up, then a cosine to `min_lr`. Warm-up takes at most half of a run that was cut short."""
+    total = total_steps(settings, steps_per_epoch)
+    warmup = min(round(settings.warmup_epochs * steps_per_epoch), total // 2)
+    if step < warmup:
+        return settings.lr * (step + 1) / warmup
+    remaining = 0.5 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup)))
+    return settings.min_lr + (settings.lr - settings.min_lr) * remaining
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type if enabled else "cpu", dtype if enabled else None, enabled=enabled)

@@ -1,0 +1,31 @@
+"""This process's place among the workers. Without a process group it is the only one."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls, device: torch.device | str) -> "World":
+        if dist.is_initialized():
+            return cls(torch.device(device), dist.get_rank(), dist.get_world_size())
+        return cls(torch.device(device))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Give every rank the first one's batch-norm statistics, which are the ones that get saved."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)

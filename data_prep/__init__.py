@@ -1,0 +1,1 @@
+"""From users' images to WebDataset shards, and from shards to batches."""

@@ -1,0 +1,98 @@
+"""A prepared set, opened for reading."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from data_prep.errors import DataError
+from data_prep.files import Location
+from data_prep.holdout import choose_holdout
+from data_prep.manifest import INDEX, Manifest
+
+HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
+
+
+@dataclass(frozen=True)
+class Shard:
+    location: Location
+    size: int
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Rows of the index. They are plain arrays, so that forked loader processes share them."""
+
+    fingerprint: str
+    shards: list[Shard]
+    shard: np.ndarray
+    offset: np.ndarray
+    size: np.ndarray
+    crc32: np.ndarray
+    label: np.ndarray
+    source: pa.ChunkedArray
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+
+class PreparedSet:
+    """`holdout` takes that share of `train` as `val`, for a set that has no `val` of its own."""
+
+    def __init__(self, folder: str | Path | Location, holdout: float = 0.0) -> None:
+        self.folder = Location.of(folder)
+        self.manifest = Manifest.read(self.folder)
+        try:
+            stored = (self.folder / INDEX).read()
+        except FileNotFoundError:
+            raise DataError(f"{self.folder / INDEX} is missing; prepare the set again") from None
+        if hashlib.sha256(stored).hexdigest() != self.manifest.index_sha256:
+            raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
+        self.index = pq.ParquetFile(pa.BufferReader(stored)).read()
+        self.counts = dict(self.manifest.splits)
+        if holdout:
+            self._hold_out(holdout)
+
+    def _hold_out(self, fraction: float) -> None:
+        if "val" in self.counts:
+            raise DataError(f"{self.folder} already has a val split; remove data.holdout")
+        splits = self.index["split"].to_numpy()
+        train = np.flatnonzero(splits == "train")
+        rows = self.index.take(train)
+        held = train[choose_holdout(rows["label"].to_numpy(), rows["group"].to_pylist(), fraction, HOLDOUT_SEED)]
+        if not len(held):
+            raise DataError(f"{self.folder} has too few training images per class for data.holdout")
+        splits[held] = "val"
+        self.index = self.index.set_column(self.index.schema.get_field_index("split"), "split", pa.array(splits))
+        self.counts |= {"train": len(train) - len(held), "val": len(held)}
+
+    @property
+    def scored_split(self) -> str | None:
+        """The split that models are scored on unless another is asked for."""
+        return next((name for name in ("val", "test") if name in self.counts), None)
+
+    def split(self, name: str) -> Samples:
+        """One split's samples, or with `all`, every sample."""
+        if name != "all" and name not in self.counts:
+            raise DataError(f"{self.folder} has no {name!r} split; it has {', '.join(self.counts)} (or use 'all')")
+        rows = self.index if name == "all" else self.index.filter(pc.equal(self.index["split"], name))
+        names = pc.unique(rows["shard"])
+        return Samples(
+            fingerprint=self.manifest.fingerprint,
+            shards=[self._shard(shard) for shard in names.to_pylist()],
+            shard=pc.index_in(rows["shard"], names).to_numpy(),
+            source=rows["source"],
+            **{column: rows[column].to_numpy() for column in ("offset", "size", "crc32", "label")},
+        )
+
+    def _shard(self, name: str) -> Shard:
+        if "/" not in name:
+            return Shard(self.folder / name, self.manifest.shards[name])
+        foreign = Location.of(name)
+        if foreign.is_local and not self.folder.is_local:
+            raise DataError(f"{self.folder} is remote but its index points at a local file, {name}")
+        return Shard(foreign, self.manifest.shards[name])

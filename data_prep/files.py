@@ -1,0 +1,210 @@
+"""One interface to files on local disk, `s3://`, `gs://` and (read-only) `http(s)://`."""
+
+import functools
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+from pyarrow import fs as arrow
+
+from data_prep.errors import DataError
+
+T = TypeVar("T")
+SCHEMES = ("s3", "gs", "http", "https")
+RETRY_PAUSES = (0.2, 0.8, 3.0)
+TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder. Its text is taken literally: no wildcard, brace or `pipe:` has a meaning."""
+
+    uri: str
+
+    @classmethod
+    def of(cls, text: "str | Path | Location") -> "Location":
+        text = str(text)
+        scheme, separator, _ = text.partition("://")
+        if not separator or not scheme.isalnum():
+            return cls(os.path.abspath(os.path.expanduser(text)))
+        if scheme == "file":
+            return cls.of(text.removeprefix("file://"))
+        if scheme not in SCHEMES:
+            raise DataError(f"{text}: use a local path or one of {', '.join(s + '://' for s in SCHEMES)}")
+        return cls(text.rstrip("/"))
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.uri.rstrip('/')}/{quote(name) if self.is_http else name}")
+
+    @property
+    def name(self) -> str:
+        return self.uri.rsplit("/", 1)[-1]
+
+    @property
+    def is_local(self) -> bool:
+        return self.uri.startswith("/")
+
+    @property
+    def is_http(self) -> bool:
+        return self.uri.startswith(("http://", "https://"))
+
+    @property
+    def path(self) -> Path:
+        if not self.is_local:
+            raise DataError(f"{self} must be on local disk for this")
+        return Path(self.uri)
+
+    def size(self) -> int | None:
+        """The file's length, or None if there is no such file."""
+        if self.is_local:
+            return self.path.stat().st_size if self.path.is_file() else None
+        if self.is_http:
+            try:
+                return self._retry(lambda: _http().size(self.uri))
+            except FileNotFoundError:
+                return None
+        return self._retry(lambda: self._store.get_file_info(self._key)).size
+
+    def is_file(self) -> bool:
+        return self.size() is not None
+
+    def children(self) -> list[str]:
+        """Sorted names in this folder; none if it is missing."""
+        if self.is_local:
+            return sorted(os.listdir(self.uri)) if self.path.is_dir() else []
+        selector = arrow.FileSelector(self._key, allow_not_found=True)
+        return sorted(info.base_name for info in self._retry(lambda: self._store.get_file_info(selector)))
+
+    def read(self) -> bytes:
+        if self.is_local:
+            return self.path.read_bytes()
+        if self.is_http:
+            return self._retry(lambda: _http().cat_file(self.uri))
+        return self._retry(lambda: self._store.open_input_file(self._key).read())
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes. A web server that ignores ranges sends the whole file: see `serves_ranges`."""
+        if self.is_local:
+            with open(self.uri, "rb") as file:
+                return os.pread(file.fileno(), size, offset)
+        if self.is_http:
+            return self._retry(lambda: _http().cat_file(self.uri, start=offset, end=offset + size))
+        return self._retry(lambda: self._store.open_input_file(self._key).read_at(size, offset))
+
+    def serves_ranges(self) -> bool:
+        return not self.is_http or len(self.read_range(0, 1)) <= 1
+
+    def read_json(self) -> Any:
+        try:
+            return json.loads(self.read())
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise DataError(f"{self} is damaged: {error}") from error
+
+    def write(self, data: bytes, durable: bool = True) -> None:
+        """Replace the file in one step: a reader sees all of the old content or all of the new."""
+        if not self.is_local:
+            return self._retry(lambda: self._upload(data))
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_json(self, value: Any) -> None:
+        self.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+
+    def remove(self) -> None:
+        """Delete this file or folder, if it exists."""
+        if self.is_local and self.path.is_dir() and not self.path.is_symlink():
+            shutil.rmtree(self.path)
+        elif self.is_local:
+            self.path.unlink(missing_ok=True)
+        elif self.is_file():
+            self._retry(lambda: self._store.delete_file(self._key))
+        elif self._retry(lambda: self._store.get_file_info(self._key)).type == arrow.FileType.Directory:
+            self._retry(lambda: self._store.delete_dir(self._key))
+
+    def _upload(self, data: bytes) -> None:
+        with self._store.open_output_stream(self._key, compression=None) as stream:
+            stream.write(data)
+
+    @property
+    def _key(self) -> str:
+        return self.uri.partition("://")[2]
+
+    @property
+    def _store(self) -> arrow.FileSystem:
+        if self.is_http:
+            raise DataError(f"{self}: a web address cannot be listed or written to")
+        if self.uri.startswith("gs://"):
+            return _gcs(os.environ.get("STORAGE_EMULATOR_HOST"))
+        return _s3(self._key.split("/")[0], os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"))
+
+    def _retry(self, action: Callable[[], T]) -> T:
+        from aiohttp import ClientError
+
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            try:
+                return action()
+            except (OSError, ClientError) as error:
+                # fsspec reports a failed connection as a missing file, with the real reason as the cause.
+                cause = error.__cause__ or error
+                if isinstance(error, FileNotFoundError) and isinstance(cause, FileNotFoundError):
+                    raise FileNotFoundError(f"{self} does not exist") from error
+                if (pause := next(pauses, None)) is None:
+                    raise DataError(f"cannot reach {self}: {cause or type(cause).__name__}") from error
+                time.sleep(pause)
+
+
+def cache_home() -> Path:
+    """Where this machine keeps what can be fetched or made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "couplformer"
+    return Path(os.environ.get("COUPLFORMER_CACHE") or default).absolute()
+
+
+@functools.cache
+def _s3(bucket: str, endpoint: str | None) -> arrow.FileSystem:
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return arrow.S3FileSystem(
+        endpoint_override=endpoint,
+        region=(region or "us-east-1") if endpoint else arrow.resolve_s3_region(bucket),
+        connect_timeout=5,
+        request_timeout=TIMEOUT_SECONDS,
+        retry_strategy=arrow.AwsStandardS3RetryStrategy(max_attempts=1),  # `Location._retry` does it for all stores
+    )
+
+
+@functools.cache
+def _gcs(emulator: str | None) -> arrow.FileSystem:
+    from datetime import timedelta
+
+    options: dict[str, Any] = {"retry_time_limit": timedelta(seconds=2)}
+    if emulator:
+        address = urlsplit(emulator)
+        options |= {"anonymous": True, "scheme": address.scheme, "endpoint_override": address.netloc}
+    return arrow.GcsFileSystem(**options)
+
+
+def _http() -> Any:
+    import aiohttp
+    import fsspec
+
+    timeout = aiohttp.ClientTimeout(sock_connect=5, sock_read=TIMEOUT_SECONDS)
+    return fsspec.filesystem("http", client_kwargs={"timeout": timeout, "trust_env": True})

@@ -1,0 +1,72 @@
+"""Bytes to an upright RGB picture. Training, `predict` and exported models all decode here.
+
+Exported models carry a copy of this file, so it imports nothing from the project.
+"""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+MAX_PIXELS = 80_000_000
+# Chosen by content, not by name. Leaving out the rest keeps Pillow from starting Ghostscript for an EPS file.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .avif".split()  # noqa: SIM905
+)
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these itself
+
+
+class UnreadableImageError(ValueError):
+    """The message says why, without the file's name."""
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Decode `data` as it is stored."""
+    try:
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+    except Image.DecompressionBombError as error:
+        raise UnreadableImageError(f"more than the limit of {MAX_PIXELS:,} pixels") from error
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImageError("not an image in a known format" if data else "the file is empty") from error
+    except Exception as error:  # Pillow's decoders raise many types on damaged input
+        raise UnreadableImageError(str(error) or type(error).__name__) from error
+    return image
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Apply EXIF rotation, scale deep images to 8 bits, and lay transparent ones over white."""
+    if _is_rotated(image):
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def decode(data: bytes) -> Image.Image:
+    return upright_rgb(open_image(data))
+
+
+def _is_rotated(image: Image.Image) -> bool:
+    if not image.info:
+        return False
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    except Exception:  # broken metadata does not make the pixels unusable
+        return False
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    # Floats and 32-bit integers have no fixed range: take the smallest usual one that holds them.
+    usual = (1, 255, 65535) if image.mode == "F" else (65535,)
+    peak = float(values.max())
+    white = next((limit for limit in usual if peak <= limit), peak)
+    return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))

@@ -1,0 +1,99 @@
+"""What every source reader returns: where each image's bytes lie, with its label and split."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from data_prep.images import SUFFIXES
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+
+
+class Item(NamedTuple):
+    name: str  # as the user knows it
+    label: int
+    split: str | None
+    path: str
+    offset: int
+    size: int
+    raw_shape: tuple[int, ...] | None = None  # for bare uint8 pixels: (H, W) or (3, H, W)
+    group: str | None = None
+
+
+@dataclass
+class Listing:
+    classes: list[str]
+    items: list[Item]
+    in_place: bool = False  # the items lie in WebDataset shards that are to be indexed, not copied
+    warnings: list[str] = field(default_factory=list)
+
+
+def is_clutter(name: str) -> bool:
+    """Hidden files, and what operating systems and notebooks leave behind."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
+def entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_clutter(path.name))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as found:
+        return sorted(Path(entry.path) for entry in found if entry.is_dir() and not is_clutter(entry.name))
+
+
+def files_under(folder: Path | str, _above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Every file at any depth, in sorted order. Links are followed, but not round a loop."""
+    if (real := os.path.realpath(folder)) in _above:
+        return
+    with os.scandir(folder) as found:
+        listed = sorted((entry.path, entry.is_dir()) for entry in found if not is_clutter(entry.name))
+    for path, is_folder in listed:
+        if is_folder:
+            yield from files_under(path, _above | {real})
+        else:
+            yield path
+
+
+def file_item(path: str, name: str, label: int, split: str | None, group: str | None = None) -> Item:
+    try:
+        size = os.stat(path).st_size
+    except (OSError, ValueError):
+        size = 0  # it is reported with the other unreadable files, when it is opened
+    return Item(printable(name), label, split, path, 0, size, group=group)
+
+
+def printable(name: str) -> str:
+    """A file name as valid Unicode; Linux allows any bytes."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def spool_pixels(pixels: np.ndarray, labels: Iterable[int], name: str, split: str | None, work: Path) -> list[Item]:
+    """Items for an array of images. They go to a file, so that any worker can read its own."""
+    file = work / f"{name}.pixels"
+    np.ascontiguousarray(pixels, dtype=np.uint8).tofile(file)
+    shape, path = pixels.shape[1:], str(file)
+    size = math.prod(shape)
+    return [
+        Item(f"{name}[{number}]", int(label), split, path, number * size, size, shape)
+        for number, label in enumerate(labels)
+    ]

@@ -1,0 +1,101 @@
+"""One rank's batches: the order, the reader and a transform, behind a `DataLoader`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from data_prep import order
+from data_prep.cache import DEFAULT_LIMIT
+from data_prep.dataset import Samples
+from data_prep.images import decode
+from data_prep.reader import ShardReader
+
+Transform = Callable[[Iterable[Image.Image], np.ndarray, np.ndarray], Any]
+"""(pictures, labels, positions) -> a batch. A position counts samples from the start of training."""
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    """Where and how batches are made. None of it changes a global batch."""
+
+    rank: int = 0
+    ranks: int = 1
+    processes: int = 0
+    pin_memory: bool = False
+    cache_bytes: int = DEFAULT_LIMIT
+
+
+class _Batches(Dataset):
+    def __init__(self, samples: Samples, transform: Transform, options: LoaderOptions) -> None:
+        self.reader, self.transform, self.options = ShardReader(samples, options.cache_bytes), transform, options
+
+    def _make(self, rows: Sequence[int], positions: np.ndarray) -> Any:
+        pictures = map(decode, self.reader.read(rows))  # lazily: large photographs are shrunk one at a time
+        return self.transform(pictures, self.reader.samples.label[rows].astype(np.int64), positions)
+
+    def _load(self, numbers: range) -> Iterator[Any]:
+        processes = min(self.options.processes, len(numbers))
+        # The S3 and HTTP clients keep threads, which do not survive a fork.
+        start_method = "spawn" if self.reader.is_remote else "fork"
+        yield from DataLoader(
+            self,
+            batch_size=None,
+            sampler=numbers,
+            num_workers=processes,
+            pin_memory=self.options.pin_memory,
+            multiprocessing_context=start_method if processes else None,
+        )
+
+
+class TrainingBatches(_Batches):
+    """Item `step` is this rank's slice of that global batch; steps count on through the epochs."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        transform: Transform,
+        batch_size: int,
+        seed: int,
+        options: LoaderOptions = LoaderOptions(),
+        sampler: order.Sampler = order.lane_sampler,
+    ) -> None:
+        super().__init__(samples, transform, options)
+        self.batch_size, self.seed, self.sampler = batch_size, seed, sampler
+        self.steps_per_epoch = order.steps_per_epoch(len(samples), batch_size)
+        self._epoch, self._order = -1, np.empty(0)
+
+    def __getitem__(self, step: int) -> Any:
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._order = order.epoch_order(self.reader.samples.shard, self.seed, epoch, self.batch_size, self.sampler)
+            self._epoch = epoch
+            self.reader.cache.start_epoch()
+        slots = order.share(self.batch_size, self.options.rank, self.options.ranks)
+        positions = step * self.batch_size + np.arange(slots.start, slots.stop)
+        return self._make(self._order[step_in_epoch, slots].tolist(), positions)
+
+    def between(self, start: int, stop: int) -> Iterator[Any]:
+        return self._load(range(start, stop))
+
+
+class EvaluationBatches(_Batches):
+    """This rank's share of the samples, in stored order."""
+
+    def __init__(
+        self, samples: Samples, transform: Transform, batch_size: int, options: LoaderOptions = LoaderOptions()
+    ) -> None:
+        super().__init__(samples, transform, options)
+        self.batches = order.evaluation_batches(len(samples), batch_size, options.rank, options.ranks)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, number: int) -> Any:
+        return self._make(list(self.batches[number]), np.array(self.batches[number]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._load(range(len(self)))

@@ -1,0 +1,68 @@
+"""The two files that describe a prepared set: `index.parquet` and `manifest.json`."""
+
+from dataclasses import asdict, dataclass
+
+import pyarrow as pa
+
+from data_prep.errors import DataError
+from data_prep.files import Location
+
+FORMAT = "couplformer-shards"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+INDEX = "index.parquet"
+SPLITS = ("train", "val", "test")
+
+# `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
+INDEX_SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "split": pa.string(),
+        "shard": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "crc32": pa.uint32(),
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "label": pa.int32(),
+        "source": pa.string(),
+        "group": pa.string(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    task: str
+    classes: list[str]
+    splits: dict[str, int]
+    skipped: int
+    mean: list[float]
+    std: list[float]
+    fingerprint: str  # of the classes and of every sample's split, label and bytes
+    plan: str  # of the source's listing and the options, to recognise a repeated `prepare`
+    index_sha256: str
+    shards: dict[str, int]  # a name beside the manifest, or a foreign shard's full path or URI -> its length
+
+    def write(self, folder: Location) -> None:
+        (folder / MANIFEST).write_json({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest":
+        try:
+            stored = (folder / MANIFEST).read_json()
+        except (FileNotFoundError, NotADirectoryError):
+            raise DataError(f"{folder} is not a prepared data set: it has no {MANIFEST}") from None
+        if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
+            raise DataError(f"{folder / MANIFEST} was not written by `couplformer prepare`")
+        if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
+            raise DataError(f"{folder} has shard format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
+        try:
+            return cls(**stored)
+        except TypeError as error:
+            raise DataError(f"{folder / MANIFEST} is damaged: {error}") from error
+
+
+def is_prepared(folder: Location) -> bool:
+    """Whether the folder has our manifest. Other tools also write files of that name."""
+    return (folder / MANIFEST).is_file() and FORMAT.encode() in (folder / MANIFEST).read()

@@ -1,0 +1,60 @@
+"""The order of an epoch, as a pure function of the index, the seed, the epoch and the global batch.
+
+An order is a (steps, global batch) array of sample numbers. Workers only slice it, so it cannot depend on how many
+of them there are, and any step can be entered directly.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from data_prep.errors import DataError
+
+MAX_LANES = 64
+
+Sampler = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
+"""(each sample's shard, global batch, the epoch's generator) -> an order."""
+
+
+def share(batch_size: int, part: int, parts: int) -> slice:
+    """One of `parts` adjacent slices of a batch. They differ by at most a pair, and never split a pair."""
+    pairs = (batch_size + 1) // 2
+    return slice(2 * (pairs * part // parts), min(batch_size, 2 * (pairs * (part + 1) // parts)))
+
+
+def lane_sampler(shard_of: np.ndarray, batch_size: int, random: np.random.Generator) -> np.ndarray:
+    """Cut the shuffled shards into lanes. Each lane is shuffled within itself and feeds fixed slots of every batch.
+
+    Adjacent slots come from adjacent lanes, so a node reads one stretch of the shards rather than all of them.
+    """
+    steps, left_out = divmod(len(shard_of), batch_size)
+    by_shard = np.argsort(random.permutation(shard_of.max() + 1)[shard_of], kind="stable")
+    # Without the roll, a set with one shard would have the same lanes in every epoch.
+    stream = np.roll(by_shard, random.integers(len(by_shard)))
+    stream = np.delete(stream, random.choice(len(stream), left_out, replace=False))
+
+    order = np.empty((steps, batch_size), dtype=np.int64)
+    lanes = min(MAX_LANES, (batch_size + 1) // 2)
+    for lane in range(lanes):
+        slots = share(batch_size, lane, lanes)
+        order[:, slots] = random.permutation(stream[slots.start * steps : slots.stop * steps]).reshape(steps, -1)
+    return order
+
+
+def steps_per_epoch(samples: int, batch_size: int) -> int:
+    if samples < batch_size:
+        raise DataError(f"a batch of {batch_size} is larger than the {samples} training images; lower train.batch_size")
+    return samples // batch_size
+
+
+def epoch_order(
+    shard_of: np.ndarray, seed: int, epoch: int, batch_size: int, sampler: Sampler = lane_sampler
+) -> np.ndarray:
+    steps_per_epoch(len(shard_of), batch_size)
+    return sampler(shard_of, batch_size, np.random.default_rng([seed, epoch]))
+
+
+def evaluation_batches(samples: int, batch_size: int, rank: int, ranks: int) -> list[range]:
+    """This rank's batches. Over all ranks each sample appears exactly once, so a rank may have none."""
+    start, stop = samples * rank // ranks, samples * (rank + 1) // ranks
+    return [range(first, min(stop, first + batch_size)) for first in range(start, stop, batch_size)]

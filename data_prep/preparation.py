@@ -1,0 +1,272 @@
+"""From a source to a prepared set: list, split, shuffle, write the shards, then the index and the manifest."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_prep import sources
+from data_prep.errors import DataError
+from data_prep.files import Location, cache_home
+from data_prep.holdout import choose_holdout
+from data_prep.listing import Item, Listing, is_clutter
+from data_prep.manifest import INDEX, MANIFEST, SPLITS, Manifest, is_prepared
+from data_prep.writer import Part, ShardJob, parquet_bytes, read_part, run_job
+
+log = logging.getLogger(__name__)
+
+SHARD_SAMPLES = 2048
+SHARD_BYTES = 96 << 20
+WORK = ".preparing"
+NAMES_SHOWN = 20
+
+JobRunner = Callable[[list[ShardJob]], Iterable[int]]
+"""Calls `run_job` on each job, in any order and anywhere, and yields the results."""
+
+
+@dataclass(frozen=True)
+class PrepareOptions:
+    layout: str | None = None
+    holdout: float = 0.1  # of a source that has neither `val` nor `test`
+    seed: int = 0
+    resize: int | None = None  # the short side; images are never enlarged
+    shard_samples: int = SHARD_SAMPLES
+    skip_unreadable: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.holdout < 1:
+            raise DataError(f"the hold-out must be at least 0 and below 1, not {self.holdout}")
+        if self.seed < 0 or self.shard_samples < 1 or (self.resize is not None and self.resize < 1):
+            raise DataError("the seed must not be negative, and the shard size and the resize must be positive")
+
+
+def run_here(jobs: list[ShardJob]) -> Iterable[int]:
+    return map(run_job, jobs)
+
+
+def prepare(
+    source: str | Path,
+    out: str | Path | Location,
+    options: PrepareOptions = PrepareOptions(),
+    run: JobRunner = run_here,
+) -> Manifest:
+    """Write `source` as shards in `out`. After an interruption, the same call does only what is left."""
+    source, out = sources.resolve(source), Location.of(out)
+    with _work_folder(out) as work:
+        listing = sources.read(source, work / "source", options.layout)
+        for warning in listing.warnings:
+            log.warning(warning)
+        items = _with_holdout(listing, options)
+        plan = _plan_digest(listing.classes, items, options)
+        if is_prepared(out) and not options.overwrite:
+            return _already_prepared(source, out, plan)
+
+        parts = _parts_folder(work, f"{plan} {sources.signature(source, out)}", out)
+        jobs = _index_jobs(items, parts, options) if listing.in_place else _shard_jobs(items, out, parts, options)
+        _note_shards(work, [job.shard for job in jobs if job.out])
+        pending = [job for job in jobs if not _is_done(job)]
+        if len(pending) < len(jobs):
+            log.info("Continuing: %d of %d shards are already written", len(jobs) - len(pending), len(jobs))
+        for _ in run(pending):
+            pass
+
+        done = [read_part(job.part) for job in jobs]
+        _report_unreadable(done, work, options.skip_unreadable)
+        return _finish(listing.classes, done, plan, out)
+
+
+@contextlib.contextmanager
+def _work_folder(out: Location) -> Iterator[Path]:
+    """Scratch space that outlives a failure, and that only one process at a time may use."""
+    if out.is_local:
+        work = out.path / WORK
+    else:
+        work = cache_home() / "preparing" / hashlib.sha256(out.uri.encode()).hexdigest()[:16]
+    if out.is_file():
+        raise DataError(f"{out} is a file; the output must be a folder")
+    if not work.exists() and not is_prepared(out) and any(not is_clutter(name) for name in out.children()):
+        raise DataError(f"{out} already holds other files; choose an empty or new folder")
+    is_new = out.is_local and not out.path.exists()
+    (work / "source").mkdir(parents=True, exist_ok=True)
+    with open(work / "lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for another process that is preparing %s", out)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (work / "source").mkdir(parents=True, exist_ok=True)
+        try:
+            yield work
+        except DataError:
+            if not (work / "parts").exists():  # nothing was written, so leave nothing behind
+                shutil.rmtree(out.path if is_new else work, ignore_errors=True)
+            raise
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
+    items = [item if item.split else item._replace(split="train") for item in listing.items]
+    listing.items.clear()  # one copy of a long list is enough
+    if options.holdout and all(item.split == "train" for item in items):
+        labels, groups = np.array([item.label for item in items]), [item.group for item in items]
+        held = np.flatnonzero(choose_holdout(labels, groups, options.holdout, options.seed))
+        for number in held:
+            items[number] = items[number]._replace(split="val")
+        log.info(
+            "The source has no val or test split, so %d of its %d images are held out as val", len(held), len(items)
+        )
+    return items
+
+
+def _plan_digest(classes: list[str], items: list[Item], options: PrepareOptions) -> str:
+    digest = hashlib.sha256(json.dumps([classes, options.seed, options.resize, options.shard_samples]).encode())
+    for item in items:
+        digest.update(f"{item.name}\0{item.label}\0{item.split}\0{item.size}\0{item.group}\n".encode())
+    return digest.hexdigest()[:16]
+
+
+def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
+    manifest = Manifest.read(out)
+    edited_since = out.is_local and sources.last_change(source, out) > (out / MANIFEST).path.stat().st_mtime_ns
+    if manifest.plan != plan or edited_since:
+        raise DataError(f"{out} was prepared from other files or options; choose a new folder, or pass --overwrite")
+    for name, size in manifest.shards.items():
+        if "/" not in name and (out / name).size() != size:
+            raise DataError(f"shard {out / name} is missing or truncated; pass --overwrite to write the set again")
+    log.info("%s is already prepared", out)
+    return manifest
+
+
+def _parts_folder(work: Path, version: str, out: Location) -> Path:
+    """The folder for finished jobs. What an earlier attempt or set left is removed, unless it had the same input."""
+    parts = work / "parts" / hashlib.sha256(version.encode()).hexdigest()[:16]
+    if parts.exists() and not is_prepared(out):
+        return parts
+    stale = (work / "shards").read_text().split() if (work / "shards").exists() else []
+    if is_prepared(out):
+        stale += [name for name in Manifest.read(out).shards if "/" not in name]
+    for name in [MANIFEST, INDEX, *stale]:
+        (out / name).remove()
+    shutil.rmtree(work / "parts", ignore_errors=True)
+    parts.mkdir(parents=True)
+    return parts
+
+
+def _note_shards(work: Path, names: list[str]) -> None:
+    (work / "shards").write_text("\n".join(names))
+
+
+def _shard_jobs(items: list[Item], out: Location, parts: Path, options: PrepareOptions) -> list[ShardJob]:
+    jobs, key = [], 0
+    for number, split in enumerate(SPLITS):
+        members = [item for item in items if item.split == split]
+        # Sources are usually sorted by class; shuffled shards let a short stretch of them stand for the whole.
+        shuffled = [members[i] for i in np.random.default_rng([options.seed, number]).permutation(len(members))]
+        for shard, group in enumerate(_cut(shuffled, options.shard_samples)):
+            name = f"{split}-{shard:06d}.tar"
+            jobs.append(ShardJob(name, group, key, out, parts / f"{name}.parquet", options.resize))
+            key += len(group)
+    return jobs
+
+
+def _cut(items: list[Item], most: int) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        if group and (len(group) == most or size + item.size > SHARD_BYTES):
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += item.size
+    if group:
+        yield group
+
+
+def _index_jobs(items: list[Item], parts: Path, options: PrepareOptions) -> list[ShardJob]:
+    if options.resize:
+        raise DataError("WebDataset shards are indexed where they lie, so they cannot be resized")
+    jobs, key = [], 0
+    for number, (shard, group) in enumerate(itertools.groupby(items, key=lambda item: item.path)):
+        jobs.append(ShardJob(shard, list(group), key, None, parts / f"{number}.parquet"))
+        key += len(jobs[-1].items)
+    return jobs
+
+
+def _is_done(job: ShardJob) -> bool:
+    if not job.part.exists():
+        return False
+    part = read_part(job.part)
+    # A file that could not be read gets another try: it may only have lacked a permission.
+    return not part.unreadable and (job.out is None or (job.out / job.shard).size() == part.shard_bytes)
+
+
+def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:
+    unreadable = sorted(line for part in parts for line in part.unreadable)
+    if not unreadable:
+        return
+    shown = unreadable if skip else unreadable[:NAMES_SHOWN]
+    listed = "".join(f"\n  {line}" for line in shown)
+    if skip:
+        log.warning("Skipped %d unreadable file(s):%s", len(unreadable), listed)
+        return
+    if len(shown) < len(unreadable):
+        (work / "unreadable.txt").write_text("\n".join(unreadable) + "\n")
+        listed += f"\n  ... all are listed in {work / 'unreadable.txt'}"
+    remedy = "Repair or remove them, or run `couplformer prepare` with --skip-unreadable."
+    raise DataError(f"{len(unreadable)} file(s) cannot be read:{listed}\n{remedy}")
+
+
+def _finish(classes: list[str], parts: list[Part], plan: str, out: Location) -> Manifest:
+    index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
+    if not len(index):
+        raise DataError("none of the images can be read")
+    stored = parquet_bytes(index)
+    (out / INDEX).write(stored)
+
+    levels = np.arange(256) / 255
+    shares = sum(part.histogram for part in parts if _is_training(part)) + np.zeros((3, 256))
+    shares = shares if shares.any() else sum(part.histogram for part in parts) + shares
+    shares /= shares.sum(1, keepdims=True)
+    mean = shares @ levels
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    counts = {row["values"]: row["counts"] for row in pc.value_counts(index["split"]).to_pylist()}
+    manifest = Manifest(
+        task="classification",
+        classes=classes,
+        splits={split: counts[split] for split in SPLITS if split in counts},
+        skipped=sum(len(part.unreadable) for part in parts),
+        mean=mean.round(5).tolist(),
+        std=std.clip(min=1 / 255).round(5).tolist(),
+        fingerprint=_fingerprint(classes, index),
+        plan=plan,
+        index_sha256=hashlib.sha256(stored).hexdigest(),
+        shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
+    )
+    manifest.write(out)
+    return manifest
+
+
+def _is_training(part: Part) -> bool:
+    return pc.any(pc.equal(part.rows["split"], "train")).as_py() or False
+
+
+def _fingerprint(classes: list[str], index: pa.Table) -> str:
+    """Of everything that training sees, and not of where the shards lie."""
+    digest = hashlib.sha256(json.dumps(classes).encode())
+    for column in ("split", "shard", "group"):
+        numbered = pc.index_in(index[column], pc.unique(index[column]))
+        digest.update(numbered.to_numpy().astype("<i8").tobytes())
+    for column in ("label", "size", "crc32"):
+        digest.update(index[column].to_numpy().astype("<i8").tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,80 @@
+"""One folder per class, with or without `train`, `val` and `test` folders above them."""
+
+import os
+from pathlib import Path
+
+from PIL import Image
+
+from data_prep.errors import DataError
+from data_prep.images import FORMATS
+from data_prep.listing import SPLIT_NAMES, Listing, file_item, files_under, is_image_name, printable, subfolders
+from data_prep.manifest import MANIFEST
+
+_UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for folder in subfolders(root):
+        if split := SPLIT_NAMES.get(folder.name.lower()):
+            if split in found:
+                raise DataError(f"{found[split]} and {folder} would both be the {split} split; merge or rename them")
+            found[split] = folder
+    return found
+
+
+def read(root: Path, work: Path) -> Listing:
+    splits = split_folders(root)
+    # A class may be called `test`; a split has class folders inside it.
+    has_splits = any(subfolders(folder) for folder in splits.values())
+    parents: dict[str | None, Path] = {**splits} if has_splits else {None: root}  # type: ignore[dict-item]
+    found: dict[tuple[str | None, str], list[str]] = {}
+    left_out = []
+    for split, parent in parents.items():
+        for folder in subfolders(parent):
+            if (folder / MANIFEST).exists() or (folder / ".preparing").exists():
+                continue  # our own output, put beside the classes
+            images = []
+            for path in files_under(folder):
+                (images if _is_image(path) else left_out).append(path)
+            if images:
+                found[split, printable(folder.name)] = images
+    if not found:
+        raise DataError(f"no images found in class folders under {root}; expected {root / '<class>' / '<image>'}")
+
+    classes = sorted({name for _, name in found})
+    labels = {name: label for label, name in enumerate(classes)}
+    prefix = len(str(root)) + 1
+    items = [
+        file_item(path, path[prefix:], labels[name], split) for (split, name), paths in found.items() for path in paths
+    ]
+    listing = Listing(classes, items)
+
+    unlabelled = [str(path) for parent in {root, *parents.values()} for path in parent.iterdir() if _is_loose(path)]
+    for paths, why in ((left_out, "are not images"), (sorted(unlabelled), "are images outside any class folder")):
+        if paths:
+            listing.warnings.append(f"Left out {len(paths)} file(s) that {why}, such as {printable(paths[0][prefix:])}")
+    if has_splits and (others := [folder.name for folder in subfolders(root) if folder not in splits.values()]):
+        listing.warnings.append(f"Left out folders that are not named as a split: {printable(', '.join(others))}")
+    if "train" in parents and (unseen := [name for name in classes if ("train", name) not in found]):
+        listing.warnings.append(f"{len(unseen)} class(es) have no training images, such as {unseen[0]}")
+    return listing
+
+
+def _is_loose(path: Path) -> bool:
+    return is_image_name(path.name) and not path.name.startswith(".") and path.is_file()
+
+
+def _is_image(path: str) -> bool:
+    """By name if it claims to be one, so that a damaged image is reported; otherwise by content."""
+    if is_image_name(path) or os.path.splitext(path)[1].lower() in _UNSUPPORTED_IMAGES:
+        return True
+    if not os.path.isfile(path):
+        return False
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return True

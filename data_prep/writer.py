@@ -1,0 +1,146 @@
+"""One shard's worth of work: check each image, write the tar, and note its rows of the index."""
+
+import io
+import json
+import tarfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from data_prep.files import Location
+from data_prep.images import UnreadableImageError, open_image, upright_rgb
+from data_prep.listing import Item
+from data_prep.manifest import INDEX_SCHEMA
+
+MAX_IMAGE_BYTES = 512 << 20
+_KEPT_AS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    shard: str  # a name under `out`, or a foreign shard's full path
+    items: list[Item]
+    first_key: int
+    out: Location | None  # None for a foreign shard, which is only indexed
+    part: Path  # where the outcome goes; once it exists, the job is done
+    resize: int | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    rows: pa.Table
+    shard_bytes: int
+    histogram: np.ndarray  # (3, 256) pixel counts
+    unreadable: list[str]
+
+
+def run_job(job: ShardJob) -> int:
+    """Returns the number of images looked at."""
+    rows, unreadable = [], []
+    histogram = np.zeros(3 * 256, dtype=np.int64)
+    tar = None if job.out is None else _Tar()
+    read = _foreign_reader(job.shard) if tar is None else _read_file
+    for number, item in enumerate(job.items, job.first_key):
+        try:
+            data, suffix, picture = _stored_form(read(item), item, job.resize)
+        except UnreadableImageError as error:
+            unreadable.append(f"{item.name}: {error}")
+            continue
+        key = f"{number:09d}"
+        offset = item.offset
+        if tar is not None:
+            offset = tar.add(key, suffix, data, item)
+        else:
+            data = read(item)
+        histogram += picture.histogram()
+        row = (key, item.split, job.shard, offset, len(data), zlib.crc32(data), *picture.size, item.label, item.name)
+        rows.append(dict(zip(INDEX_SCHEMA.names, (*row, item.group), strict=True)))
+
+    if tar is not None and job.out is not None and rows:
+        (job.out / job.shard).write(tar.finish())
+    shard = Location.of(job.shard) if job.out is None else job.out / job.shard
+    facts = {"shard_bytes": shard.size() if rows else 0, "histogram": histogram.tolist(), "unreadable": unreadable}
+    table = pa.Table.from_pylist(rows, INDEX_SCHEMA.with_metadata({"facts": json.dumps(facts)}))
+    Location.of(job.part).write(parquet_bytes(table))
+    return len(job.items)
+
+
+def read_part(path: Path) -> Part:
+    table = pq.ParquetFile(path).read()
+    facts = json.loads(table.schema.metadata[b"facts"])
+    histogram = np.array(facts["histogram"]).reshape(3, 256)
+    return Part(table.replace_schema_metadata(), facts["shard_bytes"], histogram, facts["unreadable"])
+
+
+def parquet_bytes(table: pa.Table) -> bytes:
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, compression="zstd")
+    return buffer.getvalue()
+
+
+class _Tar:
+    def __init__(self) -> None:
+        from webdataset import TarWriter  # it imports torch, which listing a source does not need
+
+        self.buffer = io.BytesIO()
+        self.writer = TarWriter(self.buffer, encoder=False, mtime=0)
+
+    def add(self, key: str, suffix: str, data: bytes, item: Item) -> int:
+        """Returns the offset of the image's bytes."""
+        offset = self.writer.tarstream.offset + tarfile.BLOCKSIZE
+        self.writer.write({"__key__": key, suffix: data})
+        about = json.dumps({"source": item.name}).encode()
+        self.writer.write({"__key__": key, "cls": str(item.label).encode(), "json": about})
+        return offset
+
+    def finish(self) -> bytes:
+        self.writer.close()
+        return self.buffer.getvalue()
+
+
+def _read_file(item: Item) -> bytes:
+    if item.size > MAX_IMAGE_BYTES:
+        raise UnreadableImageError(f"larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+    if not Path(item.path).is_file():
+        raise UnreadableImageError("no such file")
+    try:
+        return Location(item.path).read_range(item.offset, item.size)
+    except OSError as error:
+        raise UnreadableImageError(error.strerror or str(error)) from error
+
+
+def _foreign_reader(shard: str) -> Callable[[Item], bytes]:
+    if (location := Location.of(shard)).is_local:
+        return _read_file
+    whole = location.read()  # one request, not one per image
+    return lambda item: whole[item.offset : item.offset + item.size]
+
+
+def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, str, Image.Image]:
+    """The bytes to store, their suffix, and the picture that they decode to."""
+    if item.raw_shape is None:
+        image = open_image(data)
+        suffix, picture = _KEPT_AS.get(image.format or ""), upright_rgb(image)
+    else:
+        pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
+        suffix, picture = None, Image.fromarray(np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 else pixels)
+    if resize and min(picture.size) > resize:
+        width, height = (max(1, round(side * resize / min(picture.size))) for side in picture.size)
+        picture = picture.resize((width, height), Image.Resampling.LANCZOS)
+        return _encode(picture, "jpg" if suffix == "jpg" else "png")
+    return (data, suffix, picture) if suffix else _encode(picture, "png")
+
+
+def _encode(picture: Image.Image, suffix: str) -> tuple[bytes, str, Image.Image]:
+    buffer = io.BytesIO()
+    picture.info = {}  # the rotation is already in the pixels
+    options: dict[str, Any] = {"format": "JPEG", "quality": 95} if suffix == "jpg" else {"format": "PNG"}
+    picture.save(buffer, **options)
+    return buffer.getvalue(), suffix, upright_rgb(picture)

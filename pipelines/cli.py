@@ -1,0 +1,109 @@
+"""`couplformer COMMAND ...`. Command modules import torch, Ray and MLflow only once they run, so help is instant."""
+
+import argparse
+import contextlib
+import errno
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipelines.runtime.errors import RunFailedError, is_users_mistake
+
+COMMANDS = ("prepare", "train", "evaluate", "predict", "ui")
+# Applied unless the user has chosen otherwise.
+QUIET_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser, commands = _parsers()
+    if not arguments or arguments[0] not in commands:
+        parser.parse_args(arguments)
+    options = commands[arguments[0]].parse_intermixed_args(arguments[1:])
+    _set_up_process()
+    try:
+        with _stdout_to_stderr():
+            output = options.run(options)
+    except KeyboardInterrupt as interrupt:
+        print(interrupt.args[0] if interrupt.args else "Interrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+        if not (is_users_mistake(error) or disk_is_full or isinstance(error, RunFailedError)):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunFailedError) else 2
+    print(json.dumps(output.value, indent=2) if options.json else output.text)
+    return 0
+
+
+def run_as_script(file: str) -> None:
+    """Makes `python pipelines/COMMAND.py ...` the same as `couplformer COMMAND ...`."""
+    folder = Path(file).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]  # our files would shadow packages
+    sys.exit(main([Path(file).stem, *sys.argv[1:]]))
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    about = "Train, study and deploy vision transformers with coupled attention."
+    parser = argparse.ArgumentParser(prog="couplformer", description=about)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = {}
+    for name in COMMANDS:
+        module = importlib.import_module(f"pipelines.{name}")
+        text = module.__doc__ or ""
+        commands[name] = command = choices.add_parser(
+            name, help=text.splitlines()[0], description=text, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as one JSON value")
+        command.set_defaults(run=module.run)
+    return parser, commands
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up for each message, since a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _set_up_process() -> None:
+    for name, value in QUIET_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    for package in ("pipelines", "data_prep", "couplformer"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_StandardError()], False
+        logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, _interrupt)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Libraries and child processes print too; standard output is kept for the result."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,46 @@
+"""Turn images into WebDataset shards with an index.
+
+examples:
+  couplformer prepare photos/ --out shards/photos
+  couplformer prepare digits --out shards/digits
+"""
+
+import argparse
+
+from pipelines.runtime.arguments import positive
+from pipelines.runtime.output import Output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder of class folders, or `digits`")
+    add("--out", required=True, metavar="DIR", help="a new folder, or an s3:// or gs:// address")
+    add("--holdout", type=float, default=0.1, help="share kept as val if there is no val or test (default: 0.1)")
+    add("--seed", type=int, default=0, help="for the hold-out and the shuffle (default: 0)")
+    add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
+    add("--shard-samples", type=positive, default=2048, metavar="N", help="most images in a shard (default: 2048)")
+    add("--skip-unreadable", action="store_true", help="leave out unreadable files, and count them")
+    add("--overwrite", action="store_true", help="replace a prepared set that is already in DIR")
+    add("--workers", type=positive, help="processes on Ray (default: all cores for a large set, else one)")
+
+
+def run(options: argparse.Namespace) -> Output:
+    from dataclasses import fields
+
+    from data_prep.preparation import PrepareOptions
+    from pipelines.runtime.data import prepare_with_progress
+    from pipelines.runtime.places import input_text, output_location
+
+    out = output_location(options.out)
+    chosen = PrepareOptions(**{field.name: getattr(options, field.name, None) for field in fields(PrepareOptions)})
+    manifest = prepare_with_progress(input_text(options.source), out, chosen, options.workers)
+    counts = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
+    skipped = f" ({manifest.skipped} skipped)" if manifest.skipped else ""
+    value = {key: getattr(manifest, key) for key in ("classes", "splits", "skipped", "fingerprint")}
+    return Output(value | {"out": out.uri}, f"{counts} images in {len(manifest.classes)} classes{skipped}: {out}")
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

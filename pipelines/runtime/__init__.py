@@ -1,0 +1,1 @@
+"""What the commands share: recipes, run folders, the cluster and tracking."""

@@ -1,0 +1,23 @@
+"""Command-line arguments that several commands take."""
+
+import argparse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a model folder, or an MLflow run as runs:/ID")
+    add_storage(parser)
+
+
+def add_storage(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--storage", help="where runs are kept (default: $COUPLFORMER_STORAGE, else ./runs)")
+
+
+def add_inference(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--batch-size", type=positive, default=64, help="images at a time (default: 64)")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")

@@ -1,0 +1,194 @@
+"""Join a Ray cluster, or start a private one that stays on this machine and ends with the command."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from pipelines.runtime.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+# Left alone, Ray reports usage, asks cloud metadata addresses and finds its own address by way of a public one.
+LOCAL_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+QUIET = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_METRICS_ENABLED": "0", "RAY_DEDUP_LOGS": "1"}
+USERS_HOME = "COUPLFORMER_USERS_HOME"
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    cpus: int
+    gpus: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    now: list[NodeGroup]
+    at_most: list[NodeGroup]  # with every node that an autoscaler may add
+
+
+def cluster_address(asked: str | None) -> str | None:
+    """None means a private cluster. A head that merely runs on this machine is not joined: it may be dead, or not ours."""
+    address = asked or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address
+
+
+def local_cpus() -> int:
+    """The cores that this process may use, with affinity and a container's quota taken into account."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, max(1, int(quota) // int(period)))
+    return cpus
+
+
+def local_capacity() -> Capacity:
+    import torch
+
+    this_machine = [NodeGroup(local_cpus(), torch.cuda.device_count(), 1)]
+    return Capacity(this_machine, this_machine)
+
+
+def cluster_capacity() -> Capacity:
+    import ray
+    from ray._private.state import state  # the autoscaler's limits have no public accessor
+
+    def group(resources: Mapping[str, float], count: int) -> NodeGroup:
+        return NodeGroup(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), count if count >= 0 else 1 << 20)
+
+    now = [group(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    config = state.get_cluster_config()
+    kinds = config.node_group_configs if config else []
+    return Capacity(now, [group(dict(kind.resources), kind.max_count) for kind in kinds] or now)
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Inside this block Ray is ready. An existing connection is used as it is."""
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    address = cluster_address(address)
+    with _environment({} if address else LOCAL_ONLY):
+        import ray  # it reads some of those variables as it is imported
+
+        if ray.is_initialized():
+            yield
+            return
+        with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch, contextlib.ExitStack() as cleanup:
+            before = set(psutil.Process().children(recursive=True))
+            cleanup.callback(_shut_down, before)
+            on_sigterm = signal.getsignal(signal.SIGTERM)
+            # Ray puts this folder first on workers' import path, where a user's `pipelines/` would shadow ours.
+            with contextlib.chdir(scratch):
+                if address:
+                    _join(address)
+                else:
+                    cleanup.enter_context(_environment(_private_token()))
+                    _start_private(Path(scratch))
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
+            yield
+
+
+def restore_home() -> None:
+    """For tasks on a private cluster, whose processes were started with a scratch HOME."""
+    if home := os.environ.get(USERS_HOME):
+        os.environ["HOME"] = home
+
+
+def _join(address: str) -> None:
+    import ray
+
+    _check_listening(address)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UsageError(f"cannot join the Ray cluster at {address}: {error}") from error
+
+
+def _check_listening(address: str) -> None:
+    """Ray would retry a dead address for minutes."""
+    import socket
+
+    from ray._private.utils import read_ray_address
+
+    target = read_ray_address() if address == "auto" else address
+    host, _, port = (target or "").rpartition(":")
+    if "://" in host or not port.isdigit():
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise UsageError(f"no Ray cluster answers at {target} ({error}); ray.address=local starts one here") from error
+
+
+def _private_token() -> dict[str, str]:
+    """A token of its own keeps other users of this machine out, and leaves nothing in the home folder."""
+    has_one = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
+    return {} if has_one else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _start_private(scratch: Path) -> None:
+    import ray
+
+    log.info("Starting Ray on this machine")
+    # Only this file in HOME stops Ray from asking cloud metadata addresses which cloud it is on.
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with _environment({"HOME": str(scratch), USERS_HOME: str(Path.home())}):
+        ray.init(
+            "local",
+            num_cpus=local_cpus(),
+            include_dashboard=False,
+            object_store_memory=256 << 20,  # batches never pass through it
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def _shut_down(not_ours: set[psutil.Process]) -> None:
+    import ray
+
+    # Listed first: once their parents have gone, Ray's workers are no longer our descendants.
+    started = [child for child in psutil.Process().children(recursive=True) if child not in not_ours]
+    ray.shutdown()
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and any(map(_is_alive, started)):
+        time.sleep(0.05)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,79 @@
+"""Preparing data from a command: in parallel when it is large, and only once for a recipe's `data.path`."""
+
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator
+
+from data_prep import sources
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from data_prep.manifest import Manifest, is_prepared
+from data_prep.preparation import PrepareOptions, prepare, run_here
+from data_prep.writer import ShardJob, run_job
+from pipelines.runtime import cluster
+from pipelines.runtime.places import input_text
+from pipelines.runtime.progress import progress, time_left
+
+log = logging.getLogger(__name__)
+
+# Below both of these, starting Ray costs more than it saves.
+PARALLEL_IMAGES = 100_000
+PARALLEL_BYTES = 1 << 30
+
+
+def prepare_with_progress(
+    source: str, out: Location, options: PrepareOptions, workers: int | None = None, address: str | None = None
+) -> Manifest:
+    def run(jobs: list[ShardJob]) -> Iterator[int]:
+        images = sum(len(job.items) for job in jobs)
+        is_large = images >= PARALLEL_IMAGES or sum(item.size for job in jobs for item in job.items) >= PARALLEL_BYTES
+        at_once = min(len(jobs), workers or (cluster.local_cpus() if is_large else 1))
+        done, started = 0, time.monotonic()
+        with progress(images) as update:
+            for count in _run_on_ray(jobs, at_once, address) if at_once > 1 else run_here(jobs):
+                done += count
+                speed = done / (time.monotonic() - started)
+                update(
+                    done, f"prepared {done}/{images} images  {speed:.0f} images/s  {time_left(images - done, speed)}"
+                )
+                yield count
+
+    return prepare(source, out, options, run)
+
+
+def open_data(path: str, storage: Location, holdout: float = 0.0, address: str | None = None) -> PreparedSet:
+    """A prepared set as it is; a source is prepared under `<storage>/.data`, again only if its files change."""
+    path = input_text(path)
+    if is_prepared(location := Location.of(path)):
+        return PreparedSet(location, holdout)
+    source = sources.resolve(path)
+    stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
+    cached = storage / ".data" / f"{stem}-{sources.signature(source, storage)}"
+    if not is_prepared(cached):
+        log.info("Preparing %s into %s", source, cached)
+        prepare_with_progress(source, cached, PrepareOptions(), address=address)
+    return PreparedSet(cached, holdout)
+
+
+def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iterable[int]:
+    with cluster.connected(address):
+        import ray
+
+        # The source and the scratch folder are paths on this node. A head may offer no CPUs, so none is asked for.
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        task = ray.remote(num_cpus=0, label_selector=here)(_run_in_worker)
+        waiting, running = jobs[::-1], []
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                running.append(task.remote(waiting.pop()))
+            finished, running = ray.wait(running)
+            try:
+                yield ray.get(finished[0])
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+
+
+def _run_in_worker(job: ShardJob) -> int:
+    cluster.restore_home()
+    return run_job(job)

@@ -1,0 +1,94 @@
+"""Run the workers on Ray Train."""
+
+import logging
+import pickle
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from pipelines.runtime import cluster
+from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake
+from pipelines.runtime.placement import Placement
+from pipelines.runtime.plan import Plan
+
+log = logging.getLogger(__name__)
+
+REMINDER_SECONDS = 30
+
+
+class WorkerLostError(RunFailedError):
+    """A worker or its node went away. Trying again may well succeed."""
+
+
+def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
+    """One attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off."""
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    _wait_for_room(placement, plan.recipe.ray.wait_minutes)
+    resources = {"CPU": placement.cpus} | ({"GPU": 1} if placement.gpu else {})
+    scaling = ray.train.ScalingConfig(
+        num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=resources
+    )
+    with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
+        trainer = TorchTrainer(
+            _worker_function(plan, start_step, placement.cpus),
+            scaling_config=scaling,
+            run_config=ray.train.RunConfig(name=f"couplformer-{uuid.uuid4().hex[:8]}", storage_path=scratch),
+        )
+        try:
+            return trainer.fit().return_value
+        except ray.train.TrainingFailedError as error:
+            raise _cause(error) from None
+
+
+def _worker_function(*arguments: Any) -> Callable[[], dict[str, Any]]:
+    """A closure over bytes: only workers unpack them, which spares Ray Train's controller the import of timm."""
+    sealed = pickle.dumps(arguments)
+
+    def run() -> dict[str, Any]:
+        from ray.train.torch import get_device
+
+        from pipelines.runtime.worker import train_worker
+
+        cluster.restore_home()
+        plan, start_step, cpus = pickle.loads(sealed)
+        return train_worker(plan, start_step, get_device(), cpus)
+
+    return run
+
+
+def _cause(error: Exception) -> Exception:
+    """When one rank fails the others lose their connection to it; the first failure is the one to report."""
+    failures = list(getattr(error, "worker_failures", {}).values())
+    raised = [failure._base_exc for failure in failures if hasattr(failure, "_base_exc")]
+    for cause in raised:
+        if is_users_mistake(cause) or (isinstance(cause, OSError) and not isinstance(cause, ConnectionError)):
+            return cause
+    lost_peer = ("gloo", "nccl", "connection closed", "connection reset")
+    if any(not any(sign in str(cause).lower() for sign in lost_peer) for cause in raised):
+        return RunFailedError(str(error))
+    if "running low on memory" in str(error):
+        return UsageError("a node ran out of memory. Set or lower train.micro_batch_size and repeat the command.")
+    return WorkerLostError(str(error))
+
+
+def _wait_for_room(placement: Placement, minutes: float) -> None:
+    import ray
+    from ray.util.placement_group import placement_group, remove_placement_group
+
+    bundle = {"CPU": float(placement.cpus)} | ({"GPU": 1.0} if placement.gpu else {})
+    group = placement_group([bundle] * placement.workers)  # a pending group is also what makes an autoscaler act
+    deadline, patience = time.monotonic() + 60 * minutes, 3.0
+    try:
+        while not group.wait(min(patience, max(0.1, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                raise UsageError(f"the cluster had no room for {placement} within ray.wait_minutes={minutes:g}")
+            up, free = placement.room_in(cluster.cluster_capacity().now), ray.available_resources()
+            free_text = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
+            log.info("Waiting for %s: the nodes that are up hold %d, and %s", placement, up, free_text)
+            patience = REMINDER_SECONDS
+    finally:
+        remove_placement_group(group)

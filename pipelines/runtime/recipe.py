@@ -1,0 +1,117 @@
+"""Every recipe key, typed. docs/recipes.md says what each one means."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator
+
+from couplformer.saved import LOADER_ARGUMENTS
+from couplformer.training.settings import AugmentSettings, Settings, TrainSettings
+
+Side = Annotated[int, Field(ge=1)]
+Spread = Annotated[float, Field(gt=0)]
+
+# These may change while a run is under way: they alter where and how fast it runs, not what it computes.
+OPERATIONAL = (
+    "name",
+    "storage",
+    "ray.",
+    "mlflow.",
+    "data.loader_workers",
+    "data.cache_gb",
+    "train.micro_batch_size",
+    "train.grad_checkpointing",
+    "train.compile",
+    "train.log_every",
+    "train.checkpoint_minutes",
+    "train.keep_checkpoints",
+)
+
+
+class DataSettings(Settings):
+    path: str = Field(min_length=1)
+    image_size: Side | tuple[Side, Side] | None = None
+    crop_pct: float | None = Field(None, gt=0, le=1)
+    mean: tuple[float, float, float] | None = None
+    std: tuple[Spread, Spread, Spread] | None = None
+    holdout: float = Field(0.0, ge=0, lt=1)
+    loader_workers: int | None = Field(None, ge=0)
+    cache_gb: float = Field(20.0, ge=0)
+
+
+class ModelSettings(Settings):
+    """`name`, and any argument of that timm model."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str = "couplformer_micro"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def model_post_init(self, context: Any) -> None:
+        if refused := (LOADER_ARGUMENTS | {"features_only"}) & set(self.arguments):
+            raise ValueError(f"a recipe cannot set model.{min(refused)}")
+
+
+class RaySettings(Settings):
+    address: str | None = None
+    workers: int | None = Field(None, ge=1)
+    gpu: bool | Literal["auto"] = "auto"
+    cpus_per_worker: int | None = Field(None, ge=1)
+    max_failures: int = Field(3, ge=0)
+    wait_minutes: float = Field(30.0, gt=0)
+
+
+class MlflowSettings(Settings):
+    uri: str | None = None
+    experiment: str = Field("couplformer", min_length=1, max_length=200)
+    tags: dict[str, str] = {}
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _as_text(cls, tags: Any) -> Any:
+        return {str(key): str(value) for key, value in tags.items()} if isinstance(tags, dict) else tags
+
+
+class Recipe(Settings):
+    name: str | None = None
+    storage: str | None = None
+    seed: int = Field(0, ge=0, lt=2**63)
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    augment: AugmentSettings = AugmentSettings()
+    train: TrainSettings = TrainSettings()
+    ray: RaySettings = RaySettings()
+    mlflow: MlflowSettings = MlflowSettings()
+
+    @field_validator("name")
+    @classmethod
+    def _one_folder(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        if not name or name.startswith((".", "mlflow.", "mlartifacts")) or "/" in name or not name.isprintable():
+            raise ValueError("must be one folder name that does not start with '.', 'mlflow.' or 'mlartifacts'")
+        if len(name.encode()) > 200:
+            raise ValueError("must be at most 200 bytes long")
+        return name
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def is_operational(key: str) -> bool:
+    return any(key.startswith(known) if known.endswith(".") else key == known for known in OPERATIONAL)
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The keys that change what is computed, with their old and new values."""
+    before, after = old.flat(), new.flat()
+    changed = (key for key in sorted(before | after) if before.get(key) != after.get(key))
+    return {key: (before.get(key), after.get(key)) for key in changed if not is_operational(key)}

@@ -1,0 +1,155 @@
+"""One MLflow run per run folder. A background thread ships the journal, so training never waits for the server."""
+
+import importlib.metadata
+import json
+import logging
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+import couplformer
+from pipelines.runtime import journal, tracking_store
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.plan import Plan
+from pipelines.runtime.recipe import is_operational
+from pipelines.runtime.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+SEND_SECONDS = 5
+BATCH_METRICS = 900
+BATCH_PARAMS = 100
+
+
+class Tracker:
+    def __init__(self, uri: str, plan: Plan) -> None:
+        self.plan, self.run = plan, RunFolder(plan.run)
+        self.client = tracking_store.open_client(uri)
+        self.run_id = self._attach()
+        self._sent_step: int | None = None
+        self._sent_tags: dict[str, str] = {}
+        self._stop = threading.Event()
+        self._sender = threading.Thread(target=self._keep_sending, daemon=True)
+
+    def start(self) -> None:
+        recipe = self.plan.recipe.flat()
+        # A logged parameter cannot change, so the keys that may change on resume are tags.
+        params = {key: value for key, value in recipe.items() if not is_operational(key) and key != "data.path"}
+        params |= {"data.fingerprint": self.plan.fingerprint, "model.parameters": self.plan.parameters}
+        tags = {key: value for key, value in recipe.items() if key not in params and not key.startswith("mlflow.")}
+        tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | _code_version()
+        tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
+        entries = [Param(key, _text(value)) for key, value in params.items()]
+        try:
+            for first in range(0, len(entries), BATCH_PARAMS):
+                self.client.log_batch(self.run_id, params=entries[first : first + BATCH_PARAMS])
+            self._send_tags(tags)
+            self.client.log_text(self.run_id, (self.plan.run / "recipe.yaml").read().decode(), "recipe.yaml")
+        except MlflowException as error:
+            self.client.set_terminated(self.run_id, "FAILED")
+            raise UsageError(f"MLflow refused the run's settings: {error.message}") from error
+        self.client.update_run(self.run_id, status="RUNNING")
+        self._sender.start()
+
+    def end(self, status: str) -> bool:
+        """Send what is left. If that fails, all of it is still in the run folder, and the same command sends it."""
+        self._stop.set()
+        try:
+            if status == "KILLED":  # `ray job stop` leaves three seconds, so the status goes first
+                self.client.set_terminated(self.run_id, status)
+            self._sender.join()
+            self._send()
+            if status == "FINISHED":
+                self._send_outcome()
+            self.client.set_terminated(self.run_id, status)
+        except (MlflowException, OSError) as error:
+            log.warning("MLflow did not get the end of the run (%s); repeat the command to send it", str(error)[:200])
+            return False
+        return True
+
+    def _attach(self) -> str:
+        experiment = tracking_store.experiment_id(self.client, self.plan.recipe.mlflow.experiment)
+        if known := self.run.record().get("mlflow_run_id"):
+            try:
+                if self.client.get_run(known).info.lifecycle_stage == "active":
+                    return known
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+            log.info("The run's MLflow record is not in this store; its history goes to a new one")
+        run_id = self.client.create_run(experiment, run_name=self.plan.recipe.name).info.run_id
+        self.run.update_record(mlflow_run_id=run_id)
+        return run_id
+
+    def _keep_sending(self) -> None:
+        failing = False
+        while not self._stop.wait(SEND_SECONDS):
+            try:
+                self._send()
+                failing = False
+            except Exception as error:  # whatever the store does, training goes on
+                if not failing:
+                    log.warning("MLflow is not answering (%s); metrics are kept and sent later", str(error)[:200])
+                failing = True
+
+    def _send(self) -> None:
+        if (step := self._sent_step) is None:
+            # The store knows best what arrived: a request can fail after it has been carried out.
+            latest = self.client.get_run(self.run_id).data._metric_objs
+            step = max((metric.step for metric in latest if metric.key == "loss"), default=0)
+        self._sent_step = None
+        entries, batch = journal.entries_after(self.plan.run, step), []
+        for entry in entries:
+            step, stamp = entry["step"], int(1000 * entry["time"])
+            batch += [Metric(key, value, stamp, step) for key, value in entry["metrics"].items()]
+            if len(batch) >= BATCH_METRICS or entry is entries[-1]:
+                self.client.log_batch(self.run_id, batch)
+                batch = []
+        self._sent_step = step
+
+        tags: dict[str, Any] = {}
+        if (entries or self._stop.is_set()) and (steps := self.run.checkpoints.steps()):
+            places = [self.run.checkpoints.folder(saved).uri for saved in steps]
+            tags |= {"checkpoint.latest": places[-1], "checkpoint.kept": places}
+        if entries and (hardware := self.plan.run / "hardware.json").is_file():
+            tags |= {f"hardware.{key}": value for key, value in hardware.read_json().items()}
+        self._send_tags(tags)
+
+    def _send_tags(self, tags: dict[str, Any]) -> None:
+        new = {key: _text(value) for key, value in tags.items() if self._sent_tags.get(key) != _text(value)}
+        if new:
+            self.client.log_batch(self.run_id, tags=[RunTag(key, value) for key, value in new.items()])
+            self._sent_tags |= new
+
+    def _send_outcome(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            (Path(scratch) / "model").mkdir()
+            for name in ("result.json", *(f"model/{name}" for name in self.run.model.children())):
+                (Path(scratch) / name).write_bytes((self.plan.run / name).read())
+            self.client.log_artifacts(self.run_id, scratch)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _code_version() -> dict[str, str]:
+    """The release, and the commit if this is a checkout or was installed from one."""
+    facts = {"code.version": couplformer.__version__}
+    root = Path(couplformer.__file__).parents[1]
+    try:
+        if (root / ".git").exists():
+            git = ["git", "-C", str(root)]
+            commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL).strip()
+            facts["code.modified"] = _text(bool(subprocess.check_output([*git, "status", "--porcelain", "-uno"])))
+        else:
+            origin = importlib.metadata.distribution("couplformer").read_text("direct_url.json")
+            commit = json.loads(origin or "{}")["vcs_info"]["commit_id"]
+    except (OSError, KeyError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
+        return facts
+    return facts | {"mlflow.source.git.commit": commit}

@@ -1,0 +1,126 @@
+"""One training run from its recipe to its result: check, prepare, train, track."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from data_prep.errors import DataError
+from pipelines.runtime import cluster, journal, lease, tracking_store
+from pipelines.runtime.data import open_data
+from pipelines.runtime.launch import WorkerLostError, train_on_ray
+from pipelines.runtime.placement import place
+from pipelines.runtime.places import storage_location
+from pipelines.runtime.plan import Plan, check_model, make_plan
+from pipelines.runtime.progress import TrainingProgress, progress
+from pipelines.runtime.recipe import Recipe
+from pipelines.runtime.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+Launcher = Callable[[Plan, int], dict[str, Any]]
+"""Runs `train_worker` on every rank, from the given step, and returns the first rank's scores."""
+
+
+def run_training(recipe: Recipe, launcher: Launcher | None = None) -> dict[str, Any]:
+    """Start or continue the recipe's run, on Ray Train unless a launcher is given. A finished run is left as it is."""
+    storage = storage_location(recipe.storage)
+    uri = tracking_store.tracking_uri(recipe.mlflow.uri, storage)
+    run = RunFolder(storage / str(recipe.name))
+    check_model(recipe)
+    log.info("Run folder: %s", run.location)
+    with contextlib.ExitStack() as held:
+        is_private = cluster.cluster_address(recipe.ray.address) is None
+        if run.result() is None:
+            tracking_store.check_reachable(uri)
+            if launcher is None:
+                if not is_private:
+                    held.enter_context(cluster.connected(recipe.ray.address))
+                capacity = cluster.local_capacity() if is_private else cluster.cluster_capacity()
+                placement = place(recipe.ray, recipe.train.batch_size, capacity)
+
+        plan = make_plan(recipe, storage, open_data(recipe.data.path, storage, recipe.data.holdout, recipe.ray.address))
+        run.check_matches(plan.recipe, plan.fingerprint)
+        if (result := run.result()) is not None and run.record().get("tracked"):
+            log.info("This run has already finished")
+            return result
+
+        held.enter_context(lease.hold(run.location))
+        run.check_matches(plan.recipe, plan.fingerprint)  # another process may have had it in between
+        if run.result() is not None:
+            return _tracked(plan, uri, lambda: {})
+        run.start(plan.recipe, plan.fingerprint)
+
+        def train() -> dict[str, Any]:
+            if launcher is not None:
+                return _train_with_retries(plan, launcher)
+            held.enter_context(cluster.connected(recipe.ray.address))
+            log.info("Training %s (%s parameters) on %s", recipe.model.name, f"{plan.parameters:,}", placement)
+            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement))
+
+        return _tracked(plan, uri, train)
+
+
+def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Call `train` inside the run's MLflow run, and leave that with a true status."""
+    from pipelines.runtime.tracking import Tracker  # MLflow takes seconds to import, so mistakes are refused first
+
+    run, tracker = RunFolder(plan.run), Tracker(uri, plan)
+    tracker.start()
+    try:
+        result = (run.result() or {}) | train() | {"split": plan.scored_split, "steps": plan.steps}
+        run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
+    except KeyboardInterrupt:
+        tracker.end("KILLED")
+        raise KeyboardInterrupt("Interrupted. The same command continues from the last checkpoint.") from None
+    except BaseException:
+        tracker.end("FAILED")
+        raise
+    run.update_record(tracked=tracker.end("FINISHED"))
+    return result
+
+
+def _train_with_retries(plan: Plan, launcher: Launcher) -> dict[str, Any]:
+    failures = 0
+    while True:
+        step = RunFolder(plan.run).checkpoints.newest_good()
+        journal.rewind(plan.run, step)
+        if step:
+            log.info("Continuing from step %d of %d", step, plan.steps)
+        try:
+            return _follow(plan, step, launcher)
+        except WorkerLostError:
+            failures += 1
+            if failures > plan.recipe.ray.max_failures:
+                raise
+            log.warning("A worker was lost; starting again (%d of %d)", failures, plan.recipe.ray.max_failures)
+
+
+def _follow(plan: Plan, step: int, launcher: Launcher) -> dict[str, Any]:
+    """Launch from a thread, so that this one is free to show progress and to take signals."""
+    outcome: Future[dict[str, Any]] = Future()
+
+    def launch(start: int) -> None:
+        try:
+            outcome.set_result(launcher(plan, start))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=launch, args=[step], daemon=True)
+    thread.start()
+    with progress(plan.steps) as update:
+        display = TrainingProgress(update, plan.steps, plan.recipe.train.batch_size)
+        while True:
+            thread.join(POLL_SECONDS)
+            has_ended = not thread.is_alive()
+            with contextlib.suppress(OSError, DataError):  # a hiccup of the storage is no reason to stop the workers
+                for entry in journal.entries_after(plan.run, step):
+                    display.show(entry)
+                    step = entry["step"]
+            if has_ended:
+                return outcome.result()

@@ -1,0 +1,95 @@
+"""What each worker runs. It needs no Ray: with a process group it is one rank of DDP, and without one it is alone."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from couplformer.hardware import describe_hardware
+from couplformer.models import factory
+from couplformer.saved import model_files
+from couplformer.tasks.classification import Classification
+from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.training.loop import Trainer
+from couplformer.training.world import World
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
+from data_prep.manifest import MANIFEST
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.journal import JournalWriter
+from pipelines.runtime.plan import Plan
+from pipelines.runtime.run_folder import RECORD, RunFolder
+
+
+@dataclass
+class _Reporter:
+    run: RunFolder
+    journal: JournalWriter
+    keep: int
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self.journal.append(step, metrics)
+
+    def save(self, step: int, state: bytes) -> None:
+        self.journal.close_segment(step)
+        self.run.checkpoints.save(step, state, self.keep)
+
+
+def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
+    """Train from the checkpoint at `start_step` (0 for none) and save the model; returns its scores."""
+    recipe, run, world = plan.recipe, RunFolder(plan.run), World.current(device)
+    _check_visible(plan.run / RECORD, "storage")
+    _check_visible(plan.data / MANIFEST, "data.path")
+    torch.set_num_threads(cpus)
+    if world.rank == 0:
+        (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size})
+
+    torch.manual_seed(recipe.seed)
+    task = Classification(factory.create(plan.config.name, plan.config.arguments), plan.config.preprocessing)
+    trainer = Trainer(task, recipe.train, world, recipe.seed)
+    if start_step:
+        trainer.restore(run.checkpoints.read(start_step))
+    reporter = _Reporter(run, JournalWriter(plan.run, start_step), recipe.train.keep_checkpoints)
+    try:
+        scores = trainer.fit(*_batches(plan, world, cpus), reporter)
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
+            raise UsageError(f"out of memory at step {trainer.step + 1}. {remedy}") from None
+        raise
+
+    if world.rank == 0:
+        for name, content in model_files(task.model, plan.config).items():
+            (run.model / name).write(content)
+    return scores
+
+
+def _batches(plan: Plan, world: World, cpus: int) -> tuple[TrainingBatches, EvaluationBatches | None]:
+    recipe, preprocessing = plan.recipe, plan.config.preprocessing
+    data = PreparedSet(plan.data, recipe.data.holdout)
+    samples, on_gpu = data.split("train"), world.device.type == "cuda"
+    processes = recipe.data.loader_workers
+    if (
+        processes is None
+    ):  # on the CPU a loader process would only take cores from the model, unless it waits on a network
+        processes = max(1, cpus - 1) if on_gpu else int(not samples.shards[0].location.is_local)
+    options = LoaderOptions(world.rank, world.size, processes, on_gpu, int(recipe.data.cache_gb * 2**30))
+
+    transform = TrainingTransform(recipe.augment, preprocessing, recipe.seed)
+    training = TrainingBatches(samples, transform, recipe.train.batch_size, recipe.seed, options)
+    if plan.scored_split is None:
+        return training, None
+    size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
+    if not on_gpu:  # a short pass would mostly wait for its loader process to start
+        options = replace(options, processes=recipe.data.loader_workers or 0)
+    return training, EvaluationBatches(data.split(plan.scored_split), EvaluationTransform(preprocessing), size, options)
+
+
+def _check_visible(file: Location, key: str) -> None:
+    if not file.is_file():
+        node = os.uname().nodename
+        raise UsageError(
+            f"a worker on {node} cannot see {file}; set {key} to a folder that all nodes share, or to s3://"
+        )

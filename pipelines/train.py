@@ -1,0 +1,58 @@
+"""Train a model, or continue an interrupted run.
+
+examples:
+  couplformer train
+  couplformer train cifar10-small data.path=shards/cifar10 ray.workers=2
+  couplformer train my-recipe.yaml model.name=resnet18 train.lr=3e-4
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+
+from pipelines.runtime.output import Output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words", nargs="*", metavar="[RECIPE] key=value", help="a shipped name or a YAML file (default: quickstart)"
+    )
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime import tracking_store
+    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.recipe_loading import load_recipe
+    from pipelines.runtime.training import run_training
+
+    words = list(options.words)
+    names_recipe = words and ("=" not in words[0] or os.path.isfile(words[0]))
+    recipe = load_recipe(words.pop(0) if names_recipe else "quickstart", words)
+    result = run_training(recipe)
+
+    storage = storage_location(recipe.storage)
+    folder, uri = storage / str(recipe.name), tracking_store.tracking_uri(recipe.mlflow.uri, storage)
+    lines = [f"Model:  {folder / 'model'}", f"MLflow: {_how_to_open(uri, storage.uri)}"]
+    if "top1" in result:
+        lines.insert(0, "Top-1 {top1:.2f}%, top-5 {top5:.2f}% on {count} {split} images".format(**result))
+    return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))
+
+
+def _how_to_open(uri: str, storage: str) -> str:
+    from pipelines.runtime import tracking_store
+
+    if uri.startswith(("http://", "https://")):
+        return tracking_store.without_password(uri)
+    beside_python = os.path.join(os.path.dirname(sys.executable), "couplformer")
+    program = beside_python if not shutil.which("couplformer") and os.path.exists(beside_python) else "couplformer"
+    if (database := tracking_store.database_file(uri)) and database.uri == f"{storage}/{tracking_store.DATABASE}":
+        return shlex.join([program, "ui", "--storage", storage])
+    return shlex.join([program, "ui", "--uri", tracking_store.without_password(uri)])
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

@@ -1,0 +1,88 @@
+"""Open the MLflow UI on a storage's runs.
+
+examples:
+  couplformer ui
+  couplformer ui --storage /data/runs --port 5001
+"""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+from pipelines.runtime import arguments
+from pipelines.runtime.errors import RunFailedError, UsageError
+from pipelines.runtime.output import Output
+
+log = logging.getLogger("pipelines.ui")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_storage(parser)
+    parser.add_argument("--uri", help="another MLflow database (default: $MLFLOW_TRACKING_URI, else the storage's)")
+    parser.add_argument("--host", default="127.0.0.1", help="the UI has no login (default: this machine only)")
+    parser.add_argument("--port", type=arguments.positive, default=5000, help="(default: 5000)")
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime import tracking_store
+    from pipelines.runtime.places import storage_location
+
+    uri = tracking_store.tracking_uri(options.uri, storage_location(options.storage))
+    if uri.startswith(("http://", "https://")):
+        url = tracking_store.without_password(uri)
+        return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {url}")
+    if (database := tracking_store.database_file(uri)) and not database.is_file():
+        raise UsageError(f"there are no runs yet: {database} does not exist. Train one, or pass --storage.")
+    try:
+        socket.create_server((options.host, options.port)).close()
+    except (OSError, OverflowError) as error:
+        raise UsageError(f"cannot listen on {options.host}:{options.port} ({error}); pass another --port") from error
+
+    url = f"http://{options.host}:{options.port}"
+    log.info("Starting the MLflow UI")
+    _serve(uri, options.host, options.port, url)
+    return Output({"url": url}, "The MLflow UI has stopped.")
+
+
+def _serve(uri: str, host: str, port: int, url: str) -> None:
+    command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
+    # One worker and no job runner need a sixth of the memory. The URI may hold a password, so it is not an argument.
+    variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri}
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
+        server = subprocess.Popen(
+            command, cwd=scratch, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
+        )
+        signal.signal(signal.SIGHUP, signal.default_int_handler)  # a closed terminal ends the server too
+        try:
+            while server.poll() is None and not _answers(host, port):
+                time.sleep(0.2)
+            if server.poll() is None:
+                log.info("The MLflow UI is at %s (Ctrl-C stops it)", url)
+            server.wait()
+            output.seek(0)
+            raise RunFailedError(f"the MLflow server stopped:\n{output.read()[-2000:]}")
+        except KeyboardInterrupt:
+            pass
+        finally:
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(server.pid, number)
+                    server.wait(5)
+
+
+def _answers(host: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)
