@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from data_prep import order
 from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import Samples
+from data_prep.errors import DataError
 from data_prep.images import decode
 from data_prep.reader import ShardReader
 
@@ -34,14 +35,17 @@ class _Batches(Dataset):
         self.reader, self.transform, self.options = ShardReader(samples, options.cache_bytes), transform, options
 
     def _make(self, rows: Sequence[int], positions: np.ndarray) -> Any:
-        pictures = map(decode, self.reader.read(rows))  # lazily: large photographs are shrunk one at a time
+        try:
+            pictures = map(decode, self.reader.read(rows))  # lazily: large photographs are shrunk one at a time
+        except DataError as error:
+            return error  # raised by `_load`; `DataLoader` would bury the message under a traceback
         return self.transform(pictures, self.reader.samples.label[rows].astype(np.int64), positions)
 
     def _load(self, numbers: range) -> Iterator[Any]:
         processes = min(self.options.processes, len(numbers))
         # The S3 and HTTP clients keep threads, which do not survive a fork.
         start_method = "spawn" if self.reader.is_remote else "fork"
-        yield from DataLoader(
+        loader = DataLoader(
             self,
             batch_size=None,
             sampler=numbers,
@@ -49,6 +53,10 @@ class _Batches(Dataset):
             pin_memory=self.options.pin_memory,
             multiprocessing_context=start_method if processes else None,
         )
+        for batch in loader:
+            if isinstance(batch, DataError):
+                raise batch
+            yield batch
 
 
 class TrainingBatches(_Batches):

@@ -1,0 +1,88 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+sys.path.insert(0, str(Path(__file__).parent))  # for `making` and `servers`
+
+# Set before Ray or MLflow is imported, so that no test reaches beyond this machine.
+os.environ |= {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+}
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "COUPLFORMER_STORAGE"):
+    os.environ.pop(name, None)
+
+settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("COUPLFORMER_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Class folders that a model can learn in a few steps."""
+    from making import class_folders
+
+    root = tmp_path_factory.mktemp("photos")
+    class_folders(root / "train", per_class=16)
+    class_folders(root / "test", per_class=5, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def shards(photos, tmp_path_factory):
+    from data_prep.preparation import PrepareOptions, prepare
+
+    out = tmp_path_factory.mktemp("shards")
+    prepare(photos, out, PrepareOptions(shard_samples=10))
+    return out
+
+
+@pytest.fixture(scope="session")
+def finished_run(shards, tmp_path_factory):
+    from making import small_recipe, train_here
+
+    storage = tmp_path_factory.mktemp("storage")
+    train_here(small_recipe(shards, storage, "name=done", "train.epochs=4", "mlflow.tags.owner=007"))
+    return storage / "done"
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Runs a command in this process; returns its status, standard output and standard error."""
+    import logging
+    import signal
+
+    from pipelines.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capfd.readouterr()
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, on_sigterm)
+    for package in ("pipelines", "data_prep", "couplformer"):
+        logging.getLogger(package).handlers, logging.getLogger(package).propagate = [], True

@@ -1,0 +1,117 @@
+import pytest
+import timm
+import torch
+
+from couplformer.preprocessing import Preprocessing
+from couplformer.tasks.classification import Classification
+from couplformer.training import optimisation
+from couplformer.training.loop import Trainer
+from couplformer.training.meter import DivergedError
+from couplformer.training.settings import TrainSettings
+from couplformer.training.world import World
+
+
+class Noise:
+    steps_per_epoch = 4
+
+    def between(self, start, stop):
+        for step in range(start, stop):
+            generator = torch.Generator().manual_seed(step)
+            images = torch.randint(256, (7, 8, 8, 3), dtype=torch.uint8, generator=generator)
+            yield {"images": images, "labels": torch.randint(10, (7,), generator=generator)}
+
+
+class Record:
+    def __init__(self):
+        self.metrics, self.states = {}, {}
+        self.log, self.save = self.metrics.__setitem__, self.states.__setitem__
+
+
+def make_trainer(model_arguments=None, device="cpu", **settings):
+    torch.manual_seed(0)
+    model = timm.create_model("couplformer_micro", dim=16, depths=2, **model_arguments or {})
+    task = Classification(model, Preprocessing((8, 8), (0.5,) * 3, (0.25,) * 3))
+    return Trainer(task, TrainSettings(**{"epochs": 2, "batch_size": 7} | settings), World(torch.device(device)), seed=0)
+
+
+def fit(trainer):
+    record = Record()
+    trainer.fit(Noise(), list(Noise().between(0, 2)), record)
+    return record
+
+
+def test_accumulation_equals_one_large_batch():
+    whole, pieces = make_trainer(), make_trainer(micro_batch_size=3)
+    assert fit(whole).metrics[8]["loss"] == pytest.approx(fit(pieces).metrics[8]["loss"], rel=1e-5)
+    torch.testing.assert_close(whole.model.state_dict(), pieces.model.state_dict(), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_resuming_mid_epoch_with_dropout_is_exact(precision):
+    noisy = {"drop_rate": 0.2, "drop_path_rate": 0.2, "attn_drop_rate": 0.2}
+    straight, resumed = (make_trainer(noisy, precision=precision, checkpoint_minutes=0, log_every=1) for _ in range(2))
+    record = fit(straight)
+    resumed.restore(record.states[3])
+    assert list(fit(resumed).metrics) == [4, 5, 6, 7, 8]
+    torch.testing.assert_close(straight.model.state_dict(), resumed.model.state_dict(), rtol=0, atol=0)
+    assert straight.scaler.state_dict() == resumed.scaler.state_dict()
+    assert straight.scaler.is_enabled() == (precision == "fp16")
+
+
+def test_reports_come_by_interval_and_at_each_epochs_end():
+    record = fit(make_trainer(log_every=3, eval_every=2))
+    assert list(record.metrics) == [1, 3, 4, 6, 8] and list(record.states) == [4, 8]
+    assert [step for step, metrics in record.metrics.items() if "top1" in metrics] == [8]
+
+
+def test_a_loss_that_turns_nan_stops_the_run_at_its_step():
+    trainer, record = make_trainer(), Record()
+    trainer.model.register_forward_hook(lambda model, inputs, out: out * float("nan") if trainer.step == 5 else out)
+    with pytest.raises(DivergedError, match="at step 6"):
+        trainer.fit(Noise(), None, record)
+    assert list(record.states) == [4]
+
+
+def test_gradients_are_clipped():
+    trainer, norms = make_trainer(clip_grad=0.01), []
+    gradients = lambda: [parameter.grad for parameter in trainer.model.parameters()]  # noqa: E731
+    trainer.optimizer.register_step_pre_hook(lambda *_: norms.append(torch.nn.utils.get_total_norm(gradients()).item()))
+    fit(trainer)
+    assert norms == pytest.approx([0.01] * 8, rel=1e-3)
+
+
+def test_only_matrices_are_decayed():
+    trainer = make_trainer({"position": "learned"})
+    decayed = {p for group in trainer.optimizer.param_groups if group["weight_decay"] for p in group["params"]}
+    for name, parameter in trainer.model.named_parameters():
+        assert (parameter in decayed) == (name.endswith("weight") and "norm" not in name), name
+
+
+def test_the_schedule_warms_up_then_follows_a_cosine():
+    settings = TrainSettings(epochs=10, warmup_epochs=2, lr=1.0, min_lr=0.1)
+    rates = [optimisation.learning_rate(settings, step, 10) for step in range(100)]
+    assert rates[:20] == pytest.approx([step / 20 for step in range(1, 21)])
+    assert rates[60] == pytest.approx(0.55) and rates[99] == pytest.approx(0.1, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_alike_and_saves_plain_names():
+    eager, compiled = make_trainer(max_steps=2), make_trainer(max_steps=2, compile=True)
+    compiled.runner = torch.compile(compiled.model, backend="aot_eager", fullgraph=True)  # no C++ build
+    expected, record = fit(eager), fit(compiled)
+    assert record.metrics[2]["loss"] == pytest.approx(expected.metrics[2]["loss"], rel=1e-4)
+    eager.restore(record.states[2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile_model", [False, True])
+def test_a_step_on_a_gpu_never_waits_for_it(compile_model):
+    trainer = make_trainer(device="cuda", compile=compile_model)
+    batches = [{key: value.pin_memory() for key, value in batch.items()} for batch in Noise().between(0, 3)]
+    trainer.train_step(batches[0], 1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [trainer.train_step(batch, 1e-3) for batch in batches[1:]]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(losses).isfinite().all()

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_prep.errors import DataError
+from data_prep.order import epoch_order, evaluation_batches, share
+
+
+def in_shards(samples, shards):
+    return np.arange(samples) * shards // samples
+
+
+@st.composite
+def layouts(draw):
+    samples = draw(st.integers(1, 3000))
+    return in_shards(samples, draw(st.integers(1, min(60, samples)))), draw(st.integers(1, min(300, samples)))
+
+
+@given(layouts(), st.integers(0, 9), st.integers(0, 9))
+def test_no_sample_twice_and_less_than_a_batch_left_out(layout, seed, epoch):
+    shard_of, batch = layout
+    order = epoch_order(shard_of, seed, epoch, batch)
+    assert order.shape[1] == batch and len(np.unique(order)) == order.size
+    assert len(shard_of) - batch < order.size and order.min() >= 0 and order.max() < len(shard_of)
+    assert np.array_equal(order, epoch_order(shard_of, seed, epoch, batch))
+
+
+@given(st.integers(1, 500), st.integers(1, 64))
+def test_ranks_slices_tile_the_batch_in_pairs(batch, ranks):
+    ranks = min(ranks, (batch + 1) // 2)
+    slices = [range(batch)[share(batch, rank, ranks)] for rank in range(ranks)]
+    assert [slot for part in slices for slot in part] == list(range(batch))
+    assert all(part.start % 2 == 0 and len(part) for part in slices)
+    assert max(map(len, slices)) - min(map(len, slices)) <= 2
+
+
+@given(st.sampled_from([2, 10, 100, 1000]), st.integers(1, 200), st.sampled_from([16, 64, 128, 1024]), st.integers(0, 9))
+def test_class_sorted_input_mixes_as_well_as_a_full_shuffle(classes, shards, batch, seed):
+    samples = 20_000
+    labels = in_shards(samples, classes)
+    order = epoch_order(in_shards(samples, shards), seed, 0, batch)
+    shuffled = np.random.default_rng(seed).permutation(samples)[: order.size].reshape(order.shape)
+    ours, full = (np.mean([len(set(row)) for row in labels[batches].tolist()]) for batches in (order, shuffled))
+    assert ours >= 0.95 * full
+
+
+@pytest.mark.parametrize("shards", [1, 3, 50])
+def test_batch_mates_and_mixing_partners_are_new_each_epoch(shards):
+    samples, batch = 10_000, 50
+    first, second = (epoch_order(in_shards(samples, shards), 0, epoch, batch) for epoch in (0, 1))
+    step_of = np.argsort(second.ravel()) // batch
+    together_again = np.mean([(step_of[row][:, None] == step_of[row]).sum() - batch for row in first])
+    assert together_again < 1.5 * batch * (batch - 1) * batch / samples  # chance, with a margin
+    assert (step_of[first[:, 0::2]] == step_of[first[:, 1::2]]).mean() < 0.02
+
+
+def test_the_samples_left_out_change():
+    seen = {sample for epoch in range(8) for sample in epoch_order(in_shards(100, 3), 0, epoch, 32).ravel()}
+    assert len(seen) == 100
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 8])
+def test_a_node_reads_only_its_share_of_the_shards(nodes):
+    shard_of = in_shards(100_000, 200)
+    order = epoch_order(shard_of, 0, 5, 1024)
+    for node in range(nodes):
+        assert len(np.unique(shard_of[order[:, share(1024, node, nodes)]])) <= 200 / nodes + 8
+
+
+@given(st.integers(0, 200), st.integers(1, 40), st.integers(1, 16))
+def test_evaluation_scores_each_sample_once(samples, batch, ranks):
+    batches = [part for rank in range(ranks) for part in evaluation_batches(samples, batch, rank, ranks)]
+    assert [sample for part in batches for sample in part] == list(range(samples))
+    assert all(0 < len(part) <= batch for part in batches)
+
+
+def test_the_order_is_the_one_that_stored_runs_continue_with():
+    assert epoch_order(in_shards(12, 3), 1, 2, 4).tolist() == [[4, 1, 9, 11], [3, 6, 8, 7], [2, 5, 0, 10]]
+
+
+def test_a_batch_larger_than_the_set_is_refused():
+    with pytest.raises(DataError, match="lower train.batch_size"):
+        epoch_order(in_shards(5, 1), 0, 0, 8)

@@ -1,0 +1,69 @@
+"""Small data sets, recipes and runs for the tests."""
+
+import io
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
+SMALL = ["data.image_size=16", "model.dim=16", "model.depths=2", "train.batch_size=8", "train.epochs=2", "train.lr=5e-3"]
+
+
+def picture(colour=(128, 128, 128), size=(16, 16), seed=0):
+    noise = np.random.default_rng(seed).integers(-30, 30, (size[1], size[0], 3))
+    return Image.fromarray((noise + colour).clip(0, 255).astype(np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def class_folders(root, per_class=4, classes=COLOURS, seed=0):
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for number in range(per_class):
+            picture(COLOURS.get(name, (99, 99, 99)), seed=[seed, label, number]).save(root / name / f"{number}.png")
+    return root
+
+
+def small_recipe(data, storage, *overrides):
+    from pipelines.runtime.recipe_loading import load_recipe
+
+    return load_recipe("quickstart", [f"data.path={data}", f"storage={storage}", "name=run", *SMALL, *overrides])
+
+
+def train_here(recipe):
+    """The whole run, MLflow included, with its one worker in this process."""
+    from pipelines.runtime.training import run_training
+    from pipelines.runtime.worker import train_worker
+
+    return run_training(recipe, lambda plan, step: train_worker(plan, step, "cpu", 1))
+
+
+def weights(run):
+    from safetensors.torch import load_file
+
+    return load_file(run / "model" / "model.safetensors")
+
+
+def read_back(folder, split="all"):
+    """Each sample's source name -> (class name, pixels)."""
+    from data_prep.dataset import PreparedSet
+    from data_prep.images import decode
+    from data_prep.reader import ShardReader
+
+    data = PreparedSet(folder)
+    samples = data.split(split)
+    stored = ShardReader(samples).read(range(len(samples)))
+    rows = zip(samples.source.to_pylist(), samples.label, stored, strict=True)
+    return {name: (data.manifest.classes[label], np.asarray(decode(image))) for name, label, image in rows}
+
+
+def files_in(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}

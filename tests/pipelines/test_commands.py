@@ -1,0 +1,102 @@
+import json
+import signal
+import subprocess
+import sys
+import urllib.request
+import zipfile
+
+import pytest
+from making import BIN, ROOT, class_folders
+from servers import Watcher, free_port, running
+
+from pipelines.cli import COMMANDS
+
+
+def test_prepare_prints_one_json_value(cli, photos):
+    status, out, _ = cli("prepare", photos, "--out", "shards", "--json")
+    result = json.loads(out)
+    assert (status, result["classes"], result["skipped"]) == (0, ["blue", "green", "red"], 0)
+    assert result["splits"] == {"train": 48, "test": 15}
+
+
+def test_evaluate_repeats_the_runs_own_figures(cli, finished_run, shards):
+    result = json.loads((finished_run / "result.json").read_text())
+    for model in (finished_run, finished_run / "model", f"runs:/{result['mlflow_run_id']}"):
+        _, out, _ = cli("evaluate", model, "--data", shards, "--storage", finished_run.parent, "--json")
+        assert json.loads(out) == pytest.approx({key: result[key] for key in json.loads(out)}, rel=1e-5)
+
+
+def test_evaluate_matches_classes_by_name(cli, finished_run, tmp_path):
+    some = class_folders(tmp_path / "some", classes=["green", "red"])
+    scores = json.loads(cli("evaluate", finished_run, "--data", some, "--split", "all", "--json")[1])
+    assert (scores["top1"], scores["count"]) == (100, 8)
+    status, _, error = cli("evaluate", finished_run, "--data", class_folders(tmp_path / "other", classes=["red", "teal"]))
+    assert status == 2 and "'teal'" in error
+
+
+def test_predict_labels_files_and_folders(cli, finished_run, photos):
+    rows = json.loads(cli("predict", finished_run, photos / "test/red/0.png", photos / "test/blue", "--json")[1])
+    assert [row["label"] for row in rows] == ["red"] + ["blue"] * 5
+    assert sum(top["score"] for top in rows[0]["top"]) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train data.path=nowhere", "nowhere does not exist"),
+        ("train data.path=empty", "no images found"),
+        ("train model.heads=7", "7 heads do not divide the width 64"),
+        ("train model.head=4", "Did you mean model.heads?"),
+        ("train model.name=resnet19", "Did you mean resnet1"),
+        ("train ray.workers=9999 train.batch_size=99999", "can hold at most"),
+        ("train train.epoch=1", "Did you mean train.epochs?"),
+        ("train quickstrat", "Did you mean quickstart?"),
+        ("train mlflow.uri=http://127.0.0.1:1", "no MLflow server answers"),
+        ("train storage=s3://bucket/runs", "set mlflow.uri"),
+        ("prepare empty --out out", "no images found"),
+        ("evaluate empty --data digits", "not a run or model folder"),
+        ("predict empty missing.png", "missing.png does not exist"),
+        ("ui", "no runs yet"),
+    ],
+)
+def test_a_mistake_ends_with_its_cause_and_leaves_nothing(cli, tmp_path, arguments, cause):
+    (tmp_path / "empty").mkdir()
+    status, out, error = cli(*arguments.split())
+    assert (status, out) == (2, "") and cause in error and "Starting Ray" not in error
+    assert not [file for file in tmp_path.rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_is_a_script_whose_help_imports_nothing_heavy(command, tmp_path):
+    script = [sys.executable, "-X", "importtime", ROOT / "pipelines" / f"{command}.py", "--help"]
+    done = subprocess.run(script, capture_output=True, text=True, cwd=tmp_path, check=True)
+    assert f"  couplformer {command}" in done.stdout
+    assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "ray", "mlflow", "numpy"}
+
+
+@pytest.mark.slow
+def test_the_ui_serves_the_storages_runs_and_stops_cleanly(finished_run):
+    port, run_id = free_port(), json.loads((finished_run / "result.json").read_text())["mlflow_run_id"]
+    with running([BIN / "couplformer", "ui", "--storage", finished_run.parent, "--port", port], port) as ui:
+        for path, expected in [
+            (f"api/2.0/mlflow/runs/get?run_id={run_id}", b"FINISHED"),
+            (f"get-artifact?run_uuid={run_id}&path=recipe.yaml", b"name: done"),
+        ]:
+            assert expected in urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}").read()
+        watcher = Watcher(ui)
+        watcher.look()
+        ui.send_signal(signal.SIGINT)
+        assert ui.wait(30) == 0
+        watcher.until(lambda: not watcher.survivors(), 10)
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_the_recipes(tmp_path):
+    import shutil
+
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, source], check=True, capture_output=True)
+    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    wanted = [*source.glob("pipelines/recipes/**/*.yaml"), *source.glob("[cdp]*/**/*.py")]
+    assert {str(file.relative_to(source)) for file in wanted} <= names and "pipelines/recipes/quickstart.yaml" in names

@@ -1,0 +1,43 @@
+import pytest
+
+from pipelines.runtime.cluster import Capacity, NodeGroup
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.placement import Placement, place
+from pipelines.runtime.recipe import RaySettings
+
+HEAD, GPU_NODE = NodeGroup(4, 0, 1), NodeGroup(96, 8, 1)
+AUTOSCALING = Capacity([HEAD], [HEAD, NodeGroup(96, 8, 4)])
+
+
+def fixed(*nodes):
+    return Capacity(list(nodes), list(nodes))
+
+
+@pytest.mark.parametrize(
+    ("settings", "capacity", "expected"),
+    [
+        ({}, fixed(NodeGroup(2, 0, 1)), Placement(2, 1, False)),
+        ({}, fixed(NodeGroup(12, 0, 1)), Placement(6, 2, False)),
+        ({"workers": 1}, fixed(HEAD), Placement(1, 4, False)),
+        ({}, fixed(HEAD, GPU_NODE, GPU_NODE), Placement(16, 12, True)),
+        ({"gpu": False, "workers": 2}, fixed(GPU_NODE), Placement(2, 48, False)),
+        ({}, AUTOSCALING, Placement(8, 12, True)),
+        ({"workers": 32}, AUTOSCALING, Placement(32, 12, True)),
+    ],
+)
+def test_all_gpus_else_all_cores(settings, capacity, expected):
+    assert place(RaySettings(**settings), 128, capacity) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "batch", "capacity", "message"),
+    [
+        ({"workers": 5}, 128, fixed(HEAD), "at most 4"),
+        ({"workers": 33}, 128, AUTOSCALING, "at most 32"),
+        ({"gpu": True}, 128, fixed(HEAD), "no GPU"),
+        ({"workers": 4}, 6, fixed(HEAD), "train.batch_size=6"),
+    ],
+)
+def test_what_can_never_run_is_refused(settings, batch, capacity, message):
+    with pytest.raises(UsageError, match=message):
+        place(RaySettings(**settings), batch, capacity)

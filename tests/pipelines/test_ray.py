@@ -1,0 +1,87 @@
+"""The commands as users type them, on real Ray."""
+
+import ipaddress
+import json
+import os
+import subprocess
+
+import psutil
+import pytest
+import torch
+from making import BIN, ROOT, SMALL, small_recipe, train_here, weights
+from servers import Watcher, free_port, ray_environment, running, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp_path):
+    folder, home = tmp_path / "project", tmp_path / "home"
+    (folder / "pipelines").mkdir(parents=True)
+    home.mkdir()
+    for name in ("pipelines/__init__.py", "data_prep.py"):
+        (folder / name).write_text("raise SystemExit('the wrong module was imported')")
+    # Seven images a step make the ranks' slices uneven, and one of them accumulates.
+    overrides = ["train.batch_size=7", "augment.crop=true", "augment.flip=true"]
+    command = [BIN / "couplformer", "train", f"data.path={shards}", "name=two", *SMALL, *overrides, "--json"]
+    command += ["ray.workers=2", "ray.gpu=false", "train.micro_batch_size=3"]
+    # The command has to keep Ray and MLflow quiet by itself.
+    bare = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "MLFLOW_", "GLOO_"))}
+    with open(tmp_path / "log", "w") as log:
+        process = psutil.Popen(command, cwd=folder, env=bare | {"HOME": str(home)}, stdout=subprocess.PIPE, stderr=log)
+        watcher = Watcher(process)
+        watcher.until(lambda: process.poll() is not None)
+    log = (tmp_path / "log").read_text()
+    assert process.returncode == 0, log
+    assert "on 2 workers" in log and "images/s" in log and "\x1b" not in log
+    assert len(watcher.family) > 5 and watcher.survivors() == []
+    assert watcher.peers and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in watcher.peers)
+    assert list(home.iterdir()) == []
+
+    two, one = json.load(process.stdout), train_here(small_recipe(shards, folder / "runs", "name=one", *overrides))
+    assert (two["count"], two["top1"]) == (15, one["top1"])
+    torch.testing.assert_close(weights(folder / "runs/two"), weights(folder / "runs/one"), rtol=0, atol=2e-5)
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    """A head started in the checkout; yields a function that submits jobs, and the head's folder."""
+    folder, port, dashboard = tmp_path_factory.mktemp("head"), free_port(), free_port()
+    environment = ray_environment(folder / "home")
+    # Jobs without a working directory run where the head started, so give it a checkout with empty storage.
+    (folder / "pipelines").symlink_to(ROOT / "pipelines")
+    command = [BIN / "ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0", "--disable-usage-stats"]
+    command += [f"--port={port}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
+    command += [f"--ray-client-server-port={free_port()}", "--object-store-memory=200000000"]
+
+    def submit(*arguments):
+        job = [BIN / "ray", "job", "submit", *map(str, arguments)]
+        address = {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+        return subprocess.run(job, cwd=ROOT, env=environment | address, capture_output=True, text=True, timeout=400)
+
+    log = folder / "log"
+    with open(log, "w") as output, running(command, dashboard, cwd=folder, env=environment, stdout=output):
+        wait_until(lambda: "Ray runtime started" in log.read_text())
+        yield submit, folder
+
+
+def test_the_main_job_as_typed(head):
+    submit, folder = head
+    job = submit("--", "python", "pipelines/train.py")
+    assert job.returncode == 0, job.stdout + job.stderr
+    result = json.loads((folder / "runs/quickstart/result.json").read_text())
+    assert result["top1"] >= 93 and result["count"] == 359
+    assert "Starting Ray" not in job.stdout and "couplformer ui --storage" in job.stdout
+
+
+def test_results_never_land_in_rays_copy_of_the_job(head, shards):
+    submit, folder = head
+    job = submit("--working-dir", ".", "--", "python", "pipelines/train.py", f"data.path={shards}", "name=x", "ray.workers=1", *SMALL)
+    assert job.returncode == 0, job.stdout + job.stderr
+    storage = folder / "home/couplformer/runs"
+    assert (storage / "x/model/model.safetensors").is_file() and (storage / "mlflow.db").is_file()
+    assert f"Run folder: {storage}/x" in job.stdout
+
+
+def test_more_workers_than_the_cluster_can_hold_are_refused(head):
+    job = head[0]("--", "python", "pipelines/train.py", "ray.workers=3", "name=many")
+    assert job.returncode != 0 and "can hold at most 2" in job.stdout and "Traceback" not in job.stdout

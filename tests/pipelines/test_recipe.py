@@ -1,0 +1,67 @@
+import re
+
+import pytest
+from making import ROOT
+
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.plan import check_model
+from pipelines.runtime.recipe_loading import SHIPPED, load_recipe
+
+
+@pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.yaml")), ids=lambda file: file.stem)
+def test_shipped_recipes_are_valid(file):
+    recipe = load_recipe(file.stem)
+    check_model(recipe)
+    assert recipe.name == file.stem
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs" / "recipes.md").read_text()
+    assert [key for key in load_recipe("quickstart").flat() if f"`{key}`" not in manual] == []
+
+
+def test_overrides_are_typed():
+    overrides = ["train.lr=3e-4", "data.image_size=[24, 48]", "name=007", "mlflow.tags.a.b=1.10", "augment.crop=off"]
+    recipe = load_recipe("quickstart", [*overrides, "model.drop_rate=1e-1"])
+    assert (recipe.train.lr, recipe.data.image_size, recipe.name) == (3e-4, (24, 48), "007")
+    assert recipe.mlflow.tags == {"a.b": "1.10"} and recipe.augment.crop is False
+    assert recipe.model.arguments == {"drop_rate": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=3", "train.epoch is not a known key. Did you mean train.epochs?"),
+        ("trian.lr=3", "Did you mean train.lr?"),
+        ("lr=3", "Did you mean train.lr?"),
+        ("train.learning_rate=3", "Did you mean train.lr?"),
+        ("sead=3", "Did you mean seed?"),
+        ("train.epochs=many", "train.epochs='many': should be a valid integer"),
+        ("train.lr=-1", "greater than 0"),
+        ("train.lr=.nan", "finite"),
+        ("seed.x=1", "seed="),
+        ("name=../elsewhere", "one folder name"),
+        ("model.checkpoint_path=x", "cannot set model.checkpoint_path"),
+        ("epochs", "not of the form key=value"),
+        ("train.lr=[", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(override, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        load_recipe("quickstart", [override])
+
+
+def test_a_key_given_twice_in_a_file_is_refused(tmp_path):
+    (tmp_path / "mine.yaml").write_text("data: {path: digits}\ntrain: {lr: 1}\ntrain: {epochs: 1}")
+    with pytest.raises(UsageError, match="train is given twice"):
+        load_recipe(str(tmp_path / "mine.yaml"))
+
+
+def test_a_runs_name_shows_what_was_changed():
+    def name(*overrides):
+        return load_recipe("quickstart", overrides).name
+
+    assert name("seed=1") == "quickstart-seed=1"
+    assert name("seed=0", "ray.workers=2", "storage=x", "train.micro_batch_size=2") == "quickstart"
+    assert name("train.lr=1e-2", "seed=1") == name("seed=1", "train.lr=0.01")
+    assert name("data.path=a/x") != name("data.path=b/x") and "/" not in name("data.path=a/x")

@@ -1,0 +1,122 @@
+"""Whole runs with real shards and MLflow, and their worker in this process."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from making import class_folders, files_in, small_recipe, train_here, weights
+from mlflow import MlflowClient
+
+import couplformer
+from data_prep.files import Location
+from pipelines.runtime import lease
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.recipe_loading import load_recipe
+from pipelines.runtime.run_folder import Checkpoints
+
+NOISY = ["model.drop_path_rate=0.2", "augment.crop=true", "train.log_every=1", "train.checkpoint_minutes=0"]
+
+
+@pytest.fixture
+def storage(finished_run, tmp_path, monkeypatch):
+    """Empty storage, with a tracking database whose schema already exists."""
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{finished_run.parent}/mlflow.db")
+    return tmp_path / "storage"
+
+
+def tracked(run, database):
+    client = MlflowClient(f"sqlite:///{database.parent}/mlflow.db")
+    return client, client.get_run(json.loads((run / "run.json").read_text())["mlflow_run_id"])
+
+
+def interrupt(recipe, monkeypatch, at_step):
+    save = Checkpoints.save
+
+    def failing(self, step, *arguments):
+        if step == at_step:
+            raise KeyboardInterrupt
+        save(self, step, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Checkpoints, "save", failing)
+        train_here(recipe)
+
+
+def test_a_finished_run_has_its_files_and_its_mlflow_record(finished_run):
+    result = json.loads((finished_run / "result.json").read_text())
+    assert (result["top1"], result["top5"], result["count"]) == (100, 100, 15)
+    assert Checkpoints(Location.of(finished_run / "checkpoints")).steps() == [12, 18, 24]
+
+    client, run = tracked(finished_run, finished_run)
+    assert (run.info.run_id, run.info.run_name, run.info.status) == (result["mlflow_run_id"], "done", "FINISHED")
+    assert {"loss", "lr", "top1", "top5", "images_per_second", "data_wait_share", "peak_memory_mib"} <= set(run.data.metrics)
+    assert run.data.params["model.merge"] == "pool" and len(run.data.params["data.fingerprint"]) == 16
+    tags = run.data.tags
+    assert (tags["owner"], tags["code.version"], tags["hardware.device"]) == ("007", couplformer.__version__, "cpu")
+    assert tags["checkpoint.latest"] == str(finished_run / "checkpoints" / "step-000000024")
+    assert {"model", "recipe.yaml", "result.json"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
+    assert str(finished_run.parent) in run.info.artifact_uri
+
+
+def test_a_finished_run_is_left_as_it_is(finished_run):
+    before = files_in(finished_run)
+    result = train_here(load_recipe(str(finished_run / "recipe.yaml"), ["ray.workers=1"]))
+    assert result["count"] == 15 and files_in(finished_run) == before
+
+
+def test_a_changed_recipe_or_changed_data_is_refused_with_the_difference(finished_run, shards, tmp_path):
+    with pytest.raises(UsageError, match="train.epochs: 4 -> 2"):
+        train_here(small_recipe(shards, finished_run.parent, "name=done"))
+    with pytest.raises(UsageError, match="the data's fingerprint"):
+        train_here(small_recipe(class_folders(tmp_path / "other"), finished_run.parent, "name=done", "train.epochs=4"))
+    moved = shutil.copytree(shards, tmp_path / "moved")
+    assert train_here(small_recipe(moved, finished_run.parent, "name=done", "train.epochs=4"))["count"] == 15
+
+
+def test_an_interrupted_run_continues_exactly_past_a_damaged_checkpoint(finished_run, shards, storage, monkeypatch, caplog):
+    train_here(small_recipe(shards, storage, "name=straight", *NOISY))
+    interrupt(small_recipe(shards, storage, *NOISY), monkeypatch, at_step=10)
+    assert tracked(storage / "run", finished_run)[1].info.status == "KILLED"
+    with pytest.raises(couplformer.CouplformerError, match="no model yet"):
+        couplformer.load(storage / "run")
+
+    (storage / "run/checkpoints/step-000000009/state.safetensors").write_bytes(b"damaged")
+    train_here(small_recipe(shards, storage, *NOISY, "train.keep_checkpoints=2"))
+    assert "step-000000009 fails its checksum; falling back" in caplog.text
+    torch.testing.assert_close(weights(storage / "run"), weights(storage / "straight"), rtol=0, atol=0)
+    client, run = tracked(storage / "run", finished_run)
+    assert run.info.status == "FINISHED"
+    assert [metric.step for metric in client.get_metric_history(run.info.run_id, "loss")] == list(range(1, 13))
+
+
+def test_a_second_process_is_refused_and_a_dead_ones_lease_expires(shards, storage):
+    folder = Location.of(storage / "run")
+    with lease.hold(folder):
+        with pytest.raises(UsageError, match="is in use by process"):
+            train_here(small_recipe(shards, storage))
+        held = (folder / "lease.json").read_json()
+    for change, is_alive in [
+        ({"started": 0}, False),
+        ({"host": "other"}, True),
+        ({"host": "other", "renewed": held["renewed"] - lease.EXPIRY_SECONDS}, False),
+    ]:
+        (folder / "lease.json").write_json(held | change)
+        assert (lease.holder(folder) is not None) == is_alive
+
+
+def test_any_timm_classifier_trains_and_loads(shards, storage):
+    overrides = [f"data.path={shards}", f"storage={storage}", "name=run", "model.name=test_resnet", "data.image_size=32"]
+    result = train_here(load_recipe("quickstart", [*overrides, "train.batch_size=8", "train.max_steps=3"]))
+    assert result["steps"] == 3 and couplformer.load(storage / "run")(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
+
+
+def test_a_source_is_prepared_once_and_again_when_it_changes(tmp_path):
+    from pipelines.runtime.data import open_data
+
+    source, storage = class_folders(tmp_path / "source"), Location.of(tmp_path / "storage")
+    first = open_data(str(source), storage).folder
+    written = (first / "manifest.json").path.stat().st_mtime_ns
+    assert open_data(str(source), storage).folder == first and (first / "manifest.json").path.stat().st_mtime_ns == written
+    (source / "red" / "0.png").unlink()
+    assert open_data(str(source), storage).folder != first

@@ -1,0 +1,79 @@
+"""Real servers on loopback, each ended by its own process id."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+
+import psutil
+from making import BIN
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def running(command, port, **options):
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
+    process = psutil.Popen([str(word) for word in command], **options)
+    try:
+        wait_until(lambda: is_listening(port) or process.poll() is not None)
+        assert process.poll() is None, f"{command[0]} exited"
+        yield process
+    finally:
+        family = [process, *process.children(recursive=True)] if process.poll() is None else []
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        process.wait()
+
+
+def ray_environment(home):
+    """A scratch home, whose bootstrap file keeps Ray from asking cloud metadata addresses."""
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return os.environ | {"HOME": str(home), "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_AUTH_TOKEN": "a" * 64}
+
+
+class Watcher:
+    """Notes every process that a command starts, and every address that they connect to."""
+
+    def __init__(self, process):
+        self.process, self.family, self.peers = process, set(), set()
+
+    def look(self):
+        with contextlib.suppress(psutil.Error):
+            self.family |= {self.process, *self.process.children(recursive=True)}
+        ids = {member.pid for member in self.family}
+        self.peers |= {link.raddr.ip for link in psutil.net_connections() if link.pid in ids and link.raddr}
+
+    def until(self, condition, seconds=300):
+        def looked():
+            self.look()
+            time.sleep(0.4)
+            return condition()
+
+        wait_until(looked, seconds)
+
+    def survivors(self):
+        alive = []
+        for member in self.family:
+            with contextlib.suppress(psutil.Error):
+                if member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(member)
+        return alive
