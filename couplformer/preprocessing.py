@@ -51,4 +51,5 @@ class Preprocessing:
     def __call__(self, picture: Image.Image) -> np.ndarray:
         """A float32 (3, H, W) array."""
         pixels = np.asarray(self.frame(picture), dtype=np.float32) / 255
-        return ((pixels - np.float32(self.mean)) / np.float32(self.std)).transpose(2, 0, 1)  # type: ignore[arg-type]
+        mean, std = np.array([self.mean, self.std], dtype=np.float32)
+        return ((pixels - mean) / std).transpose(2, 0, 1)

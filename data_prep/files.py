@@ -95,8 +95,11 @@ class Location:
     def read_range(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes. A web server that ignores ranges sends the whole file: see `serves_ranges`."""
         if self.is_local:
-            with open(self.uri, "rb") as file:
-                return os.pread(file.fileno(), size, offset)
+            descriptor = os.open(self.uri, os.O_RDONLY)  # called per sample, so without a buffered file object
+            try:
+                return os.pread(descriptor, size, offset)
+            finally:
+                os.close(descriptor)
         if self.is_http:
             return self._retry(lambda: _http().cat_file(self.uri, start=offset, end=offset + size))
         return self._retry(lambda: self._store.open_input_file(self._key).read_at(size, offset))
@@ -166,7 +169,7 @@ class Location:
             except (OSError, ClientError) as error:
                 # fsspec reports a failed connection as a missing file, with the real reason as the cause.
                 cause = error.__cause__ or error
-                if isinstance(error, FileNotFoundError) and isinstance(cause, FileNotFoundError):
+                if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
                     raise FileNotFoundError(f"{self} does not exist") from error
                 if (pause := next(pauses, None)) is None:
                     raise DataError(f"cannot reach {self}: {cause or type(cause).__name__}") from error

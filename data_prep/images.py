@@ -4,6 +4,7 @@ Exported models carry a copy of this file, so it imports nothing from the projec
 """
 
 import io
+import struct
 import warnings
 
 import numpy as np
@@ -15,6 +16,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .avif".split()  # noqa: SIM905
 )
+_BARE_PNG = struct.Struct(">16sII5s4xI4s")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these itself
 
@@ -51,7 +53,21 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode(data: bytes) -> Image.Image:
-    return upright_rgb(open_image(data))
+    return _bare_png(data) or upright_rgb(open_image(data))
+
+
+def _bare_png(data: bytes) -> Image.Image | None:
+    """A PNG that is only a header and one block of 8-bit RGB. For small images, parsing costs more than inflating."""
+    if len(data) < _BARE_PNG.size:
+        return None
+    start, width, height, kind, length, chunk = _BARE_PNG.unpack_from(data)
+    is_bare = (start, kind, chunk) == (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\x08\x02\0\0\0", b"IDAT")
+    if not is_bare or len(data) != _BARE_PNG.size + length + 16 or not 0 < width * height <= MAX_PIXELS:
+        return None
+    try:
+        return Image.frombytes("RGB", (width, height), data[_BARE_PNG.size : -16], "zip", "RGB")
+    except ValueError:
+        return None  # the ordinary path says what is wrong
 
 
 def _is_rotated(image: Image.Image) -> bool:

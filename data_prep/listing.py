@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.errors import DataError
 from data_prep.images import SUFFIXES
+
+MAX_CLASSES = 1_000_000
 
 SPLIT_NAMES = {
     "train": "train",
@@ -97,3 +101,17 @@ def spool_pixels(pixels: np.ndarray, labels: Iterable[int], name: str, split: st
         Item(f"{name}[{number}]", int(label), split, path, number * size, size, shape)
         for number, label in enumerate(labels)
     ]
+
+
+def split_in_name(name: str) -> str | None:
+    """The split that a name such as `imagenet-validation-0003.tar` mentions; the last mention wins."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def numbered_classes(items: list[Item], names: list[str] | None) -> list[str]:
+    """The classes of a source that numbers them itself. Its numbers are kept, gaps included."""
+    limit = len(names) if names else MAX_CLASSES
+    if wrong := next((item for item in items if not 0 <= item.label < limit), None):
+        raise DataError(f"{wrong.name} has the label {wrong.label}; labels must lie between 0 and {limit - 1}")
+    return names or [str(label) for label in range(max(item.label for item in items) + 1)]

@@ -3,6 +3,7 @@
 examples:
   couplformer evaluate runs/quickstart --data digits
   couplformer evaluate runs/my-run --data shards/photos --split test --json
+  couplformer evaluate resnet18.a1_in1k --data imagenet/val --split all
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
 examples:
   couplformer prepare photos/ --out shards/photos
-  couplformer prepare digits --out shards/digits
+  couplformer prepare labels.csv --out s3://bucket/inspection --resize 512
+  couplformer prepare cifar10 --out shards/cifar10   (also cifar100, mnist, fashion-mnist, digits)
 """
 
 import argparse
@@ -13,8 +14,9 @@ from pipelines.runtime.output import Output
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder of class folders, or `digits`")
+    add("source", metavar="SOURCE", help="a folder, an archive, a CSV or Parquet file, or a data set's name")
     add("--out", required=True, metavar="DIR", help="a new folder, or an s3:// or gs:// address")
+    add("--layout", help="cifar, idx, tiny-imagenet, imagenet, webdataset, parquet, csv or folders (default: detected)")
     add("--holdout", type=float, default=0.1, help="share kept as val if there is no val or test (default: 0.1)")
     add("--seed", type=int, default=0, help="for the hold-out and the shuffle (default: 0)")
     add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
@@ -32,7 +34,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.places import input_text, output_location
 
     out = output_location(options.out)
-    chosen = PrepareOptions(**{field.name: getattr(options, field.name, None) for field in fields(PrepareOptions)})
+    chosen = PrepareOptions(**{field.name: getattr(options, field.name) for field in fields(PrepareOptions)})
     manifest = prepare_with_progress(input_text(options.source), out, chosen, options.workers)
     counts = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
     skipped = f" ({manifest.skipped} skipped)" if manifest.skipped else ""

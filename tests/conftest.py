@@ -1,11 +1,8 @@
 import os
-import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-sys.path.insert(0, str(Path(__file__).parent))  # for `making` and `servers`
 
 # Set before Ray or MLflow is imported, so that no test reaches beyond this machine.
 os.environ |= {
@@ -86,3 +83,32 @@ def cli(capfd, tmp_path, monkeypatch):
     signal.signal(signal.SIGTERM, on_sigterm)
     for package in ("pipelines", "data_prep", "couplformer"):
         logging.getLogger(package).handlers, logging.getLogger(package).propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    from making import BIN
+    from servers import free_port, running
+
+    port = free_port()
+    with running([BIN / "moto_server", "-H", "127.0.0.1", "-p", port], port):
+        yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def bucket(s3_endpoint, monkeypatch):
+    """The URI of a new bucket on an S3-compatible server."""
+    import uuid
+
+    import requests
+
+    for name, value in {
+        "AWS_ACCESS_KEY_ID": "key",
+        "AWS_SECRET_ACCESS_KEY": "secret",
+        "AWS_ENDPOINT_URL": s3_endpoint,
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    name = uuid.uuid4().hex
+    requests.put(f"{s3_endpoint}/{name}").raise_for_status()
+    return f"s3://{name}"

@@ -1,5 +1,6 @@
 """One label per image."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -27,11 +28,16 @@ class Normalise:
 
 
 class Classification:
-    def __init__(self, model: nn.Module, preprocessing: Preprocessing) -> None:
-        self.model, self.normalise = model, Normalise(preprocessing)
+    def __init__(self, model: nn.Module, preprocessing: Preprocessing, label_smoothing: float = 0.0) -> None:
+        self.model, self.normalise, self.label_smoothing = model, Normalise(preprocessing), label_smoothing
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return F.cross_entropy(model(self.normalise(batch["images"])).float(), batch["labels"], reduction="sum")
+        logits = model(self.normalise(batch["images"])).float()
+        against = functools.partial(F.cross_entropy, logits, reduction="none", label_smoothing=self.label_smoothing)
+        losses = against(batch["labels"])
+        if "weights" in batch:
+            losses = torch.lerp(against(batch["other_labels"]), losses, batch["weights"])
+        return losses.sum()
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:

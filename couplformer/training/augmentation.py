@@ -1,21 +1,37 @@
-"""From pictures to a batch of uint8 (B, H, W, 3) images. The task normalises them on the device."""
+"""From pictures to a batch of uint8 (B, H, W, 3) images. The task normalises them on the device.
 
+Each augmentation draws from a stream of its own, keyed by position, so turning one off changes no other.
+"""
+
+import contextlib
 import math
-from collections.abc import Iterable
+import random
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from PIL import Image
+from timm.data import rand_augment_transform
 from torch import Tensor
+from torchvision.transforms import v2
 
 from couplformer.preprocessing import Preprocessing
-from couplformer.training import draws
+from couplformer.training import draws, mixing
+from couplformer.training.cropping import CROP_DRAWS, resized_crop, shifted
 from couplformer.training.settings import AugmentSettings
 
 SMALL_SIDE = 64  # up to here `crop: true` shifts the image; above, it takes a resized crop
-CROP_ATTEMPTS = 10
-CROP_RATIO = 4 / 3
+ERASED_AREA = (0.02, 1 / 3)
+ERASED_RATIO = 1 / 0.3
+
+Policy = Callable[[Image.Image], Image.Image]
+
+
+def crop_kind(settings: AugmentSettings, size: tuple[int, int]) -> str:
+    if settings.crop is True:
+        return "pad" if max(size) <= SMALL_SIDE else "resized"
+    return settings.crop or "none"
 
 
 @dataclass(frozen=True)
@@ -23,62 +39,102 @@ class EvaluationTransform:
     preprocessing: Preprocessing
 
     def __call__(self, pictures: Iterable[Image.Image], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
-        images = np.stack([np.asarray(self.preprocessing.frame(picture)) for picture in pictures])
+        images = _stack(map(self.preprocessing.frame, pictures), self.preprocessing.size)
         return {"images": torch.from_numpy(images), "labels": torch.from_numpy(labels)}
 
 
-@dataclass(frozen=True)
 class TrainingTransform:
-    """What happens to a sample depends only on the seed and on its position in the order."""
+    """Crop, flip, the policies, erasing, then mixing: timm's order."""
 
-    settings: AugmentSettings
-    preprocessing: Preprocessing
-    seed: int
+    def __init__(self, settings: AugmentSettings, preprocessing: Preprocessing, seed: int) -> None:
+        self.settings, self.preprocessing, self.seed = settings, preprocessing, seed
+        self.policies = _policies(settings, preprocessing)
 
     def __call__(self, pictures: Iterable[Image.Image], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
-        images = self._cropped(pictures, positions)
+        pictures = self._cropped(pictures, positions)
         if self.settings.flip:
-            flipped = draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5
-            images[flipped] = images[flipped, :, ::-1]
-        return {"images": torch.from_numpy(images), "labels": torch.from_numpy(labels)}
+            flips = (draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5).tolist()
+            pictures = map(_flipped, pictures, flips)
+        for name, policy in self.policies.items():
+            pictures = _seeded(policy, pictures, draws.keys(self.seed, name, positions).tolist())
+        with _global_generators_restored() if self.policies else contextlib.nullcontext():
+            images = _stack(pictures, self.preprocessing.size)
 
-    def _cropped(self, pictures: Iterable[Image.Image], positions: np.ndarray) -> np.ndarray:
-        crop, (height, width) = self.settings.crop, self.preprocessing.size
-        if crop is True:
-            crop = "pad" if max(height, width) <= SMALL_SIDE else "resized"
-        images = np.zeros((len(positions), height, width, 3), dtype=np.uint8)
-        randoms = draws.uniforms(self.seed, "crop", positions, 2 + 2 * CROP_ATTEMPTS * (crop == "resized")).tolist()
-        padding = self.settings.crop_padding if crop == "pad" else 0
-        for image, picture, random in zip(images, pictures, randoms, strict=True):
-            if crop == "resized":
-                box = resized_crop_box(picture.size, width / height, self.settings.crop_min_area, random)
-                image[:] = picture.crop(box).resize((width, height), self.preprocessing.resampling)
+        if self.settings.erase:
+            self._erase(images, positions)
+        batch = {"images": images, "labels": labels}
+        if self.settings.mixup or self.settings.cutmix:
+            batch |= mixing.mix_pairs(images, labels, positions, self.settings, self.seed)
+        return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+    def _cropped(self, pictures: Iterable[Image.Image], positions: np.ndarray) -> Iterator[Image.Image]:
+        settings, frame, kind = (
+            self.settings,
+            self.preprocessing.frame,
+            crop_kind(self.settings, self.preprocessing.size),
+        )
+        randoms = draws.uniforms(self.seed, "crop", positions, CROP_DRAWS if kind == "resized" else 2).tolist()
+        for picture, drawn in zip(pictures, randoms, strict=True):
+            if kind == "resized":
+                yield resized_crop(picture, self.preprocessing.size, settings.crop_min_area, drawn)
             else:
-                down, across = (int(share * (2 * padding + 1)) - padding for share in random)
-                (rows_to, rows_from), (columns_to, columns_from) = _shift(down, height), _shift(across, width)
-                image[rows_to, columns_to] = np.asarray(self.preprocessing.frame(picture))[rows_from, columns_from]
-        return images
+                yield shifted(frame(picture), settings.crop_padding, drawn) if kind == "pad" else frame(picture)
+
+    def _erase(self, images: np.ndarray, positions: np.ndarray) -> None:
+        """Fill a rectangle with noise that has the data's mean and spread."""
+        height, width = self.preprocessing.size
+        mean, std = (255 * np.array(values, np.float32) for values in (self.preprocessing.mean, self.preprocessing.std))
+        chosen = np.flatnonzero(draws.uniforms(self.seed, "erase", positions, 1)[:, 0] < self.settings.erase)
+        for number, key in zip(chosen, draws.keys(self.seed, "erased", positions[chosen]), strict=True):
+            generator = np.random.default_rng(key)
+            area, ratio = height * width * generator.uniform(*ERASED_AREA), ERASED_RATIO ** generator.uniform(-1, 1)
+            rows, columns = min(height, round(math.sqrt(area * ratio))), min(width, round(math.sqrt(area / ratio)))
+            top, left = generator.integers(height - rows + 1), generator.integers(width - columns + 1)
+            noise = generator.standard_normal((rows, columns, 3), dtype=np.float32)
+            images[number, top : top + rows, left : left + columns] = (noise * std + mean).clip(0, 255)
 
 
-def _shift(by: int, length: int) -> tuple[slice, slice]:
-    """Where the part that survives a shift goes, and where it comes from."""
-    kept = max(0, length - abs(by))
-    return slice(max(0, by), max(0, by) + kept), slice(max(0, -by), max(0, -by) + kept)
+def _policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:
+    policies: dict[str, Policy] = {}
+    fill = tuple(min(255, round(255 * channel)) for channel in preprocessing.mean)
+    if name := settings.auto_augment:
+        name = name if isinstance(name, str) else "cifar10" if max(preprocessing.size) <= SMALL_SIDE else "imagenet"
+        policies["auto_augment"] = v2.AutoAugment(v2.AutoAugmentPolicy(name), fill=fill)
+    if asked := settings.rand_augment:
+        shape = {"translate_const": int(0.45 * min(preprocessing.size)), "interpolation": preprocessing.resampling}
+        config = asked if isinstance(asked, str) else "rand-m9-mstd0.5-inc1"
+        policies["rand_augment"] = rand_augment_transform(config, shape | {"img_mean": fill})
+    if settings.color_jitter:
+        policies["color_jitter"] = v2.ColorJitter(*[settings.color_jitter] * 3)
+    return policies
 
 
-def resized_crop_box(
-    size: tuple[int, int], aspect: float, min_area: float, random: list[float]
-) -> tuple[int, int, int, int]:
-    """Inception's crop: a random share of the area, within 3:4 and 4:3 of the target's aspect ratio."""
-    full_width, full_height = size
-    for area_draw, ratio_draw in zip(random[2::2], random[3::2], strict=True):
-        area = full_width * full_height * (min_area + (1 - min_area) * area_draw)
-        ratio = aspect * CROP_RATIO ** (2 * ratio_draw - 1)
-        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if 0 < width <= full_width and 0 < height <= full_height:
-            break
-    else:
-        width = max(1, min(full_width, round(full_height * aspect * CROP_RATIO)))
-        height = max(1, min(full_height, round(full_width / aspect * CROP_RATIO)))
-    left, top = int(random[0] * (full_width - width + 1)), int(random[1] * (full_height - height + 1))
-    return left, top, left + width, top + height
+def _flipped(picture: Image.Image, flip: bool) -> Image.Image:
+    return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture
+
+
+def _seeded(policy: Policy, pictures: Iterable[Image.Image], keys: list[int]) -> Iterator[Image.Image]:
+    """The libraries' policies draw from the global generators: torchvision's from torch, timm's from the other two."""
+    for picture, key in zip(pictures, keys, strict=True):
+        if isinstance(policy, torch.nn.Module):
+            torch.default_generator.manual_seed(key)
+        else:
+            random.seed(key)
+            np.random.seed(key >> 32)
+        yield policy(picture)
+
+
+@contextlib.contextmanager
+def _global_generators_restored() -> Iterator[None]:
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])
+
+
+def _stack(pictures: Iterable[Image.Image], size: tuple[int, int]) -> np.ndarray:
+    pixels = bytearray().join([picture.tobytes() for picture in pictures])
+    return np.frombuffer(pixels, dtype=np.uint8).reshape(-1, *size, 3)

@@ -14,7 +14,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def make_optimizer(model: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
     """Biases, norms and position tables are exempt from weight decay."""
     exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()  # type: ignore[operator]
-    return torch.optim.AdamW(param_groups_weight_decay(model, settings.weight_decay, exempt), settings.lr, fused=True)
+    groups = param_groups_weight_decay(model, settings.weight_decay, no_weight_decay_list=exempt)
+    return torch.optim.AdamW(groups, settings.lr, fused=True)
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:

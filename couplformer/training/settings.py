@@ -2,7 +2,10 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from timm.data import rand_augment_transform
+
+USUAL_STRENGTHS = {"color_jitter": 0.4, "erase": 0.25, "mixup": 0.8, "cutmix": 1.0, "label_smoothing": 0.1}
 
 
 class Settings(BaseModel):
@@ -10,26 +13,49 @@ class Settings(BaseModel):
 
 
 class TrainSettings(Settings):
-    epochs: int = Field(10, ge=1)
-    max_steps: int | None = Field(None, ge=1)
-    batch_size: int = Field(128, ge=1)
-    micro_batch_size: int | None = Field(None, ge=1)
-    lr: float = Field(1e-3, gt=0)
-    min_lr: float = Field(0.0, ge=0)
-    warmup_epochs: float = Field(1.0, ge=0)
-    weight_decay: float = Field(0.05, ge=0)
-    clip_grad: float | None = Field(1.0, ge=0)
+    epochs: int = Field(default=10, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
+    batch_size: int = Field(default=128, ge=1)
+    micro_batch_size: int | None = Field(default=None, ge=1)
+    lr: float = Field(default=1e-3, gt=0)
+    min_lr: float = Field(default=0.0, ge=0)
+    warmup_epochs: float = Field(default=1.0, ge=0)
+    weight_decay: float = Field(default=0.05, ge=0)
+    clip_grad: float | None = Field(default=1.0, ge=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = False
     grad_checkpointing: bool = False
-    log_every: int = Field(20, ge=1)
-    eval_every: int = Field(1, ge=1)
-    checkpoint_minutes: float = Field(10.0, ge=0)
-    keep_checkpoints: int = Field(3, ge=2)
+    log_every: int = Field(default=20, ge=1)
+    eval_every: int = Field(default=1, ge=1)
+    checkpoint_minutes: float = Field(default=10.0, ge=0)
+    keep_checkpoints: int = Field(default=3, ge=2)
 
 
 class AugmentSettings(Settings):
     crop: bool | Literal["pad", "resized"] = True
-    crop_padding: int = Field(4, ge=0)
-    crop_min_area: float = Field(0.08, gt=0, le=1)
+    crop_padding: int = Field(default=4, ge=0)
+    crop_min_area: float = Field(default=0.08, gt=0, le=1)
     flip: bool = True
+    auto_augment: bool | Literal["cifar10", "imagenet", "svhn"] = False
+    rand_augment: bool | str = False
+    color_jitter: float = Field(default=0.0, ge=0, le=1)
+    erase: float = Field(default=0.0, ge=0, le=1)
+    mixup: float = Field(default=0.0, ge=0)
+    cutmix: float = Field(default=0.0, ge=0)
+    mix_probability: float = Field(default=1.0, ge=0, le=1)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
+
+    @field_validator("rand_augment")
+    @classmethod
+    def _known_to_timm(cls, value: bool | str) -> bool | str:
+        try:
+            if isinstance(value, str):
+                rand_augment_transform(value, {})
+        except (AssertionError, ValueError, KeyError):
+            raise ValueError("should be true, false or one of timm's strings, such as rand-m9-mstd0.5-inc1") from None
+        return value
+
+    @field_validator("color_jitter", "erase", "mixup", "cutmix", "label_smoothing", mode="before")
+    @classmethod
+    def _true_is_the_usual_strength(cls, value: object, info: ValidationInfo) -> object:
+        return USUAL_STRENGTHS[str(info.field_name)] if value is True else value

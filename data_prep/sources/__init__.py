@@ -1,30 +1,111 @@
 """Readers for the layouts that users' data comes in, and the choice between them."""
 
 import hashlib
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import Listing, files_under
-from data_prep.sources import digits, folders
+from data_prep.listing import SPLIT_NAMES, Listing, entries, files_under, is_image_name, subfolders
+from data_prep.sources import (
+    archives,
+    cifar,
+    digits,
+    downloads,
+    folders,
+    foreign_shards,
+    idx,
+    imagenet,
+    parquet,
+    table,
+    tiny_imagenet,
+)
 
-NAMED = {"digits": digits.read}
+log = logging.getLogger(__name__)
+
+NAMED = ("digits", *downloads.NAMES)
+# Tried in this order. Each has `matches(path)` and `read(path, work)`.
+LAYOUTS = {
+    "cifar": cifar,
+    "idx": idx,
+    "tiny-imagenet": tiny_imagenet,
+    "imagenet": imagenet,
+    "webdataset": foreign_shards,
+    "parquet": parquet,
+    "csv": table,
+    "folders": folders,
+}
+MAX_NESTING = 8
 
 
 def resolve(source: str | Path) -> str:
-    """A data set's name, or an absolute path that exists. A local file wins over a name."""
+    """A data set's name, a URI, or an absolute path that exists. A local file wins over a name."""
     if str(source) in NAMED and not os.path.exists(source):
         return str(source)
     location = Location.of(source)
-    if not location.path.exists():
+    if location.is_local and not location.path.exists():
         raise DataError(f"{location} does not exist (data sets known by name: {', '.join(NAMED)})")
+    if not location.is_local and not (location.is_file() or (not location.is_http and location.children())):
+        raise DataError(f"{location} does not exist, or is neither a prepared set nor WebDataset shards")
     return location.uri
 
 
 def read(source: str, work: Path, layout: str | None = None) -> Listing:
-    return NAMED[source](work) if source in NAMED else folders.read(Path(source), work)
+    """List a resolved source. `work` is scratch space that must last until the shards are written."""
+    if layout is not None and layout not in LAYOUTS:
+        raise DataError(f"there is no layout {layout!r}; choose from {', '.join(LAYOUTS)}")
+    if source == "digits":
+        return digits.read(work)
+    if source not in NAMED and not Location.of(source).is_local:
+        return foreign_shards.read(Location.of(source), work)
+    path, layout = _locate(downloads.fetch(source) if source in NAMED else Path(source), work, layout)
+    log.info("Reading %s in the %s layout", source, layout)
+    try:
+        listing = LAYOUTS[layout].read(path, work)
+    except DataError as error:  # speak of the archive, not of where it was unpacked
+        unpacked = next((str(folder) for folder in (path, *path.parents) if folder.parent == work), None)
+        raise DataError(str(error).replace(unpacked, source) if unpacked else str(error)) from error
+    if listing.in_place and work in path.parents:
+        raise DataError(f"{source} holds WebDataset shards, which are indexed where they lie; unpack it first")
+    return listing
+
+
+def _locate(path: Path, work: Path, asked: str | None) -> tuple[Path, str]:
+    """Look through archives and wrapper folders until a layout fits."""
+    has_unpacked = False
+    for _ in range(MAX_NESTING):
+        if layout := next((name for name in ([asked] if asked else LAYOUTS) if LAYOUTS[name].matches(path)), None):
+            return path, layout
+        if archives.is_archive(path) and not has_unpacked:
+            log.info("Unpacking %s", path)
+            path, has_unpacked = archives.unpack(path, work), True
+        elif path.is_dir() and (inner := _only_content(path, asked)):
+            path = inner
+        else:
+            break
+    if not path.is_dir() and asked not in ("csv", "parquet", "webdataset"):
+        raise DataError(f"{path} is not a folder, an archive, a CSV or a Parquet file of labelled images")
+    return path, asked or "folders"
+
+
+def _only_content(folder: Path, asked: str | None) -> Path | None:
+    """The table, archive or folder in `folder` that holds the data, if it is clear which."""
+    content = entries(folder)
+    if asked in (None, "csv") and (
+        tables := [file for file in content if table.matches(file) and table.has_header(file)]
+    ):
+        if len(tables) > 1:
+            raise DataError(
+                f"{folder} has several tables ({', '.join(file.name for file in tables)}); give one of them"
+            )
+        return tables[0]
+    inside = subfolders(folder) or list(filter(archives.is_archive, content))
+    if len(inside) != 1 or inside[0].name.lower() in SPLIT_NAMES:
+        return None
+    is_a_class = inside[0].is_dir() and any(is_image_name(file.name) for file in entries(inside[0]))
+    return None if is_a_class and not any(map(table.matches, entries(inside[0]))) else inside[0]
 
 
 def signature(source: str, out: Location) -> str:
@@ -40,7 +121,16 @@ def last_change(source: str, out: Location) -> int:
 
 
 def _file_states(source: str, out: Location) -> Iterator[tuple[str, int, int]]:
-    for path in [] if source in NAMED else files_under(source):
-        if not path.startswith(f"{out}/") and os.path.exists(path):
+    if source in NAMED:
+        return
+    if not (location := Location.of(source)).is_local:
+        yield from ((shard.uri, shard.size() or 0, 0) for shard in foreign_shards.shards_at(location))
+        return
+    paths: Iterable[str] = files_under(source) if location.path.is_dir() else [source]
+    if table.matches(location.path):
+        paths = [source, *table.listed_files(location.path)]
+    own_output = f"{out}/" if not source.startswith(f"{out}/") else "\0"
+    for path in paths:
+        if not path.startswith(own_output) and os.path.exists(path):
             status = os.stat(path)
             yield path, status.st_size, status.st_mtime_ns

@@ -7,8 +7,18 @@ from PIL import Image
 
 from data_prep.errors import DataError
 from data_prep.images import FORMATS
-from data_prep.listing import SPLIT_NAMES, Listing, file_item, files_under, is_image_name, printable, subfolders
+from data_prep.listing import (
+    SPLIT_NAMES,
+    Listing,
+    entries,
+    file_item,
+    files_under,
+    is_image_name,
+    printable,
+    subfolders,
+)
 from data_prep.manifest import MANIFEST
+from data_prep.sources import table
 
 _UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 
@@ -23,18 +33,29 @@ def split_folders(root: Path) -> dict[str, Path]:
     return found
 
 
+def matches(root: Path) -> bool:
+    """Whether there is more than one class. A folder of images with a table beside it is left to the table."""
+    if not root.is_dir():
+        return False
+    parents = [folder for folder in split_folders(root).values() if subfolders(folder)] or [root]
+    classes = {f.name for parent in parents for f in subfolders(parent) if any(map(is_image_name, files_under(f)))}
+    return len(classes - set(SPLIT_NAMES)) > 1
+
+
 def read(root: Path, work: Path) -> Listing:
     splits = split_folders(root)
     # A class may be called `test`; a split has class folders inside it.
     has_splits = any(subfolders(folder) for folder in splits.values())
     parents: dict[str | None, Path] = {**splits} if has_splits else {None: root}  # type: ignore[dict-item]
+    if not has_splits and len(splits) > 1 and len(splits) == len(subfolders(root)):
+        raise DataError(f"{root} has splits but no class folders in them; list the labels in a CSV and give that")
     found: dict[tuple[str | None, str], list[str]] = {}
-    left_out = []
+    left_out: list[str] = []
     for split, parent in parents.items():
         for folder in subfolders(parent):
             if (folder / MANIFEST).exists() or (folder / ".preparing").exists():
                 continue  # our own output, put beside the classes
-            images = []
+            images: list[str] = []
             for path in files_under(folder):
                 (images if _is_image(path) else left_out).append(path)
             if images:
@@ -54,6 +75,8 @@ def read(root: Path, work: Path) -> Listing:
     for paths, why in ((left_out, "are not images"), (sorted(unlabelled), "are images outside any class folder")):
         if paths:
             listing.warnings.append(f"Left out {len(paths)} file(s) that {why}, such as {printable(paths[0][prefix:])}")
+    if tables := [file.name for file in entries(root) if table.matches(file) and table.has_header(file)]:
+        listing.warnings.append(f"Labels were taken from the folders; to use {tables[0]}, give that as the source")
     if has_splits and (others := [folder.name for folder in subfolders(root) if folder not in splits.values()]):
         listing.warnings.append(f"Left out folders that are not named as a split: {printable(', '.join(others))}")
     if "train" in parents and (unseen := [name for name in classes if ("train", name) not in found]):

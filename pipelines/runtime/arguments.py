@@ -10,7 +10,7 @@ def positive(text: str) -> int:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a model folder, or an MLflow run as runs:/ID")
+    parser.add_argument("model", metavar="MODEL", help="a run or model folder, runs:/ID, or a pretrained timm name")
     add_storage(parser)
 
 

@@ -63,7 +63,8 @@ def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iter
         # The source and the scratch folder are paths on this node. A head may offer no CPUs, so none is asked for.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         task = ray.remote(num_cpus=0, label_selector=here)(_run_in_worker)
-        waiting, running = jobs[::-1], []
+        waiting = jobs[::-1]
+        running: list[ray.ObjectRef] = []
         while waiting or running:
             while waiting and len(running) < at_once:
                 running.append(task.remote(waiting.pop()))

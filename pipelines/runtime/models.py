@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a run folder, a model folder or an MLflow run."""
+"""What a MODEL argument names: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
 
 import tempfile
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import couplformer
+from couplformer.pretrained import is_pretrained_name, load_pretrained
 from couplformer.saved import CONFIG, WEIGHTS
 from data_prep.files import Location
 from pipelines.runtime import tracking_store
@@ -19,6 +20,8 @@ def open_model(text: str, storage: str | None = None) -> nn.Module:
     if text.startswith("runs:/"):
         return _from_mlflow(text, storage_location(storage))
     location = Location.of(input_text(text))
+    if location.is_local and not location.path.exists() and is_pretrained_name(text):
+        return load_pretrained(text)
     if location.is_local:
         return couplformer.load(location.path)
     folder = next((place for place in (location, location / "model") if (place / CONFIG).is_file()), None)

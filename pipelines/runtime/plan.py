@@ -1,11 +1,12 @@
 """A recipe with everything resolved against its data and its model, checked before any worker starts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from couplformer.models import factory
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
-from couplformer.training.augmentation import SMALL_SIDE
+from couplformer.training.augmentation import crop_kind
 from couplformer.training.optimisation import total_steps
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
@@ -55,13 +56,14 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         size=size,
         mean=recipe.data.mean or tuple(manifest.mean),
         std=recipe.data.std or tuple(manifest.std),
-        crop_pct=recipe.data.crop_pct or (CROP_PCT if _takes_resized_crops(recipe, size) else 1.0),
+        crop_pct=recipe.data.crop_pct or (CROP_PCT if crop_kind(recipe.augment, size) == "resized" else 1.0),
     )
     arguments = factory.sized_arguments(name, recipe.model.arguments | {"num_classes": classes}, size)
     model = factory.create(name, arguments)
     config = ModelConfig(name, factory.resolved_arguments(model, arguments), preprocessing, manifest.classes)
 
-    tree = recipe.model_dump() | {"storage": storage.uri, "model": {"name": name, **config.arguments}}
+    tree: dict[str, Any] = recipe.model_dump()
+    tree |= {"storage": storage.uri, "model": {"name": name, **config.arguments}}
     tree["data"] |= {"image_size": size, "crop_pct": preprocessing.crop_pct}
     tree["data"] |= {"mean": preprocessing.mean, "std": preprocessing.std}
     if "img_size" not in recipe.model.arguments:  # these two follow from the data, also when this recipe is reused
@@ -70,7 +72,3 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     run = storage / str(recipe.name)
     return Plan(Recipe(**tree), run, data.folder, manifest.fingerprint, data.scored_split, config, parameters, steps)
-
-
-def _takes_resized_crops(recipe: Recipe, size: tuple[int, int]) -> bool:
-    return recipe.augment.crop == "resized" or (recipe.augment.crop is True and max(size) > SMALL_SIDE)

@@ -30,12 +30,12 @@ OPERATIONAL = (
 class DataSettings(Settings):
     path: str = Field(min_length=1)
     image_size: Side | tuple[Side, Side] | None = None
-    crop_pct: float | None = Field(None, gt=0, le=1)
+    crop_pct: float | None = Field(default=None, gt=0, le=1)
     mean: tuple[float, float, float] | None = None
     std: tuple[Spread, Spread, Spread] | None = None
-    holdout: float = Field(0.0, ge=0, lt=1)
-    loader_workers: int | None = Field(None, ge=0)
-    cache_gb: float = Field(20.0, ge=0)
+    holdout: float = Field(default=0.0, ge=0, lt=1)
+    loader_workers: int | None = Field(default=None, ge=0)
+    cache_gb: float = Field(default=20.0, ge=0)
 
 
 class ModelSettings(Settings):
@@ -55,16 +55,16 @@ class ModelSettings(Settings):
 
 class RaySettings(Settings):
     address: str | None = None
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     gpu: bool | Literal["auto"] = "auto"
-    cpus_per_worker: int | None = Field(None, ge=1)
-    max_failures: int = Field(3, ge=0)
-    wait_minutes: float = Field(30.0, gt=0)
+    cpus_per_worker: int | None = Field(default=None, ge=1)
+    max_failures: int = Field(default=3, ge=0)
+    wait_minutes: float = Field(default=30.0, gt=0)
 
 
 class MlflowSettings(Settings):
     uri: str | None = None
-    experiment: str = Field("couplformer", min_length=1, max_length=200)
+    experiment: str = Field(default="couplformer", min_length=1, max_length=200)
     tags: dict[str, str] = {}
 
     @field_validator("tags", mode="before")
@@ -76,7 +76,7 @@ class MlflowSettings(Settings):
 class Recipe(Settings):
     name: str | None = None
     storage: str | None = None
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     data: DataSettings
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
@@ -100,7 +100,7 @@ class Recipe(Settings):
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

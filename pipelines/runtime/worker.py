@@ -47,7 +47,8 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size})
 
     torch.manual_seed(recipe.seed)
-    task = Classification(factory.create(plan.config.name, plan.config.arguments), plan.config.preprocessing)
+    model = factory.create(plan.config.name, plan.config.arguments)
+    task = Classification(model, plan.config.preprocessing, recipe.augment.label_smoothing)
     trainer = Trainer(task, recipe.train, world, recipe.seed)
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))

@@ -16,7 +16,9 @@ def explicit(q, k, v, merge, scale):
     if merge == "pool":
         q, k = q.amax(-1, keepdim=True), k.amax(-1, keepdim=True)
     channels = q.shape[-1]
-    row_scale, column_scale = ((d**-0.25,) * 2 if scale == "paper" else ((width * channels) ** -0.5, (height * channels) ** -0.5))
+    row_scale, column_scale = (
+        (d**-0.25,) * 2 if scale == "paper" else ((width * channels) ** -0.5, (height * channels) ** -0.5)
+    )
     rows = (torch.einsum("bniwc,bnmwc->bnim", q, k) * row_scale).softmax(-1)
     columns = (torch.einsum("bnhjc,bnhlc->bnjl", q, k) * column_scale).softmax(-1)
     dense = torch.stack([torch.kron(a, b) for a, b in zip(rows.flatten(0, 1), columns.flatten(0, 1), strict=True)])

@@ -31,7 +31,9 @@ def make_trainer(model_arguments=None, device="cpu", **settings):
     torch.manual_seed(0)
     model = timm.create_model("couplformer_micro", dim=16, depths=2, **model_arguments or {})
     task = Classification(model, Preprocessing((8, 8), (0.5,) * 3, (0.25,) * 3))
-    return Trainer(task, TrainSettings(**{"epochs": 2, "batch_size": 7} | settings), World(torch.device(device)), seed=0)
+    return Trainer(
+        task, TrainSettings(**{"epochs": 2, "batch_size": 7} | settings), World(torch.device(device)), seed=0
+    )
 
 
 def fit(trainer):

@@ -47,7 +47,9 @@ def test_evaluation_gives_each_sample_once_even_with_more_ranks_than_samples(sha
 )
 def test_a_damaged_shard_is_named(shards, tmp_path, damage, message, processes):
     damage(shutil.copytree(shards, tmp_path / "copy") / "train-000002.tar")
-    batches = TrainingBatches(PreparedSet(tmp_path / "copy").split("train"), TRANSFORM, 8, 0, LoaderOptions(0, 1, processes))
+    batches = TrainingBatches(
+        PreparedSet(tmp_path / "copy").split("train"), TRANSFORM, 8, 0, LoaderOptions(0, 1, processes)
+    )
     with pytest.raises(DataError, match=f"^shard .*train-000002.tar {message}"):
         list(batches.between(0, 6))
 

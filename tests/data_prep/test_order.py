@@ -35,7 +35,9 @@ def test_ranks_slices_tile_the_batch_in_pairs(batch, ranks):
     assert max(map(len, slices)) - min(map(len, slices)) <= 2
 
 
-@given(st.sampled_from([2, 10, 100, 1000]), st.integers(1, 200), st.sampled_from([16, 64, 128, 1024]), st.integers(0, 9))
+@given(
+    st.sampled_from([2, 10, 100, 1000]), st.integers(1, 200), st.sampled_from([16, 64, 128, 1024]), st.integers(0, 9)
+)
 def test_class_sorted_input_mixes_as_well_as_a_full_shuffle(classes, shards, batch, seed):
     samples = 20_000
     labels = in_shards(samples, classes)

@@ -28,7 +28,10 @@ def test_stock_webdataset_reads_the_same_images_and_labels(photos, shards):
     ours, classes = read_back(shards), PreparedSet(shards).manifest.classes
     stock = webdataset.WebDataset(sorted(map(str, shards.glob("*.tar"))), shardshuffle=False)
     for sample in stock:
-        assert sample["png"] == (photos / webdataset.autodecode.basichandlers("json", sample["json"])["source"]).read_bytes()
+        assert (
+            sample["png"]
+            == (photos / webdataset.autodecode.basichandlers("json", sample["json"])["source"]).read_bytes()
+        )
     for pixels, label, about in stock.decode("rgb8").to_tuple("png", "cls", "json"):
         name, expected = ours.pop(about["source"])
         assert classes[label] == name and np.array_equal(pixels, expected)
@@ -47,7 +50,9 @@ def test_class_sorted_input_is_shuffled_as_it_is_written(shards):
 
 
 def test_the_same_input_gives_the_same_bytes_anywhere_in_any_job_order(photos, shards, tmp_path):
-    prepare(shutil.copytree(photos, tmp_path / "moved"), tmp_path / "out", SMALL_SHARDS, lambda jobs: run_here(jobs[::-1]))
+    prepare(
+        shutil.copytree(photos, tmp_path / "moved"), tmp_path / "out", SMALL_SHARDS, lambda jobs: run_here(jobs[::-1])
+    )
     assert files_in(tmp_path / "out") == files_in(shards)
 
 
@@ -89,7 +94,9 @@ def test_unreadable_files_are_all_named_and_stop_it_unless_skipped(tmp_path):
     (source / "red" / "cut.jpg").write_bytes(encoded(picture(size=(99, 99)), "JPEG")[:900])
     (source / "blue" / "empty.png").touch()
     (source / "blue" / "gone.png").symlink_to("nowhere")
-    with pytest.raises(DataError, match=r"(?s)3 file.*empty.png: the file is empty.*gone.png: no such.*cut.jpg: .*trunc"):
+    with pytest.raises(
+        DataError, match=r"(?s)3 file.*empty.png: the file is empty.*gone.png: no such.*cut.jpg: .*trunc"
+    ):
         prepare(source, out)
     assert not (out / "manifest.json").exists()
     assert prepare(source, out, PrepareOptions(skip_unreadable=True)).skipped == 3

@@ -75,7 +75,17 @@ def test_the_main_job_as_typed(head):
 
 def test_results_never_land_in_rays_copy_of_the_job(head, shards):
     submit, folder = head
-    job = submit("--working-dir", ".", "--", "python", "pipelines/train.py", f"data.path={shards}", "name=x", "ray.workers=1", *SMALL)
+    job = submit(
+        "--working-dir",
+        ".",
+        "--",
+        "python",
+        "pipelines/train.py",
+        f"data.path={shards}",
+        "name=x",
+        "ray.workers=1",
+        *SMALL,
+    )
     assert job.returncode == 0, job.stdout + job.stderr
     storage = folder / "home/couplformer/runs"
     assert (storage / "x/model/model.safetensors").is_file() and (storage / "mlflow.db").is_file()

@@ -50,7 +50,9 @@ def test_a_finished_run_has_its_files_and_its_mlflow_record(finished_run):
 
     client, run = tracked(finished_run, finished_run)
     assert (run.info.run_id, run.info.run_name, run.info.status) == (result["mlflow_run_id"], "done", "FINISHED")
-    assert {"loss", "lr", "top1", "top5", "images_per_second", "data_wait_share", "peak_memory_mib"} <= set(run.data.metrics)
+    assert {"loss", "lr", "top1", "top5", "images_per_second", "data_wait_share", "peak_memory_mib"} <= set(
+        run.data.metrics
+    )
     assert run.data.params["model.merge"] == "pool" and len(run.data.params["data.fingerprint"]) == 16
     tags = run.data.tags
     assert (tags["owner"], tags["code.version"], tags["hardware.device"]) == ("007", couplformer.__version__, "cpu")
@@ -74,7 +76,9 @@ def test_a_changed_recipe_or_changed_data_is_refused_with_the_difference(finishe
     assert train_here(small_recipe(moved, finished_run.parent, "name=done", "train.epochs=4"))["count"] == 15
 
 
-def test_an_interrupted_run_continues_exactly_past_a_damaged_checkpoint(finished_run, shards, storage, monkeypatch, caplog):
+def test_an_interrupted_run_continues_exactly_past_a_damaged_checkpoint(
+    finished_run, shards, storage, monkeypatch, caplog
+):
     train_here(small_recipe(shards, storage, "name=straight", *NOISY))
     interrupt(small_recipe(shards, storage, *NOISY), monkeypatch, at_step=10)
     assert tracked(storage / "run", finished_run)[1].info.status == "KILLED"
@@ -106,7 +110,13 @@ def test_a_second_process_is_refused_and_a_dead_ones_lease_expires(shards, stora
 
 
 def test_any_timm_classifier_trains_and_loads(shards, storage):
-    overrides = [f"data.path={shards}", f"storage={storage}", "name=run", "model.name=test_resnet", "data.image_size=32"]
+    overrides = [
+        f"data.path={shards}",
+        f"storage={storage}",
+        "name=run",
+        "model.name=test_resnet",
+        "data.image_size=32",
+    ]
     result = train_here(load_recipe("quickstart", [*overrides, "train.batch_size=8", "train.max_steps=3"]))
     assert result["steps"] == 3 and couplformer.load(storage / "run")(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
 
@@ -117,6 +127,8 @@ def test_a_source_is_prepared_once_and_again_when_it_changes(tmp_path):
     source, storage = class_folders(tmp_path / "source"), Location.of(tmp_path / "storage")
     first = open_data(str(source), storage).folder
     written = (first / "manifest.json").path.stat().st_mtime_ns
-    assert open_data(str(source), storage).folder == first and (first / "manifest.json").path.stat().st_mtime_ns == written
+    assert (
+        open_data(str(source), storage).folder == first and (first / "manifest.json").path.stat().st_mtime_ns == written
+    )
     (source / "red" / "0.png").unlink()
     assert open_data(str(source), storage).folder != first

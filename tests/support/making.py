@@ -7,10 +7,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
-SMALL = ["data.image_size=16", "model.dim=16", "model.depths=2", "train.batch_size=8", "train.epochs=2", "train.lr=5e-3"]
+SMALL = [
+    "data.image_size=16",
+    "model.dim=16",
+    "model.depths=2",
+    "train.batch_size=8",
+    "train.epochs=2",
+    "train.lr=5e-3",
+]
 
 
 def picture(colour=(128, 128, 128), size=(16, 16), seed=0):

@@ -1,10 +1,14 @@
 """Real servers on loopback, each ended by its own process id."""
 
 import contextlib
+import http.server
 import os
+import re
 import socket
 import subprocess
+import threading
 import time
+import urllib.parse
 
 import psutil
 from making import BIN
@@ -77,3 +81,41 @@ class Watcher:
                 if member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
                     alive.append(member)
         return alive
+
+
+@contextlib.contextmanager
+def web_server(root, ranges=True):
+    """Serves a folder. It counts the bytes that it sends, and fails the next `failures` requests."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = root / urllib.parse.unquote(self.path).lstrip("/")
+            if server.failures > 0:
+                server.failures -= 1
+                return self.send_error(503)
+            if not file.is_file():
+                return self.send_error(404)
+            content, wanted = file.read_bytes(), re.findall(r"\d+", self.headers.get("Range", "") if ranges else "")
+            content = content[int(wanted[0]) : int(wanted[1]) + 1] if wanted else content
+            self.send_response(206 if wanted else 200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            if self.command == "GET":
+                server.sent.append(len(content))
+                self.wfile.write(content)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.url, server.sent, server.failures = f"http://127.0.0.1:{server.server_port}", [], 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,47 @@
+"""Public data sets by name, from torchvision's addresses and checked against its checksums."""
+
+import http.client
+import socket
+from pathlib import Path
+
+from data_prep.errors import DataError
+from data_prep.files import cache_home
+
+NAMES = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
+TIMEOUT_SECONDS = 20
+
+
+def fetch(name: str) -> Path:
+    """The folder with the original files. torchvision's data set classes are not built: they would unpickle."""
+    from torchvision import datasets
+
+    known, folder = getattr(datasets, NAMES[name]), cache_home() / "downloads" / name
+    if hasattr(known, "mirrors"):
+        files = [(file, md5, [mirror + file for mirror in known.mirrors]) for file, md5 in known.resources]
+    else:
+        files = [(known.filename, known.tgz_md5, [known.url])]
+    for file, md5, urls in files:
+        if reason := _download(urls, folder / file, md5):
+            wanted = "".join(f"\n  {addresses[-1]}" for _, _, addresses in files)
+            raise DataError(
+                f"cannot download {name} ({reason}). Fetch{wanted}\n"
+                f"on another machine and place it in {folder}, or give the path of your own copy."
+            )
+    return folder
+
+
+def _download(urls: list[str], file: Path, md5: str) -> str | None:
+    """Returns why it failed, if it did. A good file that is already there is kept."""
+    from torchvision.datasets.utils import download_url
+
+    reason, usual_timeout = None, socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT_SECONDS)
+    try:
+        for url in urls:
+            try:
+                return download_url(url, file.parent, file.name, md5)
+            except (OSError, RuntimeError, http.client.HTTPException) as error:
+                reason = str(error)
+    finally:
+        socket.setdefaulttimeout(usual_timeout)
+    return reason
