@@ -8,7 +8,7 @@ import struct
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 MAX_PIXELS = 80_000_000
 # Chosen by content, not by name. Leaving out the rest keeps Pillow from starting Ghostscript for an EPS file.
@@ -16,6 +16,15 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .avif".split()  # noqa: SIM905
 )
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _BARE_PNG = struct.Struct(">16sII5s4xI4s")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these itself
@@ -43,8 +52,8 @@ def open_image(data: bytes) -> Image.Image:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Apply EXIF rotation, scale deep images to 8 bits, and lay transparent ones over white."""
-    if _is_rotated(image):
-        image = ImageOps.exif_transpose(image)
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(Image.Transpose[turn])  # `exif_transpose` rewrites the metadata, and fails on odd tags
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_eight_bits(image)
     if image.has_transparency_data:
@@ -70,19 +79,17 @@ def _bare_png(data: bytes) -> Image.Image | None:
         return None  # the ordinary path says what is wrong
 
 
-def _is_rotated(image: Image.Image) -> bool:
-    if not image.info:
-        return False
+def _orientation(image: Image.Image) -> int:
     try:
-        return image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # broken metadata does not make the pixels unusable
-        return False
+        return 1
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    # Floats and 32-bit integers have no fixed range: take the smallest usual one that holds them.
-    usual = (1, 255, 65535) if image.mode == "F" else (65535,)
+    # Floats and 32-bit integers have no fixed range: take the smallest usual one that holds them, bar an overshoot.
+    usual = {"F": (1, 255, 65535), "I": (65535,) if image.format == "PPM" else (255, 65535)}.get(image.mode, (65535,))
     peak = float(values.max())
-    white = next((limit for limit in usual if peak <= limit), peak)
-    return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+    white = next((limit for limit in usual if peak <= 1.5 * limit), peak)
+    return Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))

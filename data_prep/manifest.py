@@ -11,6 +11,7 @@ FORMAT = "couplformer-shards"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
+WORK = ".preparing"
 SPLITS = ("train", "val", "test")
 
 # `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
@@ -66,3 +67,8 @@ class Manifest:
 def is_prepared(folder: Location) -> bool:
     """Whether the folder has our manifest. Other tools also write files of that name."""
     return (folder / MANIFEST).is_file() and FORMAT.encode() in (folder / MANIFEST).read()
+
+
+def is_output(folder: Location) -> bool:
+    """Whether `prepare` has written here, to the end or not."""
+    return is_prepared(folder) or (folder.is_local and (folder.path / WORK).is_dir())

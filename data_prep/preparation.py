@@ -20,14 +20,13 @@ from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
 from data_prep.holdout import choose_holdout
 from data_prep.listing import Item, Listing, is_clutter
-from data_prep.manifest import INDEX, MANIFEST, SPLITS, Manifest, is_prepared
+from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.writer import Part, ShardJob, parquet_bytes, read_part, run_job
 
 log = logging.getLogger(__name__)
 
 SHARD_SAMPLES = 2048
 SHARD_BYTES = 96 << 20
-WORK = ".preparing"
 NAMES_SHOWN = 20
 
 JobRunner = Callable[[list[ShardJob]], Iterable[int]]
@@ -63,6 +62,8 @@ def prepare(
 ) -> Manifest:
     """Write `source` as shards in `out`. After an interruption, the same call does only what is left."""
     source, out = sources.resolve(source), Location.of(out)
+    if source == out.uri or source.startswith(f"{out}/"):
+        raise DataError(f"the source lies in the output folder {out}; choose another one")
     with _work_folder(out) as work:
         listing = sources.read(source, work / "source", options.layout)
         for warning in listing.warnings:
@@ -72,9 +73,12 @@ def prepare(
         if is_prepared(out) and not options.overwrite:
             return _already_prepared(source, out, plan)
 
-        parts = _parts_folder(work, f"{plan} {sources.signature(source, out)}", out)
-        jobs = _index_jobs(items, parts, options) if listing.in_place else _shard_jobs(items, out, parts, options)
-        _note_shards(work, [job.shard for job in jobs if job.out])
+        # A finished set stays whole until its replacement has been written.
+        replaced = Manifest.read(out) if is_prepared(out) else None
+        target = Location.of(work / "staged") if replaced else out
+        parts = _parts_folder(work, f"{plan} {sources.signature(source, out)}", target)
+        jobs = _index_jobs(items, parts, options) if listing.in_place else _shard_jobs(items, target, parts, options)
+        (work / "shards").write_text("\n".join(job.shard for job in jobs if job.out))
         pending = [job for job in jobs if not _is_done(job)]
         if len(pending) < len(jobs):
             log.info("Continuing: %d of %d shards are already written", len(jobs) - len(pending), len(jobs))
@@ -83,6 +87,10 @@ def prepare(
 
         done = [read_part(job.part) for job in jobs]
         _report_unreadable(done, work, options.skip_unreadable)
+        if not any(len(part.rows) for part in done):
+            raise DataError("none of the images can be read")
+        if replaced:
+            _swap_in(target, out, replaced)
         return _finish(listing.classes, done, plan, out)
 
 
@@ -116,6 +124,11 @@ def _work_folder(out: Location) -> Iterator[Path]:
 
 
 def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
+    unnamed = [item.name for item in listing.items if item.split is None]
+    if 0 < len(unnamed) < len(listing.items):
+        log.warning(
+            "%d image(s) are in files that name no split, such as %s; they count as train", len(unnamed), unnamed[0]
+        )
     items = [item if item.split else item._replace(split="train") for item in listing.items]
     listing.items.clear()  # one copy of a long list is enough
     if options.holdout and all(item.split == "train" for item in items):
@@ -148,23 +161,25 @@ def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
     return manifest
 
 
-def _parts_folder(work: Path, version: str, out: Location) -> Path:
-    """The folder for finished jobs. What an earlier attempt or set left is removed, unless it had the same input."""
+def _parts_folder(work: Path, version: str, target: Location) -> Path:
+    """The folder for finished jobs. What an attempt with other input left is removed."""
     parts = work / "parts" / hashlib.sha256(version.encode()).hexdigest()[:16]
-    if parts.exists() and not is_prepared(out):
-        return parts
-    stale = (work / "shards").read_text().split() if (work / "shards").exists() else []
-    if is_prepared(out):
-        stale += [name for name in Manifest.read(out).shards if "/" not in name]
-    for name in [MANIFEST, INDEX, *stale]:
-        (out / name).remove()
-    shutil.rmtree(work / "parts", ignore_errors=True)
-    parts.mkdir(parents=True)
+    if not parts.exists():
+        for name in (work / "shards").read_text().split() if (work / "shards").exists() else []:
+            (target / name).remove()
+        shutil.rmtree(work / "parts", ignore_errors=True)
+        parts.mkdir(parents=True)
     return parts
 
 
-def _note_shards(work: Path, names: list[str]) -> None:
-    (work / "shards").write_text("\n".join(names))
+def _swap_in(staged: Location, out: Location, replaced: Manifest) -> None:
+    for name in [MANIFEST, INDEX, *(name for name in replaced.shards if "/" not in name)]:
+        (out / name).remove()
+    for name in filter(lambda name: not is_clutter(name), staged.children()):
+        if out.is_local:
+            (staged / name).path.replace((out / name).path)
+        else:
+            (out / name).write((staged / name).read())
 
 
 def _shard_jobs(items: list[Item], out: Location, parts: Path, options: PrepareOptions) -> list[ShardJob]:
@@ -229,8 +244,6 @@ def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:
 
 def _finish(classes: list[str], parts: list[Part], plan: str, out: Location) -> Manifest:
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
-    if not len(index):
-        raise DataError("none of the images can be read")
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 import zlib
 from collections.abc import Callable
@@ -108,7 +109,7 @@ class _Tar:
 def _read_file(item: Item) -> bytes:
     if item.size > MAX_IMAGE_BYTES:
         raise UnreadableImageError(f"larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB")
-    if not Path(item.path).is_file():
+    if not os.path.isfile(item.path):
         raise UnreadableImageError("no such file")
     try:
         return Location(item.path).read_range(item.offset, item.size)

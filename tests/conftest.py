@@ -3,7 +3,6 @@ import os
 import pytest
 from hypothesis import settings
 
-
 # Set before Ray or MLflow is imported, so that no test reaches beyond this machine.
 os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -9,6 +9,7 @@ from pathlib import Path
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.listing import SPLIT_NAMES, Listing, entries, files_under, is_image_name, subfolders
+from data_prep.manifest import is_prepared
 from data_prep.sources import (
     archives,
     cifar,
@@ -49,6 +50,8 @@ def resolve(source: str | Path) -> str:
         raise DataError(f"{location} does not exist (data sets known by name: {', '.join(NAMED)})")
     if not location.is_local and not (location.is_file() or (not location.is_http and location.children())):
         raise DataError(f"{location} does not exist, or is neither a prepared set nor WebDataset shards")
+    if not location.is_file() and is_prepared(location):
+        raise DataError(f"{location} is already a prepared set; use it as it is, or prepare from the original images")
     return location.uri
 
 
@@ -101,7 +104,7 @@ def _only_content(folder: Path, asked: str | None) -> Path | None:
                 f"{folder} has several tables ({', '.join(file.name for file in tables)}); give one of them"
             )
         return tables[0]
-    inside = subfolders(folder) or list(filter(archives.is_archive, content))
+    inside = folders.image_folders(folder) or subfolders(folder) or list(filter(archives.is_archive, content))
     if len(inside) != 1 or inside[0].name.lower() in SPLIT_NAMES:
         return None
     is_a_class = inside[0].is_dir() and any(is_image_name(file.name) for file in entries(inside[0]))

@@ -69,7 +69,7 @@ def unpack(archive: Path, work: Path) -> Path:
 
 def _unzip(archive: Path, folder: Path) -> None:
     with zipfile.ZipFile(archive) as opened:
-        members = [member for member in opened.infolist() if not member.is_dir()]
+        members = [member for member in opened.infolist() if not member.filename.endswith(("/", "\\"))]
         _check_limits(archive, len(members), sum(member.file_size for member in members))
         for member in members:
             if member.flag_bits & 1:

@@ -6,6 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 from data_prep.errors import DataError
+from data_prep.files import Location
 from data_prep.images import FORMATS
 from data_prep.listing import (
     SPLIT_NAMES,
@@ -15,21 +16,34 @@ from data_prep.listing import (
     files_under,
     is_image_name,
     printable,
+    split_in_name,
     subfolders,
 )
-from data_prep.manifest import MANIFEST
+from data_prep.manifest import is_output
 from data_prep.sources import table
 
 _UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"}
 
 
-def split_folders(root: Path) -> dict[str, Path]:
+def image_folders(parent: Path) -> list[Path]:
+    """The folders in `parent` with an image at some depth. Our own output may lie beside them."""
+    folders = (folder for folder in subfolders(parent) if not is_output(Location.of(folder)))
+    return [folder for folder in folders if any(map(_is_image, files_under(folder)))]
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """The folders named as splits. `seg_train` and the like count only if all are such: `goods train` is a class."""
+    folders = image_folders(root)
+    loosely = [split_in_name(folder.name) for folder in folders]
+    all_are_splits = all(loosely) and len(set(loosely)) > 1
     found: dict[str, Path] = {}
-    for folder in subfolders(root):
-        if split := SPLIT_NAMES.get(folder.name.lower()):
+    for folder, loose in zip(folders, loosely, strict=True):
+        if split := loose if all_are_splits else SPLIT_NAMES.get(folder.name.lower()):
             if split in found:
                 raise DataError(f"{found[split]} and {folder} would both be the {split} split; merge or rename them")
-            found[split] = folder
+            inside = image_folders(folder)
+            is_wrapper = len(inside) == 1 and (inside[0].name == "images" or split_in_name(inside[0].name) == split)
+            found[split] = inside[0] if is_wrapper and image_folders(inside[0]) else folder
     return found
 
 
@@ -37,29 +51,25 @@ def matches(root: Path) -> bool:
     """Whether there is more than one class. A folder of images with a table beside it is left to the table."""
     if not root.is_dir():
         return False
-    parents = [folder for folder in split_folders(root).values() if subfolders(folder)] or [root]
-    classes = {f.name for parent in parents for f in subfolders(parent) if any(map(is_image_name, files_under(f)))}
-    return len(classes - set(SPLIT_NAMES)) > 1
+    splits = _split_folders(root).values()
+    classes = {folder.name for parent in splits for folder in image_folders(parent)}
+    return len(classes) > 1 or len(image_folders(root)) > max(1, len(splits))
 
 
 def read(root: Path, work: Path) -> Listing:
-    splits = split_folders(root)
+    splits = _split_folders(root)
     # A class may be called `test`; a split has class folders inside it.
-    has_splits = any(subfolders(folder) for folder in splits.values())
+    has_splits = any(map(image_folders, splits.values()))
     parents: dict[str | None, Path] = {**splits} if has_splits else {None: root}  # type: ignore[dict-item]
-    if not has_splits and len(splits) > 1 and len(splits) == len(subfolders(root)):
-        raise DataError(f"{root} has splits but no class folders in them; list the labels in a CSV and give that")
+    if not has_splits and splits and len(splits) == len(image_folders(root)):
+        raise DataError(f"{root} has splits but no class folders in them; give a CSV of paths and labels instead")
     found: dict[tuple[str | None, str], list[str]] = {}
     left_out: list[str] = []
     for split, parent in parents.items():
-        for folder in subfolders(parent):
-            if (folder / MANIFEST).exists() or (folder / ".preparing").exists():
-                continue  # our own output, put beside the classes
-            images: list[str] = []
+        for folder in image_folders(parent):
+            images = found[split, printable(folder.name)] = []
             for path in files_under(folder):
                 (images if _is_image(path) else left_out).append(path)
-            if images:
-                found[split, printable(folder.name)] = images
     if not found:
         raise DataError(f"no images found in class folders under {root}; expected {root / '<class>' / '<image>'}")
 
@@ -77,7 +87,10 @@ def read(root: Path, work: Path) -> Listing:
             listing.warnings.append(f"Left out {len(paths)} file(s) that {why}, such as {printable(paths[0][prefix:])}")
     if tables := [file.name for file in entries(root) if table.matches(file) and table.has_header(file)]:
         listing.warnings.append(f"Labels were taken from the folders; to use {tables[0]}, give that as the source")
-    if has_splits and (others := [folder.name for folder in subfolders(root) if folder not in splits.values()]):
+    if len(classes) == 1:
+        listing.warnings.append(f"There is only one class, {classes[0]!r}")
+    used = {folder.relative_to(root).parts[0] for folder in splits.values()}
+    if has_splits and (others := [folder.name for folder in image_folders(root) if folder.name not in used]):
         listing.warnings.append(f"Left out folders that are not named as a split: {printable(', '.join(others))}")
     if "train" in parents and (unseen := [name for name in classes if ("train", name) not in found]):
         listing.warnings.append(f"{len(unseen)} class(es) have no training images, such as {unseen[0]}")

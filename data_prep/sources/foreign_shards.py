@@ -14,7 +14,7 @@ import numpy as np
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.listing import Item, Listing, is_clutter, is_image_name, numbered_classes, printable, split_in_name
-from data_prep.manifest import MANIFEST
+from data_prep.manifest import is_output
 from data_prep.sources.archives import naming_damage, tar_members
 
 CLASS_NAMES = ("classes.txt", "classnames.txt")
@@ -53,7 +53,7 @@ def shards_at(root: Location) -> list[Location]:
     names = [name for name in root.children() if not is_clutter(name)]
     found = [root / name for name in names if name.endswith(".tar")]
     for folder in (root / name for name in names if split_in_name(name) and not name.endswith(".tar")):
-        if not (folder / MANIFEST).is_file():
+        if not is_output(folder):
             found += [folder / name for name in folder.children() if name.endswith(".tar") and not is_clutter(name)]
     return found
 
@@ -66,11 +66,13 @@ def _samples(shard: Location, name: str) -> Iterator[Item]:
         for key, group in itertools.groupby(files, key=_key):
             members = list(group)
             images = [member for member in members if is_image_name(member.name)]
+            if len(images) > 1:  # `0.png` and not `0.mask.png`
+                images = [member for member in images if "." not in member.name[len(key) + 1 :]]
             labels = [member for member in members if member.name.lower().endswith(".cls")]
             if not images and not labels:
                 continue
-            if not images or len(labels) != 1:
-                raise DataError(f"{shard}: the sample {key!r} needs an image and one .cls member, next to each other")
+            if len(images) != 1 or len(labels) != 1:
+                raise DataError(f"{shard}: the sample {key!r} needs one image and one .cls member, next to each other")
             stream.seek(labels[0].offset_data)
             label = stream.read(min(labels[0].size, 32)).strip()
             if not label.isdigit():
@@ -86,12 +88,9 @@ def _key(member: tarfile.TarInfo) -> str:
 
 
 def _class_names(root: Location) -> list[str] | None:
-    files = [] if root.name.endswith(".tar") else [root / name for name in CLASS_NAMES if (root / name).is_file()]
-    return (
-        [line.strip() for line in files[0].read().decode("utf-8-sig", "replace").strip().splitlines()]
-        if files
-        else None
-    )
+    folder = Location(root.uri.rpartition("/")[0]) if root.name.endswith(".tar") else root
+    file = next((folder / name for name in CLASS_NAMES if (folder / name).is_file()), None)
+    return file and [line.strip() for line in file.read().decode("utf-8-sig", "replace").strip().splitlines()]
 
 
 def _is_sorted_by_class(labels: np.ndarray) -> bool:

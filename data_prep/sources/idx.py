@@ -8,22 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from data_prep.errors import DataError
-from data_prep.listing import Listing, spool_pixels
+from data_prep.listing import Listing, entries, spool_pixels
 from data_prep.sources.archives import check_expansion, naming_damage
 
 FASHION_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
 # The two sets share their file names, so Fashion-MNIST is known by its first labels.
 FASHION_STARTS = {"train": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5], "test": [9, 2, 1, 1, 6, 1, 4, 6, 5, 7]}
-_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$")
+_NAME = re.compile(r"(.*)(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$")
 
 
 def matches(path: Path) -> bool:
-    return bool(_files(path) if path.is_dir() else _NAME.search(path.name))
+    return any(_NAME.search(file.name) for file in (entries(path) if path.is_dir() else [path]))
 
 
 def read(path: Path, work: Path) -> Listing:
     root = path if path.is_dir() else path.parent
-    files, items, is_fashion = _files(root), [], False
+    files, items, is_fashion = _files(root, path), [], False
     for split in ("train", "test"):
         if (split, "images") not in files and (split, "labels") not in files:
             continue
@@ -40,11 +40,14 @@ def read(path: Path, work: Path) -> Listing:
     return Listing(FASHION_CLASSES if is_fashion and count <= 10 else [str(label) for label in range(count)], items)
 
 
-def _files(root: Path) -> dict[tuple[str, str], Path]:
-    found = (
-        (_NAME.search(file.name), file) for file in sorted(root.iterdir()) if file.is_file() and file.name[0] != "."
-    )
-    return {("train" if name[1] == "train" else "test", name[2]): file for name, file in found if name}
+def _files(root: Path, given: Path) -> dict[tuple[str, str], Path]:
+    names = [name for file in entries(root) if (name := _NAME.search(file.name))]
+    prefixes = {name[1] for name in names if given == root or name[0] == given.name}
+    if len(prefixes) > 1:
+        raise DataError(f"{root} holds several IDX sets ({', '.join(sorted(prefixes))}); give a file of one of them")
+    return {
+        ("train" if name[2] == "train" else "test", name[3]): root / name[0] for name in names if name[1] in prefixes
+    }
 
 
 def _array(file: Path, dimensions: int) -> np.ndarray:

@@ -21,9 +21,10 @@ def matches(path: Path) -> bool:
     if path.is_file():
         return path.name in (TRAIN_TAR, VAL_TAR)
     images = _image_root(path)
-    has_tars = (path / TRAIN_TAR).is_file() or (path / VAL_TAR).is_file()
-    has_flat_val = (images / "val").is_dir() and any((images / "val").glob("ILSVRC2012_val_*"))
-    return has_flat_val or (has_tars and not (path / "train").is_dir())
+    is_packed = any(
+        (path / tar).is_file() and not (path / name).is_dir() for tar, name in ((TRAIN_TAR, "train"), (VAL_TAR, "val"))
+    )
+    return is_packed or any(any(images.glob(pattern)) for pattern in ("val/ILSVRC2012_val_*", "train/n????????.tar"))
 
 
 def read(path: Path, work: Path) -> Listing:
@@ -49,6 +50,10 @@ def _image_root(root: Path) -> Path:
 
 def _training(root: Path, images: Path) -> Iterator[tuple[str, Item]]:
     if (images / "train").is_dir():
+        for packed in sorted((images / "train").glob("n????????.tar")):
+            if not packed.with_suffix("").is_dir():
+                with naming_damage(packed), tarfile.open(packed, "r:") as tar:
+                    yield from ((packed.stem, item) for item in _images_in(tar, packed, f"train/{packed.stem}", 0))
         for folder in subfolders(images / "train"):
             for file in filter(is_image_name, files_under(folder)):
                 yield folder.name, file_item(file, f"train/{folder.name}/{Path(file).name}", 0, "train")

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_prep.errors import DataError
+from data_prep.files import Location
 from data_prep.listing import Item, Listing, file_item, files_under, numbered_classes, split_in_name, subfolders
-from data_prep.manifest import MANIFEST
+from data_prep.manifest import is_output
 from data_prep.sources.archives import check_expansion
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
@@ -21,15 +22,15 @@ ROWS_AT_A_TIME = 64
 def matches(path: Path) -> bool:
     if path.is_file():
         return _is_parquet(path.name)
-    folders = [folder for folder in (path, *subfolders(path)) if not (folder / MANIFEST).exists()]
+    folders = [folder for folder in (path, *subfolders(path)) if not is_output(Location.of(folder))]
     return any(_is_parquet(name) and name != "index.parquet" for folder in folders for name in os.listdir(folder))
 
 
 def read(path: Path, work: Path) -> Listing:
     root = path if path.is_dir() else path.parent
     files = [Path(file) for file in files_under(root) if _is_parquet(file)] if path.is_dir() else [path]
-    files = [file for file in files if not (file.parent / MANIFEST).exists()]
-    if len({file.parent for file in files if not split_in_name(file.parent.name)}) > 1:
+    files = [file for file in files if not is_output(Location.of(file.parent))]
+    if len({file.parents[bool(split_in_name(file.parent.name))] for file in files}) > 1:
         raise DataError(f"{root} has Parquet files in several folders, which may be different sets; give one of them")
     labelled: list[tuple[Any, Item]] = []
     names: list[str] | None = None
@@ -46,11 +47,17 @@ def read(path: Path, work: Path) -> Listing:
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"{file} cannot be read as Parquet: {error}") from error
 
-    kept = [(label, item) for label, item in labelled if label not in (None, -1, "")]
+    # Hugging Face marks an unlabelled image with -1; elsewhere -1 may be a class.
+    has_labels = {item.split for label, item in labelled if label != -1}
+    kept = [
+        (label, item)
+        for label, item in labelled
+        if label not in (None, "") and (label != -1 or (not names and item.split in has_labels))
+    ]
     if not kept:
         raise DataError(f"{path} holds no labelled images")
     left_out = len(labelled) - len(kept)
-    if all(isinstance(label, int) for label, _ in kept):
+    if all(type(label) is int and label >= 0 for label, _ in kept):
         items = [item._replace(label=label) for label, item in kept]
         classes = numbered_classes(items, names)
     else:

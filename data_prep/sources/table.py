@@ -20,7 +20,7 @@ HEADER_WITHIN_ROWS = 30
 COLUMNS = {
     "path": ("path", "imagepath", "filepath", "filename", "file", "image", "imagefile", "imagename", "img"),
     "label": ("label", "labels", "class", "classname", "category", "target"),
-    "split": ("split", "subset"),
+    "split": ("split", "subset", "set", "partition"),
     "group": ("group", "groupid"),
 }
 

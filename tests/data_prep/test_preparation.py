@@ -132,3 +132,14 @@ def test_a_group_never_straddles_a_holdout_and_no_class_leaves_training(rows, se
     assert set(labels[~held]) == set(labels)
     for group in set(groups) - {None}:
         assert len({is_held for is_held, other in zip(held, groups, strict=True) if other == group}) == 1
+
+
+def test_a_failed_overwrite_keeps_the_old_set(shards, tmp_path):
+    out, source = shutil.copytree(shards, tmp_path / "out"), class_folders(tmp_path / "source")
+    (source / "red" / "empty.png").touch()
+    for attempt, message in ((source, "cannot be read"), (out, "already a prepared set")):
+        with pytest.raises(DataError, match=message):
+            prepare(attempt, out, PrepareOptions(overwrite=True))
+        assert len(read_back(out)) == 63
+    prepare(source, out, PrepareOptions(overwrite=True, skip_unreadable=True))
+    assert len(read_back(out)) == 12 and len(list(out.glob("*.tar"))) == 2

@@ -143,6 +143,9 @@ def test_imagenets_layouts_give_the_same_set_in_sorted_wnid_order(tmp_path):
         "kaggle": flat | {"LOC_val_solution.csv": solution.encode()},
         "xml": flat
         | {f"ILSVRC/Annotations/CLS-LOC/val/{n}.xml": f"<name>{w}</name>".encode() for n, w in val_wnids.items()},
+        "half": {f"train/{w}.tar": tar_bytes(train[w]) for w in wnids}
+        | {"ILSVRC2012_img_val.tar": tar_bytes({f"{name}.JPEG": content for name, content in val.items()})}
+        | {"LOC_val_solution.csv": solution.encode()},
         "official": {
             "ILSVRC2012_img_train.tar": tar_bytes({f"{w}.tar": tar_bytes(train[w]) for w in wnids}),
             "ILSVRC2012_img_val.tar": tar_bytes({f"{name}.JPEG": content for name, content in val.items()}),
@@ -268,3 +271,35 @@ def test_links_bombs_and_cut_archives_are_refused(tmp_path):
     for message, content in (archives | {"damaged or truncated": whole[:-2000]}).items():
         with pytest.raises(DataError, match=message):
             prepare(write(tmp_path, {"set.tgz": content}) / "set.tgz", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test"), ("x/train", "x/test")],
+)
+def test_splits_under_other_names_never_become_the_classes(tmp_path, train, test):
+    class_folders(tmp_path / "source" / train, 2)
+    class_folders(tmp_path / "source" / test, 1)
+    write(tmp_path / "source", {"meta/notes.txt": b"", f"{train}/red/manifest.json": b"{}"})
+    manifest = prepare(tmp_path / "source", tmp_path / "out")
+    assert manifest.classes == ["blue", "green", "red"] and manifest.splits == {"train": 6, "test": 3}
+
+
+def test_classes_that_only_sound_like_splits_and_splits_without_classes(tmp_path):
+    classes = ["bullet train", "goods train"]
+    assert prepare(class_folders(tmp_path / "trains", 1, classes), tmp_path / "out").classes == classes
+    with pytest.raises(DataError, match="splits but no class folders"):
+        prepare(class_folders(tmp_path / "flat", 1, ["train_images", "test_images"]), tmp_path / "none")
+
+
+def test_a_mask_beside_a_foreign_image_is_not_taken_for_it(tmp_path):
+    members = {"0.cls": b"1", "0.mask.png": encoded(picture(seed=1)), "0.png": encoded(picture())}
+    source = write(tmp_path / "theirs", {"0.tar": tar_bytes(members), "classes.txt": b"cat\ndog\n"})
+    prepare(source / "0.tar", tmp_path / "out")
+    assert labels_of(tmp_path / "out") == {"0.tar:0.png": "dog"}
+
+
+@pytest.mark.parametrize(("labels", "classes"), [([True, False], ["False", "True"]), ([-1, 1], ["-1", "1"])])
+def test_parquet_labels_that_are_not_class_numbers(tmp_path, labels, classes):
+    pq.write_table(pa.table({"image": [encoded(picture())] * 2, "label": labels}), tmp_path / "set.parquet")
+    assert prepare(tmp_path / "set.parquet", tmp_path / "out").classes == classes

@@ -1,0 +1,75 @@
+"""CPU kernels for float32, compiled on first use. Without AVX2 or a C++ compiler, models run on PyTorch's operators.
+
+The sources include no PyTorch header, so they build in seconds and work with any PyTorch version.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+LANES = 8
+SOURCES = sorted(file for file in Path(__file__).parent.iterdir() if file.suffix in (".cpp", ".h"))
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-mavx2",
+    "-mfma",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-fPIC",
+    "-shared",
+)
+
+
+def available() -> bool:
+    return os.environ.get("COUPLFORMER_KERNELS") != "0" and _library() is not None
+
+
+def call(name: str, *arguments: Tensor | int | float | None) -> None:
+    """Run a kernel on PyTorch's threads. The caller vouches for the tensors' shapes and layout."""
+    getattr(_library(), name)(*map(_as_c, (torch.get_num_threads(), *arguments)))
+
+
+def _as_c(value: Tensor | int | float | None) -> object:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return None
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES) + repr(FLAGS).encode()).hexdigest()[:16]
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "couplformer"
+    built = Path(os.environ.get("COUPLFORMER_CACHE") or usual).absolute() / "kernels" / f"{digest}.so"
+    try:
+        if not built.exists():
+            _build(built)
+        return ctypes.CDLL(str(built))
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", None) or error
+        log.warning("Couplformer's CPU kernels could not be built, so it will run more slowly: %s", str(reason)[:500])
+        return None
+
+
+def _build(target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # workers may all build at once
+        partial = Path(scratch) / target.name
+        sources = [str(file) for file in SOURCES if file.suffix == ".cpp"]
+        # g++, because its OpenMP runtime is the one that PyTorch has loaded: the two then share their threads.
+        subprocess.run(["g++", *FLAGS, *sources, "-o", str(partial)], check=True, capture_output=True, text=True)
+        partial.replace(target)

@@ -1,0 +1,67 @@
+// Layer norm and GELU. Each backward pass also gives the forward result again, so that it need not be kept.
+// Widths are multiples of LANES.
+#include "vectors.h"
+
+constexpr Int ROWS_PER_PARTIAL = 64;  // fixed, so that gradients do not depend on the number of threads
+
+struct Moments {
+  float mean, inverse_deviation;
+};
+
+INLINE Moments moments(const float* x, Int width, float eps) {
+  Vec total = {}, squares = {};
+  for (Int c = 0; c < width; c += LANES) total += load(x + c);
+  const float mean = sum(total) / width;
+  for (Int c = 0; c < width; c += LANES) squares += (load(x + c) - mean) * (load(x + c) - mean);
+  return {mean, 1 / std::sqrt(sum(squares) / width + eps)};
+}
+
+extern "C" void norm(Int threads, const float* x, const float* gain, const float* bias, float* y, Int rows, Int width,
+                     double eps) {
+#pragma omp parallel for num_threads(threads)
+  for (Int row = 0; row < rows; ++row) {
+    const Int at = row * width;
+    const auto [mean, inverse] = moments(x + at, width, eps);
+    for (Int c = 0; c < width; c += LANES) store(y + at + c, (load(x + at + c) - mean) * inverse * load(gain + c) + load(bias + c));
+  }
+}
+
+// `grad` comes in as y's gradient and leaves as x's. `partials` is zeroed (rows / ROWS_PER_PARTIAL, 2, width).
+extern "C" void norm_backward(Int threads, const float* x, const float* gain, const float* bias, float* grad, float* y,
+                              float* partials, Int rows, Int width, double eps) {
+#pragma omp parallel for num_threads(threads)
+  for (Int part = 0; part < ceil_div(rows, ROWS_PER_PARTIAL); ++part) {
+    float *gain_grad = partials + part * 2 * width, *bias_grad = gain_grad + width;
+    for (Int row = part * ROWS_PER_PARTIAL; row < std::min(rows, (part + 1) * ROWS_PER_PARTIAL); ++row) {
+      const Int at = row * width;
+      const auto [mean, inverse] = moments(x + at, width, eps);
+      Vec total = {}, along = {};
+      for (Int c = 0; c < width; c += LANES) {
+        const Vec unit = (load(x + at + c) - mean) * inverse, g = load(grad + at + c), scale = load(gain + c);
+        store(y + at + c, unit * scale + load(bias + c));
+        store(gain_grad + c, load(gain_grad + c) + g * unit);
+        store(bias_grad + c, load(bias_grad + c) + g);
+        total += g * scale;
+        along += g * scale * unit;
+      }
+      const float shift = sum(total) / width, tilt = sum(along) / width * inverse;
+      for (Int c = 0; c < width; c += LANES)
+        store(grad + at + c, (load(grad + at + c) * load(gain + c) - shift - (load(x + at + c) - mean) * tilt) * inverse);
+    }
+  }
+}
+
+extern "C" void activate(Int threads, const float* x, float* y, Int count) {
+#pragma omp parallel for num_threads(threads)
+  for (Int at = 0; at < count; at += LANES) store(y + at, gelu(load(x + at)).value);
+}
+
+// `grad` comes in as y's gradient and leaves as x's.
+extern "C" void activate_backward(Int threads, const float* x, float* grad, float* y, Int count) {
+#pragma omp parallel for num_threads(threads)
+  for (Int at = 0; at < count; at += LANES) {
+    const auto [value, slope] = gelu(load(x + at));
+    store(y + at, value);
+    store(grad + at, load(grad + at) * slope);
+  }
+}
