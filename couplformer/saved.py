@@ -30,6 +30,8 @@ class ModelConfig:
     preprocessing: Preprocessing
     classes: list[str]
     task: str = "classification"
+    data_fingerprint: str | None = None
+    data_holdout: float = 0.0
 
     def to_json(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2, ensure_ascii=False).encode()

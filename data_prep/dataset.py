@@ -41,7 +41,7 @@ class Samples:
 
 
 class PreparedSet:
-    """`holdout` takes that share of `train` as `val`, for a set that has no `val` of its own."""
+    """`holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own."""
 
     def __init__(self, folder: str | Path | Location, holdout: float = 0.0) -> None:
         self.folder = Location.of(folder)
@@ -58,9 +58,10 @@ class PreparedSet:
             self._hold_out(holdout)
 
     def _hold_out(self, fraction: float) -> None:
-        if "val" in self.counts:
+        if "val" in self.counts and not self.manifest.holdout:
             raise DataError(f"{self.folder} already has a val split; remove data.holdout")
         splits = self.index["split"].to_numpy()
+        splits[splits == "val"] = "train"
         train = np.flatnonzero(splits == "train")
         rows = self.index.take(train)
         held = train[choose_holdout(rows["label"].to_numpy(), rows["group"].to_pylist(), fraction, HOLDOUT_SEED)]

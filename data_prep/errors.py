@@ -3,3 +3,7 @@
 
 class DataError(ValueError):
     """Input that cannot be used. The message names the file and the cause."""
+
+
+class UnreachableError(DataError):
+    """A remote store did not answer, or refused. It may pass."""

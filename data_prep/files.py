@@ -14,7 +14,7 @@ from urllib.parse import quote, urlsplit
 
 from pyarrow import fs as arrow
 
-from data_prep.errors import DataError
+from data_prep.errors import DataError, UnreachableError
 
 T = TypeVar("T")
 SCHEMES = ("s3", "gs", "http", "https")
@@ -172,7 +172,7 @@ class Location:
                 if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
                     raise FileNotFoundError(f"{self} does not exist") from error
                 if (pause := next(pauses, None)) is None:
-                    raise DataError(f"cannot reach {self}: {cause or type(cause).__name__}") from error
+                    raise UnreachableError(f"cannot reach {self}: {cause or type(cause).__name__}") from error
                 time.sleep(pause)
 
 

@@ -38,6 +38,7 @@ class Manifest:
     classes: list[str]
     splits: dict[str, int]
     skipped: int
+    holdout: bool  # whether `val` was taken from `train` by `prepare`
     mean: list[float]
     std: list[float]
     fingerprint: str  # of the classes and of every sample's split, label and bytes

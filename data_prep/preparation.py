@@ -68,6 +68,7 @@ def prepare(
         listing = sources.read(source, work / "source", options.layout)
         for warning in listing.warnings:
             log.warning(warning)
+        has_own_val = any(item.split == "val" for item in listing.items)
         items = _with_holdout(listing, options)
         plan = _plan_digest(listing.classes, items, options)
         if is_prepared(out) and not options.overwrite:
@@ -91,7 +92,7 @@ def prepare(
             raise DataError("none of the images can be read")
         if replaced:
             _swap_in(target, out, replaced)
-        return _finish(listing.classes, done, plan, out)
+        return _finish(listing.classes, done, plan, has_own_val, out)
 
 
 @contextlib.contextmanager
@@ -242,7 +243,7 @@ def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:
     raise DataError(f"{len(unreadable)} file(s) cannot be read:{listed}\n{remedy}")
 
 
-def _finish(classes: list[str], parts: list[Part], plan: str, out: Location) -> Manifest:
+def _finish(classes: list[str], parts: list[Part], plan: str, has_own_val: bool, out: Location) -> Manifest:
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
@@ -259,6 +260,7 @@ def _finish(classes: list[str], parts: list[Part], plan: str, out: Location) -> 
         classes=classes,
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
+        holdout="val" in counts and not has_own_val,
         mean=mean.round(5).tolist(),
         std=std.clip(min=1 / 255).round(5).tolist(),
         fingerprint=_fingerprint(classes, index),

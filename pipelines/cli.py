@@ -89,6 +89,8 @@ def _set_up_process() -> None:
         logger.handlers, logger.propagate = [_StandardError()], False
         logger.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
 
 
 def _interrupt(number: int, frame: object) -> None:

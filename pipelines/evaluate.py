@@ -15,7 +15,7 @@ from pipelines.runtime.output import Output
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("--data", required=True, metavar="DIR", help="a prepared set, or a source to prepare")
-    parser.add_argument("--split", help="train, val, test or all (default: val, else test)")
+    parser.add_argument("--split", help="train, val, test or all (default: val, else test, else all)")
     arguments.add_inference(parser)
 
 

@@ -59,7 +59,6 @@ def _serve(uri: str, host: str, port: int, url: str) -> None:
         server = subprocess.Popen(
             command, cwd=scratch, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
         )
-        signal.signal(signal.SIGHUP, signal.default_int_handler)  # a closed terminal ends the server too
         try:
             while server.poll() is None and not _answers(host, port):
                 time.sleep(0.2)

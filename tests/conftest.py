@@ -28,9 +28,20 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _built_kernels(tmp_path_factory):
+    from couplformer import kernels
+
+    os.environ["COUPLFORMER_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
+    (cache / "kernels").mkdir()
+    kernels.available()
+    return cache / "kernels"
+
+
 @pytest.fixture(autouse=True)
-def _private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("COUPLFORMER_CACHE", str(tmp_path_factory.mktemp("cache")))
+def _private_cache(tmp_path_factory, monkeypatch, _built_kernels):
+    monkeypatch.setenv("COUPLFORMER_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
+    (cache / "kernels").symlink_to(_built_kernels)
 
 
 @pytest.fixture(scope="session")

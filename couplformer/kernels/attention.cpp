@@ -66,7 +66,7 @@ extern "C" void mix(Int threads, const float* maps, const float* x, float* y, In
       const auto channels = [&](Int head, Int c, auto vecs) {
         const float* map = maps + (image * heads + head) * length * length;
         for_tiles(length, [&](Int first, auto rows) {
-          Vec sums[rows][vecs];
+          Vec sums[decltype(rows)::value][decltype(vecs)::value];
           product(map + first * map_row, map_row, map_step, source + c, from.along, length, sums, [] {});
           for (int r = 0; r < rows; ++r)
             for (int v = 0; v < vecs; ++v) store(target + (first + r) * to.along + c + v * LANES, sums[r][v]);

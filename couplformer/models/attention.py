@@ -81,6 +81,10 @@ def mix(rows: Tensor, columns: Tensor, v: Tensor) -> Tensor:
     return by_both.transpose(-1, -2)
 
 
+def merge_heads(grid_BNHWD: Tensor) -> Tensor:
+    return grid_BNHWD.permute(0, 2, 3, 1, 4).flatten(3)
+
+
 def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if device_type == "meta" else torch.autocast(device_type, enabled=False)
 
@@ -105,17 +109,17 @@ class GridAttention(nn.Module):
         self.qkv = nn.Linear(dim, 3 * dim)
         self.proj = nn.Linear(dim, dim)
 
-    def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        """q, k and v as (B, N, H, W, D) views of one product."""
-        return self.qkv(x).unflatten(-1, (3, self.heads, self.head_dim)).permute(3, 0, 4, 1, 2, 5).unbind(0)
+    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """q, k and v as (B, N, H, W, D) views of the (B, H, W, 3C) product."""
+        return qkv.unflatten(-1, (3, self.heads, self.head_dim)).permute(3, 0, 4, 1, 2, 5).unbind(0)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        q, k, v = self.split(x)
+        q, k, v = self.split(self.qkv(x))
         out_BNHWD = self.attend(q, k, v, mask, self.dropout if self.training else 0.0)
-        return self.proj(out_BNHWD.permute(0, 2, 3, 1, 4).flatten(3))
+        return self.proj(merge_heads(out_BNHWD))
 
 
 class CoupledAttention(GridAttention):

@@ -56,14 +56,17 @@ def resolved_arguments(model: nn.Module, given: Mapping[str, Any]) -> dict[str, 
     return dict(model.arguments if isinstance(model, Couplformer) else given)
 
 
-def check_input_size(model: nn.Module, name: str, size: tuple[int, int]) -> None:
-    if isinstance(model, Couplformer):
-        return
+def check_trainable(model: nn.Module, name: str, size: tuple[int, int], images: int, grad_checkpointing: bool) -> None:
+    """Try here what would otherwise fail in a worker. Our own models take any size, so a small one will do."""
     try:
+        if grad_checkpointing:
+            model.set_grad_checkpointing(True)  # type: ignore[operator]
         with torch.no_grad():
-            model.eval()(torch.zeros(1, 3, *size))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise CouplformerError(f"{name} cannot take {size[0]} x {size[1]} images: {error}") from error
+            logits = model.train()(torch.zeros(images, 3, *((8, 8) if isinstance(model, Couplformer) else size)))
+    except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
+        raise CouplformerError(f"{name} cannot train on {images} image(s) of {size[0]} x {size[1]}: {error}") from error
+    if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
+        raise CouplformerError(f"with these arguments {name} does not give one row of logits per image")
 
 
 def _argument_names(name: str) -> list[str]:

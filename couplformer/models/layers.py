@@ -4,8 +4,11 @@ import math
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp
+from timm.layers import DropPath
 from torch import Tensor, nn
+
+from couplformer.models import lean
+from couplformer.models.attention import CoupledAttention, FullAttention
 
 
 def size_mask(sizes: Tensor, height: int, width: int) -> Tensor:
@@ -107,22 +110,46 @@ class LearnedPositions(nn.Module):
         return (1 - distance.abs()).clamp(min=0).to(self.table.dtype)
 
 
+def windows(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Each 2x2 window as one cell of four times the width."""
+    x = pad_to_multiple(zero_padding(x, mask), 2)
+    # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
+    pairs = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2 * x.shape[3])
+    return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)
+
+
 class PatchMerging(nn.Module):
     """Each 2x2 window becomes one cell of twice the width."""
+
+    implementation = "native"
 
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(4 * dim)
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
+    def is_standard(self) -> bool:
+        return lean.is_untouched(self.norm, nn.LayerNorm) and lean.is_untouched(self.reduction, nn.Linear)
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = pad_to_multiple(zero_padding(x, mask), 2)
-        # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
-        pairs = x.reshape(x.shape[0], x.shape[1], -1, 2 * x.shape[3])
-        return self.reduction(self.norm(torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)))
+        if self.implementation == "plain" or not self.is_standard():
+            return self.reduction(self.norm(windows(x, mask)))
+        native = self.implementation == "native" and lean.kernels_take(x)
+        return lean.norm_linear(windows(x, mask), self.norm, self.reduction, native)
+
+
+class Mlp(nn.Module):
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(x)))
 
 
 class Block(nn.Module):
+    implementation = "native"
+
     def __init__(self, dim: int, attention: nn.Module, mlp_ratio: float, drop_path: float) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(dim)
@@ -132,8 +159,25 @@ class Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        if self.implementation != "plain" and self.is_standard():
+            return self._lean_forward(x, mask, self.attn)  # type: ignore[arg-type]
         x = x + self.drop_path(self.attn(self.norm1(x), mask))
         return x + self.drop_path(self.mlp(self.norm2(x)))
+
+    def _lean_forward(self, x: Tensor, mask: Tensor | None, attn: CoupledAttention | FullAttention) -> Tensor:
+        native = self.implementation == "native" and lean.kernels_take(x)
+        x = x + self.drop_path(lean.attention(lean.norm_linear(x, self.norm1, attn.qkv, native), attn, mask, native))
+        hidden = lean.norm_linear(x, self.norm2, self.mlp.fc1, native)
+        return x + self.drop_path(lean.gelu_linear(hidden, self.mlp.fc2, native))
+
+    def is_standard(self) -> bool:
+        attn, mlp = self.attn, self.mlp
+        return (
+            lean.is_untouched(attn, CoupledAttention, FullAttention)
+            and lean.is_untouched(mlp, Mlp)
+            and all(lean.is_untouched(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
+            and all(lean.is_untouched(linear, nn.Linear) for linear in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
+        )
 
 
 class GlobalPool(nn.Module):

@@ -187,6 +187,17 @@ class Couplformer(nn.Module):
         for stage in self.stages:
             stage.grad_checkpointing = enable  # type: ignore[assignment]
 
+    def set_implementation(self, name: str) -> None:
+        """How the blocks compute. All three give the same results, to rounding.
+
+        `native` (the default) uses our CPU kernels where they apply, and is `lean` elsewhere. `lean` uses PyTorch's
+        operators and recomputes the cheap ones in the backward pass. `plain` is the textbook form.
+        """
+        check_choice("the implementation", name, ("native", "lean", "plain"))
+        for module in self.modules():
+            if isinstance(module, layers.Block | layers.PatchMerging):
+                module.implementation = name
+
     def no_weight_decay(self) -> set[str]:
         return {"position.table"}
 

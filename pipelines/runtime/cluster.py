@@ -113,6 +113,8 @@ def restore_home() -> None:
 def _join(address: str) -> None:
     import ray
 
+    if "://" in address:
+        raise UsageError(f"{address} is not the head's host:port; from outside a cluster, use `ray job submit`")
     _check_listening(address)
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
@@ -128,7 +130,7 @@ def _check_listening(address: str) -> None:
 
     target = read_ray_address() if address == "auto" else address
     host, _, port = (target or "").rpartition(":")
-    if "://" in host or not port.isdigit():
+    if not port.isdigit():
         return
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

@@ -17,6 +17,7 @@ from pipelines.runtime.progress import progress, time_left
 
 log = logging.getLogger(__name__)
 
+PREPARED_SOURCES = ".data"
 # Below both of these, starting Ray costs more than it saves.
 PARALLEL_IMAGES = 100_000
 PARALLEL_BYTES = 1 << 30
@@ -49,7 +50,7 @@ def open_data(path: str, storage: Location, holdout: float = 0.0, address: str |
         return PreparedSet(location, holdout)
     source = sources.resolve(path)
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
-    cached = storage / ".data" / f"{stem}-{sources.signature(source, storage)}"
+    cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
     if not is_prepared(cached):
         log.info("Preparing %s into %s", source, cached)
         prepare_with_progress(source, cached, PrepareOptions(), address=address)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from couplformer.saved import config_of
+from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.classification import Classification
 from couplformer.training.augmentation import EvaluationTransform
 from couplformer.training.loop import Batch
@@ -16,6 +16,7 @@ from couplformer.training.world import World
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.loader import EvaluationBatches, LoaderOptions
 from pipelines.runtime.cluster import local_cpus
+from pipelines.runtime.data import PREPARED_SOURCES
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.progress import progress
 
@@ -23,9 +24,8 @@ from pipelines.runtime.progress import progress
 def evaluate_model(
     model: nn.Module, data: PreparedSet, split: str | None, batch_size: int, device: torch.device
 ) -> dict[str, Any]:
-    config, split = config_of(model), split or data.scored_split
-    if split is None:
-        raise UsageError(f"{data.folder} has no val or test split; pass --split train")
+    config = config_of(model)
+    data, split = scored_part(config, data, split)
     samples = _with_models_labels(data.split(split), data.manifest.classes, config.classes)
     on_gpu = device.type == "cuda"
     options = LoaderOptions(processes=min(12, local_cpus() - 1) if on_gpu else 0, pin_memory=on_gpu)
@@ -39,6 +39,15 @@ def evaluate_model(
                 update(done, f"scored {done}/{len(samples)} images")
 
     return Classification(model.to(device), config.preprocessing).evaluate(batches(), World(device)) | {"split": split}
+
+
+def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tuple[PreparedSet, str]:
+    """On its own data a model is scored as in training. Other data that came without splits is scored whole."""
+    if config.data_fingerprint == data.manifest.fingerprint:
+        data = PreparedSet(data.folder, config.data_holdout) if config.data_holdout else data
+    elif data.manifest.holdout and data.folder.uri.split("/")[-2] == PREPARED_SOURCES:
+        return data, split or "all"
+    return data, split or data.scored_split or "all"
 
 
 def _with_models_labels(samples: Samples, data_classes: list[str], model_classes: list[str]) -> Samples:

@@ -4,11 +4,13 @@ A segment holds the entries from one checkpoint to the next and is named for the
 up to a checkpoint is stored before that checkpoint is, and a resumed run replaces exactly the steps that it repeats.
 """
 
+import contextlib
 import json
 import re
 import time
 from typing import Any
 
+from data_prep.errors import UnreachableError
 from data_prep.files import Location
 
 FLUSH_SECONDS = 2
@@ -36,7 +38,9 @@ class JournalWriter:
     def append(self, step: int, metrics: dict[str, float]) -> None:
         self.lines.append(json.dumps({"step": step, "time": time.time(), "metrics": metrics}) + "\n")
         if time.monotonic() - self.flushed_at >= FLUSH_SECONDS:
-            self._flush(durable=False)
+            with contextlib.suppress(OSError, UnreachableError):  # the lines are kept, and go with the next flush
+                self._flush(durable=False)
+            self.flushed_at = time.monotonic()
 
     def close_segment(self, step: int) -> None:
         self._flush(durable=True)
@@ -44,7 +48,6 @@ class JournalWriter:
 
     def _flush(self, durable: bool) -> None:
         (self.folder / f"{self.start:09d}.jsonl").write("".join(self.lines).encode(), durable)
-        self.flushed_at = time.monotonic()
 
 
 def entries_after(run: Location, step: int) -> list[Entry]:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from data_prep.errors import UnreachableError
 from pipelines.runtime import cluster
 from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake
 from pipelines.runtime.placement import Placement
@@ -19,7 +20,7 @@ REMINDER_SECONDS = 30
 
 
 class WorkerLostError(RunFailedError):
-    """A worker or its node went away. Trying again may well succeed."""
+    """A worker, its node or the storage went away. Trying again may well succeed."""
 
 
 def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
@@ -32,11 +33,15 @@ def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str,
     scaling = ray.train.ScalingConfig(
         num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=resources
     )
+    # Ray's own retries would start again from `start_step`, and would wait for workers without a limit.
+    no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
         trainer = TorchTrainer(
             _worker_function(plan, start_step, placement.cpus),
             scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=f"couplformer-{uuid.uuid4().hex[:8]}", storage_path=scratch),
+            run_config=ray.train.RunConfig(
+                name=f"couplformer-{uuid.uuid4().hex[:8]}", storage_path=scratch, failure_config=no_retries
+            ),
         )
         try:
             return trainer.fit().return_value
@@ -65,6 +70,8 @@ def _cause(error: Exception) -> Exception:
     failures = list(getattr(error, "worker_failures", {}).values())
     raised = [failure._base_exc for failure in failures if hasattr(failure, "_base_exc")]
     for cause in raised:
+        if isinstance(cause, UnreachableError):
+            return WorkerLostError(str(cause))
         if is_users_mistake(cause) or (isinstance(cause, OSError) and not isinstance(cause, ConnectionError)):
             return cause
     lost_peer = ("gloo", "nccl", "connection closed", "connection reset")
@@ -72,7 +79,7 @@ def _cause(error: Exception) -> Exception:
         return RunFailedError(str(error))
     if "running low on memory" in str(error):
         return UsageError("a node ran out of memory. Set or lower train.micro_batch_size and repeat the command.")
-    return WorkerLostError(str(error))
+    return WorkerLostError(f"a worker was lost\n{error}")
 
 
 def _wait_for_room(placement: Placement, minutes: float) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import logging
 import os
+import signal
 import socket
 import threading
 import time
@@ -15,6 +17,8 @@ import psutil
 from data_prep.errors import DataError
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 10
 EXPIRY_SECONDS = 60
@@ -40,12 +44,16 @@ def holder(folder: Location) -> dict[str, Any] | None:
 def hold(folder: Location) -> Iterator[None]:
     file = folder / "lease.json"
     ours = {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time(), "id": uuid.uuid4().hex}
+
+    def is_ours() -> bool:
+        return not file.is_file() or file.read_json()["id"] == ours["id"]
+
     with _exclusively(folder):
         _refuse_if_held(folder)
         file.write_json(ours | {"renewed": time.time()})
     if not folder.is_local:  # there is no lock there: of two that start together, the later writer wins
         time.sleep(1)
-        if file.read_json()["id"] != ours["id"]:
+        if not is_ours():
             _refuse_if_held(folder)
 
     released = threading.Event()
@@ -53,6 +61,9 @@ def hold(folder: Location) -> Iterator[None]:
     def renew() -> None:
         while not released.wait(RENEW_SECONDS):
             with contextlib.suppress(OSError, DataError):
+                if not is_ours():  # this process stalled for so long that another took the run
+                    log.error("%s has been taken over by another process; stopping", folder)
+                    return os.kill(os.getpid(), signal.SIGTERM)
                 file.write_json(ours | {"renewed": time.time()})
 
     renewing = threading.Thread(target=renew, daemon=True)
@@ -62,7 +73,9 @@ def hold(folder: Location) -> Iterator[None]:
     finally:
         released.set()
         renewing.join()
-        file.remove()
+        with contextlib.suppress(OSError, DataError):
+            if is_ours():
+                file.remove()
 
 
 def _refuse_if_held(folder: Location) -> None:

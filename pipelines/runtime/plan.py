@@ -35,7 +35,9 @@ def check_model(recipe: Recipe) -> None:
     if recipe.model.arguments.get("in_chans", 3) != 3:
         raise UsageError("images are read as RGB, so a recipe's model.in_chans must be 3")
     model = factory.create(name, factory.sized_arguments(name, recipe.model.arguments, size))
-    factory.check_input_size(model, name, size)
+    factory.check_trainable(
+        model, name, size, min(2, recipe.train.micro_batch_size or 2), recipe.train.grad_checkpointing
+    )
 
 
 def image_size(recipe: Recipe) -> tuple[int, int]:
@@ -60,7 +62,10 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     )
     arguments = factory.sized_arguments(name, recipe.model.arguments | {"num_classes": classes}, size)
     model = factory.create(name, arguments)
-    config = ModelConfig(name, factory.resolved_arguments(model, arguments), preprocessing, manifest.classes)
+    trained_on: dict[str, Any] = {"data_fingerprint": manifest.fingerprint, "data_holdout": recipe.data.holdout}
+    config = ModelConfig(
+        name, factory.resolved_arguments(model, arguments), preprocessing, manifest.classes, **trained_on
+    )
 
     tree: dict[str, Any] = recipe.model_dump()
     tree |= {"storage": storage.uri, "model": {"name": name, **config.arguments}}

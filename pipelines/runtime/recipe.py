@@ -51,6 +51,8 @@ class ModelSettings(Settings):
     def model_post_init(self, context: Any) -> None:
         if refused := (LOADER_ARGUMENTS | {"features_only"}) & set(self.arguments):
             raise ValueError(f"a recipe cannot set model.{min(refused)}")
+        if empty := [key for key, value in self.arguments.items() if value is None]:  # timm would drop it silently
+            raise ValueError(f"model.{empty[0]} has no value; to turn something off, write none or 0")
 
 
 class RaySettings(Settings):

@@ -60,7 +60,8 @@ class RunFolder:
 
     def start(self, recipe: Recipe, fingerprint: str) -> None:
         tree = recipe.model_dump(mode="json")
-        tree["mlflow"]["uri"] = recipe.mlflow.uri and without_password(recipe.mlflow.uri)
+        if recipe.mlflow.uri and without_password(recipe.mlflow.uri) != recipe.mlflow.uri:
+            tree["mlflow"]["uri"] = None  # a password is not stored
         text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
         (self.location / "recipe.yaml").write(text.encode())
         if not self.exists():

@@ -1,5 +1,6 @@
 """One MLflow run per run folder. A background thread ships the journal, so training never waits for the server."""
 
+import functools
 import importlib.metadata
 import json
 import logging
@@ -13,6 +14,7 @@ from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 import couplformer
+from data_prep.files import Location
 from pipelines.runtime import journal, tracking_store
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.plan import Plan
@@ -50,30 +52,36 @@ class Tracker:
                 self.client.log_batch(self.run_id, params=entries[first : first + BATCH_PARAMS])
             self._send_tags(tags)
             self.client.log_text(self.run_id, (self.plan.run / "recipe.yaml").read().decode(), "recipe.yaml")
-        except MlflowException as error:
-            self.client.set_terminated(self.run_id, "FAILED")
-            raise UsageError(f"MLflow refused the run's settings: {error.message}") from error
+        except Exception as error:  # artifact stores raise their own clients' errors
+            raise UsageError(f"MLflow refused the run's settings: {error}") from error
         self.client.update_run(self.run_id, status="RUNNING")
         self._sender.start()
 
     def end(self, status: str) -> bool:
         """Send what is left. If that fails, all of it is still in the run folder, and the same command sends it."""
         self._stop.set()
-        try:
-            if status == "KILLED":  # `ray job stop` leaves three seconds, so the status goes first
-                self.client.set_terminated(self.run_id, status)
+        set_status = functools.partial(self.client.set_terminated, self.run_id, status)
+        steps = [self._send_rest, *([self._send_outcome] if status == "FINISHED" else [])]
+        # `ray job stop` leaves three seconds, so there the status goes first.
+        failures = []
+        for step in [set_status, *steps] if status == "KILLED" else [*steps, set_status]:
+            try:
+                step()
+            except Exception as error:  # the status is set even if an upload fails
+                failures.append(str(error)[:200])
+        if failures:
+            log.warning("MLflow did not get the end of the run (%s); repeat the command to send it", failures[0])
+        return not failures
+
+    def _send_rest(self) -> None:
+        if self._sender.is_alive():
             self._sender.join()
-            self._send()
-            if status == "FINISHED":
-                self._send_outcome()
-            self.client.set_terminated(self.run_id, status)
-        except (MlflowException, OSError) as error:
-            log.warning("MLflow did not get the end of the run (%s); repeat the command to send it", str(error)[:200])
-            return False
-        return True
+        self._send()
 
     def _attach(self) -> str:
-        experiment = tracking_store.experiment_id(self.client, self.plan.recipe.mlflow.experiment)
+        experiment = tracking_store.experiment_id(
+            self.client, self.plan.recipe.mlflow.experiment, Location.of(str(self.plan.recipe.storage))
+        )
         if known := self.run.record().get("mlflow_run_id"):
             try:
                 if self.client.get_run(known).info.lifecycle_stage == "active":

@@ -1,13 +1,16 @@
 """Opening an MLflow store: SQLite under `storage`, or any tracking server."""
 
+import contextlib
 import fcntl
 import os
 import re
+import sqlite3
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.places import output_location
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -20,7 +23,7 @@ PROBE_SECONDS = 5
 def tracking_uri(asked: str | None, storage: Location) -> str:
     uri = asked or os.environ.get("MLFLOW_TRACKING_URI")
     if uri and uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
-        return _sqlite(Location.of(uri.removeprefix("sqlite:///")))
+        return _sqlite(output_location(uri.removeprefix("sqlite:///")))
     if uri and "://" not in uri and not uri.startswith("databricks"):
         raise UsageError(f"mlflow.uri={uri} is not a tracking address such as http://host:5000 or sqlite:///file.db")
     if not uri and not storage.is_local:
@@ -62,28 +65,46 @@ def open_client(uri: str) -> "MlflowClient":
         database.path.parent.mkdir(parents=True, exist_ok=True)
         with open(database.path.with_name(f".{database.name}.lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # processes that create the schema at the same time crash
-            return MlflowClient(uri)
+            client = MlflowClient(uri)
+            _follow_a_move(database)
+            return client
     except Exception as error:
         raise UsageError(f"cannot open the MLflow store {without_password(uri)}: {str(error)[:300]}") from error
 
 
-def experiment_id(client: "MlflowClient", name: str) -> str:
+def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     from mlflow.exceptions import MlflowException
 
     database = database_file(client.tracking_uri)
     # Without a place of their own, a database's artifacts would go under the current folder.
-    artifacts = database.path.with_name(ARTIFACTS).as_uri() if database else None
+    place = Location.of(database.path.with_name(ARTIFACTS)) if database else storage / ARTIFACTS
+    is_server = client.tracking_uri.startswith(("http", "databricks"))
+    artifacts = None if is_server else place.path.as_uri() if place.is_local else place.uri
+    if name == "Default" and not is_server:
+        raise UsageError("MLflow's Default experiment keeps its files under the current folder; set mlflow.experiment")
     try:
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             return client.create_experiment(name, artifacts)
     except MlflowException as error:
         if error.error_code == "RESOURCE_ALREADY_EXISTS":
-            return experiment_id(client, name)
+            return experiment_id(client, name, storage)
         raise UsageError(f"MLflow at {without_password(client.tracking_uri)} refused: {str(error)[:300]}") from error
     if experiment.lifecycle_stage != "active":
         raise UsageError(f"the MLflow experiment {name!r} was deleted; restore it or set mlflow.experiment")
     return experiment.experiment_id
+
+
+def _follow_a_move(database: Location) -> None:
+    """MLflow stores absolute paths. If the storage was moved or copied, point them at the artifacts that came along."""
+    if not (folder := database.path.with_name(ARTIFACTS)).is_dir():
+        return
+    with contextlib.closing(sqlite3.connect(database.path, timeout=30)) as connection, connection:
+        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ? AND artifact_location != ?"
+        for (old,) in connection.execute(query, [f"file://%/{ARTIFACTS}", folder.as_uri()]).fetchall():
+            for table in ("experiments", "runs", "logged_models"):
+                column = "artifact_uri" if table == "runs" else "artifact_location"
+                connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, folder.as_uri()])
 
 
 def database_file(uri: str) -> Location | None:

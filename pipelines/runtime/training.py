@@ -71,8 +71,8 @@ def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[
     from pipelines.runtime.tracking import Tracker  # MLflow takes seconds to import, so mistakes are refused first
 
     run, tracker = RunFolder(plan.run), Tracker(uri, plan)
-    tracker.start()
     try:
+        tracker.start()
         result = (run.result() or {}) | train() | {"split": plan.scored_split, "steps": plan.steps}
         run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
     except KeyboardInterrupt:
@@ -94,11 +94,16 @@ def _train_with_retries(plan: Plan, launcher: Launcher) -> dict[str, Any]:
             log.info("Continuing from step %d of %d", step, plan.steps)
         try:
             return _follow(plan, step, launcher)
-        except WorkerLostError:
+        except WorkerLostError as error:
             failures += 1
             if failures > plan.recipe.ray.max_failures:
                 raise
-            log.warning("A worker was lost; starting again (%d of %d)", failures, plan.recipe.ray.max_failures)
+            log.warning(
+                "%s; starting again (%d of %d)",
+                str(error).splitlines()[0][:200],
+                failures,
+                plan.recipe.ray.max_failures,
+            )
 
 
 def _follow(plan: Plan, step: int, launcher: Launcher) -> dict[str, Any]:

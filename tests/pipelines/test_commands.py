@@ -29,7 +29,7 @@ def test_evaluate_repeats_the_runs_own_figures(cli, finished_run, shards):
 
 def test_evaluate_matches_classes_by_name(cli, finished_run, tmp_path):
     some = class_folders(tmp_path / "some", classes=["green", "red"])
-    scores = json.loads(cli("evaluate", finished_run, "--data", some, "--split", "all", "--json")[1])
+    scores = json.loads(cli("evaluate", finished_run, "--data", some, "--json")[1])
     assert (scores["top1"], scores["count"]) == (100, 8)
     status, _, error = cli(
         "evaluate", finished_run, "--data", class_folders(tmp_path / "other", classes=["red", "teal"])
@@ -52,6 +52,9 @@ def test_predict_labels_files_and_folders(cli, finished_run, photos):
         ("train model.head=4", "Did you mean model.heads?"),
         ("train model.name=resnet19", "Did you mean resnet1"),
         ("train ray.workers=9999 train.batch_size=99999", "can hold at most"),
+        ("train model.position=null", "model.position has no value"),
+        ("train model.global_pool=''", "one row of logits"),
+        ("train model.name=test_resnet data.image_size=8 train.micro_batch_size=1", "cannot train on 1 image"),
         ("train train.epoch=1", "Did you mean train.epochs?"),
         ("train quickstrat", "Did you mean quickstart?"),
         ("train mlflow.uri=http://127.0.0.1:1", "no MLflow server answers"),
@@ -88,7 +91,7 @@ def test_the_ui_serves_the_storages_runs_and_stops_cleanly(finished_run):
             assert expected in urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}").read()
         watcher = Watcher(ui)
         watcher.look()
-        ui.send_signal(signal.SIGINT)
+        ui.send_signal(signal.SIGTERM)
         assert ui.wait(30) == 0
         watcher.until(lambda: not watcher.survivors(), 10)
 

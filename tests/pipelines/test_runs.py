@@ -132,3 +132,20 @@ def test_a_source_is_prepared_once_and_again_when_it_changes(tmp_path):
     )
     (source / "red" / "0.png").unlink()
     assert open_data(str(source), storage).folder != first
+
+
+def test_evaluate_repeats_a_run_that_held_out_part_of_an_unsplit_folder(storage, tmp_path, cli):
+    source = class_folders(tmp_path / "source", 8)
+    result = train_here(small_recipe(source, storage, "data.holdout=0.25"))
+    scores = json.loads(cli("evaluate", storage / "run", "--data", source, "--storage", storage, "--json")[1])
+    assert (scores["split"], scores["count"]) == ("val", 6) and scores["eval_loss"] == pytest.approx(
+        result["eval_loss"]
+    )
+
+
+def test_copied_storage_keeps_its_artifacts_to_itself(finished_run, shards, tmp_path):
+    copy, before = shutil.copytree(finished_run.parent, tmp_path / "copy"), files_in(finished_run.parent)
+    train_here(small_recipe(shards, copy))
+    assert files_in(finished_run.parent) == before
+    for name in ("done", "run"):
+        assert str(copy) in tracked(copy / name, copy / name)[1].info.artifact_uri

@@ -1,0 +1,107 @@
+"""A cheap operation and the linear layer after it, as one step that keeps only the cheap operation's input.
+
+The backward pass gets the linear layer's input again from the kernel that it has to run anyway.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from couplformer.errors import CouplformerError
+from couplformer.kernels import operators
+
+Gradients = tuple[Tensor | None, ...]
+PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
+
+
+def _saved(ctx: Any) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled():
+        raise CouplformerError('for gradients of gradients, call model.set_implementation("plain") first')
+    return ctx.saved_tensors
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor) -> Gradients:
+    """For a linear layer whose weight and bias were the last two arguments."""
+    wants_weight, wants_bias = ctx.needs_input_grad[-2:]
+    return _flat(grad).T @ _flat(inputs) if wants_weight else None, _flat(grad).sum(0) if wants_bias else None
+
+
+def _pieces(hidden: Tensor) -> list[slice]:
+    # Short pieces would make the products slow, since each reads the whole weight.
+    rows = max(2048, PIECE_BYTES // (4 * hidden.shape[1]))
+    rows = max(1, -(-len(hidden) // max(1, round(len(hidden) / rows))))
+    return [slice(first, first + rows) for first in range(0, len(hidden), rows)]
+
+
+class NormLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, eps: float, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, gain, shift, weight)
+        ctx.eps = eps
+        return F.linear(operators.norm(x, gain, shift, eps), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+        x, gain, shift, weight = _saved(ctx)
+        x_grad = _flat(grad) @ weight
+        normed, gain_grad, shift_grad = operators.norm_backward(x, gain, shift, ctx.eps, x_grad)
+        return x_grad.view(x.shape), gain_grad, shift_grad, None, *_parameter_gradients(ctx, grad, normed)
+
+
+class GeluLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        out, hidden = hidden.new_empty(*hidden.shape[:-1], len(weight)), _flat(hidden)
+        for rows in _pieces(hidden):
+            torch.addmm(bias, operators.gelu(hidden[rows]), weight.T, out=_flat(out)[rows])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+        shaped, weight = _saved(ctx)
+        hidden, grad = _flat(shaped), _flat(grad)
+        hidden_grad, weight_grad = hidden.new_empty(hidden.shape), torch.zeros_like(weight)
+        for rows in _pieces(hidden):
+            activated = operators.gelu_backward(hidden[rows], torch.mm(grad[rows], weight, out=hidden_grad[rows]))
+            if ctx.needs_input_grad[1]:
+                weight_grad.addmm_(grad[rows].T, activated)
+        return hidden_grad.view(shaped.shape), weight_grad, grad.sum(0)
+
+
+class Pool(torch.autograd.Function):
+    """Splits qkv into pooled q and k and a copy of v, so that qkv itself can be freed."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+        pooled, places = operators.pool(qkv, heads, keep_places=ctx.needs_input_grad[0])
+        ctx.save_for_backward(places)
+        return pooled, qkv.chunk(3, -1)[2].clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, pooled_grad: Tensor, v_grad: Tensor) -> Gradients:  # type: ignore[override]
+        return operators.pool_backward(pooled_grad, _saved(ctx)[0], v_grad), None
+
+
+class MixLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, columns: Tensor, v: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, columns, v, weight)
+        return F.linear(operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+        rows, columns, v, weight = _saved(ctx)
+        by_rows = operators.mix(rows, v, vertical=True)
+        parameters = _parameter_gradients(ctx, grad, operators.mix(columns, by_rows, vertical=False))
+        mixed_grad = (_flat(grad) @ weight).view(v.shape)
+        by_rows_grad = operators.mix(columns, mixed_grad, vertical=False, transposed=True)
+        rows_grad = operators.correlate(by_rows_grad, v, rows.shape[1], vertical=True)
+        columns_grad = operators.correlate(mixed_grad, by_rows, rows.shape[1], vertical=False)
+        return rows_grad, columns_grad, operators.mix(rows, by_rows_grad, vertical=True, transposed=True), *parameters

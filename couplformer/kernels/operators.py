@@ -1,0 +1,77 @@
+"""The kernels as tensor functions. Inputs are float32 on the CPU; grids are (B, H, W, C), and C is a multiple of 8."""
+
+import torch
+from torch import Tensor
+
+from couplformer.kernels import call
+
+ROWS_PER_PARTIAL = 64  # as in pointwise.cpp
+
+
+def _rows(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+    x = x.contiguous()
+    y = torch.empty_like(x)
+    call("norm", x, gain.contiguous(), bias.contiguous(), y, *_rows(x), float(eps))
+    return y
+
+
+def norm_backward(x: Tensor, gain: Tensor, bias: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns `grad` into x's gradient in place. Returns the forward result and the gradients of gain and bias."""
+    x, (rows, width) = x.contiguous(), _rows(x)
+    y, partials = torch.empty_like(x), x.new_zeros(-(-rows // ROWS_PER_PARTIAL), 2, width)
+    call("norm_backward", x, gain.contiguous(), bias.contiguous(), grad, y, partials, rows, width, float(eps))
+    gain_grad, bias_grad = partials.sum(0)
+    return y, gain_grad, bias_grad
+
+
+def gelu(x: Tensor) -> Tensor:
+    y = torch.empty_like(x := x.contiguous())
+    call("activate", x, y, x.numel())
+    return y
+
+
+def gelu_backward(x: Tensor, grad: Tensor) -> Tensor:
+    """Turns `grad` into x's gradient in place, and returns the forward result."""
+    y = torch.empty_like(x := x.contiguous())
+    call("activate_backward", x, grad, y, x.numel())
+    return y
+
+
+def pool(qkv: Tensor, heads: int, keep_places: bool) -> tuple[Tensor, Tensor | None]:
+    """Each head's largest channel of q and of k as (2, B, heads, H, W), and which channel that was."""
+    batch, height, width, channels = qkv.shape
+    pooled = qkv.new_empty(2, batch, heads, height, width)
+    places = torch.empty_like(pooled, dtype=torch.uint8) if keep_places else None
+    call("pool", qkv.contiguous(), pooled, places, batch, height * width, heads, channels // (3 * heads))
+    return pooled, places
+
+
+def pool_backward(pooled_grad: Tensor, places: Tensor, v_grad: Tensor) -> Tensor:
+    (batch, height, width, channels), heads = v_grad.shape, places.shape[2]
+    grad = v_grad.new_empty(batch, height, width, 3 * channels)
+    sizes = batch, height * width, heads, channels // heads
+    call("pool_backward", pooled_grad.contiguous(), places, v_grad.contiguous(), grad, *sizes)
+    return grad
+
+
+def mix(maps: Tensor, x: Tensor, vertical: bool, transposed: bool = False) -> Tensor:
+    """Apply each head's map along the rows (`vertical`) or the columns. `x` may be a slice of wider cells."""
+    (batch, height, width, channels), heads, cell = x.shape, maps.shape[1], x.stride(2)
+    if x.stride() != (height * width * cell, width * cell, cell, 1):
+        x, cell = x.contiguous(), channels
+    y = x.new_empty(x.shape)
+    call("mix", maps.contiguous(), x, y, batch, height, width, heads, channels // heads, cell, vertical, transposed)
+    return y
+
+
+def correlate(a: Tensor, b: Tensor, heads: int, vertical: bool) -> Tensor:
+    """The gradient of `mix(maps, b)` with respect to its maps, given `a` as that of its result."""
+    batch, height, width, channels = a.shape
+    length = height if vertical else width
+    maps = a.new_zeros(batch, heads, length, length)
+    call("correlate", a.contiguous(), b.contiguous(), maps, batch, height, width, heads, channels // heads, vertical)
+    return maps

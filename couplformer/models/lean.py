@@ -1,0 +1,77 @@
+"""A block's arithmetic with less kept for the backward pass. `Block.forward` is the plain form that it must equal.
+
+Norms, GELU and the mixed values are computed again instead of being kept; no linear layer is. Each step runs on our
+CPU kernels where it can, and otherwise on PyTorch's operators under `checkpoint`, which stops recomputing once it has
+the linear layer's input.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from couplformer import kernels
+from couplformer.kernels import autograd
+from couplformer.models.attention import CoupledAttention, FullAttention, coupled_maps, merge_heads, merged_maps, mix
+
+LARGEST_HEAD = 256  # the place of a head's largest channel is kept in one byte
+
+
+def is_untouched(part: Any, *kinds: type) -> bool:
+    """Whether a part is as it was built. One that was replaced or given a hook has to be called."""
+    hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+    return type(part) in kinds and not hooked
+
+
+def kernels_take(x: Tensor) -> bool:
+    """The kernels read memory directly, so nothing that traces or intercepts operators may be at work."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
+        return False
+    is_watched = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return not is_watched and not torch.is_autocast_enabled("cpu") and x.numel() > 0 and kernels.available()
+
+
+def _fits(x: Tensor, native: bool, *weights: Tensor) -> bool:
+    alike = all(weight.is_cpu and weight.dtype == x.dtype and weight.shape[-1] == x.shape[-1] for weight in weights)
+    return native and alike and x.shape[-1] % kernels.LANES == 0
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def norm_linear(x: Tensor, norm: nn.LayerNorm, linear: nn.Linear, native: bool) -> Tensor:
+    if _fits(x, native, norm.weight, norm.bias):
+        return autograd.NormLinear.apply(x, norm.weight, norm.bias, norm.eps, linear.weight, linear.bias)
+    return _recomputed(lambda x: linear(norm(x)), x)
+
+
+def gelu_linear(hidden: Tensor, linear: nn.Linear, native: bool) -> Tensor:
+    if _fits(hidden, native):
+        return autograd.GeluLinear.apply(hidden, linear.weight, linear.bias)
+    return _recomputed(lambda hidden: linear(F.gelu(hidden)), hidden)
+
+
+def attention(qkv: Tensor, attn: CoupledAttention | FullAttention, mask: Tensor | None, native: bool) -> Tensor:
+    dropout = attn.dropout if attn.training else 0.0
+    if isinstance(attn, FullAttention):
+        return attn.proj(merge_heads(attn.attend(*attn.split(qkv), mask, dropout)))
+
+    native = native and attn.head_dim % kernels.LANES == 0 and attn.head_dim <= LARGEST_HEAD
+    if native and attn.merge == "pool":
+        pooled, v = autograd.Pool.apply(qkv, attn.heads)
+        maps = merged_maps(*pooled.unsqueeze(-1), attn.head_dim, attn.scale, mask)
+    else:
+        q, k, v = attn.split(qkv)
+        maps = coupled_maps(q, k, attn.merge, attn.scale, mask)
+        # A copy in the layout that is about to be used, so that the rest of qkv can be freed.
+        v = merge_heads(v).contiguous() if native else v.transpose(-1, -2).contiguous().transpose(-1, -2)
+    rows, columns = (F.dropout(weights, dropout) for weights in maps)
+    if native:
+        return autograd.MixLinear.apply(rows, columns, v, attn.proj.weight, attn.proj.bias)
+    return _recomputed(lambda *grids: attn.proj(merge_heads(mix(*grids))), rows, columns, v)
