@@ -1,10 +1,44 @@
-"""The machine that a figure was measured on."""
+"""The device that a model runs on, and its memory."""
 
 import os
 import platform
+import re
+import resource
 from pathlib import Path
 
 import torch
+
+from couplformer.errors import CouplformerError
+
+
+def choose_device(text: str) -> torch.device:
+    if text == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(text)
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise CouplformerError(f"cannot use the device {text!r}: {str(error).splitlines()[0]}") from error
+    return device
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes allocated on a GPU, or resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # On Linux `getrusage` also counts the parent's peak. Elsewhere (macOS) it is in bytes.
+    return process_memory("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def process_memory(field: str) -> int | None:
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s+(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * int(found[1]) if found else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "bad_alloc", "Failed to allocate memory", "could not create a primitive$")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search("|".join(signs), str(error)))
 
 
 def describe_hardware(device: torch.device) -> dict[str, str | int]:

@@ -51,6 +51,10 @@ class Location:
         return self.uri.rsplit("/", 1)[-1]
 
     @property
+    def parent(self) -> "Location":
+        return Location(self.uri.rpartition("/")[0] or "/")
+
+    @property
     def is_local(self) -> bool:
         return self.uri.startswith("/")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pipelines.runtime.errors import RunFailedError, is_users_mistake
 
-COMMANDS = ("prepare", "train", "evaluate", "predict", "ui")
+COMMANDS = ("prepare", "train", "evaluate", "predict", "benchmark", "export", "ui")
 # Applied unless the user has chosen otherwise.
 QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

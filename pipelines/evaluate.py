@@ -20,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
+    from couplformer.hardware import choose_device
     from pipelines.runtime.data import open_data
     from pipelines.runtime.evaluation import evaluate_model
-    from pipelines.runtime.models import choose_device, open_model
+    from pipelines.runtime.models import open_model
     from pipelines.runtime.places import storage_location
 
     model, device = open_model(options.model, options.storage), choose_device(options.device)

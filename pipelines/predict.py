@@ -26,8 +26,9 @@ def run(options: argparse.Namespace) -> Output:
 
     import torch
 
+    from couplformer.hardware import choose_device
     from couplformer.saved import config_of
-    from pipelines.runtime.models import choose_device, open_model
+    from pipelines.runtime.models import open_model
 
     device = choose_device(options.device)
     model = open_model(options.model, options.storage).to(device)

@@ -37,6 +37,16 @@ def available() -> bool:
     return os.environ.get("COUPLFORMER_KERNELS") != "0" and _library() is not None
 
 
+def takes(x: Tensor) -> bool:
+    """The kernels read memory directly, so nothing that traces or intercepts operators may be at work."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
+        return False
+    is_watched = (
+        torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    )
+    return not is_watched and not torch.is_autocast_enabled("cpu") and x.numel() > 0 and available()
+
+
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
     """Run a kernel on PyTorch's threads. The caller vouches for the tensors' shapes and layout."""
     getattr(_library(), name)(*map(_as_c, (torch.get_num_threads(), *arguments)))

@@ -117,3 +117,35 @@ extern "C" void correlate(Int threads, const float* a, const float* b, float* ma
       }
   }
 }
+
+// Both attention maps from pooled q and k, which are (count, H, W). There is no backward pass for this one.
+extern "C" void pooled_maps(Int threads, const float* q, const float* k, float* rows, float* columns, Int count, Int height,
+                     Int width, double row_scale, double column_scale) {
+#pragma omp parallel num_threads(threads)
+  {
+    std::vector<float> keys, scores;
+#pragma omp for schedule(guided) nowait
+    for (Int task = 0; task < 2 * count; ++task) {
+      const bool vertical = task % 2;
+      const Lines lines(height, width, 1, vertical);
+      const Int length = lines.length, padded = ceil_div(length, LANES) * LANES, start = task / 2 * height * width;
+      keys.assign(lines.count * padded, 0), scores.resize(TILE_ROWS * padded);
+      for (Int line = 0; line < lines.count; ++line)
+        for (Int m = 0; m < length; ++m) keys[line * padded + m] = k[start + line * lines.between + m * lines.along];
+
+      for_tiles(length, [&](Int first, auto tile_rows) {
+        for (Int m = 0; m < padded; m += LANES) {
+          Vec sums[tile_rows][1];
+          product(q + start + first * lines.along, lines.along, lines.between, &keys[m], padded, lines.count, sums, [] {});
+          for (int r = 0; r < tile_rows; ++r) store(&scores[r * padded + m], sums[r][0]);
+        }
+        for (int r = 0; r < tile_rows; ++r) {
+          float* row = &scores[r * padded];
+          std::fill(row + length, row + padded, -INFINITY);
+          softmax(row, padded, vertical ? row_scale : column_scale);
+          std::copy_n(row, length, (vertical ? rows : columns) + (task / 2 * length + first + r) * length);
+        }
+      });
+    }
+  }
+}

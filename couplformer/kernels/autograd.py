@@ -41,7 +41,9 @@ def _pieces(hidden: Tensor) -> list[slice]:
 
 class NormLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, eps: float, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, eps: float, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(x, gain, shift, weight)
         ctx.eps = eps
         return F.linear(operators.norm(x, gain, shift, eps), weight, bias)

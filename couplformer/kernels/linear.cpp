@@ -1,8 +1,10 @@
-// Linear layers on weights that were packed once, with the bias, GELU and the residual applied in registers.
+// Linear layers on weights that were packed once. A layer norm before the product, and the bias, GELU and residual
+// after it, happen while the values are in the cache or in registers.
 #include "vectors.h"
 
 constexpr Int PANEL = 2 * LANES;  // output channels; a panel holds their weights in the order that they are read
 constexpr Int PANELS_PER_TASK = 6;
+constexpr Int MOST_ROWS = 16 * TILE_ROWS;
 
 struct Output {
   float* values;
@@ -18,34 +20,134 @@ struct Output {
   }
 };
 
-// Calls tile(row, row count, panel, prefetch) over the whole output. A task's rows stay in the L2 cache while
-// panels stream past, and each tile fetches its part of the next panel.
-template <class Tile>
-INLINE void for_panels(Int threads, Int rows, Int row_bytes, const void* weights, Int panels, Tile tile) {
-  const Int tallest = std::clamp<Int>((192 << 10) / row_bytes / TILE_ROWS, 9, 16) * TILE_ROWS;
-  const Int height = ceil_div(ceil_div(rows, ceil_div(rows, tallest)), TILE_ROWS) * TILE_ROWS;
-  const Int groups = ceil_div(panels, PANELS_PER_TASK), panel_bytes = PANEL * row_bytes;
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (Int task = 0; task < ceil_div(rows, height) * groups; ++task) {
-    const Int top = task / groups * height, count = std::min(height, rows - top), left = task % groups * PANELS_PER_TASK;
-    const Int stride = ceil_div(64, ceil_div(count, TILE_ROWS));
-    for (Int panel = left; panel < std::min(panels, left + PANELS_PER_TASK); ++panel) {
-      const char* next = static_cast<const char*>(weights) + (panel + 1) % panels * panel_bytes;
-      for_tiles(count, [&](Int first, auto tile_rows) {
-        tile(top + first, tile_rows, panel, [&] { __builtin_prefetch(next += stride, 0, 2); });
-      });
+// Runs a product as tasks of some rows by some panels. Each thread gets a `Product` of its own. A task's rows stay
+// in the L2 cache while panels stream past, and each tile prefetches its part of the next panel.
+template <class Product>
+INLINE void run(Int threads, Product shared, Int rows) {
+  const Int row_bytes = shared.depth * sizeof(*shared.weights), panels = shared.output.width / PANEL;
+  const Int tallest = std::clamp<Int>((192 << 10) / row_bytes, 9 * TILE_ROWS, MOST_ROWS);
+  const Int height = ceil_div(rows, ceil_div(rows, tallest)), groups = ceil_div(panels, PANELS_PER_TASK);
+#pragma omp parallel num_threads(threads)
+  {
+    Product product = shared;
+    Int taken = -1;
+#pragma omp for schedule(guided) nowait
+    for (Int task = 0; task < ceil_div(rows, height) * groups; ++task) {
+      const Int top = task / groups * height, count = std::min(height, rows - top);
+      if (top != taken) product.take_rows(taken = top, count);
+      const Int left = task % groups * PANELS_PER_TASK, stride = ceil_div(64, ceil_div(count, Product::ROWS));
+      for (Int panel = left; panel < std::min(panels, left + PANELS_PER_TASK); ++panel) {
+        const char* next = reinterpret_cast<const char*>(shared.weights) + (panel + 1) % panels * PANEL * row_bytes;
+        for_tiles<Product::ROWS>(count, [&](Int first, auto tile_rows) {
+          product.template tile<tile_rows>(top, first, panel, [&] { __builtin_prefetch(next += stride, 0, 2); });
+        });
+      }
     }
   }
 }
 
-// x is (rows, depth), and weights are (width / PANEL, depth, PANEL).
-extern "C" void linear(Int threads, const float* x, const float* weights, const float* bias, const float* residual,
-                       float* y, Int rows, Int depth, Int width, Int activate) {
+template <class T>
+INLINE T* scratch(Int count) {
+  static thread_local std::vector<T> buffer;
+  if (Int(buffer.size()) < count) buffer.resize(count);
+  return buffer.data();
+}
+
+// Weights are (width / PANEL, depth, PANEL).
+struct FloatProduct {
+  static constexpr Int ROWS = TILE_ROWS;
+  const float *x, *weights;
+  Int depth;
+  float eps;  // of the layer norm, whose gain and bias are already in the weights; negative for none
+  Output output;
+  const float* rows = nullptr;
+
+  void take_rows(Int top, Int count) {
+    rows = x + top * depth;
+    if (eps < 0) return;
+    float* normed = scratch<float>(count * depth);
+    for (Int at = 0; at < count * depth; at += depth) {
+      const auto [mean, inverse] = moments(rows + at, depth, eps);
+      for (Int c = 0; c < depth; c += LANES) store(normed + at + c, (load(rows + at + c) - mean) * inverse);
+    }
+    rows = normed;
+  }
+
+  template <int Rows, class Prefetch>
+  inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
+    Vec sums[Rows][2];
+    product(rows + first * depth, depth, 1, weights + panel * depth * PANEL, PANEL, depth, sums, prefetch);
+    for (int r = 0; r < Rows; ++r)
+      for (int v = 0; v < 2; ++v) output.put(top + first + r, panel * PANEL + v * LANES, sums[r][v]);
+  }
+};
+
+// Weights are (width / PANEL, depth / 4, PANEL, 4) and within +-63, so that a pair of products fits 16 bits.
+// Each row of x is spread over 0..255 by its own least and greatest value.
+struct Int8Product {
+  static constexpr Int ROWS = 4;
+  const float* x;
+  const int8_t* weights;
+  const float *scales, *totals;  // per output channel: one step of its weights, and their sum
+  Int depth;
+  float eps;
+  Output output;
+  uint8_t* rows = nullptr;
+  float step[MOST_ROWS] = {}, least[MOST_ROWS] = {};
+
+  void take_rows(Int top, Int count) {
+    rows = scratch<uint8_t>(count * depth);
+    for (Int r = 0; r < count; ++r) {
+      const float* row = x + (top + r) * depth;
+      Vec high = load(row), low = high;
+      for (Int c = 0; c < depth; c += LANES) high = _mm256_max_ps(high, load(row + c)), low = _mm256_min_ps(low, load(row + c));
+      const float lowest = -largest(-low)[0], range = std::max(largest(high)[0] - lowest, 1e-20f);
+      for (Int c = 0; c < depth; c += 2 * LANES) {
+        const auto level = [&](Int at) { return _mm256_cvtps_epi32((load(row + at) - lowest) * (255 / range)); };
+        const __m256i words = _mm256_permute4x64_epi64(_mm256_packs_epi32(level(c), level(c + LANES)), 0b11011000);
+        const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(rows + r * depth + c), bytes);
+      }
+      const auto [mean, inverse] = eps < 0 ? Moments{0, 1} : moments(row, depth, eps);
+      step[r] = range / 255 * inverse, least[r] = (lowest - mean) * inverse;
+    }
+  }
+
+  template <int Rows, class Prefetch>
+  inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
+    typedef int32_t Sums __attribute__((vector_size(32)));
+    Sums sums[Rows][2] = {};
+    const __m256i* right = reinterpret_cast<const __m256i*>(weights + panel * depth * PANEL);
+    const uint8_t* left = rows + first * depth;
+#pragma GCC unroll 2
+    for (Int k = 0; k < depth; k += 4, right += 2) {
+      prefetch();
+#pragma GCC unroll 4
+      for (int r = 0; r < Rows; ++r) {
+        const __m256i four = _mm256_broadcastd_epi32(_mm_loadu_si32(left + r * depth + k));
+#pragma GCC unroll 2
+        for (int v = 0; v < 2; ++v)
+          sums[r][v] += (Sums)_mm256_madd_epi16(_mm256_maddubs_epi16(four, _mm256_loadu_si256(right + v)), _mm256_set1_epi16(1));
+      }
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; ++v) {
+        const Int column = panel * PANEL + v * LANES;
+        const Vec steps = _mm256_cvtepi32_ps((__m256i)sums[r][v]) * load(scales + column);
+        output.put(top + first + r, column, steps * step[first + r] + load(totals + column) * least[first + r]);
+      }
+  }
+};
+
+// x is (rows, depth). With `scales` the weights are int8.
+extern "C" void linear(Int threads, const float* x, const void* weights, const float* scales, const float* totals,
+                       const float* bias, const float* residual, float* y, Int rows, Int depth, Int width, Int activate,
+                       double eps) {
   const Output output{y, bias, residual, width, activate != 0};
-  for_panels(threads, rows, depth * sizeof(float), weights, width / PANEL, [=](Int row, auto count, Int panel, auto prefetch) {
-    Vec sums[count][2];
-    product(x + row * depth, depth, 1, weights + panel * depth * PANEL, PANEL, depth, sums, prefetch);
-    for (int r = 0; r < count; ++r)
-      for (int v = 0; v < 2; ++v) output.put(row + r, panel * PANEL + v * LANES, sums[r][v]);
-  });
+  if (scales)
+    run(threads, Int8Product{x, static_cast<const int8_t*>(weights), scales, totals, depth, float(eps), output}, rows);
+  else
+    run(threads, FloatProduct{x, static_cast<const float*>(weights), depth, float(eps), output}, rows);
 }

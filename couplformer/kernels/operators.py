@@ -75,3 +75,11 @@ def correlate(a: Tensor, b: Tensor, heads: int, vertical: bool) -> Tensor:
     maps = a.new_zeros(batch, heads, length, length)
     call("correlate", a.contiguous(), b.contiguous(), maps, batch, height, width, heads, channels // heads, vertical)
     return maps
+
+
+def pooled_maps(pooled: Tensor, row_scale: float, column_scale: float) -> tuple[Tensor, Tensor]:
+    """The row and column maps from `pool`'s result, for inference without padding."""
+    _, batch, heads, height, width = pooled.shape
+    rows, columns = pooled.new_empty(batch, heads, height, height), pooled.new_empty(batch, heads, width, width)
+    call("pooled_maps", pooled[0], pooled[1], rows, columns, batch * heads, height, width, row_scale, column_scale)
+    return rows, columns

@@ -3,22 +3,50 @@
 import torch
 from torch import Tensor, nn
 
-from couplformer.kernels import call
+from couplformer.errors import CouplformerError
+from couplformer.kernels import call, takes
 
 PANEL = 16  # as in linear.cpp
+INT8_LIMIT = 63
 
 
 class PackedLinear(nn.Module):
-    """gelu(x @ weight.T + bias), or the same without GELU plus a residual. Both sides are multiples of `PANEL`."""
+    """An optional layer norm, a linear layer, and then GELU or a residual. Both sides are multiples of `PANEL`."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, norm: nn.LayerNorm | None = None, int8: bool = False) -> None:
         super().__init__()
         self.width, self.depth = linear.weight.shape
-        self.bias = torch.zeros(self.width) if linear.bias is None else linear.bias.detach().clone()
-        self.panels = linear.weight.detach().view(-1, PANEL, self.depth).transpose(1, 2).contiguous()
+        weight = linear.weight.detach()
+        bias = torch.zeros(self.width) if linear.bias is None else linear.bias.detach()
+        if norm is not None:
+            weight, bias = weight * norm.weight.detach(), bias + weight @ norm.bias.detach()
+        self.eps = -1.0 if norm is None else float(norm.eps)
+        # Not buffers: `.to()` must not change what the kernel expects to find.
+        self.bias = bias.clone()
+        self.scales = self.totals = None
+        if int8:
+            self.scales = weight.abs().amax(1).clamp(min=1e-20) / INT8_LIMIT
+            weight = (weight / self.scales[:, None]).round().to(torch.int8)
+            self.totals = weight.sum(1) * self.scales
+        self.panels = weight.reshape(self.width // PANEL, PANEL, -1, 4 if int8 else 1).transpose(1, 2).contiguous()
 
     def forward(self, x: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
+        if not takes(x) or x.shape[-1] != self.depth:
+            raise CouplformerError("an optimised copy runs only eagerly, in float32 on the CPU; use the original model")
         y = x.new_empty(*x.shape[:-1], self.width)
-        residual = None if residual is None else residual.contiguous()
-        call("linear", x.contiguous(), self.panels, self.bias, residual, y, x.numel() // self.depth, self.depth, self.width, gelu)
+        layer = self.panels, self.scales, self.totals, self.bias
+        sizes = x.numel() // self.depth, self.depth, self.width
+        call(
+            "linear",
+            x.contiguous(),
+            *layer,
+            None if residual is None else residual.contiguous(),
+            y,
+            *sizes,
+            gelu,
+            self.eps,
+        )
         return y
+
+    def extra_repr(self) -> str:
+        return f"{self.depth} -> {self.width}, {self.panels.dtype}, norm={self.eps >= 0}"

@@ -4,18 +4,6 @@
 
 constexpr Int ROWS_PER_PARTIAL = 64;  // fixed, so that gradients do not depend on the number of threads
 
-struct Moments {
-  float mean, inverse_deviation;
-};
-
-INLINE Moments moments(const float* x, Int width, float eps) {
-  Vec total = {}, squares = {};
-  for (Int c = 0; c < width; c += LANES) total += load(x + c);
-  const float mean = sum(total) / width;
-  for (Int c = 0; c < width; c += LANES) squares += (load(x + c) - mean) * (load(x + c) - mean);
-  return {mean, 1 / std::sqrt(sum(squares) / width + eps)};
-}
-
 extern "C" void norm(Int threads, const float* x, const float* gain, const float* bias, float* y, Int rows, Int width,
                      double eps) {
 #pragma omp parallel for num_threads(threads)

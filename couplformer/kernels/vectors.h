@@ -1,4 +1,4 @@
-// What the kernels share: eight-lane vectors, GELU, and the register tile of a matrix product. Needs AVX2 and FMA.
+// What the kernels share: eight-lane vectors, small functions on them, and the register tile of a matrix product. Needs AVX2 and FMA.
 #pragma once
 #include <immintrin.h>
 
@@ -39,6 +39,31 @@ INLINE Vec exp2_negative(Vec x) {
   return (Vec)_mm256_add_epi32((__m256i)power, _mm256_slli_epi32((__m256i)shifted, 23));
 }
 
+struct Moments {
+  float mean, inverse_deviation;
+};
+
+INLINE Moments moments(const float* x, Int width, float eps) {
+  Vec total = {}, squares = {};
+  for (Int c = 0; c < width; c += LANES) total += load(x + c);
+  const float mean = sum(total) / width;
+  for (Int c = 0; c < width; c += LANES) squares += (load(x + c) - mean) * (load(x + c) - mean);
+  return {mean, 1 / std::sqrt(sum(squares) / width + eps)};
+}
+
+// In place; `scale` is positive.
+INLINE void softmax(float* x, Int count, float scale) {
+  Vec top = load(x), total = {};
+  for (Int c = 0; c < count; c += LANES) top = _mm256_max_ps(top, load(x + c));
+  top = largest(top);
+  for (Int c = 0; c < count; c += LANES) {
+    store(x + c, exp2_negative((load(x + c) - top) * (scale * 1.44269504f)));
+    total += load(x + c);
+  }
+  const float inverse = 1 / sum(total);
+  for (Int c = 0; c < count; c += LANES) store(x + c, load(x + c) * inverse);
+}
+
 struct Gelu {
   Vec value, slope;
 };
@@ -57,13 +82,13 @@ INLINE Gelu gelu(Vec x) {
 constexpr Int TILE_ROWS = 6;
 
 // Calls body(first row, a compile-time row count) over `rows`, in tiles of nearly equal height.
-template <class Body>
+template <int Tallest = TILE_ROWS, class Body>
 INLINE void for_tiles(Int rows, Body body) {
-  for (Int left = ceil_div(rows, TILE_ROWS), first = 0; left > 0; --left) {
+  for (Int left = ceil_div(rows, Tallest), first = 0; left > 0; --left) {
     const Int height = ceil_div(rows - first, left);
     switch (height) {
-      case 6: body(first, std::integral_constant<int, 6>()); break;
-      case 5: body(first, std::integral_constant<int, 5>()); break;
+      case 6: body(first, std::integral_constant<int, std::min(6, Tallest)>()); break;
+      case 5: body(first, std::integral_constant<int, std::min(5, Tallest)>()); break;
       case 4: body(first, std::integral_constant<int, 4>()); break;
       case 3: body(first, std::integral_constant<int, 3>()); break;
       case 2: body(first, std::integral_constant<int, 2>()); break;

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import Tensor, nn
 
+from couplformer import kernels
 from couplformer.models import lean
 from couplformer.models.attention import CoupledAttention, FullAttention
 
@@ -134,7 +135,7 @@ class PatchMerging(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.implementation == "plain" or not self.is_standard():
             return self.reduction(self.norm(windows(x, mask)))
-        native = self.implementation == "native" and lean.kernels_take(x)
+        native = self.implementation == "native" and kernels.takes(x)
         return lean.norm_linear(windows(x, mask), self.norm, self.reduction, native)
 
 
@@ -165,7 +166,7 @@ class Block(nn.Module):
         return x + self.drop_path(self.mlp(self.norm2(x)))
 
     def _lean_forward(self, x: Tensor, mask: Tensor | None, attn: CoupledAttention | FullAttention) -> Tensor:
-        native = self.implementation == "native" and lean.kernels_take(x)
+        native = self.implementation == "native" and kernels.takes(x)
         x = x + self.drop_path(lean.attention(lean.norm_linear(x, self.norm1, attn.qkv, native), attn, mask, native))
         hidden = lean.norm_linear(x, self.norm2, self.mlp.fc1, native)
         return x + self.drop_path(lean.gelu_linear(hidden, self.mlp.fc2, native))

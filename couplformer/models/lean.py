@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from couplformer import kernels
-from couplformer.kernels import autograd
+from couplformer.kernels import autograd, operators
 from couplformer.models.attention import CoupledAttention, FullAttention, coupled_maps, merge_heads, merged_maps, mix
 
 LARGEST_HEAD = 256  # the place of a head's largest channel is kept in one byte
@@ -24,14 +24,6 @@ def is_untouched(part: Any, *kinds: type) -> bool:
     """Whether a part is as it was built. One that was replaced or given a hook has to be called."""
     hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
     return type(part) in kinds and not hooked
-
-
-def kernels_take(x: Tensor) -> bool:
-    """The kernels read memory directly, so nothing that traces or intercepts operators may be at work."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
-        return False
-    is_watched = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    return not is_watched and not torch.is_autocast_enabled("cpu") and x.numel() > 0 and kernels.available()
 
 
 def _fits(x: Tensor, native: bool, *weights: Tensor) -> bool:
@@ -59,6 +51,8 @@ def gelu_linear(hidden: Tensor, linear: nn.Linear, native: bool) -> Tensor:
 
 def attention(qkv: Tensor, attn: CoupledAttention | FullAttention, mask: Tensor | None, native: bool) -> Tensor:
     dropout = attn.dropout if attn.training else 0.0
+    if native and not dropout and not torch.is_grad_enabled():
+        return attn.proj(mixed_without_gradients(qkv, attn, mask))
     if isinstance(attn, FullAttention):
         return attn.proj(merge_heads(attn.attend(*attn.split(qkv), mask, dropout)))
 
@@ -75,3 +69,16 @@ def attention(qkv: Tensor, attn: CoupledAttention | FullAttention, mask: Tensor 
     if native:
         return autograd.MixLinear.apply(rows, columns, v, attn.proj.weight, attn.proj.bias)
     return _recomputed(lambda *grids: attn.proj(merge_heads(mix(*grids))), rows, columns, v)
+
+
+def mixed_without_gradients(qkv: Tensor, attn: CoupledAttention | FullAttention, mask: Tensor | None) -> Tensor:
+    """Attention on the kernels, up to its last projection. With no backward pass to come, v need not be copied."""
+    if isinstance(attn, FullAttention) or attn.head_dim % kernels.LANES:
+        return merge_heads(attn.attend(*attn.split(qkv), mask, 0.0))
+    if attn.merge == "pool" and mask is None:
+        scales = [attn.head_dim**-0.25] * 2 if attn.scale == "paper" else [qkv.shape[2] ** -0.5, qkv.shape[1] ** -0.5]
+        rows, columns = operators.pooled_maps(operators.pool(qkv, attn.heads, keep_places=False)[0], *scales)
+    else:
+        q, k, _ = attn.split(qkv)
+        rows, columns = coupled_maps(q, k, attn.merge, attn.scale, mask)
+    return operators.mix(columns, operators.mix(rows, qkv.chunk(3, -1)[2], vertical=True), vertical=False)

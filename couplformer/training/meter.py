@@ -1,7 +1,5 @@
 """Loss, speed and memory since the last report. Only `read` waits for the device."""
 
-import resource
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from couplformer.errors import CouplformerError
+from couplformer.hardware import peak_memory
 from couplformer.training.world import World
 
 T = TypeVar("T")
@@ -54,10 +53,3 @@ class Meter:
             "data_wait_share": min(1.0, float(sums[-1]) / seconds),
             "peak_memory_mib": peak_memory(self.world.device) / 2**20,
         }
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes allocated on a GPU, or resident in this process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -88,7 +88,7 @@ def _key(member: tarfile.TarInfo) -> str:
 
 
 def _class_names(root: Location) -> list[str] | None:
-    folder = Location(root.uri.rpartition("/")[0]) if root.name.endswith(".tar") else root
+    folder = root.parent if root.name.endswith(".tar") else root
     file = next((folder / name for name in CLASS_NAMES if (folder / name).is_file()), None)
     return file and [line.strip() for line in file.read().decode("utf-8-sig", "replace").strip().splitlines()]
 

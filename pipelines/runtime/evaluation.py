@@ -45,7 +45,7 @@ def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tu
     """On its own data a model is scored as in training. Other data that came without splits is scored whole."""
     if config.data_fingerprint == data.manifest.fingerprint:
         data = PreparedSet(data.folder, config.data_holdout) if config.data_holdout else data
-    elif data.manifest.holdout and data.folder.uri.split("/")[-2] == PREPARED_SOURCES:
+    elif data.manifest.holdout and data.folder.parent.name == PREPARED_SOURCES:
         return data, split or "all"
     return data, split or data.scored_split or "all"
 

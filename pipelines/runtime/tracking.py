@@ -17,6 +17,7 @@ import couplformer
 from data_prep.files import Location
 from pipelines.runtime import journal, tracking_store
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.packaging import write_mlflow_model
 from pipelines.runtime.plan import Plan
 from pipelines.runtime.recipe import is_operational
 from pipelines.runtime.run_folder import RunFolder
@@ -136,9 +137,8 @@ class Tracker:
 
     def _send_outcome(self) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            (Path(scratch) / "model").mkdir()
-            for name in ("result.json", *(f"model/{name}" for name in self.run.model.children())):
-                (Path(scratch) / name).write_bytes((self.plan.run / name).read())
+            write_mlflow_model(self.run.model, Path(scratch) / "model")
+            (Path(scratch) / "result.json").write_bytes((self.plan.run / "result.json").read())
             self.client.log_artifacts(self.run_id, scratch)
 
 

@@ -33,6 +33,11 @@ def tracking_uri(asked: str | None, storage: Location) -> str:
     return uri or _sqlite(storage / DATABASE)
 
 
+def run_id_in(model: str) -> str:
+    """From `runs:/ID` or `runs:/ID/model`."""
+    return model.removeprefix("runs:/").strip("/").split("/")[0]
+
+
 def without_password(uri: str) -> str:
     return re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1:***@", uri)
 

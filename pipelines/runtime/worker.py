@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from couplformer.hardware import describe_hardware
+from couplformer.hardware import describe_hardware, is_out_of_memory
 from couplformer.models import factory
 from couplformer.saved import model_files
 from couplformer.tasks.classification import Classification
@@ -55,8 +55,8 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     reporter = _Reporter(run, JournalWriter(plan.run, start_step), recipe.train.keep_checkpoints)
     try:
         scores = trainer.fit(*_batches(plan, world, cpus), reporter)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
             remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
             raise UsageError(f"out of memory at step {trainer.step + 1}. {remedy}") from None
         raise

@@ -1,0 +1,1 @@
+"""Speed and memory of our models and timm's, side by side. It needs only torch and timm."""

@@ -1,0 +1,79 @@
+"""The command line that `couplformer benchmark` and `python -m couplformer.benchmark` share. It imports no torch."""
+
+import argparse
+import re
+from typing import Any
+
+MODES = {
+    "eager": "inference, as the model comes",
+    "optimized": "after optimize_for_inference",
+    "compiled": "torch.compile with frozen weights",
+    "onnx": "ONNX Runtime on the CPU",
+    "int8": "after optimize_for_inference(int8=True), on the CPU",
+    "onnx-int8": "the file that `export --int8` writes",
+    "train": "a step with AdamW, eager",
+    "train-compiled": "the same under torch.compile",
+}
+OURS, TWIN = "couplformer_tiny", "couplformer_tiny,attention=full"
+SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
+DEFAULTS: dict[str, Any] = {
+    "models": [OURS, TWIN, SWIN, "deit_small_patch16_224", "convnext_tiny"],
+    "modes": ["eager", "optimized", "train"],
+    "batch_sizes": [8],
+    "precisions": ["fp32"],
+    "repeats": 7,
+}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {"models": [OURS, SWIN], "modes": ["eager", "optimized"], "batch_sizes": [128]},
+    "inference": {
+        "models": [f"{OURS}@eager,optimized,onnx,int8,onnx-int8", f"{SWIN}@eager,compiled,onnx,int8,onnx-int8"],
+        "batch_sizes": [1, 16],
+        "repeats": 11,
+    },
+    "scaling": {
+        "models": [f"{OURS}@optimized,train", f"{TWIN}@optimized", f"{SWIN}@eager,train"],
+        "sizes": [(224, 224), (448, 448), (640, 640), (800, 1333)],
+        "batch_sizes": [1],
+        "repeats": 3,
+    },
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="a saved model or NAME[,argument=value...], then [@mode,...]")
+    add("--preset", choices=PRESETS, help="`paper` is the paper's protocol: 224 px, 128 images, against Swin-T")
+    add("--modes", nargs="+", choices=MODES, metavar="MODE", help="; ".join(f"{k}: {v}" for k, v in MODES.items()))
+    add("--batch-sizes", nargs="+", type=_positive, metavar="N", help="(default: 8)")
+    add("--sizes", nargs="+", type=_size, metavar="SIDE|HxW", help="(default: the first model's own)")
+    add("--precisions", nargs="+", choices=("fp32", "bf16", "fp16"), help="(default: fp32)")
+    add(
+        "--baseline",
+        metavar="MODEL",
+        help="the model that ratios refer to (default: Swin-T if present, else the first)",
+    )
+    add("--repeats", type=_positive, help="timed rounds; every model runs once in each (default: 7)")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--no-memory", action="store_true", help="skip the separate process that measures each row's peak memory")
+    add(
+        "--memory-limit", type=_positive, metavar="MIB", help="beyond it a row is out of memory (default: what is free)"
+    )
+    add("--out", metavar="DIR", help="also write benchmark.json, benchmark.md and plots against resolution here")
+
+
+def fill_defaults(options: argparse.Namespace) -> None:
+    """What was typed wins over the preset, and the preset over the defaults."""
+    for name, value in (DEFAULTS | PRESETS.get(options.preset, {})).items():
+        if not getattr(options, name):
+            asked_modes = name == "models" and options.modes
+            setattr(options, name, [model.partition("@")[0] for model in value] if asked_modes else value)
+
+
+def _positive(text: str) -> int:
+    return _size(f"{text}x1")[0]
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([1-9]\d*)(?:x([1-9]\d*))?", text)):
+        raise argparse.ArgumentTypeError("expected positive whole numbers")
+    return int(found[1]), int(found[2] or found[1])

@@ -1,0 +1,162 @@
+"""One row of a benchmark: a model, a mode and an input, and the call that is timed for it."""
+
+import argparse
+import ast
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from couplformer import saved
+from couplformer.benchmark.arguments import MODES
+from couplformer.errors import CouplformerError
+from couplformer.inference import optimize_for_inference
+from couplformer.models import factory
+
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_MODES = ("onnx", "int8", "onnx-int8")
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: str
+    name: str
+    arguments: dict[str, Any]
+    size: tuple[int, int]  # its own
+    modes: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str, usual_modes: list[str]) -> "Subject":
+        """From `NAME[,argument=value...][@mode,...]`. A saved model gives its architecture: weights do not affect time."""
+        label, modes = text, usual_modes
+        if "@" in text and not os.path.exists(text):
+            label, _, listed = text.rpartition("@")
+            modes = listed.split(",")
+        if unknown := set(modes) - set(MODES):
+            raise CouplformerError(f"there is no mode {min(unknown)!r}; choose from {', '.join(MODES)}")
+        if os.path.exists(label) or "/" in label.partition(",")[0]:
+            config = saved.ModelConfig.read(saved.model_folder(label) / saved.CONFIG)
+            arguments = {key: value for key, value in config.arguments.items() if key != "img_size"}
+            subject = cls(label, config.name, arguments, config.preprocessing.size, tuple(modes))
+        else:
+            name, *pairs = re.split(r",(?=\w+=)", label)
+            arguments = {key: _literal(value) for key, _, value in (pair.partition("=") for pair in pairs)}
+            subject = cls(label, name, arguments, factory.default_config(name)["input_size"][1:], tuple(modes))
+        if refused := saved.LOADER_ARGUMENTS & set(arguments):
+            raise CouplformerError(f"{label}: {min(refused)} cannot be set here")
+        return subject
+
+    def build(self, size: tuple[int, int]) -> nn.Module:
+        torch.manual_seed(0)
+        return factory.create(self.name, factory.sized_arguments(self.name, self.arguments, size)).eval()
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: Subject
+    mode: str
+    size: tuple[int, int]
+    batch: int
+    precision: str
+    device: torch.device
+
+    @property
+    def trains(self) -> bool:
+        return self.mode.startswith("train")
+
+    def images(self) -> torch.Tensor:
+        channels = self.subject.arguments.get("in_chans", 3)
+        return torch.randn(self.batch, channels, *self.size, device=self.device)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32")
+
+    def prepare(self, scratch: Path) -> Callable[[], object]:
+        """`scratch` keeps exported files from one process to the next."""
+        images = self.images()
+        if self.mode.startswith("onnx"):
+            return _onnx_call(self, scratch, images)
+        model: Any = self.subject.build(self.size).to(self.device)
+        if self.trains:
+            return _training_step(self, model.train(), images)
+        if self.mode == "compiled":
+            model = torch.compile(model, options={"freezing": True}, dynamic=False)
+        elif self.mode != "eager":
+            model = optimize_for_inference(model, int8=self.mode == "int8")
+
+        def infer() -> object:
+            with torch.no_grad(), self.autocast():
+                return model(images)
+
+        return infer
+
+
+def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device: torch.device) -> list[list[Case]]:
+    """The cases of one group share their input, and are timed in turn."""
+    if device.type != "cpu" and (wrong := {mode for subject in subjects for mode in subject.modes} & set(CPU_MODES)):
+        raise CouplformerError(f"the mode {min(wrong)} runs on the CPU; pass --device cpu or choose other --modes")
+    groups = []
+    for size, batch in itertools.product(options.sizes or [subjects[0].size], options.batch_sizes):
+        cases = [
+            Case(subject, mode, size, batch, precision, device)
+            for subject in subjects
+            for mode, precision in itertools.product(subject.modes, options.precisions)
+            if precision == "fp32" or not (mode in CPU_MODES or (mode == "optimized" and device.type == "cpu"))
+        ]
+        if not cases:
+            raise CouplformerError("those modes take only fp32 input; add it to --precisions")
+        groups.append(cases)
+    return groups
+
+
+def _training_step(case: Case, model: nn.Module, images: torch.Tensor) -> Callable[[], object]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    scaler = torch.amp.GradScaler(case.device.type, enabled=case.precision == "fp16")
+    runner: Any = torch.compile(model, dynamic=False) if case.mode == "train-compiled" else model
+    labels = torch.arange(case.batch, device=case.device) % getattr(model, "num_classes", 1)
+
+    def step() -> None:
+        with case.autocast():
+            loss = F.cross_entropy(runner(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _onnx_call(case: Case, scratch: Path, images: torch.Tensor) -> Callable[[], object]:
+    from couplformer import onnx_export
+
+    session, feed = onnx_export.open_session(exported_file(case, scratch)), {onnx_export.INPUT: images.numpy()}
+    return lambda: session.run(None, feed)
+
+
+def exported_file(case: Case, scratch: Path) -> Path:
+    import onnx
+
+    from couplformer import onnx_export
+
+    stem = hashlib.sha256(f"{case.subject.label} {case.size}".encode()).hexdigest()[:16]
+    plain, wanted = scratch / f"{stem}.onnx", scratch / f"{stem}.{case.mode}"
+    if not plain.exists():
+        onnx.save(onnx_export.to_onnx(case.subject.build(case.size), case.size), plain, "protobuf")
+    if not wanted.exists():
+        onnx.save(onnx_export.quantised(onnx.load(plain)), wanted, "protobuf")
+    return wanted
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text

@@ -1,0 +1,31 @@
+"""What can be counted and need not be timed."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def multiply_adds(model: nn.Module, shape: tuple[int, ...]) -> int | None:
+    """Of the matrix products and convolutions, for one image. None if the model cannot run without real values."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    hollow = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors}
+    try:
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            torch.func.functional_call(model, hollow, torch.empty(1, *shape, device="meta"))
+    except (RuntimeError, NotImplementedError):
+        return None
+    return counter.get_total_flops() // 2
+
+
+def kept_for_backward(model: nn.Module, images: Tensor) -> int:
+    """Bytes that a forward pass leaves for the backward one. Views count as their whole storage; weights do not count."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(images)
+    weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)

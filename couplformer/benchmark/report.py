@@ -1,0 +1,87 @@
+"""A benchmark as a Markdown table, which also reads well in a terminal, and as plots against resolution."""
+
+import json
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+# A heading -> the key that must have a value, and how to show the row
+COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
+    "model": ("model", lambda row: re.sub(r"([\\|<>*`\[])", r"\\\1", row["model"])),
+    "mode": ("mode", lambda row: row["mode"] + ("" if row["precision"] == "fp32" else f" {row['precision']}")),
+    "input": ("batch", "{batch}x{height}x{width}".format_map),
+    "M params": ("parameters", lambda row: f"{row['parameters'] / 1e6:.1f}"),
+    "GMAC": ("macs", lambda row: f"{row['macs'] / 1e9:.3g}"),
+    "ms/batch": ("status", lambda row: f"{row['median_ms']:.1f}" if row["status"] == "ok" else row["status"]),
+    "p95": ("p95_ms", "{p95_ms:.1f}".format_map),
+    "spread": ("spread", "{spread:.0%}".format_map),
+    "ms/image": ("ms_per_image", "{ms_per_image:.2f}".format_map),
+    "images/s": ("images_per_second", "{images_per_second:.1f}".format_map),
+    "speed-up": ("speedup", "{speedup:.2f}x".format_map),
+    "over best": ("speedup_over_best", "{speedup_over_best:.2f}x".format_map),
+    "floor": ("floor_share", "{floor_share:.0%}".format_map),
+    "peak MiB": ("peak_memory_mib", "{peak_memory_mib:.0f}".format_map),
+    "kept MiB/image": ("kept_mib_per_image", "{kept_mib_per_image:.1f}".format_map),
+}
+
+
+def table(result: dict[str, Any]) -> str:
+    columns = []
+    for heading, (key, show) in COLUMNS.items():
+        cells = ["" if row.get(key) is None else show(row) for row in result["rows"]]
+        if any(cells):
+            width = max(map(len, [heading, *cells]))
+            columns.append([cell.ljust(width) for cell in (heading, "-" * width, *cells)])
+    hardware = ", ".join(f"{key} {value}" for key, value in result["hardware"].items())
+    legend = f"Speed-ups are over {result['baseline']}, the median of {result['repeats']} interleaved rounds."
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)), "", legend, hardware])
+
+
+def write_report(result: dict[str, Any], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "benchmark.json").write_text(json.dumps(result, indent=2))
+    (folder / "benchmark.md").write_text(table(result) + "\n")
+    if len({(row["height"], row["width"]) for row in result["rows"]}) > 1:
+        try:
+            _plot(result["rows"], folder / "resolution.png")
+        except ImportError:
+            log.warning("matplotlib is not installed, so there are no plots")
+
+
+def _plot(rows: list[Row], file: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+    measures = {"ms_per_image": "time per image (ms)", "peak_memory_mib": "peak memory (MiB)"}
+    measures = {key: title for key, title in measures.items() if any(row.get(key) for row in rows)}
+    if not measures:
+        return
+    lines: dict[tuple[str, ...], list[Row]] = {}
+    for row in sorted(rows, key=lambda row: row["height"] * row["width"]):
+        lines.setdefault((row["model"], row["mode"], row["precision"], f"batch {row['batch']}"), []).append(row)
+    models = list(dict.fromkeys(name[0] for name in lines))
+    variants = list(dict.fromkeys(name[1:] for name in lines))
+    sizes = {row["height"] * row["width"]: f"{row['height']}x{row['width']}" for row in rows}
+
+    figure = Figure(figsize=(9, 3.6 + 0.2 * len(lines)), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(1, len(measures), squeeze=False)[0], measures.items(), strict=True):
+        for name, line in lines.items():
+            points = [(row["height"] * row["width"], row[key]) for row in line if row.get(key)]
+            variant = variants.index(name[1:])
+            style = f"C{models.index(name[0]) % 10}{'os^Dv'[variant % 5]}{('-', '--', ':', '-.')[variant % 4]}"
+            axes.plot([x for x, _ in points], [y for _, y in points], style, label=", ".join(name).replace("$", r"\$"))
+        axes.set(xscale="log", yscale="log", xlabel="image size (pixels)", ylabel=title)
+        axes.set_xticks(list(sizes), list(sizes.values()))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter(), minor_formatter=NullFormatter()
+        )
+        axes.grid(alpha=0.3)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
+    figure.savefig(file, dpi=110)

@@ -1,0 +1,39 @@
+"""A saved model as an MLflow model that takes raw image files, and works where this project is not installed."""
+
+import importlib.metadata
+import shutil
+import tempfile
+from pathlib import Path
+
+import mlflow.pyfunc
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema
+
+import couplformer
+from couplformer.saved import CONFIG, WEIGHTS
+from data_prep import images
+from data_prep.files import Location
+from pipelines.runtime import serving
+
+LOADER = "couplformer_serving"
+REQUIREMENTS = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy", "pandas")
+
+
+def write_mlflow_model(model: Location, target: Path) -> None:
+    """`target` is then also an ordinary model folder. It holds source files and weights, and no pickle."""
+    with tempfile.TemporaryDirectory() as scratch:
+        package = Path(couplformer.__file__).parent
+        code = [shutil.copytree(package, f"{scratch}/couplformer", ignore=shutil.ignore_patterns("__pycache__"))]
+        for module, name in ((serving, LOADER), (images, serving.DECODER)):
+            code.append(shutil.copy(str(module.__file__), f"{scratch}/{name}.py"))
+        mlflow.pyfunc.save_model(
+            target,
+            loader_module=LOADER,
+            code_paths=code,
+            signature=ModelSignature(
+                Schema([ColSpec("binary")]), Schema([ColSpec("string", "label"), ColSpec("double", "score")])
+            ),
+            pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in REQUIREMENTS],
+        )
+    for name in (WEIGHTS, CONFIG):
+        (target / name).write_bytes((model / name).read())
