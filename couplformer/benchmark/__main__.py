@@ -18,7 +18,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
     options = parser.parse_intermixed_args()
-    logging.getLogger("couplformer").addHandler(logging.StreamHandler())
+    logging.basicConfig(format="%(message)s")
     logging.getLogger("couplformer").setLevel(logging.INFO)
     try:
         if options.out:

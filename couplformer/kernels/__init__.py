@@ -8,6 +8,7 @@ import functools
 import hashlib
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,14 @@ FLAGS = (
     "-fPIC",
     "-shared",
 )
+
+
+def supported() -> bool:
+    return _has_avx2() and shutil.which("g++") is not None
+
+
+def _has_avx2() -> bool:
+    return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def available() -> bool:
@@ -60,7 +69,7 @@ def _as_c(value: Tensor | int | float | None) -> object:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not _has_avx2():
         return None
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES) + repr(FLAGS).encode()).hexdigest()[:16]
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "couplformer"

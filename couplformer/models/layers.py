@@ -29,7 +29,8 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
-    extra_rows, extra_columns = -x.shape[1] % multiple, -x.shape[2] % multiple
+    # Not `-side % multiple`: in this form a tracer's symbolic sizes stay simple, and exporting is much quicker.
+    extra_rows, extra_columns = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[1:3])
     if not torch.compiler.is_exporting() and extra_rows == extra_columns == 0:
         return x
     return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))

@@ -62,6 +62,9 @@ def test_predict_labels_files_and_folders(cli, finished_run, photos):
         ("prepare empty --out out", "no images found"),
         ("evaluate empty --data digits", "not a run or model folder"),
         ("predict empty missing.png", "missing.png does not exist"),
+        ("benchmark couplformer_tiyn", "Did you mean couplformer_tiny?"),
+        ("benchmark couplformer_micro@fast", "no mode 'fast'"),
+        ("export empty --out model.txt", "must name an .onnx file"),
         ("ui", "no runs yet"),
     ],
 )
@@ -104,5 +107,9 @@ def test_the_wheel_holds_the_recipes(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, source], check=True, capture_output=True)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    wanted = [*source.glob("pipelines/recipes/**/*.yaml"), *source.glob("[cdp]*/**/*.py")]
+    wanted = [
+        *source.glob("pipelines/recipes/**/*.yaml"),
+        *source.glob("[cdp]*/**/*.py"),
+        *source.glob("couplformer/kernels/*.[ch]*"),
+    ]
     assert {str(file.relative_to(source)) for file in wanted} <= names and "pipelines/recipes/quickstart.yaml" in names

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import timm
+import torch
+
+from couplformer.benchmark import timing
+from couplformer.benchmark.arguments import PRESETS
+from couplformer.benchmark.cases import Subject
+from couplformer.benchmark.counting import kept_for_backward, multiply_adds
+
+
+def test_calls_are_warmed_up_then_interleaved_and_one_may_run_out_of_memory(monkeypatch):
+    monkeypatch.setattr(timing, "SHORTEST_TURN", 0)
+    order = []
+
+    def hungry():
+        raise torch.OutOfMemoryError
+
+    calls = [lambda: order.append("a"), lambda: order.append("b"), hungry]
+    first, second, third = timing.time_in_turn(calls, 3, torch.device("cpu"))
+    assert "".join(order) == "aabb" + "ab" + "ba" + "ab" and len(first) == len(second) == 3 and third is None
+
+
+@pytest.mark.parametrize(
+    ("name", "gmacs"),
+    [("couplformer_tiny", 4.45), ("swin_tiny_patch4_window7_224", 4.5), ("deit_small_patch16_224", 4.6)],
+)
+def test_multiply_adds_are_the_known_ones(name, gmacs):
+    with torch.device("meta"):
+        model = timm.create_model(name).eval()
+    assert multiply_adds(model, (3, 224, 224)) / 1e9 == pytest.approx(gmacs, abs=0.03)
+
+
+def test_kept_memory_counts_each_activation_once_and_no_weight():
+    model = torch.nn.Sequential(torch.nn.Linear(10, 20), torch.nn.ReLU(), torch.nn.Linear(20, 5))
+    assert kept_for_backward(model, torch.randn(3, 10)) == 3 * (10 + 20) * 4
+
+
+def test_models_take_arguments_and_modes():
+    subject = Subject.parse("couplformer_micro,depths=[1,2],merge=concat@eager,train", ["onnx"])
+    assert subject.arguments == {"depths": [1, 2], "merge": "concat"} and subject.modes == ("eager", "train")
+    assert all(
+        Subject.parse(text, ["eager"]).size == (224, 224) for preset in PRESETS.values() for text in preset["models"]
+    )
+
+
+@pytest.mark.slow
+def test_the_module_measures_without_ray_or_mlflow_and_out_of_memory_is_a_row(tmp_path):
+    for blocked in ("ray", "mlflow", "pydantic", "pyarrow"):
+        (tmp_path / f"{blocked}.py").write_text("raise ImportError")
+    models = ["couplformer_micro@eager,train", "couplformer_micro,mlp_ratio=300,depths=1,patch_size=1@eager"]
+    options = [
+        "--sizes",
+        "8",
+        "96x64",
+        "--repeats",
+        "2",
+        "--memory-limit",
+        "1500",
+        "--device",
+        "cpu",
+        "--out",
+        "out",
+        "--json",
+    ]
+    out = subprocess.check_output([sys.executable, "-m", "couplformer.benchmark", *models, *options], cwd=tmp_path)
+    result = json.loads(out)
+    assert [row["status"] for row in result["rows"]] == ["ok"] * 5 + ["out of memory"]
+    eager, train, wide = result["rows"][:3]
+    assert eager["speedup"] == train["speedup"] == 1 and eager["p95_ms"] >= eager["median_ms"] > 0
+    assert wide["speedup"] == pytest.approx(
+        sum(a / b for a, b in zip(eager["round_ms"], wide["round_ms"], strict=True)) / 2
+    )
+    assert result["rows"][4]["peak_memory_mib"] > train["peak_memory_mib"] and train["kept_mib_per_image"] > 0
+    assert result["hardware"]["threads"] >= 1 and "out of memory" in (tmp_path / "out/benchmark.md").read_text()
+    assert (tmp_path / "out/resolution.png").read_bytes().startswith(b"\x89PNG")

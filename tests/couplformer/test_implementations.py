@@ -1,0 +1,250 @@
+"""The lean form, the CPU kernels and the optimised copy, each against the plain form in float64."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from couplformer import CouplformerError, kernels, optimize_for_inference
+from couplformer.benchmark.counting import kept_for_backward
+from couplformer.kernels import operators
+from couplformer.kernels.packed import PackedLinear
+
+needs_kernels = pytest.mark.skipif(not kernels.supported(), reason="the kernels need Linux, AVX2 and g++")
+ARGUMENTS = st.fixed_dictionaries(
+    {
+        "dim": st.sampled_from([48, 48, 24, 12]),
+        "heads": st.sampled_from([1, 2, 3, 6]),
+        "attention": st.sampled_from(["coupled", "coupled", "full"]),
+        "merge": st.sampled_from(["pool", "pool", "concat"]),
+        "scale": st.sampled_from(["length", "paper"]),
+    }
+)
+SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 60), st.integers(1, 60))
+
+
+def pair(**arguments):
+    """A model with weights large enough for errors to show, and its plain float64 twin."""
+    torch.manual_seed(0)
+    model = timm.create_model("couplformer_micro", **{"dim": 48, "depths": [1, 1], "heads": 3} | arguments)
+    for parameter in model.parameters():
+        parameter.data += 0.08 * torch.randn_like(parameter)
+    oracle = copy.deepcopy(model).double()
+    oracle.set_implementation("plain")
+    return model, oracle
+
+
+def inputs(shape, padded):
+    batch, height, width = shape
+    sizes = [(max(1, height - 5 * n), max(1, width // (n + 1))) for n in range(batch)]
+    return torch.randn(batch, 3, height, width), sizes if padded else None
+
+
+@needs_kernels
+def test_the_kernels_build_and_are_what_runs(monkeypatch):
+    called, call = set(), operators.call
+    monkeypatch.setattr(operators, "call", lambda name, *arguments: called.add(name) or call(name, *arguments))
+    pair()[0](torch.randn(1, 3, 16, 16)).sum().backward()
+    assert called == {
+        "norm",
+        "norm_backward",
+        "activate",
+        "activate_backward",
+        "pool",
+        "pool_backward",
+        "mix",
+        "correlate",
+    }
+
+
+@pytest.mark.parametrize("implementation", ["native", "lean"])
+@given(ARGUMENTS, SHAPES, st.booleans())
+def test_logits_and_gradients_equal_the_plain_forms(implementation, arguments, shape, padded):
+    (model, oracle), (images, sizes) = pair(**arguments), inputs(shape, padded)
+    model.set_implementation(implementation)
+    results = []
+    for each, x in ((model, images), (oracle, images.double())):
+        logits = each(x.requires_grad_(), sizes)
+        results.append([logits, *torch.autograd.grad(logits.sin().sum(), [x, *each.parameters()])])
+    for ours, expected in zip(*results, strict=True):
+        assert (ours - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
+
+
+def test_dropout_draws_are_the_plain_forms():
+    model, plain = pair(attn_drop_rate=0.3, drop_path_rate=0.3)
+    images, results = torch.randn(4, 3, 20, 28), []
+    for each in (model, plain.float()):
+        torch.manual_seed(1)
+        results.append(torch.autograd.grad(each(images).sin().sum(), list(each.parameters())))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@given(ARGUMENTS, SHAPES, st.booleans())
+def test_inference_equals_the_plain_form(arguments, shape, padded):
+    (model, oracle), (images, sizes) = pair(**arguments), inputs(shape, padded)
+    with torch.no_grad():
+        expected = oracle.eval()(images.double(), sizes).float()
+        for form in (optimize_for_inference(model), model.eval()):
+            torch.testing.assert_close(form(images, sizes), expected, rtol=0, atol=1e-4)
+
+
+def test_the_full_size_model_in_pieces_and_its_gradients():
+    torch.manual_seed(0)
+    model, images = timm.create_model("couplformer_tiny").eval(), torch.randn(2, 3, 224, 224)
+    weight, sizes = model.stages[0].blocks[0].mlp.fc2.weight, [(224, 224), (101, 187)]
+    optimised, logits = optimize_for_inference(model), model(images)
+    gradient = torch.autograd.grad(logits.sin().sum(), weight)
+    model.set_implementation("plain")
+    expected = model(images)
+    torch.testing.assert_close([logits, optimised(images)], [expected, expected], rtol=0, atol=1e-4)
+    torch.testing.assert_close(optimised(images, sizes), model(images, sizes), rtol=0, atol=1e-4)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sin().sum(), weight), rtol=1e-3, atol=1e-3)
+
+
+@needs_kernels
+@settings(max_examples=60)
+@given(
+    st.integers(1, 230),
+    st.sampled_from([16, 48, 1040]),
+    st.sampled_from([16, 112, 208]),
+    st.tuples(*[st.booleans()] * 4),
+)
+def test_a_packed_layer_equals_pytorchs(rows, depth, width, switches):
+    normed, gelu, added, int8 = switches
+    torch.manual_seed(rows)
+    linear, norm = torch.nn.Linear(depth, width), torch.nn.LayerNorm(depth)
+    torch.nn.init.uniform_(norm.weight), torch.nn.init.uniform_(norm.bias)
+    x, residual = torch.randn(rows, depth) + 1, torch.randn(rows, width) if added else None
+    expected = linear(norm(x) if normed else x)
+    expected = (F.gelu(expected) if gelu else expected) + (residual if added else 0)
+    ours = PackedLinear(linear, norm if normed else None, int8)(x, gelu, residual)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0.05 if int8 else 1e-5)
+
+
+@needs_kernels
+def test_gelu_is_the_exact_one_and_nan_stays_nan():
+    x = torch.cat([torch.linspace(-12, 12, 79_996), torch.tensor([-1e4, 1e4, 0, 1e-30])])
+    exact, slope = x.double().requires_grad_(), torch.ones_like(x)
+    torch.testing.assert_close(operators.gelu_backward(x, slope), F.gelu(exact).float(), rtol=3e-7, atol=5e-7)
+    torch.testing.assert_close(slope, torch.autograd.grad(F.gelu(exact).sum(), exact)[0].float(), rtol=0, atol=1e-6)
+    model, images = pair()[0], torch.full((1, 3, 8, 8), torch.nan)
+    model(images).sum().backward()
+    assert all(form(images).isnan().all() for form in (model, optimize_for_inference(model, int8=True)))
+
+
+@needs_kernels
+def test_int8_keeps_a_models_decisions_and_leaves_the_original_alone():
+    model, images = pair()[0], torch.randn(64, 3, 16, 16)
+    before, quantised = copy.deepcopy(model.state_dict()), optimize_for_inference(model, int8=True)
+    assert 0 < (quantised(images) - model(images)).abs().mean() < 0.05 * model(images).std()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training
+    with pytest.raises(CouplformerError, match="use the original model"):
+        quantised.double()(images.double())
+
+
+@pytest.mark.parametrize("implementation", ["native", "lean"])
+def test_less_is_kept_than_by_swin(implementation):
+    images, ours = torch.randn(1, 3, 224, 224), timm.create_model("couplformer_tiny")
+    ours.set_implementation(implementation)
+    swin = timm.create_model("swin_tiny_patch4_window7_224", drop_path_rate=0.0)
+    assert kept_for_backward(ours, images) < 0.58 * kept_for_backward(swin, images)
+
+
+@pytest.mark.parametrize("implementation", ["native", "lean"])
+def test_no_linear_layer_is_recomputed(implementation):
+    def product_flops(name):
+        model = pair()[0]
+        model.set_implementation(name)
+        with torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
+            model(torch.randn(2, 3, 16, 16)).sum().backward()
+        return sum(event.flops for event in profile.key_averages() if event.key in ("aten::mm", "aten::addmm"))
+
+    # The profiler counts nothing for an in-place product, so the native form may come out lower.
+    assert 0.8 * product_flops("plain") < product_flops(implementation) <= product_flops("plain")
+
+
+def test_hooks_replaced_layers_and_tracers_see_the_operations():
+    (model, oracle), images, seen = pair(), torch.randn(2, 3, 16, 16), []
+    counts = []
+    for each, x in ((model, images), (oracle, images.double())):
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            each(x)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+    for each in (model, oracle):
+        each.stages[0].blocks[0].norm2.register_forward_hook(lambda *_: seen.append(1))
+        mlp = each.stages[1].blocks[0].mlp
+        mlp.fc2 = torch.nn.Sequential(mlp.fc2, torch.nn.Tanh())
+    for form in (model, optimize_for_inference(model)):
+        torch.testing.assert_close(form(images), oracle(images.double()).float(), rtol=0, atol=1e-4)
+    assert len(seen) == 4
+
+
+@needs_kernels
+def test_gradients_of_gradients_name_their_remedy():
+    model, images = pair()[0], torch.randn(1, 3, 8, 8, requires_grad=True)
+    with pytest.raises(CouplformerError, match="set_implementation"):
+        torch.autograd.grad(model(images).sum(), images, create_graph=True)
+
+
+@needs_kernels
+def test_without_a_compiler_the_model_warns_and_runs(tmp_path):
+    code = (
+        "import timm, torch, couplformer; print(timm.create_model('couplformer_micro')(torch.ones(1, 3, 8, 8)).shape)"
+    )
+    bare = os.environ | {"PATH": str(tmp_path), "COUPLFORMER_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=bare, capture_output=True, text=True, check=True)
+    assert "[1, 10]" in done.stdout and "could not be built" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments", [{}, {"merge": "concat", "position": "learned", "stem": "conv", "attn_drop_rate": 0.1}]
+)
+def test_training_compiles_to_one_graph(arguments):
+    torch.compiler.reset()
+    model, (images, sizes) = pair(**arguments)[0], inputs((2, 20, 28), padded=bool(arguments))
+    results = []
+    for runner in (torch.compile(model, fullgraph=True, backend="aot_eager"), model):
+        torch.manual_seed(0)
+        logits = runner(images, sizes and torch.tensor(sizes))
+        results.append([logits, *torch.autograd.grad(logits.sin().sum(), list(model.parameters()))])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("position", ["sine", "learned"])
+def test_no_stray_cpu_tensor_and_no_read_of_a_value(position):
+    """The meta device has no values, so anything that would make the host wait for a GPU fails on it."""
+    model, sizes = (
+        pair(position=position, attn_drop_rate=0.1, drop_path_rate=0.1)[0].to("meta"),
+        torch.ones(2, 2).long(),
+    )
+    model(torch.empty(2, 3, 21, 30, device="meta"), sizes.to("meta")).sum().backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_stays_close_and_its_products_are_16_bit(device):
+    (model, oracle), images = pair(), torch.randn(4, 3, 32, 40)
+    with torch.autocast(device, torch.bfloat16):
+        logits = model.to(device)(images.to(device))
+    logits.float().sum().backward()
+    assert logits.dtype == torch.bfloat16 and all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    torch.testing.assert_close(logits.cpu().double(), oracle(images.double()), rtol=0, atol=0.08)
+
+
+@pytest.mark.gpu
+def test_the_optimised_copy_on_a_gpu():
+    (model, oracle), images = pair(), torch.randn(4, 3, 32, 40)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        logits = optimize_for_inference(model.cuda())(images.cuda())
+    torch.testing.assert_close(logits.cpu().double(), oracle(images.double()), rtol=0, atol=1e-4)

@@ -1,0 +1,97 @@
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+
+import onnxruntime
+import pytest
+import timm
+import torch
+from making import COLOURS, ROOT, picture
+from mlflow import MlflowClient
+from PIL import Image
+
+import couplformer
+from couplformer import onnx_export
+
+
+def without_the_project(code, *arguments, cwd):
+    """Runs `code` with the libraries but not this project: `-S` skips the hook of an editable install."""
+    start = (
+        f"import sys, importlib.util; sys.path.append({sysconfig.get_path('purelib')!r});"
+        "assert not any(map(importlib.util.find_spec, ['couplformer', 'data_prep', 'pipelines']))\n"
+    )
+    command = [sys.executable, "-IS", "-c", start + code, *map(str, arguments)]
+    label, score = subprocess.check_output(command, cwd=cwd, text=True).split()
+    return label, pytest.approx(float(score), abs=1e-5)
+
+
+@pytest.fixture
+def jpeg(tmp_path, cli, finished_run):
+    """A rotated photograph of another shape than the model's, and what `predict` says of it."""
+    image, exif = picture(COLOURS["green"], (61, 40)), Image.Exif()
+    image.paste(picture(COLOURS["red"], (27, 23)))
+    exif[0x0112] = 6
+    image.save(tmp_path / "photo.jpg", exif=exif)
+    [row] = json.loads(cli("predict", finished_run, "photo.jpg", "--json")[1])
+    return tmp_path / "photo.jpg", (row["label"], row["score"])
+
+
+@pytest.mark.slow
+def test_the_onnx_file_matches_predict_by_the_manuals_program(cli, finished_run, jpeg, tmp_path):
+    status, out, _ = cli("export", finished_run, "--out", "model.onnx", "--json")
+    assert status == 0 and json.loads(out)["max_difference"] < 1e-4
+    program = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    assert without_the_project(program, "model.onnx", jpeg[0], cwd=tmp_path) == jpeg[1]
+    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.slow
+def test_an_int8_file_is_scored_beside_the_model(cli, finished_run, shards, tmp_path):
+    result = json.loads(cli("export", finished_run, "--out", "q.onnx", "--int8", "--data", shards, "--json")[1])
+    assert (result["top1"], result["model_top1"], result["count"]) == (100, 100, 15)
+    assert b"MatMulInteger" in (tmp_path / "q.onnx").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arguments", [{}, {"merge": "concat", "position": "learned", "stem": "conv"}, {"attention": "full"}]
+)
+def test_onnx_takes_any_batch_height_and_width(arguments):
+    torch.manual_seed(0)
+    model = timm.create_model("couplformer_micro", dim=16, depths=[1, 1], **arguments).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    session = onnxruntime.InferenceSession(onnx_export.to_onnx(model, (32, 32)).SerializeToString())
+    for batch, height, width in [(1, 32, 32), (5, 17, 70), (3, 45, 12), (1, 3, 1)]:
+        images = torch.randn(batch, 3, height, width)
+        logits = torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+        torch.testing.assert_close(logits, model(images), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_mlflow_model_matches_predict_on_a_raw_jpeg(finished_run, jpeg, tmp_path):
+    program = (
+        "import mlflow; mlflow.set_tracking_uri(sys.argv[1]); model = mlflow.pyfunc.load_model(sys.argv[2]);"
+        "print(*model.predict([open(sys.argv[3], 'rb').read()] * 2).iloc[1])"
+    )
+    run_id, store = json.loads((finished_run / "result.json").read_text())["mlflow_run_id"], finished_run.parent
+    assert (
+        without_the_project(program, f"sqlite:///{store}/mlflow.db", f"runs:/{run_id}/model", jpeg[0], cwd=tmp_path)
+        == jpeg[1]
+    )
+    assert not list(store.rglob("*.pkl")) and couplformer.load(store / "mlartifacts" / run_id / "artifacts/model")
+
+
+def test_a_benchmark_of_a_run_is_recorded_under_it(cli, finished_run, tmp_path):
+    options = ["--modes", "eager", "--repeats", "1", "--no-memory", "--device", "cpu", "--out", "speed", "--json"]
+    result = json.loads(cli("benchmark", finished_run, "test_resnet", *options)[1])
+    assert [(row["model"], row["height"]) for row in result["rows"]] == [(str(finished_run), 16), ("test_resnet", 16)]
+    client = MlflowClient(f"sqlite:///{finished_run.parent}/mlflow.db")
+    run, parent = client.get_run(result["mlflow_run_id"]), json.loads((finished_run / "run.json").read_text())
+    assert (run.info.status, run.data.tags["mlflow.parentRunId"]) == ("FINISHED", parent["mlflow_run_id"])
+    assert run.data.metrics["test_resnet/eager-fp32/8x16x16/median_ms"] == result["rows"][1]["median_ms"]
+    assert {file.path for file in client.list_artifacts(run.info.run_id)} == {
+        f.name for f in (tmp_path / "speed").iterdir()
+    }
