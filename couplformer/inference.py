@@ -12,7 +12,7 @@ from couplformer.kernels.packed import PANEL, PackedLinear
 from couplformer.models import layers, lean
 from couplformer.models.network import Couplformer, Sizes
 
-PIECE_BYTES = 2 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
+PIECE_BYTES = 5 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
 
 
 def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
@@ -23,17 +23,44 @@ def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
 
     `int8` gives up exactness: on a CPU, any model's linear layers then multiply 8-bit activations by 7-bit weights.
     """
-    model = copy.deepcopy(model).eval().requires_grad_(False)
+    model = detached_copy(model).eval().requires_grad_(False)
     weight = next(model.parameters())
     if kernels.takes(weight.data):
         _pack_children(model, int8)
-        if type(model) is Couplformer:
+        if int8 and not any(isinstance(module, PackedLinear) for module in model.modules()):
+            raise CouplformerError(f"int8 found no linear layer whose sides are multiples of {PANEL}")
+        if type(model) is Couplformer and not any(
+            map(lean.has_hooks, model.modules())
+        ):  # a hook expects the whole batch
             model.__class__ = _InPieces
     elif int8:
         raise CouplformerError("int8 needs a float32 model on the CPU, AVX2 and g++; `export --int8` works anywhere")
     elif weight.is_cuda:
-        model.compile(options={"freezing": True})
+        return Frozen(model)
     return model
+
+
+class Frozen(nn.Module):
+    """`torch.compile` with the weights as constants, which Inductor folds and packs."""
+
+    def __init__(self, model: nn.Module, dynamic: bool | None = None) -> None:
+        super().__init__()
+        self.model: Any = torch.compile(model, dynamic=dynamic)
+        self.config = getattr(model, "config", None)
+        self.eval()
+
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        from torch._inductor import config
+
+        # As an option of `torch.compile` this would come too late: tracing has to see it too.
+        with torch.no_grad(), config.patch(freezing=True):
+            return self.model(*arguments, **named)
+
+
+def detached_copy(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses computed tensors, such as a pruned layer's weight."""
+    attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in attributes if not value.is_leaf})
 
 
 def _pack_children(parent: nn.Module, int8: bool) -> None:
@@ -59,7 +86,8 @@ class _InPieces(Couplformer):
 
 def _packed_form(module: nn.Module, int8: bool) -> nn.Module | None:
     linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
-    if not linears or any(side % PANEL for linear in linears for side in linear.weight.shape):
+    fits = all(side % PANEL == 0 for linear in linears for side in linear.weight.shape)
+    if not linears or not fits or lean.has_hooks(module) or not all(kernels.takes(p.data) for p in module.parameters()):
         return None
     if type(module) is layers.Block and module.is_standard():
         return _Block(module, int8)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from couplformer.errors import CouplformerError
+from couplformer.inference import detached_copy
 from couplformer.models import Couplformer
 from couplformer.saved import ModelConfig
 
@@ -29,7 +30,7 @@ Shape = tuple[int, int, int]  # batch, height, width
 
 def to_onnx(model: nn.Module, size: tuple[int, int]) -> onnx.ModelProto:
     """`model` takes normalised (B, 3, H, W) images. Those of timm's that are built for one size keep it."""
-    model = copy.deepcopy(model).cpu().eval()
+    model = detached_copy(model).cpu().eval()
     axes = {0: "batch"}
     if takes_any_size(model):
         axes |= {2: "height", 3: "width"}

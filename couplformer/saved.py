@@ -12,6 +12,7 @@ from torch import nn
 
 from couplformer.errors import CouplformerError
 from couplformer.models import factory
+from couplformer.models.custom import names_code
 from couplformer.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1
@@ -69,12 +70,27 @@ def model_folder(path: str | os.PathLike[str]) -> Path:
     raise CouplformerError(f"{given} {'is not a run or model folder' if given.exists() else 'does not exist'}")
 
 
-def load(path: str | os.PathLike[str]) -> nn.Module:
-    """The model of a run folder or a `model/` folder, in eval mode. Its `config` has the preprocessing and classes."""
-    folder = model_folder(path)
+def safe_config(folder: Path, trust_code: bool) -> ModelConfig:
+    """The configuration, provided that building its model would run no code that the caller has not agreed to."""
     config = ModelConfig.read(folder / CONFIG)
     if refused := LOADER_ARGUMENTS & set(config.arguments):
         raise CouplformerError(f"{folder / CONFIG} sets {', '.join(sorted(refused))}, which a saved model may not")
+    attention = config.arguments.get("attention")
+    if names_code(attention) and not trust_code and os.environ.get("COUPLFORMER_TRUST_CODE") != "1":
+        raise CouplformerError(
+            f"this model would import and run {attention!r}. If you trust that code, pass --trust-code "
+            "(in Python, trust_code=True; for MLflow, set COUPLFORMER_TRUST_CODE=1)."
+        )
+    return config
+
+
+def load(path: str | os.PathLike[str], trust_code: bool = False) -> nn.Module:
+    """The model of a run folder or a `model/` folder, in eval mode. Its `config` has the preprocessing and classes.
+
+    A model that names an attention class of its own has to import it, and so is loaded only with `trust_code`.
+    """
+    folder = model_folder(path)
+    config = safe_config(folder, trust_code)
     with torch.random.fork_rng(devices=[]):  # loading should not move the caller's random stream
         model = factory.create(config.name, config.arguments)
     try:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pipelines.runtime.errors import RunFailedError, is_users_mistake
 
-COMMANDS = ("prepare", "train", "evaluate", "predict", "benchmark", "export", "ui")
+COMMANDS = ("prepare", "train", "evaluate", "predict", "analyze", "benchmark", "export", "sweep", "ui")
 # Applied unless the user has chosen otherwise.
 QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -46,7 +46,7 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunFailedError) else 2
     print(json.dumps(output.value, indent=2) if options.json else output.text)
-    return 0
+    return output.status
 
 
 def run_as_script(file: str) -> None:
@@ -88,6 +88,8 @@ def _set_up_process() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_StandardError()], False
         logger.setLevel(logging.INFO)
+    if os.getcwd() not in sys.path:  # for a user's own attention; last, so that nothing here shadows a library
+        sys.path.append(os.getcwd())
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup
         signal.signal(signal.SIGHUP, _interrupt)

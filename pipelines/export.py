@@ -9,6 +9,7 @@ examples:
 
 import argparse
 import logging
+import math
 from typing import Any
 
 from pipelines.runtime import arguments
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.data import open_data
     from pipelines.runtime.models import open_model
 
-    model = open_model(options.model, options.storage)
+    model = open_model(options.model, options.storage, options.trust_code)
     data = options.data and open_data(options.data, storage_location(options.storage))
     config = config_of(model)
     log.info("Tracing %s", config.name)
@@ -49,6 +50,8 @@ def run(options: argparse.Namespace) -> Output:
     if options.int8:
         exported = onnx_export.quantised(exported)
         checks = onnx_export.differences(exported, model, config.preprocessing.size)
+        if not all(map(math.isfinite, checks.values())):
+            raise RunFailedError("the int8 model's logits are not finite, so nothing was written")
     onnx_export.describe(exported, config)
     out.write(content := exported.SerializeToString())
 

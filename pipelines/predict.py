@@ -28,14 +28,14 @@ def run(options: argparse.Namespace) -> Output:
 
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
-    from pipelines.runtime.models import open_model
+    from pipelines.runtime.models import open_model, read_picture
 
     device = choose_device(options.device)
-    model = open_model(options.model, options.storage).to(device)
+    model = open_model(options.model, options.storage, options.trust_code).to(device)
     config, rows = config_of(model), []
     for first in range(0, len(files), options.batch_size):
         batch = files[first : first + options.batch_size]
-        inputs = torch.stack([torch.from_numpy(config.preprocessing(_picture(file))) for file in batch])
+        inputs = torch.stack([torch.from_numpy(config.preprocessing(read_picture(file))) for file in batch])
         with torch.inference_mode():
             best = model(inputs.to(device)).softmax(-1).topk(min(options.top, len(config.classes)))
         for file, scores, labels in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
@@ -55,16 +55,6 @@ def _image_files(text: str) -> list[str]:
     if not files:
         raise UsageError(f"there are no images under {text}")
     return files
-
-
-def _picture(file: str) -> Any:
-    from data_prep.images import UnreadableImageError, decode
-
-    try:
-        with open(file, "rb") as opened:
-            return decode(opened.read())
-    except (UnreadableImageError, OSError) as error:
-        raise UsageError(f"{file} cannot be read: {error}") from error
 
 
 def _line(row: dict[str, Any]) -> str:

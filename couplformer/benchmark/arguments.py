@@ -6,7 +6,7 @@ from typing import Any
 
 MODES = {
     "eager": "inference, as the model comes",
-    "optimized": "after optimize_for_inference",
+    "optimized": "after optimize_for_inference; other models are compiled",
     "compiled": "torch.compile with frozen weights",
     "onnx": "ONNX Runtime on the CPU",
     "int8": "after optimize_for_inference(int8=True), on the CPU",
@@ -17,14 +17,14 @@ MODES = {
 OURS, TWIN = "couplformer_tiny", "couplformer_tiny,attention=full"
 SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
 DEFAULTS: dict[str, Any] = {
-    "models": [OURS, TWIN, SWIN, "deit_small_patch16_224", "convnext_tiny"],
-    "modes": ["eager", "optimized", "train"],
+    "models": [f"{OURS}@eager,optimized,train", TWIN, SWIN, "deit_small_patch16_224", "convnext_tiny"],
+    "modes": ["eager", "train"],
     "batch_sizes": [8],
     "precisions": ["fp32"],
     "repeats": 7,
 }
 PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"models": [OURS, SWIN], "modes": ["eager", "optimized"], "batch_sizes": [128]},
+    "paper": {"models": [f"{OURS}@eager,optimized", f"{SWIN}@eager,compiled"], "batch_sizes": [128]},
     "inference": {
         "models": [f"{OURS}@eager,optimized,onnx,int8,onnx-int8", f"{SWIN}@eager,compiled,onnx,int8,onnx-int8"],
         "batch_sizes": [1, 16],
@@ -32,7 +32,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "scaling": {
         "models": [f"{OURS}@optimized,train", f"{TWIN}@optimized", f"{SWIN}@eager,train"],
-        "sizes": [(224, 224), (448, 448), (640, 640), (800, 1333)],
+        "sizes": [(224, 224), (448, 448), (800, 1333)],
         "batch_sizes": [1],
         "repeats": 3,
     },
@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--memory-limit", type=_positive, metavar="MIB", help="beyond it a row is out of memory (default: what is free)"
     )
+    add("--trust-code", action="store_true", help="let a saved model import the attention class that it names")
     add("--out", metavar="DIR", help="also write benchmark.json, benchmark.md and plots against resolution here")
 
 

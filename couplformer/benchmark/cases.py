@@ -18,8 +18,8 @@ from torch import nn
 from couplformer import saved
 from couplformer.benchmark.arguments import MODES
 from couplformer.errors import CouplformerError
-from couplformer.inference import optimize_for_inference
-from couplformer.models import factory
+from couplformer.inference import Frozen, optimize_for_inference
+from couplformer.models import Couplformer, factory
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_MODES = ("onnx", "int8", "onnx-int8")
@@ -34,7 +34,7 @@ class Subject:
     modes: tuple[str, ...]
 
     @classmethod
-    def parse(cls, text: str, usual_modes: list[str]) -> "Subject":
+    def parse(cls, text: str, usual_modes: list[str], trust_code: bool = False) -> "Subject":
         """From `NAME[,argument=value...][@mode,...]`. A saved model gives its architecture: weights do not affect time."""
         label, modes = text, usual_modes
         if "@" in text and not os.path.exists(text):
@@ -43,7 +43,7 @@ class Subject:
         if unknown := set(modes) - set(MODES):
             raise CouplformerError(f"there is no mode {min(unknown)!r}; choose from {', '.join(MODES)}")
         if os.path.exists(label) or "/" in label.partition(",")[0]:
-            config = saved.ModelConfig.read(saved.model_folder(label) / saved.CONFIG)
+            config = saved.safe_config(saved.model_folder(label), trust_code)
             arguments = {key: value for key, value in config.arguments.items() if key != "img_size"}
             subject = cls(label, config.name, arguments, config.preprocessing.size, tuple(modes))
         else:
@@ -87,8 +87,9 @@ class Case:
         model: Any = self.subject.build(self.size).to(self.device)
         if self.trains:
             return _training_step(self, model.train(), images)
-        if self.mode == "compiled":
-            model = torch.compile(model, options={"freezing": True}, dynamic=False)
+        # `optimize_for_inference` leaves other models alone on a CPU, which would not be their best.
+        if self.mode == "compiled" or (self.mode == "optimized" and not isinstance(model, Couplformer)):
+            model = Frozen(model, dynamic=False)
         elif self.mode != "eager":
             model = optimize_for_inference(model, int8=self.mode == "int8")
 
@@ -103,6 +104,8 @@ def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device
     """The cases of one group share their input, and are timed in turn."""
     if device.type != "cpu" and (wrong := {mode for subject in subjects for mode in subject.modes} & set(CPU_MODES)):
         raise CouplformerError(f"the mode {min(wrong)} runs on the CPU; pass --device cpu or choose other --modes")
+    if device.type not in ("cpu", "cuda"):
+        raise CouplformerError("the benchmark can time only cpu and cuda devices")
     groups = []
     for size, batch in itertools.product(options.sizes or [subjects[0].size], options.batch_sizes):
         cases = [
@@ -121,7 +124,7 @@ def _training_step(case: Case, model: nn.Module, images: torch.Tensor) -> Callab
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     scaler = torch.amp.GradScaler(case.device.type, enabled=case.precision == "fp16")
     runner: Any = torch.compile(model, dynamic=False) if case.mode == "train-compiled" else model
-    labels = torch.arange(case.batch, device=case.device) % getattr(model, "num_classes", 1)
+    labels = torch.arange(case.batch, device=case.device) % max(1, getattr(model, "num_classes", 1))
 
     def step() -> None:
         with case.autocast():

@@ -12,7 +12,7 @@ def multiply_adds(model: nn.Module, shape: tuple[int, ...]) -> int | None:
     try:
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             torch.func.functional_call(model, hollow, torch.empty(1, *shape, device="meta"))
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, AssertionError):
         return None
     return counter.get_total_flops() // 2
 

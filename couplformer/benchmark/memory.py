@@ -1,5 +1,8 @@
-"""A case's memory, measured in a process of its own: a peak cannot be reset, and running out must not end the rest."""
+"""A case's memory, measured in a process of its own, which no other case has touched and which may run out."""
 
+import contextlib
+import ctypes
+import gc
 import multiprocessing
 import re
 import resource
@@ -12,43 +15,55 @@ import torch
 
 from couplformer.benchmark.cases import Case
 from couplformer.benchmark.counting import kept_for_backward
-from couplformer.hardware import is_out_of_memory, peak_memory, process_memory
+from couplformer.hardware import peak_memory, process_memory
 
 
 @dataclass(frozen=True)
 class Memory:
     peak: int  # bytes resident in the process, or allocated on the GPU
-    kept: int | None  # bytes kept for the backward pass
+    kept: int | None  # bytes kept for the backward pass, per image
 
 
-def measure_memory(case: Case, scratch: Path, limit: int | None) -> Memory | None:
-    """None if the case runs out of memory. `limit` is in bytes, beyond what the imports take."""
+def measure_memory(case: Case, scratch: Path, limit: int | None) -> Memory:
+    """`limit` is in bytes, beyond what the imports take."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # import torch once, not once per case
     with ProcessPoolExecutor(1, context) as pool:
         try:
             return pool.submit(_measure, case, scratch, limit, torch.get_num_threads()).result()
-        except BrokenProcessPool:  # the kernel ended it, or a library gave up on a failed allocation
-            return None
+        except BrokenProcessPool:
+            raise RuntimeError("its process died, perhaps for lack of memory") from None
 
 
-def _measure(case: Case, scratch: Path, limit: int | None, threads: int) -> Memory | None:
+def _measure(case: Case, scratch: Path, limit: int | None, threads: int) -> Memory:
     torch.set_num_threads(threads)
     _limit_memory(case.device, limit)
-    try:
-        call = case.prepare(scratch)
-        for _ in range(2):  # the optimiser's state exists only after a first step
-            call()
-        peak, kept = peak_memory(case.device), None
-        del call
-        if case.mode == "train":
-            with case.autocast():
-                kept = kept_for_backward(case.subject.build(case.size).to(case.device).train(), case.images())
-    except Exception as error:
-        if is_out_of_memory(error):
-            return None
-        raise
-    return Memory(peak, kept)
+    call = case.prepare(scratch)
+    call()  # compiling, packing and the optimiser's state come first
+    _reset_peak(case.device)
+    call()
+    peak = peak_memory(case.device)
+    del call
+    return Memory(peak, _kept_per_image(case) if case.mode == "train" else None)
+
+
+def _kept_per_image(case: Case) -> int:
+    """The difference of two batch sizes leaves out what does not grow with them, such as 16-bit copies of weights."""
+    model, image, counts = case.subject.build(case.size).to(case.device).train(), case.images()[:1], []
+    for batch in (1, 2) if case.batch < 3 else (2, 3):
+        with case.autocast():
+            counts.append(kept_for_backward(model, image.repeat(batch, 1, 1, 1)))
+    return counts[1] - counts[0]
+
+
+def _reset_peak(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with contextlib.suppress(OSError, AttributeError):  # glibc and Linux
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def _limit_memory(device: torch.device, limit: int | None) -> None:

@@ -1,9 +1,10 @@
 """From the command line's options to a benchmark's rows."""
 
 import argparse
+import contextlib
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from couplformer import kernels
 from couplformer.benchmark import arguments, timing
 from couplformer.benchmark.cases import Case, Subject, exported_file, groups_of_cases
 from couplformer.benchmark.counting import multiply_adds
-from couplformer.benchmark.memory import Memory, measure_memory
+from couplformer.benchmark.memory import measure_memory
 from couplformer.errors import CouplformerError
 from couplformer.hardware import choose_device, describe_hardware, is_out_of_memory
 
@@ -27,7 +28,7 @@ Row = dict[str, Any]
 def run_benchmark(options: argparse.Namespace) -> dict[str, Any]:
     arguments.fill_defaults(options)
     device = choose_device(options.device)
-    subjects = [Subject.parse(text, options.modes) for text in options.models]
+    subjects = [Subject.parse(text, options.modes, options.trust_code) for text in options.models]
     baseline, groups = _baseline(subjects, options.baseline), groups_of_cases(subjects, options, device)
     counts = {(case.subject.label, case.size): case for cases in groups for case in cases}
     counted = {key: _count(case) for key, case in counts.items()}  # this also refuses a wrong model before any timing
@@ -64,28 +65,40 @@ def _count(case: Case) -> Row:
 def _measure_group(
     cases: list[Case], counted: dict[Any, Row], baseline: str, options: argparse.Namespace, scratch: Path
 ) -> list[Row]:
-    rows, calls = [], {}
+    rows = [
+        {"model": case.subject.label, "mode": case.mode, "precision": case.precision, "batch": case.batch}
+        | {"height": case.size[0], "width": case.size[1], "status": "ok"}
+        | counted[case.subject.label, case.size]
+        for case in cases
+    ]
     torch.compiler.reset()  # or a long benchmark would reach the limit on recompiling, and silently run eagerly
-    for number, case in enumerate(cases):
-        log.info("Preparing %s, %s, %d x %d x %d", case.subject.label, case.mode, case.batch, *case.size)
-        row = {"model": case.subject.label, "mode": case.mode, "precision": case.precision, "batch": case.batch}
-        row |= {"height": case.size[0], "width": case.size[1], "status": "out of memory"}
-        rows.append(row | counted[case.subject.label, case.size])
-        call, memory = _prepare(case, options, scratch)
-        if call is not None:
-            calls[number] = call
-        if memory is not None:
-            rows[-1]["peak_memory_mib"] = memory.peak / 2**20
-            rows[-1]["kept_mib_per_image"] = memory.kept and memory.kept / 2**20 / case.batch
+    # Memory comes first, while this process holds none of the models.
+    for case, row in () if options.no_memory else zip(cases, rows, strict=True):
+        with _failure_as_status(case, row, "Measuring the memory of"):
+            if case.mode.startswith("onnx"):
+                exported_file(case, scratch)
+            if case.device.type == "cuda":
+                torch.cuda.empty_cache()
+            memory = measure_memory(case, scratch, options.memory_limit and options.memory_limit << 20)
+            row |= {"peak_memory_mib": memory.peak / 2**20, "kept_mib_per_image": memory.kept and memory.kept / 2**20}
+    calls = {}
+    for number, (case, row) in enumerate(zip(cases, rows, strict=True)):
+        if row["status"] == "ok":
+            with _failure_as_status(case, row, "Warming up"):
+                call = case.prepare(scratch)
+                call()
+                calls[number] = call
 
     log.info("Timing %d rounds", options.repeats)
     product, product_macs = timing.large_product(cases[0].device)
     *measured, of_product = timing.time_in_turn([*calls.values(), product], options.repeats, cases[0].device)
     timed = {number: rounds for number, rounds in zip(calls, measured, strict=True) if rounds}
     typical = {number: np.array([np.median(turn) for turn in rounds]) for number, rounds in timed.items()}
+    for number in calls.keys() - timed.keys():
+        rows[number]["status"] = "out of memory"
     for number, rounds in timed.items():
         case, row = cases[number], rows[number]
-        row |= _times(rounds, case.batch) | {"status": "ok"}
+        row |= _times(rounds, case.batch)
         if row["macs"] and of_product and case.precision == "fp32" and "int8" not in case.mode:
             per_mac = np.array([np.median(turn) for turn in of_product]) / product_macs
             floor = per_mac * row["macs"] * case.batch * (3 if case.trains else 1)
@@ -94,23 +107,16 @@ def _measure_group(
     return rows
 
 
-def _prepare(
-    case: Case, options: argparse.Namespace, scratch: Path
-) -> tuple[Callable[[], object] | None, Memory | None]:
-    memory = None
-    if not options.no_memory:
-        if case.mode.startswith("onnx"):
-            exported_file(case, scratch)  # here, so that exporting does not count as its memory
-        if case.device.type == "cuda":
-            torch.cuda.empty_cache()
-        if (memory := measure_memory(case, scratch, options.memory_limit and options.memory_limit << 20)) is None:
-            return None, None
+@contextlib.contextmanager
+def _failure_as_status(case: Case, row: Row, doing: str) -> Iterator[None]:
+    """One case that cannot run must not cost the others' measurements."""
+    log.info("%s %s, %s, %d x %d x %d", doing, case.subject.label, case.mode, case.batch, *case.size)
     try:
-        return case.prepare(scratch), memory
+        yield
     except Exception as error:
-        if is_out_of_memory(error):
-            return None, None
-        raise
+        row["status"] = "out of memory" if is_out_of_memory(error) else "failed"
+        row["error"] = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        log.warning("That did not work: %s", row["error"])
 
 
 def _times(rounds: timing.Rounds, batch: int) -> Row:
@@ -137,10 +143,11 @@ def _ratios(case: Case, own: np.ndarray, others: list[tuple[Case, np.ndarray]], 
         return {}
     mode, ratios = next((rival for rival in rivals if rival[0] in ("eager", "train")), rivals[0])
     best_mode, best_ratios = min(rivals, key=lambda rival: np.median(rival[1]))
-    return {
+    against = {
         "speedup": float(np.median(ratios)),
         "speedup_quartiles": np.percentile(ratios, [25, 75]).tolist(),
         "baseline_mode": mode,
-        "speedup_over_best": float(np.median(best_ratios)),
-        "baseline_best_mode": best_mode,
     }
+    if len(rivals) > 1:
+        return against | {"speedup_over_best": float(np.median(best_ratios)), "baseline_best_mode": best_mode}
+    return against

@@ -7,7 +7,6 @@ import torch
 
 from couplformer.hardware import is_out_of_memory
 
-WARM_UP_CALLS = 2
 SHORTEST_TURN = 0.25  # seconds; a quick call is repeated, which also gives the 95th percentile enough samples
 
 Rounds = list[list[float]]  # the seconds that each call of each round took
@@ -16,13 +15,13 @@ Rounds = list[list[float]]  # the seconds that each call of each round took
 def time_in_turn(calls: list[Callable[[], object]], repeats: int, device: torch.device) -> list[Rounds | None]:
     """None stands for a call that ran out of memory."""
     rounds: list[Rounds | None] = [[] for _ in calls]
-    for repeat in range(-1, repeats):
+    for repeat in range(-1, repeats):  # the first round is a warm-up
         shift = max(0, repeat) % len(calls)  # so that none always follows the same one
         for number in [*range(shift, len(calls)), *range(shift)]:
             if (own := rounds[number]) is None:
                 continue
             try:
-                turn = [_seconds(calls[number], device) for _ in range(WARM_UP_CALLS if repeat < 0 else 1)]
+                turn = [_seconds(calls[number], device)]
                 while sum(turn) < SHORTEST_TURN:
                     turn.append(_seconds(calls[number], device))
             except Exception as error:

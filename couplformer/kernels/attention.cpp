@@ -68,8 +68,12 @@ extern "C" void mix(Int threads, const float* maps, const float* x, float* y, In
         for_tiles(length, [&](Int first, auto rows) {
           Vec sums[decltype(rows)::value][decltype(vecs)::value];
           product(map + first * map_row, map_row, map_step, source + c, from.along, length, sums, [] {});
-          for (int r = 0; r < rows; ++r)
+          for (int r = 0; r < rows; ++r) {
+            // A line's cells are too far apart for the processor to see the next line coming.
+            __builtin_prefetch(source + from.between + (first + r) * from.along + c, 0, 2);
+            __builtin_prefetch(target + to.between + (first + r) * to.along + c, 1, 2);
             for (int v = 0; v < vecs; ++v) store(target + (first + r) * to.along + c + v * LANES, sums[r][v]);
+          }
         });
       };
       for (Int head = 0; head < heads; ++head) {

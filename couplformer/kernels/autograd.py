@@ -1,6 +1,7 @@
 """A cheap operation and the linear layer after it, as one step that keeps only the cheap operation's input.
 
-The backward pass gets the linear layer's input again from the kernel that it has to run anyway.
+The backward pass gets the linear layer's input again from the kernel that it has to run anyway. It may be
+called inside an autocast block that the forward pass was outside of, and must stay in float32 all the same.
 """
 
 from typing import Any
@@ -49,6 +50,7 @@ class NormLinear(torch.autograd.Function):
         return F.linear(operators.norm(x, gain, shift, eps), weight, bias)
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         x, gain, shift, weight = _saved(ctx)
         x_grad = _flat(grad) @ weight
@@ -66,6 +68,7 @@ class GeluLinear(torch.autograd.Function):
         return out
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         shaped, weight = _saved(ctx)
         hidden, grad = _flat(shaped), _flat(grad)
@@ -87,6 +90,7 @@ class Pool(torch.autograd.Function):
         return pooled, qkv.chunk(3, -1)[2].clone(memory_format=torch.contiguous_format)
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, pooled_grad: Tensor, v_grad: Tensor) -> Gradients:  # type: ignore[override]
         return operators.pool_backward(pooled_grad, _saved(ctx)[0], v_grad), None
 
@@ -98,6 +102,7 @@ class MixLinear(torch.autograd.Function):
         return F.linear(operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False), weight, bias)
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         rows, columns, v, weight = _saved(ctx)
         by_rows = operators.mix(rows, v, vertical=True)

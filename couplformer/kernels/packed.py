@@ -1,5 +1,7 @@
 """Linear layers for inference, on weights that are laid out once in the order that the product reads them."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.width, self.depth = linear.weight.shape
         weight = linear.weight.detach()
-        bias = torch.zeros(self.width) if linear.bias is None else linear.bias.detach()
+        bias = weight.new_zeros(self.width) if linear.bias is None else linear.bias.detach()
         if norm is not None:
             weight, bias = weight * norm.weight.detach(), bias + weight @ norm.bias.detach()
         self.eps = -1.0 if norm is None else float(norm.eps)
@@ -47,6 +49,15 @@ class PackedLinear(nn.Module):
             self.eps,
         )
         return y
+
+    @property
+    def weight(self) -> NoReturn:
+        raise CouplformerError(
+            "this model reads a linear layer's weight itself, so it cannot be packed; use `export --int8`"
+        )
+
+    def _save_to_state_dict(self, *arguments: object) -> NoReturn:  # type: ignore[override]
+        raise CouplformerError("an optimised copy has no state_dict; save the original model")
 
     def extra_repr(self) -> str:
         return f"{self.depth} -> {self.width}, {self.panels.dtype}, norm={self.eps >= 0}"

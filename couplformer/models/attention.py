@@ -45,8 +45,8 @@ def coupled_maps(q: Tensor, k: Tensor, merge: str, scale: str, mask: Tensor | No
     check_choice("scale", scale, SCALES)
     head_dim = q.shape[-1]
     if merge == "pool":
-        # `max` keeps only its indices for the backward pass, where `amax` would keep all of q and k.
-        q, k = q.max(-1, keepdim=True).values, k.max(-1, keepdim=True).values
+        # `max` keeps only its indices for the backward pass, where the quicker `amax` would keep all of q and k.
+        q, k = (x.max(-1, keepdim=True).values if x.requires_grad else x.amax(-1, keepdim=True) for x in (q, k))
     return merged_maps(q, k, head_dim, scale, mask)
 
 
@@ -129,6 +129,11 @@ class CoupledAttention(GridAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         return coupled_attention(q, k, v, self.merge, self.scale, mask=mask, dropout=dropout)
+
+    def maps(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The row and column maps for a grid, for analysis."""
+        q, k, _ = self.split(self.qkv(x))
+        return coupled_maps(q, k, self.merge, self.scale)
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, merge={self.merge}, scale={self.scale}"

@@ -131,7 +131,7 @@ class PatchMerging(nn.Module):
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def is_standard(self) -> bool:
-        return lean.is_untouched(self.norm, nn.LayerNorm) and lean.is_untouched(self.reduction, nn.Linear)
+        return lean.is_untouched(self.norm, nn.LayerNorm, biased=True) and lean.is_untouched(self.reduction, nn.Linear)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.implementation == "plain" or not self.is_standard():
@@ -177,8 +177,10 @@ class Block(nn.Module):
         return (
             lean.is_untouched(attn, CoupledAttention, FullAttention)
             and lean.is_untouched(mlp, Mlp)
-            and all(lean.is_untouched(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
-            and all(lean.is_untouched(linear, nn.Linear) for linear in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
+            and all(lean.is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
+            and all(
+                lean.is_untouched(linear, nn.Linear, biased=True) for linear in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2)
+            )
         )
 
 

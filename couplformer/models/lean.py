@@ -20,10 +20,14 @@ from couplformer.models.attention import CoupledAttention, FullAttention, couple
 LARGEST_HEAD = 256  # the place of a head's largest channel is kept in one byte
 
 
-def is_untouched(part: Any, *kinds: type) -> bool:
+def has_hooks(part: nn.Module) -> bool:
+    hooks = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+    return bool(hooks) or "forward" in vars(part)
+
+
+def is_untouched(part: Any, *kinds: type, biased: bool = False) -> bool:
     """Whether a part is as it was built. One that was replaced or given a hook has to be called."""
-    hooked = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
-    return type(part) in kinds and not hooked
+    return type(part) in kinds and not has_hooks(part) and not (biased and part.bias is None)
 
 
 def _fits(x: Tensor, native: bool, *weights: Tensor) -> bool:

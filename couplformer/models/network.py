@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from couplformer.errors import CouplformerError
 from couplformer.models import layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention, check_choice
+from couplformer.models.custom import BUILT_IN, attention_class
 
 Sizes = Tensor | Sequence[Sequence[int]] | None
 Part = TypeVar("Part", bound=nn.Module)
@@ -224,7 +225,8 @@ def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
 
 
 def _attention_factory(attention: str, merge: str, scale: str) -> Callable[[int, int, float], nn.Module]:
-    check_choice("attention", attention, ("coupled", "full"))
+    if attention not in BUILT_IN:
+        return attention_class(attention)
     return FullAttention if attention == "full" else functools.partial(CoupledAttention, merge=merge, scale=scale)
 
 

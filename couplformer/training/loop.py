@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,8 @@ from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 
 Batch = dict[str, Tensor]
+Probe = Callable[[nn.Module], dict[str, float]]
+"""Further measures of the model, taken on the first rank whenever it is scored."""
 
 
 class Task(Protocol):
@@ -42,9 +44,15 @@ class Reporter(Protocol):
 
     def save(self, step: int, state: bytes) -> None: ...
 
+    def wants_stop(self) -> bool:
+        """Asked at each report. If so, training is scored, saved and ended there."""
+
 
 class Trainer:
-    def __init__(self, task: Task, settings: TrainSettings, world: World, seed: int) -> None:
+    def __init__(
+        self, task: Task, settings: TrainSettings, world: World, seed: int, probe: Probe | None = None
+    ) -> None:
+        self.probe = probe
         self.task, self.settings, self.world, self.seed = task, settings, world, seed
         self.model = task.model.to(world.device)
         if settings.grad_checkpointing:
@@ -74,14 +82,17 @@ class Trainer:
                 continue
 
             metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
-            if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total:
+            stops = self.world.first_ranks(reporter.wants_stop)
+            if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total or stops:
                 scores = self.evaluate(scored)
                 metrics |= {name: value for name, value in scores.items() if name != "count"}
             if self.world.rank == 0:
                 reporter.log(self.step, metrics)
-                if ends_epoch or time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes:
+                if ends_epoch or stops or time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes:
                     reporter.save(self.step, self._state())
                     saved_at = time.monotonic()
+            if stops:
+                break
             meter.restart()
         return scores or self.evaluate(scored)
 
@@ -112,10 +123,9 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
         """In float32, as `evaluate` and `predict` later run the saved model."""
-        if batches is None:
-            return {}
         self.world.share_buffers(self.model)
-        return self.task.evaluate(map(self._on_device, batches), self.world)
+        scores = {} if batches is None else self.task.evaluate(map(self._on_device, batches), self.world)
+        return scores | (self.probe(self.model) if self.probe and self.world.rank == 0 else {})
 
     def _seed_dropout(self) -> None:
         key = int(draws.keys(self.seed, f"dropout {self.world.rank}", np.array([self.step]))[0])

@@ -1,5 +1,6 @@
 """This process's place among the workers. Without a process group it is the only one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,10 @@ class World:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def first_ranks(self, question: Callable[[], bool]) -> bool:
+        """The first rank's answer, on every rank."""
+        return bool(self.sum(torch.tensor(int(self.rank == 0 and question()), device=self.device)))
 
     def share_buffers(self, model: nn.Module) -> None:
         """Give every rank the first one's batch-norm statistics, which are the ones that get saved."""

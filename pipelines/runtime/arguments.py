@@ -11,6 +11,9 @@ def positive(text: str) -> int:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run or model folder, runs:/ID, or a pretrained timm name")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="let the model import the attention class that it names"
+    )
     add_storage(parser)
 
 
@@ -18,6 +21,8 @@ def add_storage(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--storage", help="where runs are kept (default: $COUPLFORMER_STORAGE, else ./runs)")
 
 
-def add_inference(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--batch-size", type=positive, default=64, help="images at a time (default: 64)")
+def add_inference(parser: argparse.ArgumentParser, batch_size: int = 64) -> None:
+    parser.add_argument(
+        "--batch-size", type=positive, default=batch_size, help="images at a time (default: %(default)s)"
+    )
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")

@@ -3,14 +3,12 @@
 import logging
 import re
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data_prep.files import Location
 from pipelines.runtime import tracking_store
-from pipelines.runtime.places import input_text, storage_location
-from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.attachments import Target, training_run
+from pipelines.runtime.places import storage_location
 
 log = logging.getLogger(__name__)
 
@@ -18,29 +16,13 @@ EXPERIMENT = "couplformer"
 MEASURES = ("median_ms", "p95_ms", "images_per_second", "speedup", "peak_memory_mib", "kept_mib_per_image")
 
 
-@dataclass(frozen=True)
-class Target:
-    uri: str
-    storage: Location
-    parent: str | None
-
-
 def find_target(models: list[str], storage: str | None, uri: str | None) -> Target:
     """The store to record in, and the first training run among `models`."""
-    place, parent = storage_location(storage), None
-    for text in models:
-        if text.startswith("runs:/"):
-            parent = tracking_store.run_id_in(text)
-            break
-        location = Location.of(input_text(text))
-        run = RunFolder(location.parent if location.name == "model" else location)
-        if run.exists():
-            place, parent = run.location.parent, run.record().get("mlflow_run_id")
-            uri = uri or run.recipe().mlflow.uri
-            break
-    uri = tracking_store.tracking_uri(uri, place)
-    tracking_store.check_reachable(uri)
-    return Target(uri, place, parent)
+    place = storage_location(storage)
+    target = next(filter(None, (training_run(model, storage, uri) for model in models)), None)
+    target = target or Target(tracking_store.tracking_uri(uri, place), place, None)
+    tracking_store.check_reachable(target.uri)
+    return target
 
 
 def record(target: Target, result: dict[str, Any], report: Path) -> str | None:
@@ -61,10 +43,10 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
         "baseline": result["baseline"]
     }
     experiment = None
-    if target.parent:
+    if target.run_id:
         try:
-            experiment = client.get_run(target.parent).info.experiment_id
-            tags["mlflow.parentRunId"] = target.parent
+            experiment = client.get_run(target.run_id).info.experiment_id
+            tags["mlflow.parentRunId"] = target.run_id
         except MlflowException:
             log.warning("The training run is not in this MLflow store, so the benchmark is recorded on its own")
     experiment = experiment or tracking_store.experiment_id(client, EXPERIMENT, target.storage)

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -48,6 +49,15 @@ def cluster_address(asked: str | None) -> str | None:
     return None if address == "local" else address
 
 
+def is_private(asked: str | None) -> bool:
+    """Whether `connected` would start a cluster, whose size is then known beforehand."""
+    return not _is_connected() and cluster_address(asked) is None
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 def local_cpus() -> int:
     """The cores that this process may use, with affinity and a container's quota taken into account."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -82,26 +92,28 @@ def connected(address: str | None) -> Iterator[None]:
     """Inside this block Ray is ready. An existing connection is used as it is."""
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
+    if _is_connected():
+        yield
+        return
     address = cluster_address(address)
-    with _environment({} if address else LOCAL_ONLY):
-        import ray  # it reads some of those variables as it is imported
-
-        if ray.is_initialized():
-            yield
-            return
-        with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch, contextlib.ExitStack() as cleanup:
-            before = set(psutil.Process().children(recursive=True))
-            cleanup.callback(_shut_down, before)
-            on_sigterm = signal.getsignal(signal.SIGTERM)
-            # Ray puts this folder first on workers' import path, where a user's `pipelines/` would shadow ours.
-            with contextlib.chdir(scratch):
-                if address:
-                    _join(address)
-                else:
-                    cleanup.enter_context(_environment(_private_token()))
-                    _start_private(Path(scratch))
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
-            yield
+    # Ray reads some of these variables as it is imported.
+    with (
+        _environment({} if address else LOCAL_ONLY),
+        tempfile.TemporaryDirectory(prefix="couplformer-") as scratch,
+        contextlib.ExitStack() as cleanup,
+    ):
+        before = set(psutil.Process().children(recursive=True))
+        cleanup.callback(_shut_down, before)
+        on_sigterm = signal.getsignal(signal.SIGTERM)
+        # Ray puts this folder first on workers' import path, where a user's `pipelines/` would shadow ours.
+        with contextlib.chdir(scratch):
+            if address:
+                _join(address)
+            else:
+                cleanup.enter_context(_environment(_private_token()))
+                _start_private(Path(scratch))
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
+        yield
 
 
 def restore_home() -> None:

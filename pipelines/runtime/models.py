@@ -4,24 +4,35 @@ import os
 import tempfile
 from pathlib import Path
 
+from PIL import Image
 from torch import nn
 
 import couplformer
 from couplformer.pretrained import is_pretrained_name, load_pretrained
 from couplformer.saved import CONFIG, WEIGHTS
 from data_prep.files import Location
+from data_prep.images import UnreadableImageError, decode
 from pipelines.runtime import tracking_store
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.places import input_text, storage_location
 
 
-def open_model(text: str, storage: str | None = None) -> nn.Module:
+def open_model(text: str, storage: str | None = None, trust_code: bool = False) -> nn.Module:
     """The model in eval mode, with its `config`."""
     with tempfile.TemporaryDirectory() as scratch:
         local = local_copy(text, storage, Path(scratch))
         return (
-            load_pretrained(text) if not os.path.exists(local) and is_pretrained_name(text) else couplformer.load(local)
+            load_pretrained(text)
+            if not os.path.exists(local) and is_pretrained_name(text)
+            else couplformer.load(local, trust_code)
         )
+
+
+def read_picture(file: str) -> Image.Image:
+    try:
+        return decode(Path(file).read_bytes())
+    except (UnreadableImageError, OSError) as error:
+        raise UsageError(f"{file} cannot be read: {error}") from error
 
 
 def local_copy(text: str, storage: str | None, scratch: Path) -> str:

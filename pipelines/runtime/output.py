@@ -8,6 +8,7 @@ from typing import Any
 class Output:
     value: Any  # printed with --json
     text: str  # printed otherwise
+    status: int = 0
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,7 @@
 import importlib.metadata
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -21,7 +22,8 @@ REQUIREMENTS = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy"
 
 def write_mlflow_model(model: Location, target: Path) -> None:
     """`target` is then also an ordinary model folder. It holds source files and weights, and no pickle."""
-    with tempfile.TemporaryDirectory() as scratch:
+    # MLflow asks for an input example, which it would run; the signature says all that there is to know.
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         package = Path(couplformer.__file__).parent
         code = [shutil.copytree(package, f"{scratch}/couplformer", ignore=shutil.ignore_patterns("__pycache__"))]
         for module, name in ((serving, LOADER), (images, serving.DECODER)):

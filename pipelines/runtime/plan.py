@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
@@ -13,6 +14,7 @@ from data_prep.files import Location
 from data_prep.order import steps_per_epoch
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import Recipe
+from pipelines.runtime.user_code import UserCode
 
 CROP_PCT = 0.875
 
@@ -27,6 +29,7 @@ class Plan:
     config: ModelConfig
     parameters: int
     steps: int
+    code: UserCode
 
 
 def check_model(recipe: Recipe) -> None:
@@ -35,6 +38,8 @@ def check_model(recipe: Recipe) -> None:
     if recipe.model.arguments.get("in_chans", 3) != 3:
         raise UsageError("images are read as RGB, so a recipe's model.in_chans must be 3")
     model = factory.create(name, factory.sized_arguments(name, recipe.model.arguments, size))
+    if recipe.analysis.track:
+        check_analysable(model)
     factory.check_trainable(
         model, name, size, min(2, recipe.train.micro_batch_size or 2), recipe.train.grad_checkpointing
     )
@@ -76,4 +81,14 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     tree["model"].pop("num_classes")
     parameters = sum(parameter.numel() for parameter in model.parameters())
     run = storage / str(recipe.name)
-    return Plan(Recipe(**tree), run, data.folder, manifest.fingerprint, data.scored_split, config, parameters, steps)
+    return Plan(
+        Recipe(**tree),
+        run,
+        data.folder,
+        manifest.fingerprint,
+        data.scored_split,
+        config,
+        parameters,
+        steps,
+        UserCode.of(arguments.get("attention")),
+    )

@@ -55,6 +55,11 @@ class ModelSettings(Settings):
             raise ValueError(f"model.{empty[0]} has no value; to turn something off, write none or 0")
 
 
+class AnalysisSettings(Settings):
+    track: bool = False
+    images: int = Field(default=256, ge=1)
+
+
 class RaySettings(Settings):
     address: str | None = None
     workers: int | None = Field(default=None, ge=1)
@@ -83,6 +88,7 @@ class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     train: TrainSettings = TrainSettings()
+    analysis: AnalysisSettings = AnalysisSettings()
     ray: RaySettings = RaySettings()
     mlflow: MlflowSettings = MlflowSettings()
 

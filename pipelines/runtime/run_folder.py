@@ -25,6 +25,7 @@ class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.model = location / "model"
+        self.stop_request = location / "stop"  # while this file exists, the run ends early at its next report
         self.checkpoints = Checkpoints(location / "checkpoints")
 
     def exists(self) -> bool:

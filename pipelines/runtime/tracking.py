@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
-from mlflow.exceptions import MlflowException
 
 import couplformer
 from data_prep.files import Location
@@ -83,15 +82,8 @@ class Tracker:
         experiment = tracking_store.experiment_id(
             self.client, self.plan.recipe.mlflow.experiment, Location.of(str(self.plan.recipe.storage))
         )
-        if known := self.run.record().get("mlflow_run_id"):
-            try:
-                if self.client.get_run(known).info.lifecycle_stage == "active":
-                    return known
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-            log.info("The run's MLflow record is not in this store; its history goes to a new one")
-        run_id = self.client.create_run(experiment, run_name=self.plan.recipe.name).info.run_id
+        known = self.run.record().get("mlflow_run_id")
+        run_id = tracking_store.reattach(self.client, known, experiment, str(self.plan.recipe.name))
         self.run.update_record(mlflow_run_id=run_id)
         return run_id
 

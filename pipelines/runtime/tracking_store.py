@@ -100,6 +100,19 @@ def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     return experiment.experiment_id
 
 
+def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: str) -> str:
+    """`run_id` if this store still has it, and otherwise a new run's."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        if run_id and client.get_run(run_id).info.lifecycle_stage == "active":
+            return run_id
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+    return client.create_run(experiment, run_name=name).info.run_id
+
+
 def _follow_a_move(database: Location) -> None:
     """MLflow stores absolute paths. If the storage was moved or copied, point them at the artifacts that came along."""
     if not (folder := database.path.with_name(ARTIFACTS)).is_dir():

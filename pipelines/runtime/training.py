@@ -25,9 +25,11 @@ POLL_SECONDS = 1.0
 
 Launcher = Callable[[Plan, int], dict[str, Any]]
 """Runs `train_worker` on every rank, from the given step, and returns the first rank's scores."""
+Watcher = Callable[[journal.Entry], None]
+"""Sees each report as it arrives."""
 
 
-def run_training(recipe: Recipe, launcher: Launcher | None = None) -> dict[str, Any]:
+def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watcher | None = None) -> dict[str, Any]:
     """Start or continue the recipe's run, on Ray Train unless a launcher is given. A finished run is left as it is."""
     storage = storage_location(recipe.storage)
     uri = tracking_store.tracking_uri(recipe.mlflow.uri, storage)
@@ -35,7 +37,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None) -> dict[str, 
     check_model(recipe)
     log.info("Run folder: %s", run.location)
     with contextlib.ExitStack() as held:
-        is_private = cluster.cluster_address(recipe.ray.address) is None
+        is_private = cluster.is_private(recipe.ray.address)
         if run.result() is None:
             tracking_store.check_reachable(uri)
             if launcher is None:
@@ -58,10 +60,10 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None) -> dict[str, 
 
         def train() -> dict[str, Any]:
             if launcher is not None:
-                return _train_with_retries(plan, launcher)
+                return _train_with_retries(plan, launcher, watch)
             held.enter_context(cluster.connected(recipe.ray.address))
             log.info("Training %s (%s parameters) on %s", recipe.model.name, f"{plan.parameters:,}", placement)
-            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement))
+            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement), watch)
 
         return _tracked(plan, uri, train)
 
@@ -73,7 +75,8 @@ def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[
     run, tracker = RunFolder(plan.run), Tracker(uri, plan)
     try:
         tracker.start()
-        result = (run.result() or {}) | train() | {"split": plan.scored_split, "steps": plan.steps}
+        result = (run.result() or {}) | train() | {"split": plan.scored_split}
+        result["stopped_early"] = result["steps"] < plan.steps
         run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
     except KeyboardInterrupt:
         tracker.end("KILLED")
@@ -85,7 +88,7 @@ def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[
     return result
 
 
-def _train_with_retries(plan: Plan, launcher: Launcher) -> dict[str, Any]:
+def _train_with_retries(plan: Plan, launcher: Launcher, watch: Watcher | None) -> dict[str, Any]:
     failures = 0
     while True:
         step = RunFolder(plan.run).checkpoints.newest_good()
@@ -93,7 +96,7 @@ def _train_with_retries(plan: Plan, launcher: Launcher) -> dict[str, Any]:
         if step:
             log.info("Continuing from step %d of %d", step, plan.steps)
         try:
-            return _follow(plan, step, launcher)
+            return _follow(plan, step, launcher, watch)
         except WorkerLostError as error:
             failures += 1
             if failures > plan.recipe.ray.max_failures:
@@ -106,7 +109,7 @@ def _train_with_retries(plan: Plan, launcher: Launcher) -> dict[str, Any]:
             )
 
 
-def _follow(plan: Plan, step: int, launcher: Launcher) -> dict[str, Any]:
+def _follow(plan: Plan, step: int, launcher: Launcher, watch: Watcher | None) -> dict[str, Any]:
     """Launch from a thread, so that this one is free to show progress and to take signals."""
     outcome: Future[dict[str, Any]] = Future()
 
@@ -126,6 +129,8 @@ def _follow(plan: Plan, step: int, launcher: Launcher) -> dict[str, Any]:
             with contextlib.suppress(OSError, DataError):  # a hiccup of the storage is no reason to stop the workers
                 for entry in journal.entries_after(plan.run, step):
                     display.show(entry)
+                    if watch:
+                        watch(entry)
                     step = entry["step"]
             if has_ended:
                 return outcome.result()

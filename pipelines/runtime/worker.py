@@ -1,22 +1,26 @@
 """What each worker runs. It needs no Ray: with a process group it is one rank of DDP, and without one it is alone."""
 
 import os
+import statistics
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from couplformer.analysis.capture import summary
 from couplformer.hardware import describe_hardware, is_out_of_memory
 from couplformer.models import factory
 from couplformer.saved import model_files
 from couplformer.tasks.classification import Classification
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
-from couplformer.training.loop import Trainer
+from couplformer.training.loop import Probe, Trainer
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
+from data_prep.errors import UnreachableError
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.manifest import MANIFEST
+from pipelines.runtime.analysis import locality_on
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.journal import JournalWriter
 from pipelines.runtime.plan import Plan
@@ -36,6 +40,12 @@ class _Reporter:
         self.journal.close_segment(step)
         self.run.checkpoints.save(step, state, self.keep)
 
+    def wants_stop(self) -> bool:
+        try:
+            return self.run.stop_request.is_file()
+        except UnreachableError:
+            return False
+
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
     """Train from the checkpoint at `start_step` (0 for none) and save the model; returns its scores."""
@@ -43,18 +53,22 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     _check_visible(plan.run / RECORD, "storage")
     _check_visible(plan.data / MANIFEST, "data.path")
     torch.set_num_threads(cpus)
+    plan.code.install()
+    data = PreparedSet(plan.data, recipe.data.holdout)
     if world.rank == 0:
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size})
 
     torch.manual_seed(recipe.seed)
     model = factory.create(plan.config.name, plan.config.arguments)
     task = Classification(model, plan.config.preprocessing, recipe.augment.label_smoothing)
-    trainer = Trainer(task, recipe.train, world, recipe.seed)
+    trainer = Trainer(
+        task, recipe.train, world, recipe.seed, _locality_probe(plan, data) if recipe.analysis.track else None
+    )
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
     reporter = _Reporter(run, JournalWriter(plan.run, start_step), recipe.train.keep_checkpoints)
     try:
-        scores = trainer.fit(*_batches(plan, world, cpus), reporter)
+        scores = trainer.fit(*_batches(plan, data, world, cpus), reporter)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
@@ -64,12 +78,29 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     if world.rank == 0:
         for name, content in model_files(task.model, plan.config).items():
             (run.model / name).write(content)
-    return scores
+    return scores | {"steps": trainer.step}
 
 
-def _batches(plan: Plan, world: World, cpus: int) -> tuple[TrainingBatches, EvaluationBatches | None]:
+def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
+    samples, recipe = data.split(plan.scored_split or "train"), plan.recipe
+
+    def probe(model: torch.nn.Module) -> dict[str, float]:
+        batch_size = min(16, recipe.train.micro_batch_size or 16)
+        rows = locality_on(model, plan.config.preprocessing, samples, recipe.analysis.images, batch_size)
+        by_layer = {
+            f"{name}/layer_{layer:02d}": statistics.mean(row[name] for row in rows if row["layer"] == layer)
+            for name in ("mad", "entropy")
+            for layer in range(1, rows[-1]["layer"] + 1)
+        }
+        return summary(rows) | by_layer
+
+    return probe
+
+
+def _batches(
+    plan: Plan, data: PreparedSet, world: World, cpus: int
+) -> tuple[TrainingBatches, EvaluationBatches | None]:
     recipe, preprocessing = plan.recipe, plan.config.preprocessing
-    data = PreparedSet(plan.data, recipe.data.holdout)
     samples, on_gpu = data.split("train"), world.device.type == "cuda"
     processes = recipe.data.loader_workers
     if (

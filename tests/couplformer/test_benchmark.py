@@ -21,7 +21,7 @@ def test_calls_are_warmed_up_then_interleaved_and_one_may_run_out_of_memory(monk
 
     calls = [lambda: order.append("a"), lambda: order.append("b"), hungry]
     first, second, third = timing.time_in_turn(calls, 3, torch.device("cpu"))
-    assert "".join(order) == "aabb" + "ab" + "ba" + "ab" and len(first) == len(second) == 3 and third is None
+    assert "".join(order) == "ab" + "ab" + "ba" + "ab" and len(first) == len(second) == 3 and third is None
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ def test_inference_equals_the_plain_form(arguments, shape, padded):
             torch.testing.assert_close(form(images, sizes), expected, rtol=0, atol=1e-4)
 
 
-def test_the_full_size_model_in_pieces_and_its_gradients():
+def test_the_full_size_model_in_pieces_and_its_gradients(monkeypatch):
+    monkeypatch.setattr("couplformer.inference.PIECE_BYTES", 1)
     torch.manual_seed(0)
     model, images = timm.create_model("couplformer_tiny").eval(), torch.randn(2, 3, 224, 224)
     weight, sizes = model.stages[0].blocks[0].mlp.fc2.weight, [(224, 224), (101, 187)]
@@ -159,17 +160,23 @@ def test_less_is_kept_than_by_swin(implementation):
     assert kept_for_backward(ours, images) < 0.58 * kept_for_backward(swin, images)
 
 
-@pytest.mark.parametrize("implementation", ["native", "lean"])
-def test_no_linear_layer_is_recomputed(implementation):
-    def product_flops(name):
-        model = pair()[0]
+def test_the_lean_form_recomputes_no_linear_layer():
+    model, counts = pair()[0], []
+    for name in ("plain", "lean"):
         model.set_implementation(name)
-        with torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
+        with FlopCounterMode(display=False) as counter:
             model(torch.randn(2, 3, 16, 16)).sum().backward()
-        return sum(event.flops for event in profile.key_averages() if event.key in ("aten::mm", "aten::addmm"))
+        counts.append([counter.get_flop_counts()["Global"][op] for op in (torch.ops.aten.mm, torch.ops.aten.addmm)])
+    assert counts[0] == counts[1]
 
-    # The profiler counts nothing for an in-place product, so the native form may come out lower.
-    assert 0.8 * product_flops("plain") < product_flops(implementation) <= product_flops("plain")
+
+@needs_kernels
+def test_the_native_form_recomputes_no_linear_layer():
+    loss = pair()[0](torch.randn(2, 3, 16, 16)).sum()
+    with FlopCounterMode(display=False) as counter:  # in the forward pass it would switch the kernels off
+        loss.backward()
+    assert torch.ops.aten.mm in counter.get_flop_counts()["Global"]
+    assert torch.ops.aten.addmm not in counter.get_flop_counts()["Global"]  # a linear layer's forward product
 
 
 def test_hooks_replaced_layers_and_tracers_see_the_operations():
@@ -248,3 +255,22 @@ def test_the_optimised_copy_on_a_gpu():
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         logits = optimize_for_inference(model.cuda())(images.cuda())
     torch.testing.assert_close(logits.cpu().double(), oracle(images.double()), rtol=0, atol=1e-4)
+
+
+def test_a_backward_pass_inside_autocast_stays_float32():
+    model, images = pair()[0], torch.randn(2, 3, 16, 16)
+    weight = model.stages[0].blocks[0].attn.qkv.weight
+    expected, loss = torch.autograd.grad(model(images).sum(), weight)[0], model(images).sum()
+    with torch.autocast("cpu", torch.bfloat16):
+        gradient = torch.autograd.grad(loss, weight)[0]
+    assert (gradient - expected).norm() < 0.05 * expected.norm()
+
+
+def test_the_optimised_copy_keeps_hooks_and_pruning(monkeypatch):
+    from torch.nn.utils import prune
+
+    monkeypatch.setattr("couplformer.inference.PIECE_BYTES", 1)
+    model, images = pair()[0].eval(), torch.randn(3, 3, 16, 16)
+    prune.l1_unstructured(model.stages[1].blocks[0].mlp.fc1, "weight", 0.5)
+    model.stages[0].blocks[0].register_forward_hook(lambda module, inputs, out: out - out.mean(0))
+    torch.testing.assert_close(optimize_for_inference(model)(images), model(images), rtol=0, atol=1e-4)

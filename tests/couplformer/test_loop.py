@@ -25,6 +25,7 @@ class Record:
     def __init__(self):
         self.metrics, self.states = {}, {}
         self.log, self.save = self.metrics.__setitem__, self.states.__setitem__
+        self.wants_stop = lambda: False
 
 
 def make_trainer(model_arguments=None, device="cpu", **settings):

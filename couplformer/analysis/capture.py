@@ -1,0 +1,124 @@
+"""Attention maps out of a running model: Couplformers, their twins, users' own attention and timm's ViTs."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from timm.layers import Attention
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from couplformer.analysis.locality import diagonal
+from couplformer.analysis.maps import DenseMaps, FactoredMaps, Maps
+from couplformer.errors import CouplformerError
+from couplformer.models import Couplformer
+from couplformer.models.attention import FullAttention
+
+Row = dict[str, Any]
+Receiver = Callable[[int, Maps], None]
+MEASURES = ("mad", "mad_pixels", "entropy", "self_weight")
+
+
+def check_analysable(model: nn.Module) -> None:
+    if isinstance(model, Couplformer):
+        kind = type(_blocks(model)[0][0].attn)
+        # Inherited maps would describe the parent's attention, not that of a class that attends in its own way.
+        defines = (vars(parent).keys() & {"maps", "attend", "forward"} for parent in kind.__mro__)
+        if kind is not FullAttention and "maps" not in next(filter(None, defines)):
+            raise CouplformerError(f"{kind.__name__} needs a `maps(x)` method of its own to be analysed")
+    elif not isinstance(model, VisionTransformer) or any(
+        type(getattr(b, "attn", None)) is not Attention for b in model.blocks
+    ):
+        raise CouplformerError(
+            f"attention can be analysed in Couplformers and timm's plain ViTs, not in {type(model).__name__}"
+        )
+
+
+def attention_maps(model: nn.Module, images: Tensor) -> list[Maps]:
+    """Every layer's maps for a batch."""
+    found: list[Maps] = []
+    _run(model, images, lambda _, maps: found.append(maps))
+    return found
+
+
+def measure_locality(model: nn.Module, batches: Iterable[Tensor]) -> list[Row]:
+    """One row per layer and head (both counted from 1), averaged over all the images."""
+    totals: dict[int, Tensor] = {}
+    grids, count = {}, 0
+
+    def add(layer: int, maps: Maps) -> None:
+        found = maps.locality()
+        measures = [found.mad, found.mad * diagonal(maps.grid) * maps.stride, found.entropy, found.self_weight]
+        totals[layer] = totals.get(layer, 0) + torch.stack(measures, 1).double() * len(images)
+        grids[layer] = maps.grid
+
+    for images in batches:
+        _run(model, images, add)
+        count += len(images)
+    return [
+        {"layer": layer + 1, "head": head, "grid_height": grids[layer][0], "grid_width": grids[layer][1]}
+        | dict(zip(MEASURES, values, strict=True))
+        for layer, total in totals.items()
+        for head, values in enumerate((total / count).tolist(), 1)
+    ]
+
+
+def summary(rows: list[Row]) -> dict[str, float]:
+    """The least over all layers and heads, and the mean over the first third of the layers."""
+    early = [row for row in rows if row["layer"] <= max(1, rows[-1]["layer"] // 3)]
+    measures = {}
+    for name in ("mad", "entropy"):
+        measures[f"min_{name}"] = min(row[name] for row in rows)
+        measures[f"early_{name}"] = sum(row[name] for row in early) / len(early)
+    return measures | {"early_self_weight": sum(row["self_weight"] for row in early) / len(early)}
+
+
+@torch.no_grad()
+def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
+    check_analysable(model)
+    with contextlib.ExitStack() as undo:
+        undo.callback(model.train, model.training)
+        hooks = _our_hooks(model, receive) if isinstance(model, Couplformer) else _vit_hooks(model, images, receive)
+        for module, hook in hooks:
+            undo.enter_context(module.register_forward_pre_hook(hook))
+        model.eval()(images)
+
+
+def _blocks(model: Any) -> list[tuple[Any, int]]:
+    return [(block, model.patch_size << n) for n, stage in enumerate(model.stages) for block in stage.blocks]
+
+
+def _our_hooks(model: Couplformer, receive: Receiver) -> Iterator[tuple[nn.Module, Callable[..., None]]]:
+    # On the block and not on its attention, so that the block itself keeps its fast form.
+    for layer, (block, stride) in enumerate(_blocks(model)):
+
+        def hook(block: Any, inputs: tuple[Tensor, ...], layer: int = layer, stride: int = stride) -> None:
+            receive(layer, _maps_of(block.attn, block.norm1(inputs[0]), stride))
+
+        yield block, hook
+
+
+def _maps_of(attention: Any, x: Tensor, stride: int) -> Maps:
+    grid = x.shape[1], x.shape[2]
+    if not hasattr(attention, "maps"):
+        q, k, _ = (part.flatten(2, 3) for part in attention.split(attention.qkv(x)))
+        return DenseMaps.from_projections(q, k, attention.head_dim**-0.5, grid, stride)
+    if isinstance(weights := attention.maps(x), Tensor):
+        return DenseMaps(lambda queries: weights[:, :, queries], grid, stride)
+    return FactoredMaps(weights[0], weights[1], stride)
+
+
+def _vit_hooks(model: Any, images: Tensor, receive: Receiver) -> Iterator[tuple[nn.Module, Callable[..., None]]]:
+    grid, stride = model.patch_embed.dynamic_feat_size(images.shape[2:]), model.patch_embed.patch_size[0]
+    for layer, block in enumerate(model.blocks):
+
+        def hook(attention: Any, inputs: tuple[Tensor, ...], layer: int = layer) -> None:
+            cells = inputs[0][:, model.num_prefix_tokens :]
+            q, k, _ = attention.qkv(cells).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+            receive(
+                layer,
+                DenseMaps.from_projections(attention.q_norm(q), attention.k_norm(k), attention.scale, grid, stride),
+            )
+
+        yield block.attn, hook

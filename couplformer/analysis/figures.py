@@ -1,0 +1,120 @@
+"""Figures of attention. Each takes one model or several, by name, and sets them side by side."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from couplformer.analysis.capture import Row
+from couplformer.analysis.maps import FactoredMaps, Maps
+
+HEADS_SHOWN = 3
+OVERVIEW_SIDE = 16
+LAYERS_PER_BAND = 8
+WIDTH = 9  # inches; at 110 dpi that is about a README's width
+
+Example = tuple[np.ndarray, list[Maps]]  # the picture that a model saw, and its maps for it
+Painter = Callable[[Any, np.ndarray, Any, int], Any]  # (axes, picture, a layer's maps, row) -> the drawn image
+
+
+def plain(text: str) -> str:
+    """A name as matplotlib shows it unchanged."""
+    return text.replace("$", r"\$")
+
+
+def depth_figure(tables: dict[str, list[Row]]) -> Figure:
+    figure = Figure(figsize=(WIDTH, 3.6), layout="constrained")
+    titles = {
+        "mad": "MAD (share of the diagonal)",
+        "entropy": "entropy (share of uniform)",
+        "self_weight": "self weight",
+    }
+    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for number, (name, rows) in enumerate(tables.items()):
+            layers, values = (np.array([row[column] for row in rows]) for column in ("layer", key))
+            shift = 0.16 * (number - (len(tables) - 1) / 2)
+            axes.plot(layers + shift, values, f"C{number}.", alpha=0.5)
+            depths = np.unique(layers)
+            axes.plot(
+                depths + shift, [values[layers == depth].mean() for depth in depths], f"C{number}-", label=plain(name)
+            )
+        axes.set(xlabel="layer", ylabel=title, ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    handles = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False, title="dots are heads; lines are means")
+    return figure
+
+
+def maps_figure(examples: dict[str, Example]) -> Figure:
+    def paint(axes: Any, picture: np.ndarray, maps: Maps, head: int) -> Any:
+        return _weights(axes, maps.overview(OVERVIEW_SIDE)[0, head])
+
+    return _panels(examples, paint, "key cell (row-major)", "query cell (row-major)")
+
+
+def factors_figure(examples: dict[str, Example]) -> Figure | None:
+    """None if no model has factors."""
+
+    def paint(axes: Any, picture: np.ndarray, maps: FactoredMaps, row: int) -> Any:
+        return _weights(axes, (maps.rows, maps.columns)[row % 2][0, row // 2])
+
+    factored = {name: example for name, example in examples.items() if isinstance(example[1][0], FactoredMaps)}
+    return (
+        _panels(factored, paint, "key row or column", "query row or column", ("rows", "columns")) if factored else None
+    )
+
+
+def query_figure(examples: dict[str, Example], query: tuple[float, float]) -> Figure:
+    """`query` is a point of the image, as shares of its height and width."""
+
+    def paint(axes: Any, picture: np.ndarray, maps: Maps, head: int) -> Any:
+        row, column = (min(side - 1, int(share * side)) for share, side in zip(query, maps.grid, strict=True))
+        height, width = (side * maps.stride for side in maps.grid)
+        axes.imshow(picture.mean(-1), cmap="gray", extent=(0, picture.shape[1], picture.shape[0], 0))
+        drawn = _weights(axes, maps.of_query(row, column)[0, head], alpha=0.65, extent=(0, width, height, 0))
+        axes.plot((column + 0.5) * maps.stride, (row + 0.5) * maps.stride, "r+")
+        return drawn
+
+    return _panels(examples, paint, "image x (the cross marks the query)", "image y")
+
+
+def _weights(axes: Any, weights: Any, **options: Any) -> Any:
+    # The square root keeps faint structure visible beside a sharp peak.
+    return axes.imshow((weights / weights.max()).cpu(), norm=PowerNorm(0.5, 0, 1), interpolation="nearest", **options)
+
+
+def _panels(
+    examples: dict[str, Example], paint: Painter, across: str, down: str, parts: tuple[str, ...] = ("",)
+) -> Figure:
+    """Per model: its picture, then a column for each layer and a row for each of the first heads."""
+    shapes = []
+    for _, layers in examples.values():
+        bands = -(-len(layers) // LAYERS_PER_BAND)
+        heads = min(HEADS_SHOWN, *(maps.of_query(0, 0).shape[1] for maps in layers))
+        shapes.append((bands, heads * len(parts), -(-len(layers) // bands)))
+    heights = [bands * (rows * min(1.2, 6.4 / columns) + 0.3) + 0.4 for bands, rows, columns in shapes]
+    figure = Figure(figsize=(WIDTH, sum(heights) + 0.4), layout="constrained")
+    sections = figure.subfigures(len(examples), squeeze=False, height_ratios=heights)[:, 0]
+    for section, (name, (picture, layers)), (bands, rows, columns) in zip(
+        sections, examples.items(), shapes, strict=True
+    ):
+        cells = section.add_gridspec(bands * rows, columns + 1, width_ratios=[max(1, columns / 5)] + [1] * columns)
+        section.add_subplot(cells[:, 0], title="image", xticks=[], yticks=[]).imshow(picture, interpolation="nearest")
+        for layer, maps in enumerate(layers):
+            band, column = divmod(layer, columns)
+            for row in range(rows):
+                axes = section.add_subplot(cells[band * rows + row, column + 1])
+                drawn = paint(axes, picture, maps, row)
+                axes.set(xticks=[], yticks=[])
+                axes.set_title(f"layer {layer + 1}" if row == 0 else "", fontsize=10)
+                axes.set_ylabel(
+                    f"head {row // len(parts) + 1}\n{parts[row % len(parts)]}".strip() if column == 0 else ""
+                )
+        section.colorbar(drawn, ax=section.axes, label="weight / the panel's largest", shrink=0.8, aspect=30, pad=0.02)
+        section.suptitle(plain(name))
+    figure.supxlabel(f"In each panel, across: {across}; down: {down}", fontsize=10)
+    return figure

@@ -1,0 +1,87 @@
+"""Measure and draw where a model's attention looks.
+
+examples:
+  couplformer analyze runs/my-run --data shards/cifar10 --out attention/
+  couplformer analyze runs/coupled runs/full --data shards/cifar10 --out both/ --picture cat.jpg
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from pipelines.runtime import arguments
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.output import Output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    arguments.add_model(parser)
+    add("others", nargs="*", metavar="OTHER", help="models to set beside it")
+    add("--data", required=True, metavar="DIR", help="a prepared set, or a source to prepare")
+    add("--out", required=True, metavar="DIR", help="where locality.parquet and the figures go")
+    add("--split", help="(default: as for evaluate)")
+    add("--images", type=arguments.positive, default=512, metavar="N", help="how many to average over (default: 512)")
+    add(
+        "--size", type=arguments.positive, nargs="+", metavar="PIXELS", help="a side, or H W (default: the model's own)"
+    )
+    add("--picture", metavar="FILE", help="the image that the figures show (default: the split's first)")
+    add(
+        "--query",
+        type=float,
+        nargs=2,
+        default=(0.5, 0.5),
+        metavar=("Y", "X"),
+        help="as shares of the image (default: centre)",
+    )
+    add("--no-mlflow", action="store_true", help="do not log the result to the models' runs")
+    arguments.add_inference(parser, batch_size=16)
+
+
+def run(options: argparse.Namespace) -> Output:
+    if not all(0 <= share <= 1 for share in options.query) or len(options.size or ()) > 2:
+        raise UsageError("--query takes two numbers between 0 and 1, and --size one or two numbers")
+
+    from couplformer.analysis.capture import summary
+    from couplformer.hardware import choose_device
+    from pipelines.runtime import analysis, attachments, tables
+    from pipelines.runtime.data import open_data
+    from pipelines.runtime.models import open_model, read_picture
+    from pipelines.runtime.places import output_location, storage_location
+
+    out, device = output_location(options.out), choose_device(options.device)
+    picture = read_picture(options.picture) if options.picture else None
+    texts = list(dict.fromkeys([options.model, *options.others]))
+    size = options.size and (options.size[0], options.size[-1])
+    models = [
+        analysis.at_size(open_model(text, options.storage, options.trust_code), size).to(device) for text in texts
+    ]
+    data = open_data(options.data, storage_location(options.storage))
+    names = analysis.short_names(texts)
+    found = {
+        name: analysis.analyse(model, data, options.split, options.images, options.batch_size, picture)
+        for name, model in zip(names, models, strict=True)
+    }
+    summaries = {name: summary(result.rows) for name, result in found.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        analysis.write_files(found, tuple(options.query), Path(scratch))
+        files = sorted(Path(scratch).iterdir())
+        for file in files:
+            (out / file.name).write(file.read_bytes())
+        for text, name in () if options.no_mlflow else zip(texts, names, strict=True):
+            metrics = {f"analysis/{key}": value for key, value in summaries[name].items()}
+            attachments.attach(text, options.storage, Path(scratch), "analysis", metrics)
+
+    rows = [{"model": name, "images": found[name].images} | summaries[name] for name in names]
+    text = tables.markdown(
+        [{key: f"{value:.3f}" if isinstance(value, float) else value for key, value in row.items()} for row in rows]
+    )
+    return Output(
+        {"models": rows, "out": out.uri, "files": [file.name for file in files]}, f"{text}\n\nTable and figures: {out}"
+    )
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

@@ -1,0 +1,38 @@
+"""Rows as Markdown and as CSV. Users' text stays text in both."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from pipelines.runtime.output import printable
+
+Row = dict[str, Any]
+
+
+def _headings(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def markdown(rows: list[Row]) -> str:
+    """Padded, so that it also reads well in a terminal."""
+    columns = []
+    for heading in _headings(rows):
+        cells = [escaped(value) for value in (heading, *(row.get(heading) for row in rows))]
+        width = max(3, *map(len, cells))
+        columns.append([cell.ljust(width) for cell in (cells[0], "-" * width, *cells[1:])])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def escaped(value: Any) -> str:
+    return "" if value is None else re.sub(r"([\\|<>*`&]|\](?=\())", r"\\\1", printable(str(value)))
+
+
+def as_csv(rows: list[Row]) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    text, headings = io.StringIO(), _headings(rows)
+    csv.writer(text).writerows([map(inert, headings), *([inert(row.get(key)) for key in headings] for row in rows)])
+    return text.getvalue()

@@ -1,0 +1,52 @@
+"""Run a grid or a random search on Ray Tune, and tabulate it.
+
+The same command again runs only what is unfinished.
+
+examples:
+  couplformer sweep heads-small --dry-run
+  couplformer sweep augmentation-small data.path=shards/cifar10
+  couplformer sweep my-sweep.yaml 'seeds=[0, 1, 2]' 'grid.train.lr=[1e-3, 3e-3]'
+"""
+
+import argparse
+
+from pipelines.runtime.output import Output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", metavar="SWEEP", help="a shipped name or a YAML file")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="a key of the sweep, or of every trial's recipe"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="check and list the trials, and run nothing")
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime import tables
+    from pipelines.runtime.run_folder import RunFolder
+    from pipelines.sweeping.definition import load_sweep
+    from pipelines.sweeping.execution import run_sweep, sweep_folder
+    from pipelines.sweeping.trials import list_trials
+
+    sweep = load_sweep(options.sweep, options.overrides)
+    trials = list_trials(sweep)
+    folder = sweep_folder(sweep, trials)
+    if options.dry_run:
+        rows = []
+        for trial in trials:
+            stored = RunFolder(folder / trial.name)
+            status = "finished" if stored.result() else "started" if stored.exists() else "new"
+            rows.append({"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": status})
+        return Output(
+            {"sweep": folder.uri, "trials": rows}, f"{tables.markdown(rows)}\n\n{len(rows)} trials in {folder}"
+        )
+
+    result = run_sweep(sweep, trials)
+    text = f"{result.pop('text')}\n\nTables and plot: {folder}"
+    return Output(result, text, status=int(any(row["status"] in ("failed", "unfinished") for row in result["trials"])))
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

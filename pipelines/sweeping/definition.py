@@ -1,0 +1,153 @@
+"""A sweep's file, typed. docs/sweeps.md says what each key means."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError, model_validator
+
+from couplformer.training.settings import Settings
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.recipe import flatten, is_operational
+from pipelines.runtime.recipe_loading import SHIPPED, explain, parse_overrides, read_yaml, run_name
+
+SWEEPS = SHIPPED / "sweeps"
+RECORD = "sweep.json"
+MAX_EXTENDS = 8
+# Keys that do not change what the trials compute, and so stay out of the sweep's name
+PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
+
+Values = Annotated[list[Any], Field(min_length=1)]
+
+
+class Distribution(Settings):
+    uniform: tuple[float, float] | None = None
+    loguniform: tuple[float, float] | None = None
+    randint: tuple[int, int] | None = None
+    choice: Values | None = None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> "Distribution":
+        bounds = self.uniform or self.loguniform or self.randint
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError("give exactly one of uniform, loguniform, randint and choice")
+        if bounds and (bounds[0] > bounds[1] or (self.loguniform and bounds[0] <= 0)):
+            raise ValueError("the bounds must be [low, high], and above 0 for loguniform")
+        return self
+
+
+class Asha(Settings):
+    metric: str = "top1"
+    mode: Literal["max", "min"] = "max"
+    grace_epochs: int = Field(default=1, ge=1)
+    reduction_factor: float = Field(default=3, gt=1)
+
+
+class PublishedFigure(Settings):
+    """`value` holds for the trials that match `where`; or `values` maps each value of the key `by` to one."""
+
+    metric: str
+    where: dict[str, Any] = {}
+    value: float | str | None = None
+    by: str | None = None
+    values: dict[Any, float] = {}
+
+
+class Report(Settings):
+    metrics: list[str] = Field(default=["top1"], min_length=1)
+    effects: list[str] = []
+    published: list[PublishedFigure] = []
+    source: str = ""
+    differences: str = ""
+
+
+class Sweep(Settings):
+    name: str
+    recipe: dict[str, Any]
+    set: dict[str, Any] = {}
+    conditions: dict[str, dict[str, Any]] = {}
+    grid: dict[str, Values] = {}
+    sample: dict[str, Distribution] = {}
+    samples: int = Field(default=8, ge=1)
+    seeds: list[int] = Field(default=[0], min_length=1)
+    asha: Asha | None = None
+    max_concurrent: int | None = Field(default=None, ge=1)
+    gpus_per_trial: float = Field(default=1, gt=0, le=1)
+    report: Report = Report()
+
+
+def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
+    """An override is one of the sweep's own keys, or a recipe key, which then holds in every trial."""
+    stem, tree = _read(name_or_path, Path.cwd(), MAX_EXTENDS)
+    changes = parse_overrides(overrides)
+    for key, value in changes.items():
+        _override(tree, key, value)
+    if "name" not in changes:
+        varied = {k: v for k, v in changes.items() if not is_operational(k) and k.split(".")[0] not in PRESENTATION}
+        varied.pop("seeds", None)  # more seeds extend the same sweep
+        tree["name"] = run_name(str(tree.get("name", stem)), varied)
+    try:
+        return Sweep.model_validate(tree)
+    except ValidationError as error:
+        raise UsageError(explain(error, Sweep)) from None
+
+
+def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, Any]]:
+    """Other files are looked for beside the one that names them."""
+    if not depth:
+        raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
+    source = _beside(folder, name_or_path)
+    stem, tree = read_yaml(source, SWEEPS, "sweep")
+    folder = Path(source).parent if Path(source).is_file() else SWEEPS
+    if isinstance(tree.get("recipe"), str):
+        tree["recipe"] = read_yaml(_beside(folder, tree["recipe"]), SHIPPED, "recipe")[1]
+    for key in ("set", "grid", "sample", "conditions", "report"):
+        tree[key] = _mapping(tree.get(key), key)
+    tree["set"], tree["grid"] = flatten(tree["set"]), flatten(tree["grid"])
+    tree["conditions"] = {str(k): flatten(_mapping(v, f"conditions.{k}")) for k, v in tree["conditions"].items()}
+    if "extends" in tree:
+        base = _read(str(tree.pop("extends")), folder, depth - 1)[1]
+        base.pop("name", None)
+        for key in (*tree["set"], *tree["grid"], *tree["sample"]):  # what this file says of a key replaces the base's
+            for section in ("set", "grid", "sample"):
+                if key not in tree[section]:
+                    base[section].pop(key, None)
+        merged = {key: base[key] | tree[key] for key in ("set", "grid", "sample", "report")}
+        tree = base | tree | merged | {"conditions": tree["conditions"] or base["conditions"]}
+    return stem, tree
+
+
+def _mapping(value: Any, key: str) -> dict[Any, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise UsageError(f"{key} must hold keys and values, not {value!r}")
+    return value or {}
+
+
+def _beside(folder: Path, name_or_path: str) -> str:
+    return str(folder / name_or_path) if (folder / name_or_path).is_file() else name_or_path
+
+
+def _override(tree: dict[str, Any], key: str, value: Any) -> None:
+    section, _, rest = key.partition(".")
+    if key == "seed":
+        tree["seeds"] = [value]
+    elif key == "recipe":
+        tree[key] = read_yaml(str(value), SHIPPED, "recipe")[1]
+    elif section not in Sweep.model_fields or section in ("set", "recipe"):
+        for pinned, one in flatten({rest if section in Sweep.model_fields and rest else key: value}).items():
+            if users := [name for name, changes in tree["conditions"].items() if pinned in changes]:
+                raise UsageError(f"conditions differ in {pinned}; change one with conditions.{users[0]}.{pinned}=...")
+            tree["set"][pinned] = one
+            tree["grid"].pop(pinned, None)
+            tree["sample"].pop(pinned, None)
+    elif section == "conditions":
+        name, _, rest = rest.partition(".")
+        if not rest:
+            raise UsageError("a condition is changed one key at a time: conditions.NAME.key=value")
+        tree[section][name] = tree[section].get(name, {}) | {rest: value}
+    elif rest:
+        tree[section] = _mapping(tree.get(section), section) | {rest: value}
+        if section in ("grid", "sample"):
+            tree["set"].pop(rest, None)
+    else:
+        tree[section] = _mapping(value, section) if section in ("grid", "sample", "report") else value

@@ -1,0 +1,125 @@
+"""A sweep's trials: conditions x grid x samples x seeds, each a checked recipe."""
+
+import itertools
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipelines.runtime.errors import UsageError, is_users_mistake
+from pipelines.runtime.plan import check_model, image_size
+from pipelines.runtime.recipe import Recipe, flatten
+from pipelines.runtime.recipe_loading import overridden, run_name, validate
+from pipelines.sweeping.definition import Distribution, Sweep
+
+MAX_TRIALS = 10_000
+PROBLEMS_SHOWN = 10
+SCORES = ("top1", "top5", "eval_loss")
+LOCALITY = ("min_mad", "early_mad", "min_entropy", "early_entropy", "early_self_weight")
+SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment")
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    axes: dict[str, Any]  # `condition`, and the value on each grid and sampled axis
+    recipe: Recipe
+
+
+def list_trials(sweep: Sweep) -> list[Trial]:
+    """Refuses the whole sweep if any trial is invalid. Seeds come last, so a partial sweep covers every cell."""
+    varied = [*sweep.grid, *sweep.sample, *(key for changes in sweep.conditions.values() for key in flatten(changes))]
+    if shared := [key for key in varied if key in SHARED_KEYS]:
+        raise UsageError(f"{shared[0]} cannot vary between trials" + "; use `seeds`" * (shared[0] == "seed"))
+    if twice := [key for key in (*sweep.grid, *sweep.sample) if varied.count(key) > 1 or key in sweep.set]:
+        raise UsageError(f"{twice[0]} is an axis, and is also given in `set`, a condition or another axis")
+    conditions, samples = sweep.conditions or {"": {}}, range(sweep.samples if sweep.sample else 1)
+    factors: list[Any] = [sweep.seeds, conditions, samples, *sweep.grid.values()]
+    if (count := math.prod(map(len, factors))) > MAX_TRIALS:
+        raise UsageError(f"this sweep has {count:,} trials; the limit is {MAX_TRIALS:,}")
+
+    cells = {}
+    for seed, condition, sample, *point in itertools.product(*factors):
+        values = dict(zip(sweep.grid, point, strict=True))
+        values |= {key: _draw(key, distribution, sample) for key, distribution in sweep.sample.items()}
+        name = _name(condition, values, seed)
+        if name in cells and not sweep.sample:  # random draws may repeat; then they are run once
+            raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
+        tree = overridden({}, sweep.recipe)
+        for changes in (sweep.set, conditions[condition], values, {"seed": seed, "name": name}):
+            tree = overridden(tree, changes)
+        cells[name] = ({"condition": condition} if condition else {}) | values, tree
+
+    trials, checked = [], set()
+
+    def add(name: str) -> None:
+        axes, tree = cells[name]
+        recipe = validate(tree)
+        _check_metrics(sweep, recipe)
+        model = json.dumps([recipe.model.model_dump(), image_size(recipe), recipe.analysis.track], default=str)
+        if model not in checked:
+            check_model(recipe)
+            checked.add(model)
+        trials.append(Trial(name, axes, recipe))
+
+    for_each_trial(cells, add)
+    for key in sweep.report.effects:
+        states = {json.dumps(value): bool(value) for value in (trial.recipe.flat().get(key) for trial in trials)}
+        if sorted(states.values()) != [False, True]:
+            raise UsageError(f"report.effects: {key} must take one off and one on value; it takes {', '.join(states)}")
+    return trials
+
+
+def _check_metrics(sweep: Sweep, recipe: Recipe) -> None:
+    known = [*SCORES, *(LOCALITY if recipe.analysis.track else ())]
+    for metric in [*sweep.report.metrics, *([sweep.asha.metric] if sweep.asha else [])]:
+        if metric not in known:
+            choices = f"{', '.join(SCORES)}, and with analysis.track, {', '.join(LOCALITY)}"
+            raise UsageError(f"there is no metric {metric!r}; there are {choices}")
+
+
+def for_each_trial(names: Iterable[str], check: Callable[[str], None]) -> None:
+    """Run `check` on all of them, then refuse with each distinct cause once."""
+    problems: dict[str, list[str]] = {}
+    for name in names:
+        try:
+            check(name)
+        except Exception as error:
+            if not is_users_mistake(error):
+                raise
+            problems.setdefault(str(error), []).append(name)
+    if problems:
+        lines = [f"{cause} (in {at[0]}{f' and {len(at) - 1} more' * (len(at) > 1)})" for cause, at in problems.items()]
+        raise UsageError("no trial was started:\n" + "\n".join(lines[:PROBLEMS_SHOWN]))
+
+
+def short_keys(keys: Iterable[str]) -> dict[str, str]:
+    """Each key's last part, unless two would then be alike."""
+    short = {key: key.rsplit(".", 1)[-1] for key in keys}
+    return short if len(set(short.values())) == len(short) else {key: key for key in short}
+
+
+def _name(condition: str, values: dict[str, Any], seed: int) -> str:
+    short = short_keys(values)
+    varied = {short[key]: value for key, value in values.items()}
+    return (
+        run_name("", {"": condition} | varied if condition else varied).lstrip("-=.")
+        + "-" * bool(condition or varied)
+        + f"seed={seed}"
+    )
+
+
+def _draw(key: str, distribution: Distribution, sample: int) -> Any:
+    """A function of the key and the sample's number, so that a repeated command lists the same trials."""
+    random = np.random.default_rng([zlib.crc32(key.encode()), sample])
+    if distribution.choice:
+        return distribution.choice[random.integers(len(distribution.choice))]
+    if distribution.randint:
+        return int(random.integers(*distribution.randint, endpoint=True))
+    if distribution.loguniform:
+        return float(f"{math.exp(random.uniform(*np.log(distribution.loguniform))):.4g}")
+    return float(f"{random.uniform(*distribution.uniform or ()):.4g}")
