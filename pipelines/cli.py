@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import errno
 import importlib
+import io
 import json
 import logging
 import os
@@ -82,6 +83,8 @@ class _StandardError(logging.Handler):
 
 
 def _set_up_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     for name, value in QUIET_DEFAULTS.items():
         os.environ.setdefault(name, value)
     for package in ("pipelines", "data_prep", "couplformer"):

@@ -84,7 +84,7 @@ def query_figure(examples: dict[str, Example], query: tuple[float, float]) -> Fi
 
 def _weights(axes: Any, weights: Any, **options: Any) -> Any:
     # The square root keeps faint structure visible beside a sharp peak.
-    return axes.imshow((weights / weights.max()).cpu(), norm=PowerNorm(0.5, 0, 1), interpolation="nearest", **options)
+    return axes.imshow((weights / weights.max()).cpu().numpy(), norm=PowerNorm(0.5, 0, 1), **options)
 
 
 def _panels(

@@ -15,6 +15,7 @@ from data_prep.listing import SPLIT_NAMES, Item, Listing, file_item, is_clutter,
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 DELIMITERS = ",;\t|"
+SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 HEADER_WITHIN_ROWS = 30
 # In order of preference; compared without case, spaces or punctuation.
 COLUMNS = {
@@ -46,6 +47,8 @@ def read(file: Path, work: Path) -> Listing:
         where = f"{file}, line {line}"
         if empty := [column for column in ("path", "label", "split") if row.get(column) == ""]:
             raise DataError(f"{where}: the {empty[0]} is empty")
+        if SPREADSHEET_ERROR.fullmatch(row["label"]) or re.search(r"[\x00-\x1f]", row["label"]):
+            raise DataError(f"{where}: the label {row['label']!r} is a spreadsheet error or holds a control character")
         if "split" in row and row["split"].lower() not in SPLIT_NAMES:
             raise DataError(f"{where}: the split {row['split']!r} is none of train, val and test")
         split, name = SPLIT_NAMES.get(row.get("split", "").lower()), row["path"].replace("\\", "/")
@@ -171,10 +174,19 @@ def _locate(folder: Path, name: str) -> str:
 
 def _class_names(labels: set[str]) -> dict[str, str]:
     """Each label as written -> its class, in class order. Numbers sort as numbers, and `1.0` is `1`."""
-    if not all(re.fullmatch(r"-?\d+([.,]0{1,2})?", label) for label in labels):
+    numbers = {label: _whole_number(label) for label in labels}
+    if None in numbers.values():
         return {label: label for label in sorted(labels)}
-    whole = {label: re.split("[.,]", label)[0] for label in labels}
-    return dict(sorted(whole.items(), key=lambda pair: (int(pair[1]), pair[1])))
+    return dict(sorted(((label, str(number)) for label, number in numbers.items()), key=lambda p: (int(p[1]), p[1])))
+
+
+def _whole_number(label: str) -> str | None:
+    """In plain digits. Leading zeros stay, since `007` may be a code; `1,000` is ambiguous, and so stays text."""
+    label = unicodedata.normalize("NFKC", label)
+    if found := re.fullmatch(r"(-?[0-9]{1,18})([.,]0{1,2})?", label):
+        return found[1]
+    is_scientific = re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0?[0-9]", label)
+    return str(int(float(label))) if is_scientific and float(label).is_integer() else None
 
 
 def _warnings(classes: list[str], items: list[Item], repeats: int) -> Iterator[str]:
@@ -182,10 +194,14 @@ def _warnings(classes: list[str], items: list[Item], repeats: int) -> Iterator[s
         yield f"{repeats} row(s) repeat an earlier one and were counted once"
     spellings: dict[str, list[str]] = {}
     for name in classes:
-        spellings.setdefault(" ".join(name.casefold().split()).lstrip("0"), []).append(name)
+        spellings.setdefault(
+            " ".join(unicodedata.normalize("NFKC", name).casefold().split()).lstrip("0").rstrip(".,;"), []
+        ).append(name)
     for alike in spellings.values():
         if len(alike) > 1:
             yield f"The labels {' and '.join(map(repr, alike))} look alike but are separate classes"
+    if 0 < len(words := [name for name in classes if not _whole_number(name)]) < len(classes) / 2:
+        yield f"Most labels are numbers, but {words[0]!r} is not; it is a class of its own"
     splits_of: dict[str, set[str | None]] = {}
     for item in items:
         if item.group:

@@ -33,6 +33,7 @@ SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new one prints a banner whatever the verbosity
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
@@ -95,8 +96,12 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job]) -> None:
         train_worker, device="cuda" if job.placement.gpu else "cpu", cpus=job.placement.cpus
     )
 
+    reported_at = time.monotonic()
+
     def report(entry: Entry) -> None:
-        if "top1" in entry["metrics"]:
+        nonlocal reported_at
+        if "top1" in entry["metrics"] or time.monotonic() - reported_at >= REMINDER_SECONDS:
+            reported_at = time.monotonic()
             tune.report(entry["metrics"])
 
     try:
@@ -134,7 +139,7 @@ class _Follower(tune.Callback):
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         if time.monotonic() - self.spoke_at >= REMINDER_SECONDS / 2:
-            self._say(trial, "epoch {epoch:.1f}, top-1 {top1:.2f}%, {images_per_second:.0f} images/s".format(**result))
+            self._say(trial, "epoch {epoch:.1f}, loss {loss:.4f}, {images_per_second:.0f} images/s".format(**result))
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.ended += 1

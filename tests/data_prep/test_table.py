@@ -49,7 +49,7 @@ def test_a_folder_with_a_table_and_one_folder_of_images(prepared):
 
 
 def test_numbers_sort_as_numbers_and_no_header_is_needed(prepared):
-    assert prepared("img/a.png,10\nimg/c.png,2.0\nimg/1.png,2\n").manifest.classes == ["2", "10"]
+    assert prepared("img/a.png,1.0E+01\nimg/c.png,2.0\nimg/1.png,2\n").manifest.classes == ["2", "10"]
 
 
 def test_a_group_never_straddles_the_holdout(prepared):
@@ -64,6 +64,7 @@ def test_a_group_never_straddles_the_holdout(prepared):
     ("text", "message"),
     [
         (TABLE + "img/1.png,,train\n", "line 5: the label is empty"),
+        (TABLE + "img/1.png,#N/A,train\n", "line 5: the label '#N/A' is a spreadsheet error"),
         (TABLE + "img/1.png,dog,later\n", "line 5: the split 'later'"),
         (TABLE + "img/a.png,dog,train\n", "line 5: img/a.png is also on line 2"),
         ("path,label\nimg/a.png,dog,small\n", "line 2: more cells than the header"),
@@ -77,3 +78,11 @@ def test_a_group_never_straddles_the_holdout(prepared):
 def test_an_unclear_table_is_refused_with_its_line(prepared, text, message):
     with pytest.raises(DataError, match=message):
         prepared(text)
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"), [(["cat", "CAT.", "dog"], "look alike"), (["1", "2", "n/a"], "'n/a' is not")]
+)
+def test_suspicious_labels_get_a_warning(prepared, caplog, labels, warning):
+    data = prepared("path,label\n" + "".join(f"img/{number}.png,{label}\n" for number, label in enumerate(labels)))
+    assert len(data.manifest.classes) == 3 and warning in caplog.text
