@@ -45,7 +45,8 @@ def attention_maps(model: nn.Module, images: Tensor) -> list[Maps]:
 def measure_locality(model: nn.Module, batches: Iterable[Tensor]) -> list[Row]:
     """One row per layer and head (both counted from 1), averaged over all the images."""
     totals: dict[int, Tensor] = {}
-    grids, count = {}, 0
+    grids: dict[int, tuple[int, int]] = {}
+    count = 0
 
     def add(layer: int, maps: Maps) -> None:
         found = maps.locality()

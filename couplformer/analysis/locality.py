@@ -31,7 +31,7 @@ def diagonal(grid: Grid) -> float:
 
 
 def coupled_locality(rows: Tensor, columns: Tensor) -> Locality:
-    """From (batch, heads, H, H) and (batch, heads, W, W). Entropies add, self weights multiply, offsets are independent."""
+    """From (batch, heads, H, H) and (batch, heads, W, W). Entropies add and self weights multiply."""
     if (
         any(side.ndim != 4 or side.shape[2] != side.shape[3] for side in (rows, columns))
         or rows.shape[:2] != columns.shape[:2]
@@ -55,7 +55,8 @@ def dense_locality(weights: Tensor, grid: Grid) -> Locality:
         raise CouplformerError(f"expected (batch, heads, T, T) with T at least {cells}; got {tuple(weights.shape)}")
     weights = _precise(weights[..., -cells:, -cells:])
     sums = query_sums(weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny), 0, grid)
-    return Locality.on_grid(*(sums / cells).unbind(), grid=grid)  # type: ignore[misc]
+    distance, nats, self_weight = sums / cells
+    return Locality.on_grid(distance, nats, self_weight, grid)
 
 
 def query_sums(weights: Tensor, first: int, grid: Grid) -> Tensor:

@@ -35,7 +35,7 @@ class Subject:
 
     @classmethod
     def parse(cls, text: str, usual_modes: list[str], trust_code: bool = False) -> "Subject":
-        """From `NAME[,argument=value...][@mode,...]`. A saved model gives its architecture: weights do not affect time."""
+        """From `NAME[,argument=value...][@mode,...]`. Of a saved model, only the architecture is used."""
         label, modes = text, usual_modes
         if "@" in text and not os.path.exists(text):
             label, _, listed = text.rpartition("@")

@@ -18,7 +18,7 @@ def multiply_adds(model: nn.Module, shape: tuple[int, ...]) -> int | None:
 
 
 def kept_for_backward(model: nn.Module, images: Tensor) -> int:
-    """Bytes that a forward pass leaves for the backward one. Views count as their whole storage; weights do not count."""
+    """Bytes that a forward pass leaves for the backward one. A view counts whole; weights do not count."""
     storages: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Interleaved timing. A machine's speed drifts, so every call runs once per round and ratios are taken round by round."""
+"""Interleaved timing. A machine's speed drifts, so every call runs in each round, and ratios are per round."""
 
 import time
 from collections.abc import Callable

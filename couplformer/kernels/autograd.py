@@ -51,7 +51,7 @@ class NormLinear(torch.autograd.Function):
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, gain, shift, weight = _saved(ctx)
         x_grad = _flat(grad) @ weight
         normed, gain_grad, shift_grad = operators.norm_backward(x, gain, shift, ctx.eps, x_grad)
@@ -69,7 +69,7 @@ class GeluLinear(torch.autograd.Function):
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         shaped, weight = _saved(ctx)
         hidden, grad = _flat(shaped), _flat(grad)
         hidden_grad, weight_grad = hidden.new_empty(hidden.shape), torch.zeros_like(weight)
@@ -91,7 +91,7 @@ class Pool(torch.autograd.Function):
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, pooled_grad: Tensor, v_grad: Tensor) -> Gradients:  # type: ignore[override]
+    def backward(ctx: Any, pooled_grad: Tensor, v_grad: Tensor) -> Gradients:
         return operators.pool_backward(pooled_grad, _saved(ctx)[0], v_grad), None
 
 
@@ -103,7 +103,7 @@ class MixLinear(torch.autograd.Function):
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
-    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         rows, columns, v, weight = _saved(ctx)
         by_rows = operators.mix(rows, v, vertical=True)
         parameters = _parameter_gradients(ctx, grad, operators.mix(columns, by_rows, vertical=False))

@@ -56,7 +56,7 @@ class PackedLinear(nn.Module):
             "this model reads a linear layer's weight itself, so it cannot be packed; use `export --int8`"
         )
 
-    def _save_to_state_dict(self, *arguments: object) -> NoReturn:  # type: ignore[override]
+    def _save_to_state_dict(self, *arguments: object) -> NoReturn:
         raise CouplformerError("an optimised copy has no state_dict; save the original model")
 
     def extra_repr(self) -> str:

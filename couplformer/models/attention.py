@@ -109,9 +109,10 @@ class GridAttention(nn.Module):
         self.qkv = nn.Linear(dim, 3 * dim)
         self.proj = nn.Linear(dim, dim)
 
-    def split(self, qkv: Tensor) -> tuple[Tensor, ...]:
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v as (B, N, H, W, D) views of the (B, H, W, 3C) product."""
-        return qkv.unflatten(-1, (3, self.heads, self.head_dim)).permute(3, 0, 4, 1, 2, 5).unbind(0)
+        q, k, v = qkv.unflatten(-1, (3, self.heads, self.head_dim)).permute(3, 0, 4, 1, 2, 5).unbind(0)
+        return q, k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         raise NotImplementedError

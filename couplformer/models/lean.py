@@ -63,7 +63,8 @@ def attention(qkv: Tensor, attn: CoupledAttention | FullAttention, mask: Tensor 
     native = native and attn.head_dim % kernels.LANES == 0 and attn.head_dim <= LARGEST_HEAD
     if native and attn.merge == "pool":
         pooled, v = autograd.Pool.apply(qkv, attn.heads)
-        maps = merged_maps(*pooled.unsqueeze(-1), attn.head_dim, attn.scale, mask)
+        q, k = pooled.unsqueeze(-1).unbind(0)
+        maps = merged_maps(q, k, attn.head_dim, attn.scale, mask)
     else:
         q, k, v = attn.split(qkv)
         maps = coupled_maps(q, k, attn.merge, attn.scale, mask)

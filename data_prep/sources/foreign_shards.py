@@ -90,7 +90,9 @@ def _key(member: tarfile.TarInfo) -> str:
 def _class_names(root: Location) -> list[str] | None:
     folder = root.parent if root.name.endswith(".tar") else root
     file = next((folder / name for name in CLASS_NAMES if (folder / name).is_file()), None)
-    return file and [line.strip() for line in file.read().decode("utf-8-sig", "replace").strip().splitlines()]
+    if file is None:
+        return None
+    return [line.strip() for line in file.read().decode("utf-8-sig", "replace").strip().splitlines()]
 
 
 def _is_sorted_by_class(labels: np.ndarray) -> bool:

@@ -44,7 +44,7 @@ class Capacity:
 
 
 def cluster_address(asked: str | None) -> str | None:
-    """None means a private cluster. A head that merely runs on this machine is not joined: it may be dead, or not ours."""
+    """None means a private cluster. A head that merely runs here is not joined: it may be dead, or not ours."""
     address = asked or os.environ.get("RAY_ADDRESS")
     return None if address == "local" else address
 

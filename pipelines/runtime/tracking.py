@@ -7,6 +7,7 @@ import logging
 import subprocess
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,8 @@ class Tracker:
     def end(self, status: str) -> bool:
         """Send what is left. If that fails, all of it is still in the run folder, and the same command sends it."""
         self._stop.set()
-        set_status = functools.partial(self.client.set_terminated, self.run_id, status)
-        steps = [self._send_rest, *([self._send_outcome] if status == "FINISHED" else [])]
+        set_status: Callable[[], None] = functools.partial(self.client.set_terminated, self.run_id, status)
+        steps: list[Callable[[], None]] = [self._send_rest, *([self._send_outcome] if status == "FINISHED" else [])]
         # `ray job stop` leaves three seconds, so there the status goes first.
         failures = []
         for step in [set_status, *steps] if status == "KILLED" else [*steps, set_status]:

@@ -114,11 +114,11 @@ def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: 
 
 
 def _follow_a_move(database: Location) -> None:
-    """MLflow stores absolute paths. If the storage was moved or copied, point them at the artifacts that came along."""
+    """MLflow stores absolute paths. After a move or a copy, point them at the artifacts that came along."""
     if not (folder := database.path.with_name(ARTIFACTS)).is_dir():
         return
     with contextlib.closing(sqlite3.connect(database.path, timeout=30)) as connection, connection:
-        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ? AND artifact_location != ?"
+        query = "SELECT DISTINCT artifact_location AS place FROM experiments WHERE place LIKE ? AND place != ?"
         for (old,) in connection.execute(query, [f"file://%/{ARTIFACTS}", folder.as_uri()]).fetchall():
             for table in ("experiments", "runs", "logged_models"):
                 column = "artifact_uri" if table == "runs" else "artifact_location"

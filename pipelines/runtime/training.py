@@ -75,8 +75,8 @@ def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[
     run, tracker = RunFolder(plan.run), Tracker(uri, plan)
     try:
         tracker.start()
-        result = (run.result() or {}) | train() | {"split": plan.scored_split}
-        result["stopped_early"] = result["steps"] < plan.steps
+        result = run.result() or train()
+        result |= {"split": plan.scored_split, "stopped_early": result["steps"] < plan.steps}
         run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
     except KeyboardInterrupt:
         tracker.end("KILLED")

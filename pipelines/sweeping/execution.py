@@ -147,7 +147,9 @@ class _ParentRun:
     """The sweep's own MLflow run, which the trials' runs nest under."""
 
     def __init__(self, uri: str, sweep: Sweep, folder: Location, experiment: str) -> None:
-        record = (folder / RECORD).read_json() if (folder / RECORD).is_file() else {"format_version": FORMAT_VERSION}
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        if (folder / RECORD).is_file():
+            record = (folder / RECORD).read_json()
         if record["format_version"] != FORMAT_VERSION:
             raise UsageError(
                 f"{folder} has sweep format {record['format_version']}; this version reads {FORMAT_VERSION}"

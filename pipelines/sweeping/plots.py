@@ -88,7 +88,8 @@ def _draw(axes: Any, placed: list[tuple[float, Cell]], metric: str, colour: str,
     ours = [(at, *mean_and_spread(cell.values(metric))) for at, cell in placed if cell.values(metric)]
     theirs = [(at, value, 0) for at, cell in placed if isinstance(value := cell.published.get(metric), float)]
     styles = [("o", "-", colour, label or "ours"), ("D", ":", "none", f"{label} (published)".strip())]
-    for points, (marker, dashes, face, name) in zip((ours, theirs), styles, strict=True):
+    series: list[list[Any]] = [ours, theirs]
+    for points, (marker, dashes, face, name) in zip(series, styles, strict=True):
         if points:
             places, means, spreads = zip(*((at, mean, spread or 0) for at, mean, spread in points), strict=True)
             style = {"color": colour, "marker": marker, "markerfacecolor": face, "label": name}

@@ -111,7 +111,7 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job]) -> None:
 
 
 class _GentleAsha(ASHAScheduler):
-    """Asks a losing trial to end at its next report. Killed, it would leave no model and leak its workers' resources."""
+    """Asks a losing trial to end at its next report. Killed, it would leave no model and leak its workers."""
 
     def __init__(self, sweep: Sweep, jobs: dict[str, Job]) -> None:
         assert sweep.asha is not None

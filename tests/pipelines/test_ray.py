@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 import torch
-from making import BIN, ROOT, SMALL, small_recipe, train_here, weights
+from making import BIN, ROOT, SMALL, files_in, small_recipe, train_here, weights
 from servers import Watcher, free_port, ray_environment, running, wait_until
 
 pytestmark = pytest.mark.slow
@@ -95,3 +95,9 @@ def test_results_never_land_in_rays_copy_of_the_job(head, shards):
 def test_more_workers_than_the_cluster_can_hold_are_refused(head):
     job = head[0]("--", "python", "pipelines/train.py", "ray.workers=3", "name=many")
     assert job.returncode != 0 and "can hold at most 2" in job.stdout and "Traceback" not in job.stdout
+
+
+def test_preparing_in_parallel_gives_the_same_bytes(photos, shards, tmp_path):
+    command = [BIN / "couplformer", "prepare", photos, "--out", tmp_path, "--shard-samples", "10", "--workers", "2"]
+    assert "Starting Ray" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert files_in(tmp_path) == files_in(shards)

@@ -149,3 +149,12 @@ def test_copied_storage_keeps_its_artifacts_to_itself(finished_run, shards, tmp_
     assert files_in(finished_run.parent) == before
     for name in ("done", "run"):
         assert str(copy) in tracked(copy / name, copy / name)[1].info.artifact_uri
+
+
+def test_a_run_on_s3_continues_and_is_evaluated_from_there(photos, storage, bucket, monkeypatch, cli):
+    recipe = small_recipe(photos, f"{bucket}/runs", "data.loader_workers=0")
+    interrupt(recipe, monkeypatch, at_step=12)
+    assert Checkpoints(Location.of(f"{bucket}/runs/run/checkpoints")).steps() == [6]
+    result = train_here(recipe)
+    out = cli("evaluate", f"{bucket}/runs/run", "--data", photos, "--storage", f"{bucket}/runs", "--json")[1]
+    assert json.loads(out)["eval_loss"] == pytest.approx(result["eval_loss"], rel=1e-5)

@@ -152,9 +152,10 @@ def mlflow_family(tmp_path, done):
 
 @pytest.mark.slow
 def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path):
-    """The second attention is the user's own, in a folder that workers do not import from, and fails until it is mended."""
+    """The user's attention lies in a folder that workers do not import from, and fails until it is mended."""
     mine = tmp_path / "mine.py"
-    broken = "\n\nclass Mine(RowAttention):\n    def forward(self, x, mask):\n        assert not x.requires_grad, 'not mended'\n"
+    broken = "\n\nclass Mine(RowAttention):\n    def forward(self, x, mask):\n"
+    broken += "        assert not x.requires_grad, 'not mended'\n"
     mine.write_text(
         (ROOT / "examples/row_attention.py").read_text() + broken + "        return super().forward(x, mask)\n"
     )
