@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipelines.runtime.errors import RunFailedError, is_users_mistake
+from pipelines.runtime.import_path import search_last
 
 COMMANDS = ("prepare", "train", "evaluate", "predict", "analyze", "benchmark", "export", "sweep", "ui")
 # Applied unless the user has chosen otherwise.
@@ -91,8 +92,7 @@ def _set_up_process() -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_StandardError()], False
         logger.setLevel(logging.INFO)
-    if os.getcwd() not in sys.path:  # for a user's own attention; last, so that nothing here shadows a library
-        sys.path.append(os.getcwd())
+    search_last(os.getcwd())  # for a user's own attention
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup
         signal.signal(signal.SIGHUP, _interrupt)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from couplformer.models.custom import names_code
+from pipelines.runtime.import_path import search_last
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class UserCode:
         for name, source in self.files.items():
             (Path(copy.name) / name).parent.mkdir(parents=True, exist_ok=True)
             (Path(copy.name) / name).write_bytes(source)
-        sys.path += [copy.name, self.folder]  # the original folder, if this node has it, supplies neighbouring modules
+        search_last(copy.name, self.folder)  # the original folder, if this node has it, supplies neighbouring modules
 
 
 _COPIES: list[tempfile.TemporaryDirectory[str]] = []  # kept until the process ends
