@@ -26,7 +26,11 @@ LOCAL_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-QUIET = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_METRICS_ENABLED": "0", "RAY_DEDUP_LOGS": "1"}
+DEFAULTS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives an interrupt could start a second Ray
+}
 USERS_HOME = "COUPLFORMER_USERS_HOME"
 
 
@@ -90,7 +94,7 @@ def cluster_capacity() -> Capacity:
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Inside this block Ray is ready. An existing connection is used as it is."""
-    for name, value in QUIET.items():
+    for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     if _is_connected():
         yield

@@ -101,3 +101,38 @@ def test_preparing_in_parallel_gives_the_same_bytes(photos, shards, tmp_path):
     command = [BIN / "couplformer", "prepare", photos, "--out", tmp_path, "--shard-samples", "10", "--workers", "2"]
     assert "Starting Ray" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert files_in(tmp_path) == files_in(shards)
+
+
+def test_a_stopped_command_leaves_no_process_and_its_run_continues(shards, tmp_path):
+    from mlflow import MlflowClient
+
+    overrides = [
+        "train.epochs=60",
+        "model.drop_path_rate=0.1",
+        "ray.workers=1",
+        "ray.cpus_per_worker=1",
+        "ray.gpu=false",
+    ]
+    command = [
+        BIN / "couplformer",
+        "train",
+        f"data.path={shards}",
+        f"storage={tmp_path}",
+        "name=run",
+        *SMALL,
+        *overrides,
+    ]
+    with open(tmp_path / "log", "w") as log:
+        process = psutil.Popen(command, stdout=log, stderr=log)
+        watcher = Watcher(process)
+        watcher.until(lambda: any(tmp_path.glob("run/checkpoints/*/sha256")) or process.poll() is not None)
+        process.terminate()
+        assert process.wait(60) == 130 and watcher.survivors() == []
+    assert (tmp_path / "log").read_text().endswith("The same command continues from the last checkpoint.\n")
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    run_id = json.loads((tmp_path / "run/run.json").read_text())["mlflow_run_id"]
+    assert client.get_run(run_id).info.status == "KILLED"
+
+    assert train_here(small_recipe(shards, tmp_path, *overrides))["mlflow_run_id"] == run_id
+    train_here(small_recipe(shards, tmp_path, *overrides, "name=straight"))
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), rtol=0, atol=0)
