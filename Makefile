@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train ui test lint install
+.PHONY: train ui test faults lint install
 
 train: install  ## the quick start; ARGS="RECIPE key=value" runs another
 	@$(BIN)/couplformer train $(ARGS)
@@ -11,7 +11,10 @@ ui: install
 	@$(BIN)/couplformer ui $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not faults' $(ARGS)
+
+faults: install  ## the slow tests that break real clusters
+	$(BIN)/pytest -m faults $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

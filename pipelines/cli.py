@@ -16,7 +16,7 @@ from pathlib import Path
 from pipelines.runtime.errors import RunFailedError, is_users_mistake
 from pipelines.runtime.import_path import search_last
 
-COMMANDS = ("prepare", "train", "evaluate", "predict", "analyze", "benchmark", "export", "sweep", "ui")
+COMMANDS = ("prepare", "train", "evaluate", "predict", "analyze", "benchmark", "export", "sweep", "workflow", "ui")
 # Applied unless the user has chosen otherwise.
 QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

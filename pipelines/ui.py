@@ -32,9 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime import tracking_store
+    from pipelines.runtime.parent_run import correct_statuses
     from pipelines.runtime.places import storage_location
 
-    uri = tracking_store.tracking_uri(options.uri, storage_location(options.storage))
+    storage = storage_location(options.storage)
+    uri = tracking_store.tracking_uri(options.uri, storage)
     if uri.startswith(("http://", "https://")):
         url = tracking_store.without_password(uri)
         return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {url}")
@@ -47,6 +49,7 @@ def run(options: argparse.Namespace) -> Output:
 
     url = f"http://{options.host}:{options.port}"
     log.info("Starting the MLflow UI")
+    correct_statuses(tracking_store.open_client(uri), storage)
     _serve(uri, options.host, options.port, url)
     return Output({"url": url}, "The MLflow UI has stopped.")
 

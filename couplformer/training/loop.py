@@ -47,6 +47,9 @@ class Reporter(Protocol):
     def wants_stop(self) -> bool:
         """Asked at each report. If so, training is scored, saved and ended there."""
 
+    def wants_save(self) -> bool:
+        """Asked after each step, so it must be quick."""
+
 
 class Trainer:
     def __init__(
@@ -60,7 +63,7 @@ class Trainer:
         self.dtype = optimisation.compute_dtype(settings.precision, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.optimizer = optimisation.make_optimizer(self.model, settings)
-        self.parallel = DistributedDataParallel(self.model, gradient_as_bucket_view=True) if world.size > 1 else None
+        self.parallel = _parallel(self.model, world) if world.size > 1 else None
         self.runner: Any = self.parallel or self.model
         if settings.compile:
             self.runner = torch.compile(self.runner)
@@ -78,22 +81,24 @@ class Trainer:
             lr = optimisation.learning_rate(settings, self.step, per_epoch)
             meter.losses.append(self.train_step(batch, lr))
             ends_epoch = self.step % per_epoch == 0 or self.step == total
-            if not ends_epoch and self.step % settings.log_every and self.step > 1:
-                continue
+            reports, stops = ends_epoch or self.step % settings.log_every == 0 or self.step == 1, False
+            if reports:
+                metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
+                stops = self.world.first_ranks(reporter.wants_stop)
+                if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total or stops:
+                    scores = self.evaluate(scored)
+                    metrics |= {name: value for name, value in scores.items() if name != "count"}
+                if self.world.rank == 0:
+                    reporter.log(self.step, metrics)
 
-            metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
-            stops = self.world.first_ranks(reporter.wants_stop)
-            if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total or stops:
-                scores = self.evaluate(scored)
-                metrics |= {name: value for name, value in scores.items() if name != "count"}
-            if self.world.rank == 0:
-                reporter.log(self.step, metrics)
-                if ends_epoch or stops or time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes:
-                    reporter.save(self.step, self._state())
-                    saved_at = time.monotonic()
+            is_overdue = time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes
+            if self.world.rank == 0 and (ends_epoch or stops or is_overdue or reporter.wants_save()):
+                reporter.save(self.step, self._state())
+                saved_at = time.monotonic()
             if stops:
                 break
-            meter.restart()
+            if reports:
+                meter.restart()
         return scores or self.evaluate(scored)
 
     def train_step(self, batch: Batch, lr: float) -> Tensor:
@@ -140,6 +145,13 @@ class Trainer:
         if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise DivergedError("the weights", self.step)
         return checkpoint.pack(self.model, self.optimizer, self.scaler, self.step)
+
+
+def _parallel(model: nn.Module, world: World) -> DistributedDataParallel:
+    # DDP lays its buckets out anew after a process's first step. Among three or more ranks that changes the order of
+    # the sums, so a resumed run would drift. Looking for unused parameters keeps the layout; GPUs are not exact anyway.
+    keep_layout = world.size > 2 and world.device.type == "cpu"
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=keep_layout)
 
 
 def _micro_batches(batch: Batch, most: int | None) -> list[Batch]:

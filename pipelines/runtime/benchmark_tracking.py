@@ -53,10 +53,7 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
     run_id = client.create_run(experiment, tags=tags, run_name="benchmark").info.run_id
     status, now = "FAILED", int(1000 * time.time())
     try:
-        rows = result["rows"]
-        client.log_batch(
-            run_id, [Metric(_name(row, key), row[key], now, 0) for row in rows for key in MEASURES if row.get(key)]
-        )
+        client.log_batch(run_id, [Metric(name, value, now, 0) for name, value in benchmark_metrics(result).items()])
         client.log_artifacts(run_id, str(report))
         if "mlflow.parentRunId" in tags:
             client.set_tag(tags["mlflow.parentRunId"], "benchmark.latest", run_id)
@@ -64,6 +61,10 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
     finally:
         client.set_terminated(run_id, status)
     return run_id
+
+
+def benchmark_metrics(result: dict[str, Any]) -> dict[str, float]:
+    return {_name(row, key): row[key] for row in result["rows"] for key in MEASURES if row.get(key)}
 
 
 def _name(row: dict[str, Any], measure: str) -> str:

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -32,19 +31,18 @@ DEFAULTS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives an interrupt could start a second Ray
 }
 USERS_HOME = "COUPLFORMER_USERS_HOME"
-
-
-@dataclass(frozen=True)
-class NodeGroup:
-    cpus: int
-    gpus: int
-    count: int
-
-
-@dataclass(frozen=True)
-class Capacity:
-    now: list[NodeGroup]
-    at_most: list[NodeGroup]  # with every node that an autoscaler may add
+CARRIED = (
+    "MLFLOW_",
+    "AWS_ENDPOINT_URL",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_EC2_METADATA_DISABLED",
+    "STORAGE_EMULATOR_HOST",
+    "RAY_TRAIN_",
+)
 
 
 def cluster_address(asked: str | None) -> str | None:
@@ -55,10 +53,10 @@ def cluster_address(asked: str | None) -> str | None:
 
 def is_private(asked: str | None) -> bool:
     """Whether `connected` would start a cluster, whose size is then known beforehand."""
-    return not _is_connected() and cluster_address(asked) is None
+    return not is_connected() and cluster_address(asked) is None
 
 
-def _is_connected() -> bool:
+def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
@@ -71,32 +69,12 @@ def local_cpus() -> int:
     return cpus
 
 
-def local_capacity() -> Capacity:
-    import torch
-
-    this_machine = [NodeGroup(local_cpus(), torch.cuda.device_count(), 1)]
-    return Capacity(this_machine, this_machine)
-
-
-def cluster_capacity() -> Capacity:
-    import ray
-    from ray._private.state import state  # the autoscaler's limits have no public accessor
-
-    def group(resources: Mapping[str, float], count: int) -> NodeGroup:
-        return NodeGroup(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), count if count >= 0 else 1 << 20)
-
-    now = [group(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-    config = state.get_cluster_config()
-    kinds = config.node_group_configs if config else []
-    return Capacity(now, [group(dict(kind.resources), kind.max_count) for kind in kinds] or now)
-
-
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Inside this block Ray is ready. An existing connection is used as it is."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if _is_connected():
+    if is_connected():
         yield
         return
     address = cluster_address(address)
@@ -120,10 +98,27 @@ def connected(address: str | None) -> Iterator[None]:
         yield
 
 
-def restore_home() -> None:
-    """For tasks on a private cluster, whose processes were started with a scratch HOME."""
-    if home := os.environ.get(USERS_HOME):
+def joined(address: str | None) -> contextlib.AbstractContextManager[None]:
+    """Like `connected` for an existing cluster. A private one is not started yet, so mistakes are refused sooner."""
+    return contextlib.nullcontext() if is_private(address) else connected(address)
+
+
+def carried_environment() -> dict[str, str]:
+    """What a task needs to reach the same stores. A cluster's processes do not inherit the driver's variables."""
+    return {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
+
+
+def enter_task(environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    if home := os.environ.get(USERS_HOME):  # a private cluster's processes were started with a scratch one
         os.environ["HOME"] = home
+
+
+def on_node(node_id: str | None = None) -> dict[str, str]:
+    """A label selector for that node, or for this one."""
+    import ray
+
+    return {"ray.io/node-id": node_id or ray.get_runtime_context().get_node_id()}
 
 
 def _join(address: str) -> None:

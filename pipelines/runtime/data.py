@@ -62,13 +62,12 @@ def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iter
         import ray
 
         # The source and the scratch folder are paths on this node. A head may offer no CPUs, so none is asked for.
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        task = ray.remote(num_cpus=0, label_selector=here)(_run_in_worker)
+        task = ray.remote(num_cpus=0, label_selector=cluster.on_node())(_run_in_worker)
         waiting = jobs[::-1]
         running: list[ray.ObjectRef] = []
         while waiting or running:
             while waiting and len(running) < at_once:
-                running.append(task.remote(waiting.pop()))
+                running.append(task.remote(waiting.pop(), cluster.carried_environment()))
             finished, running = ray.wait(running)
             try:
                 yield ray.get(finished[0])
@@ -76,6 +75,6 @@ def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iter
                 raise error.cause from error
 
 
-def _run_in_worker(job: ShardJob) -> int:
-    cluster.restore_home()
+def _run_in_worker(job: ShardJob, environment: dict[str, str]) -> int:
+    cluster.enter_task(environment)
     return run_job(job)

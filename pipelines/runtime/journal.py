@@ -4,16 +4,12 @@ A segment holds the entries from one checkpoint to the next and is named for the
 up to a checkpoint is stored before that checkpoint is, and a resumed run replaces exactly the steps that it repeats.
 """
 
-import contextlib
 import json
 import re
 import time
 from typing import Any
 
-from data_prep.errors import UnreachableError
 from data_prep.files import Location
-
-FLUSH_SECONDS = 2
 
 Entry = dict[str, Any]  # {"step": ..., "time": ..., "metrics": {...}}
 
@@ -30,24 +26,34 @@ def rewind(run: Location, step: int) -> None:
 
 
 class JournalWriter:
+    """One thread may append while another flushes."""
+
     def __init__(self, run: Location, step: int) -> None:
-        self.folder, self.start = run / "journal", step
+        self.folder, self.start, self.flushed = run / "journal", step, 0
         self.lines: list[str] = []
-        self.flushed_at = -float("inf")
 
     def append(self, step: int, metrics: dict[str, float]) -> None:
         self.lines.append(json.dumps({"step": step, "time": time.time(), "metrics": metrics}) + "\n")
-        if time.monotonic() - self.flushed_at >= FLUSH_SECONDS:
-            with contextlib.suppress(OSError, UnreachableError):  # the lines are kept, and go with the next flush
-                self._flush(durable=False)
-            self.flushed_at = time.monotonic()
+
+    @property
+    def has_news(self) -> bool:
+        return len(self.lines) > self.flushed
+
+    def flush(self, durable: bool = False) -> None:
+        lines = self.lines[:]
+        (self.folder / f"{self.start:09d}.jsonl").write("".join(lines).encode(), durable)
+        self.flushed = len(lines)
 
     def close_segment(self, step: int) -> None:
-        self._flush(durable=True)
-        self.start, self.lines = step, []
+        if self.lines:
+            self.flush(durable=True)
+        self.start, self.lines, self.flushed = step, [], 0
 
-    def _flush(self, durable: bool) -> None:
-        (self.folder / f"{self.start:09d}.jsonl").write("".join(self.lines).encode(), durable)
+
+def last_time(run: Location) -> float:
+    """When the newest entry was made; 0 if there is none."""
+    entries = entries_after(run, max(_segments(run / "journal"), default=0))
+    return entries[-1]["time"] if entries else 0.0
 
 
 def entries_after(run: Location, step: int) -> list[Entry]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from data_prep.errors import UnreachableError
 from pipelines.runtime import cluster
+from pipelines.runtime.capacity import cluster_capacity
 from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake
 from pipelines.runtime.placement import Placement
 from pipelines.runtime.plan import Plan
@@ -51,14 +52,14 @@ def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str,
 
 def _worker_function(*arguments: Any) -> Callable[[], dict[str, Any]]:
     """A closure over bytes: only workers unpack them, which spares Ray Train's controller the import of timm."""
-    sealed = pickle.dumps(arguments)
+    sealed, environment = pickle.dumps(arguments), cluster.carried_environment()
 
     def run() -> dict[str, Any]:
         from ray.train.torch import get_device
 
         from pipelines.runtime.worker import train_worker
 
-        cluster.restore_home()
+        cluster.enter_task(environment)
         plan, start_step, cpus = pickle.loads(sealed)
         return train_worker(plan, start_step, get_device(), cpus)
 
@@ -74,7 +75,7 @@ def _cause(error: Exception) -> Exception:
             return WorkerLostError(str(cause))
         if is_users_mistake(cause) or (isinstance(cause, OSError) and not isinstance(cause, ConnectionError)):
             return cause
-    lost_peer = ("gloo", "nccl", "connection closed", "connection reset")
+    lost_peer = ("gloo", "nccl", "connection closed", "connection reset", "connection refused")
     if any(not any(sign in str(cause).lower() for sign in lost_peer) for cause in raised):
         return RunFailedError(str(error))
     if "running low on memory" in str(error):
@@ -93,7 +94,7 @@ def _wait_for_room(placement: Placement, minutes: float) -> None:
         while not group.wait(min(patience, max(0.1, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
                 raise UsageError(f"the cluster had no room for {placement} within ray.wait_minutes={minutes:g}")
-            up, free = placement.room_in(cluster.cluster_capacity().now), ray.available_resources()
+            up, free = placement.room_in(cluster_capacity().now), ray.available_resources()
             free_text = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
             log.info("Waiting for %s: the nodes that are up hold %d, and %s", placement, up, free_text)
             patience = REMINDER_SECONDS

@@ -40,13 +40,31 @@ def holder(folder: Location) -> dict[str, Any] | None:
     return lease if is_same else None
 
 
+def owner(folder: Location) -> str | None:
+    """The id of whoever took the lease last, alive or not."""
+    try:
+        return (folder / "lease.json").read_json()["id"]
+    except FileNotFoundError:
+        return None
+
+
+def wait_for_expiry(folder: Location) -> None:
+    """For a retry, whose last attempt may have died on another node."""
+    deadline = time.monotonic() + EXPIRY_SECONDS + RENEW_SECONDS
+    if holder(folder):
+        log.info("Waiting up to %d s for the last attempt's lease to expire", EXPIRY_SECONDS)
+    while holder(folder) and time.monotonic() < deadline:
+        time.sleep(1)
+
+
 @contextlib.contextmanager
 def hold(folder: Location) -> Iterator[None]:
     file = folder / "lease.json"
     ours = {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time(), "id": uuid.uuid4().hex}
+    ours["taken"] = time.time()
 
     def is_ours() -> bool:
-        return not file.is_file() or file.read_json()["id"] == ours["id"]
+        return owner(folder) in (None, ours["id"])
 
     with _exclusively(folder):
         _refuse_if_held(folder)

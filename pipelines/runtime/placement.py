@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipelines.runtime.cluster import Capacity, NodeGroup
+from pipelines.runtime.capacity import Capacity, NodeGroup
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import RaySettings
 

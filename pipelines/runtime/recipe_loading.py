@@ -16,7 +16,7 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import Recipe, flatten, is_operational
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
-TEXT_KEYS = ("name", "storage", "data.path", "model.name", "ray.address", "mlflow.uri", "mlflow.experiment")
+TEXT_KEYS = ("name", "storage", "source", "data.path", "model.name", "ray.address", "mlflow.uri", "mlflow.experiment")
 NAME_LENGTH = 80
 
 
@@ -56,15 +56,24 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
     return file.stem, tree
 
 
+def beside(folder: Path, name_or_path: str) -> str:
+    """A file that another one names is looked for in that one's folder first."""
+    return str(folder / name_or_path) if (folder / name_or_path).is_file() else name_or_path
+
+
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     parsed = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UsageError(f"{override!r} is not of the form key=value")
-        is_text = key.startswith("mlflow.tags.") or (key in TEXT_KEYS and text != "null")
+        is_text = key.startswith("mlflow.tags.") or (_own_key(key) in TEXT_KEYS and text != "null")
         parsed[key] = text if is_text else parse_yaml(text, override)
     return parsed
+
+
+def _own_key(key: str) -> str:
+    return key.split(".", 2)[-1] if key.startswith("stages.") else key
 
 
 def overridden(tree: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +89,10 @@ def overridden(tree: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
                 raise UsageError(f"cannot set {key}: {section} is a value, not a section")
         branch[last] = value
     return tree
+
+
+def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    return validate(overridden(recipe.model_dump(), changes))
 
 
 def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:

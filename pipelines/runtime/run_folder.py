@@ -11,11 +11,11 @@ from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import Recipe, differences
 from pipelines.runtime.recipe_loading import parse_yaml, validate
+from pipelines.runtime.records import KINDS, check_is_free_for, read_record
 from pipelines.runtime.tracking_store import without_password
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 RECORD = "run.json"
 STATE = "state.safetensors"
 MARKER = "sha256"
@@ -26,16 +26,18 @@ class RunFolder:
         self.location = location
         self.model = location / "model"
         self.stop_request = location / "stop"  # while this file exists, the run ends early at its next report
+        self.save_request = location / "save"  # the run saves a checkpoint after its next step, and removes this
         self.checkpoints = Checkpoints(location / "checkpoints")
 
     def exists(self) -> bool:
         return (self.location / RECORD).is_file()
 
     def record(self) -> dict[str, Any]:
-        record = (self.location / RECORD).read_json()
-        if (version := record.get("format_version")) != FORMAT_VERSION:
-            raise UsageError(f"{self.location} has run format {version}; this version reads {FORMAT_VERSION}")
-        return record
+        return read_record(self.location, "run") or {}
+
+    def is_done(self) -> bool:
+        """Finished, and all of it is in MLflow."""
+        return self.result() is not None and bool(self.record().get("tracked"))
 
     def update_record(self, **facts: Any) -> None:
         (self.location / RECORD).write_json(self.record() | facts)
@@ -47,9 +49,7 @@ class RunFolder:
     def check_matches(self, recipe: Recipe, fingerprint: str) -> None:
         """Refuse to use this folder for anything but the run that it holds."""
         if not self.exists():
-            if {name for name in self.location.children() if name[0] != "."} - {"recipe.yaml", "lease.json"}:
-                raise UsageError(f"{self.location} holds files that are not a run; choose another name=")
-            return
+            return check_is_free_for(self.location, "run")
         was = self.record()["data_fingerprint"]
         changes = differences(self.recipe(), recipe)
         changes.pop("data.path", None)  # the same data may have moved
@@ -66,7 +66,7 @@ class RunFolder:
         text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
         (self.location / "recipe.yaml").write(text.encode())
         if not self.exists():
-            (self.location / RECORD).write_json({"format_version": FORMAT_VERSION, "data_fingerprint": fingerprint})
+            (self.location / RECORD).write_json({"format_version": KINDS["run"], "data_fingerprint": fingerprint})
 
     def result(self) -> dict[str, Any] | None:
         file = self.location / "result.json"
@@ -115,10 +115,10 @@ class Checkpoints:
 
     def newest_good(self) -> int:
         """The step to continue from; 0 if there is none."""
-        for step in reversed(self._all_steps()):
+        for step in reversed(steps := self._all_steps()):
             try:
                 self.read(step)
                 return step
             except DamagedCheckpointError as error:
-                log.warning("%s; falling back to the one before it", error)
+                log.warning("%s; falling back to %s", error, "the start" if step == steps[0] else "the one before it")
         return 0

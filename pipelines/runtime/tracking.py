@@ -1,5 +1,6 @@
 """One MLflow run per run folder. A background thread ships the journal, so training never waits for the server."""
 
+import contextlib
 import functools
 import importlib.metadata
 import json
@@ -18,6 +19,7 @@ from data_prep.files import Location
 from pipelines.runtime import journal, tracking_store
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.packaging import write_mlflow_model
+from pipelines.runtime.parent_run import correct_statuses
 from pipelines.runtime.plan import Plan
 from pipelines.runtime.recipe import is_operational
 from pipelines.runtime.run_folder import RunFolder
@@ -25,6 +27,7 @@ from pipelines.runtime.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 SEND_SECONDS = 5
+OUTAGE_MINUTES = 2
 BATCH_METRICS = 900
 BATCH_PARAMS = 100
 
@@ -56,14 +59,22 @@ class Tracker:
         except Exception as error:  # artifact stores raise their own clients' errors
             raise UsageError(f"MLflow refused the run's settings: {error}") from error
         self.client.update_run(self.run_id, status="RUNNING")
+        correct_statuses(self.client, self.plan.run.parent)
         self._sender.start()
+
+    def mark_killed(self) -> None:
+        """`ray job stop` leaves three seconds, so the status cannot wait for a checkpoint or for the metrics."""
+        with contextlib.suppress(Exception):  # `end` tries again, and says so
+            self.client.set_terminated(self.run_id, "KILLED")
 
     def end(self, status: str) -> bool:
         """Send what is left. If that fails, all of it is still in the run folder, and the same command sends it."""
         self._stop.set()
+        if status == "FINISHED":
+            with contextlib.suppress(UsageError):
+                tracking_store.wait_until_reachable(self.client.tracking_uri, OUTAGE_MINUTES)
         set_status: Callable[[], None] = functools.partial(self.client.set_terminated, self.run_id, status)
         steps: list[Callable[[], None]] = [self._send_rest, *([self._send_outcome] if status == "FINISHED" else [])]
-        # `ray job stop` leaves three seconds, so there the status goes first.
         failures = []
         for step in [set_status, *steps] if status == "KILLED" else [*steps, set_status]:
             try:

@@ -2,11 +2,14 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import re
+import socket
 import sqlite3
+import time
 from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
@@ -15,9 +18,12 @@ from pipelines.runtime.places import output_location
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+log = logging.getLogger(__name__)
+
 DATABASE = "mlflow.db"
 ARTIFACTS = "mlartifacts"
 PROBE_SECONDS = 5
+DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 
 
 def tracking_uri(asked: str | None, storage: Location) -> str:
@@ -33,6 +39,10 @@ def tracking_uri(asked: str | None, storage: Location) -> str:
     return uri or _sqlite(storage / DATABASE)
 
 
+def use_by_default(uri: str) -> None:
+    os.environ["MLFLOW_TRACKING_URI"] = uri
+
+
 def run_id_in(model: str) -> str:
     """From `runs:/ID` or `runs:/ID/model`."""
     return model.removeprefix("runs:/").strip("/").split("/")[0]
@@ -44,24 +54,63 @@ def without_password(uri: str) -> str:
 
 def check_reachable(uri: str) -> None:
     """MLflow itself would retry a wrong address for minutes."""
-    if not uri.startswith(("http://", "https://")):
-        return
+    scheme = uri.partition("://")[0].partition("+")[0]
+    if scheme in ("http", "https"):
+        _probe_server(uri)
+    elif scheme in DATABASE_PORTS:
+        try:
+            if (address := urlsplit(uri)).hostname:
+                socket.create_connection(
+                    (address.hostname, address.port or DATABASE_PORTS[scheme]), PROBE_SECONDS
+                ).close()
+        except (OSError, ValueError) as error:
+            raise UsageError(f"no database answers at {without_password(uri)} ({error})") from None
+    elif scheme != "sqlite":
+        _client(uri)  # a plug-in's scheme, or a misspelt one
+
+
+def _probe_server(uri: str) -> None:
     import requests
 
     try:
-        requests.get(f"{uri.rstrip('/')}/health", timeout=PROBE_SECONDS)
+        answer = requests.get(
+            f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/get?experiment_id=0", timeout=PROBE_SECONDS
+        )
     except requests.exceptions.SSLError:
         return  # something answers; whether to trust it is decided by MLflow's own settings
     except requests.RequestException as error:
         raise UsageError(f"no MLflow server answers at {without_password(uri)} ({type(error).__name__})") from None
+    if answer.status_code == 403 and "Host header" in answer.text:
+        raise UsageError(f"{without_password(uri)} refuses that host name; start the server with --allowed-hosts")
+    if answer.status_code in (404, 502, 503, 504) and "error_code" not in answer.text:
+        raise UsageError(f"no MLflow server answers at {without_password(uri)} (HTTP {answer.status_code})")
+
+
+def wait_until_reachable(uri: str, minutes: float) -> None:
+    """For an address that has worked, and so is probably only down for a while."""
+    deadline, has_said = time.monotonic() + 60 * minutes, False
+    while True:
+        try:
+            return check_reachable(uri)
+        except UsageError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not has_said:
+                log.warning("%s; waiting for it for up to %g minutes", error, minutes)
+            has_said = True
+            time.sleep(2)
 
 
 def open_client(uri: str) -> "MlflowClient":
+    check_reachable(uri)
+    return _client(uri)
+
+
+def _client(uri: str) -> "MlflowClient":
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the sender tries again by itself
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
     os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_MAX_RETRIES", "1")
-    check_reachable(uri)
     from mlflow import MlflowClient
 
     try:

@@ -5,11 +5,12 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from data_prep.errors import DataError
-from pipelines.runtime import cluster, journal, lease, tracking_store
+from pipelines.runtime import cluster, journal, lease, sharing, stopping, tracking_store
+from pipelines.runtime.capacity import capacity_at
 from pipelines.runtime.data import open_data
 from pipelines.runtime.launch import WorkerLostError, train_on_ray
 from pipelines.runtime.placement import place
@@ -37,45 +38,46 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
     check_model(recipe)
     log.info("Run folder: %s", run.location)
     with contextlib.ExitStack() as held:
-        is_private = cluster.is_private(recipe.ray.address)
-        if run.result() is None:
+        if needs_workers := run.result() is None:
             tracking_store.check_reachable(uri)
             if launcher is None:
-                if not is_private:
-                    held.enter_context(cluster.connected(recipe.ray.address))
-                capacity = cluster.local_capacity() if is_private else cluster.cluster_capacity()
-                placement = place(recipe.ray, recipe.train.batch_size, capacity)
+                held.enter_context(cluster.joined(recipe.ray.address))
+                placement = place(recipe.ray, recipe.train.batch_size, capacity_at(recipe.ray.address))
+                sharing.check_storage(storage)
 
-        plan = make_plan(recipe, storage, open_data(recipe.data.path, storage, recipe.data.holdout, recipe.ray.address))
+        data = open_data(recipe.data.path, storage, recipe.data.holdout, recipe.ray.address)
+        if needs_workers and launcher is None:
+            sharing.check_data(data)
+        plan = make_plan(recipe, storage, data)
         run.check_matches(plan.recipe, plan.fingerprint)
-        if (result := run.result()) is not None and run.record().get("tracked"):
+        if run.is_done():
             log.info("This run has already finished")
-            return result
+            return run.result() or {}
 
         held.enter_context(lease.hold(run.location))
         run.check_matches(plan.recipe, plan.fingerprint)  # another process may have had it in between
         if run.result() is not None:
-            return _tracked(plan, uri, lambda: {})
+            return _tracked(plan, uri, lambda _: {})
         run.start(plan.recipe, plan.fingerprint)
 
-        def train() -> dict[str, Any]:
+        def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
             if launcher is not None:
-                return _train_with_retries(plan, launcher, watch)
+                return _train_with_retries(plan, launcher, watch, on_interrupt)
             held.enter_context(cluster.connected(recipe.ray.address))
             log.info("Training %s (%s parameters) on %s", recipe.model.name, f"{plan.parameters:,}", placement)
-            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement), watch)
+            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement), watch, on_interrupt)
 
         return _tracked(plan, uri, train)
 
 
-def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[str, Any]]) -> dict[str, Any]:
     """Call `train` inside the run's MLflow run, and leave that with a true status."""
     from pipelines.runtime.tracking import Tracker  # MLflow takes seconds to import, so mistakes are refused first
 
     run, tracker = RunFolder(plan.run), Tracker(uri, plan)
     try:
         tracker.start()
-        result = run.result() or train()
+        result = run.result() or train(tracker.mark_killed)
         result |= {"split": plan.scored_split, "stopped_early": result["steps"] < plan.steps}
         run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
     except KeyboardInterrupt:
@@ -88,17 +90,26 @@ def _tracked(plan: Plan, uri: str, train: Callable[[], dict[str, Any]]) -> dict[
     return result
 
 
-def _train_with_retries(plan: Plan, launcher: Launcher, watch: Watcher | None) -> dict[str, Any]:
-    failures = 0
+def _train_with_retries(
+    plan: Plan, launcher: Launcher, watch: Watcher | None, on_interrupt: Callable[[], None]
+) -> dict[str, Any]:
+    failures, failed_at = 0, 0
     while True:
         step = RunFolder(plan.run).checkpoints.newest_good()
         journal.rewind(plan.run, step)
         if step:
             log.info("Continuing from step %d of %d", step, plan.steps)
+        outcome = _launch(plan, step, launcher)
         try:
-            return _follow(plan, step, launcher, watch)
+            _follow(plan, step, outcome, watch)
+            return outcome.result()
+        except KeyboardInterrupt:
+            on_interrupt()
+            stopping.save_now([RunFolder(plan.run)], outcome.running)
+            raise
         except WorkerLostError as error:
-            failures += 1
+            # A long run on spot instances loses many workers; only losses without progress between them add up.
+            failures, failed_at = 1 if step > failed_at else failures + 1, step
             if failures > plan.recipe.ray.max_failures:
                 raise
             log.warning(
@@ -109,23 +120,26 @@ def _train_with_retries(plan: Plan, launcher: Launcher, watch: Watcher | None) -
             )
 
 
-def _follow(plan: Plan, step: int, launcher: Launcher, watch: Watcher | None) -> dict[str, Any]:
-    """Launch from a thread, so that this one is free to show progress and to take signals."""
+def _launch(plan: Plan, step: int, launcher: Launcher) -> Future[dict[str, Any]]:
+    """From a thread, so that this one is free to show progress and to take signals."""
     outcome: Future[dict[str, Any]] = Future()
 
-    def launch(start: int) -> None:
+    def launch() -> None:
         try:
-            outcome.set_result(launcher(plan, start))
+            outcome.set_result(launcher(plan, step))
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=launch, args=[step], daemon=True)
-    thread.start()
+    outcome.set_running_or_notify_cancel()
+    threading.Thread(target=launch, daemon=True).start()
+    return outcome
+
+
+def _follow(plan: Plan, step: int, outcome: Future[dict[str, Any]], watch: Watcher | None) -> None:
     with progress(plan.steps) as update:
         display = TrainingProgress(update, plan.steps, plan.recipe.train.batch_size)
         while True:
-            thread.join(POLL_SECONDS)
-            has_ended = not thread.is_alive()
+            has_ended = bool(wait([outcome], POLL_SECONDS).done)
             with contextlib.suppress(OSError, DataError):  # a hiccup of the storage is no reason to stop the workers
                 for entry in journal.entries_after(plan.run, step):
                     display.show(entry)
@@ -133,4 +147,4 @@ def _follow(plan: Plan, step: int, launcher: Launcher, watch: Watcher | None) ->
                         watch(entry)
                     step = entry["step"]
             if has_ended:
-                return outcome.result()
+                return

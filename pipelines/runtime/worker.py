@@ -1,8 +1,9 @@
 """What each worker runs. It needs no Ray: with a process group it is one rank of DDP, and without one it is alone."""
 
+import contextlib
 import os
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,35 +17,15 @@ from couplformer.training.augmentation import EvaluationTransform, TrainingTrans
 from couplformer.training.loop import Probe, Trainer
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
-from data_prep.errors import UnreachableError
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.analysis import locality_on
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.journal import JournalWriter
 from pipelines.runtime.plan import Plan
+from pipelines.runtime.reporter import RunReporter
 from pipelines.runtime.run_folder import RECORD, RunFolder
-
-
-@dataclass
-class _Reporter:
-    run: RunFolder
-    journal: JournalWriter
-    keep: int
-
-    def log(self, step: int, metrics: dict[str, float]) -> None:
-        self.journal.append(step, metrics)
-
-    def save(self, step: int, state: bytes) -> None:
-        self.journal.close_segment(step)
-        self.run.checkpoints.save(step, state, self.keep)
-
-    def wants_stop(self) -> bool:
-        try:
-            return self.run.stop_request.is_file()
-        except UnreachableError:
-            return False
+from pipelines.runtime.sharing import not_shared
 
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
@@ -66,9 +47,10 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     )
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
-    reporter = _Reporter(run, JournalWriter(plan.run, start_step), recipe.train.keep_checkpoints)
+    reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     try:
-        scores = trainer.fit(*_batches(plan, data, world, cpus), reporter)
+        with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
+            scores = trainer.fit(*_batches(plan, data, world, cpus), reporter)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
@@ -103,9 +85,8 @@ def _batches(
     recipe, preprocessing = plan.recipe, plan.config.preprocessing
     samples, on_gpu = data.split("train"), world.device.type == "cuda"
     processes = recipe.data.loader_workers
-    if (
-        processes is None
-    ):  # on the CPU a loader process would only take cores from the model, unless it waits on a network
+    # On the CPU a loader process would only take cores from the model, unless it waits on a network.
+    if processes is None:
         processes = max(1, cpus - 1) if on_gpu else int(not samples.shards[0].location.is_local)
     options = LoaderOptions(world.rank, world.size, processes, on_gpu, int(recipe.data.cache_gb * 2**30))
 
@@ -120,8 +101,6 @@ def _batches(
 
 
 def _check_visible(file: Location, key: str) -> None:
+    """The driver has asked the nodes that were up; this one may have joined since."""
     if not file.is_file():
-        node = os.uname().nodename
-        raise UsageError(
-            f"a worker on {node} cannot see {file}; set {key} to a folder that all nodes share, or to s3://"
-        )
+        raise not_shared(os.uname().nodename, file.parent, key)

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 from couplformer.training.settings import Settings
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import flatten, is_operational
-from pipelines.runtime.recipe_loading import SHIPPED, explain, parse_overrides, read_yaml, run_name
+from pipelines.runtime.recipe_loading import SHIPPED, beside, explain, parse_overrides, read_yaml, run_name
 
 SWEEPS = SHIPPED / "sweeps"
 RECORD = "sweep.json"
@@ -69,6 +69,7 @@ class Sweep(Settings):
     grid: dict[str, Values] = {}
     sample: dict[str, Distribution] = {}
     samples: int = Field(default=8, ge=1)
+    exclude: list[Annotated[dict[str, Any], Field(min_length=1)]] = []
     seeds: list[int] = Field(default=[0], min_length=1)
     asha: Asha | None = None
     max_concurrent: int | None = Field(default=None, ge=1)
@@ -78,8 +79,11 @@ class Sweep(Settings):
 
 def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
     """An override is one of the sweep's own keys, or a recipe key, which then holds in every trial."""
-    stem, tree = _read(name_or_path, Path.cwd(), MAX_EXTENDS)
-    changes = parse_overrides(overrides)
+    return sweep_with(name_or_path, parse_overrides(overrides), Path.cwd())
+
+
+def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Sweep:
+    stem, tree = _read(name_or_path, folder, MAX_EXTENDS)
     for key, value in changes.items():
         _override(tree, key, value)
     if "name" not in changes:
@@ -96,11 +100,11 @@ def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, A
     """Other files are looked for beside the one that names them."""
     if not depth:
         raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
-    source = _beside(folder, name_or_path)
+    source = beside(folder, name_or_path)
     stem, tree = read_yaml(source, SWEEPS, "sweep")
     folder = Path(source).parent if Path(source).is_file() else SWEEPS
     if isinstance(tree.get("recipe"), str):
-        tree["recipe"] = read_yaml(_beside(folder, tree["recipe"]), SHIPPED, "recipe")[1]
+        tree["recipe"] = read_yaml(beside(folder, tree["recipe"]), SHIPPED, "recipe")[1]
     for key in ("set", "grid", "sample", "conditions", "report"):
         tree[key] = _mapping(tree.get(key), key)
     tree["set"], tree["grid"] = flatten(tree["set"]), flatten(tree["grid"])
@@ -121,10 +125,6 @@ def _mapping(value: Any, key: str) -> dict[Any, Any]:
     if value is not None and not isinstance(value, dict):
         raise UsageError(f"{key} must hold keys and values, not {value!r}")
     return value or {}
-
-
-def _beside(folder: Path, name_or_path: str) -> str:
-    return str(folder / name_or_path) if (folder / name_or_path).is_file() else name_or_path
 
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> None:

@@ -3,58 +3,69 @@
 import contextlib
 import functools
 import logging
-import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from pipelines.runtime import cluster, lease, tracking_store
+from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
+from pipelines.runtime.capacity import Capacity, capacity_at
 from pipelines.runtime.data import open_data
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.job import Job
+from pipelines.runtime.parent_run import PARENT_TAG, ParentRun
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.places import storage_location
 from pipelines.runtime.plan import Plan, make_plan
-from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import overridden, validate
+from pipelines.runtime.recipe_loading import changed
+from pipelines.runtime.records import check_is_free_for
 from pipelines.runtime.run_folder import RunFolder
 from pipelines.sweeping import report
-from pipelines.sweeping.definition import RECORD, Sweep
+from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.trials import Trial, for_each_trial
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-
 
 def sweep_folder(sweep: Sweep, trials: list[Trial]) -> Location:
     first = trials[0].recipe
-    return storage_location(first.storage) / str(_changed(first, {"name": sweep.name}).name)
+    return storage_location(first.storage) / str(changed(first, {"name": sweep.name}).name)
 
 
 def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
     folder, shared = sweep_folder(sweep, trials), trials[0].recipe
     uri = tracking_store.tracking_uri(shared.mlflow.uri, folder.parent)
-    if not (folder / RECORD).is_file() and {name for name in folder.children() if name[0] != "."} - {"lease.json"}:
-        raise UsageError(f"{folder} holds files that are not a sweep; choose another name=")
+    check_is_free_for(folder, "sweep")
     log.info("Sweep folder: %s", folder)
     tracking_store.check_reachable(uri)
-    pending = [trial for trial in trials if not _is_done(RunFolder(folder / trial.name))]
+    pending = [trial for trial in trials if not RunFolder(folder / trial.name).is_done()]
 
     with contextlib.ExitStack() as held:
-        if pending and not cluster.is_private(shared.ray.address):
-            held.enter_context(cluster.connected(shared.ray.address))
-        placements, at_once = _placements(sweep, pending)
+        if pending:
+            held.enter_context(cluster.joined(shared.ray.address))
+            capacity = capacity_at(shared.ray.address)
+            placements, at_once = place_trials(sweep, pending, capacity)
+            # SQLite must not be written from several machines, so there each trial is tracked from this one.
+            tracked_here = tracking_store.database_file(uri) is not None and not capacity.is_one_node
+            if tracked_here and sweep.gpus_per_trial < 1:
+                raise UsageError("on several nodes, trials can share a GPU only with a server as mlflow.uri")
+            sharing.check_storage(folder.parent)
         plans = _plans(sweep, trials, folder)
         held.enter_context(lease.hold(folder))
-        parent, failures, status = _ParentRun(uri, sweep, folder, shared.mlflow.experiment), {}, "FAILED"
+        parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
+        failures, status = {}, "FAILED"
         try:
             if pending:
                 log.info("Running %d of %d trials, %d at a time", len(pending), len(trials), at_once)
-                links = {"mlflow.uri": uri, "mlflow.tags.mlflow.parentRunId": parent.run_id}
+                links = {"mlflow.uri": uri, f"mlflow.tags.{PARENT_TAG}": parent.run_id}
                 with cluster.connected(shared.ray.address):
-                    failures = _run_pending(sweep, plans, placements, links, at_once)
+                    try:
+                        failures = _run_pending(sweep, plans, placements, links, at_once, tracked_here)
+                    except KeyboardInterrupt:
+                        parent.end("KILLED")
+                        stopping.save_now(RunFolder(folder / trial.name) for trial in pending)
+                        raise
             outcomes = [
                 report.Outcome(
                     trial,
@@ -64,7 +75,7 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
                 )
                 for trial in trials
             ]
-            result = parent.publish(sweep, outcomes)
+            result = _publish(parent, sweep, folder, outcomes)
             status = "FINISHED" if all(outcome.result for outcome in outcomes) else "FAILED"
         except KeyboardInterrupt:
             status = "KILLED"
@@ -74,20 +85,13 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
     return result | {"sweep": folder.uri, "mlflow_run_id": parent.run_id}
 
 
-def _is_done(run: RunFolder) -> bool:
-    return run.result() is not None and bool(run.record().get("tracked"))
+def _common_tags(trials: list[Trial]) -> dict[str, str]:
+    first, *others = (trial.recipe.mlflow.tags for trial in trials)
+    return {key: value for key, value in first.items() if all(tags.get(key) == value for tags in others)}
 
 
-def _changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    return validate(overridden(recipe.model_dump(), changes))
-
-
-def _placements(sweep: Sweep, trials: list[Trial]) -> tuple[dict[str, Placement], int]:
+def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity) -> tuple[dict[str, Placement], int]:
     """Each trial's workers, and how many trials run at once. Unless told otherwise, a trial is one worker."""
-    if not trials:
-        return {}, 0
-    is_private = cluster.is_private(trials[0].recipe.ray.address)
-    capacity = cluster.local_capacity() if is_private else cluster.cluster_capacity()
     recipes, placements, rooms = {trial.name: trial.recipe for trial in trials}, {}, []
 
     def add(name: str) -> None:
@@ -96,14 +100,14 @@ def _placements(sweep: Sweep, trials: list[Trial]) -> tuple[dict[str, Placement]
         whole = place(asked.model_copy(update={"workers": workers}), batch_size, capacity)
         if sweep.gpus_per_trial < 1 and workers > 1:
             raise UsageError("DDP workers need whole GPUs; set gpus_per_trial=1 or ray.workers=1")
-        sharing = int(1 / sweep.gpus_per_trial) if whole.gpu else 1
+        per_gpu = int(1 / sweep.gpus_per_trial) if whole.gpu else 1
         if whole.gpu:
-            cpus = whole.cpus // sharing
+            cpus = whole.cpus // per_gpu
         else:  # the cores are divided among as many trials as can run at once
             cores = sum(node.cpus * node.count for node in capacity.now)
             cpus = min(whole.cpus, cores // (workers * min(len(trials), sweep.max_concurrent or len(trials))))
         placements[name] = Placement(workers, asked.cpus_per_worker or max(1, cpus), whole.gpu)
-        rooms.append(placements[name].room_in(capacity.at_most) * sharing // workers)
+        rooms.append(placements[name].room_in(capacity.at_most) * per_gpu // workers)
 
     for_each_trial(recipes, add)
     return placements, min(len(trials), sweep.max_concurrent or len(trials), *rooms)
@@ -112,9 +116,11 @@ def _placements(sweep: Sweep, trials: list[Trial]) -> tuple[dict[str, Placement]
 def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Plan]:
     """Prepares the data, and checks each trial against it and against what its folder already holds."""
     recipes, plans = {trial.name: trial.recipe for trial in trials}, {}
-    data_at = functools.cache(
-        lambda path, holdout: open_data(path, folder.parent, holdout, trials[0].recipe.ray.address)
-    )
+
+    @functools.cache
+    def data_at(path: str, holdout: float) -> PreparedSet:
+        sharing.check_data(data := open_data(path, folder.parent, holdout, trials[0].recipe.ray.address))
+        return data
 
     def add(name: str) -> None:
         recipe = recipes[name]
@@ -130,58 +136,27 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
 
 
 def _run_pending(
-    sweep: Sweep, plans: dict[str, Plan], placements: dict[str, Placement], links: dict[str, str], at_once: int
+    sweep: Sweep,
+    plans: dict[str, Plan],
+    placements: dict[str, Placement],
+    links: dict[str, str],
+    at_once: int,
+    tracked_here: bool,
 ) -> dict[str, str]:
     from pipelines.sweeping import tuning
 
-    environment = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
     jobs = {}
     for name, placement in placements.items():
-        workers = {"ray.workers": placement.workers, "ray.cpus_per_worker": placement.cpus, "ray.gpu": placement.gpu}
-        recipe = _changed(plans[name].recipe, links | workers | {"data.path": plans[name].data.uri})
-        jobs[name] = tuning.Job(recipe, placement, plans[name].code, environment)
+        recipe = changed(plans[name].recipe, links | {"data.path": plans[name].data.uri})
+        jobs[name] = Job(recipe, placement, plans[name].code, in_process=placement.workers == 1 and not tracked_here)
     return tuning.run_jobs(jobs, sweep, at_once)
 
 
-class _ParentRun:
-    """The sweep's own MLflow run, which the trials' runs nest under."""
-
-    def __init__(self, uri: str, sweep: Sweep, folder: Location, experiment: str) -> None:
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        if (folder / RECORD).is_file():
-            record = (folder / RECORD).read_json()
-        if record["format_version"] != FORMAT_VERSION:
-            raise UsageError(
-                f"{folder} has sweep format {record['format_version']}; this version reads {FORMAT_VERSION}"
-            )
-        self.client, self.folder = tracking_store.open_client(uri), folder
-        self.experiment = tracking_store.experiment_id(self.client, experiment, folder.parent)
-        self.run_id = tracking_store.reattach(self.client, record.get("mlflow_run_id"), self.experiment, sweep.name)
-        (folder / RECORD).write_json(record | {"mlflow_run_id": self.run_id})
-        self.client.set_tag(self.run_id, "sweep_folder", folder.uri)
-        self.client.update_run(self.run_id, status="RUNNING")
-
-    def publish(self, sweep: Sweep, outcomes: list[report.Outcome]) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory() as scratch:
-            result = report.write_report(sweep, outcomes, Path(scratch))
-            for file in Path(scratch).iterdir():
-                (self.folder / file.name).write(file.read_bytes())
-            with _if_mlflow_answers():
-                self.client.log_artifacts(self.run_id, scratch)
-        return result
-
-    def end(self, status: str) -> None:
-        """A trial whose process was killed could not set its own status."""
-        with _if_mlflow_answers():
-            self.client.set_terminated(self.run_id, status)
-            query = f"tags.mlflow.parentRunId = '{self.run_id}' and attributes.status = 'RUNNING'"
-            for child in self.client.search_runs([self.experiment], query):
-                self.client.set_terminated(child.info.run_id, "KILLED" if status == "KILLED" else "FAILED")
-
-
-@contextlib.contextmanager
-def _if_mlflow_answers() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.warning("MLflow did not get the end of the sweep (%s); repeat the command to send it", str(error)[:200])
+def _publish(parent: ParentRun, sweep: Sweep, folder: Location, outcomes: list[report.Outcome]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        result = report.write_report(sweep, outcomes, Path(scratch))
+        for file in Path(scratch).iterdir():
+            (folder / file.name).write(file.read_bytes())
+        with parent.if_mlflow_answers():
+            parent.client.log_artifacts(parent.run_id, scratch)
+    return result

@@ -127,10 +127,10 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path) -> dict[st
             "Each switch's effect: on minus off, ± over the pairs that differ in nothing else.",
             _table(changes, sweep, "+"),
         ]
+    published = ""
     if any(cell.published for cell in cells):
-        parts.append(
-            tables.escaped(f"Published: {sweep.report.source} How ours differs: {sweep.report.differences}".strip())
-        )
+        published = f"Published: {sweep.report.source} How ours differs: {sweep.report.differences}".strip()
+        parts.append(tables.escaped(published))
     parts += [
         tables.escaped(f"Failed: {outcome.trial.name}: {outcome.error[:300]}") for outcome in outcomes if outcome.error
     ]
@@ -140,7 +140,7 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path) -> dict[st
         if content:
             (folder / f"{name}.csv").write_text(tables.as_csv(content), "utf-8", newline="")
     plots.results_figure(cells, sweep.report.metrics).savefig(folder / "results.png", dpi=110)
-    return {"results": rows, "effects": changes, "trials": trials, "text": text}
+    return {"results": rows, "effects": changes, "trials": trials, "published": published, "text": text}
 
 
 def _table(rows: list[Row], sweep: Sweep, sign: str) -> str:

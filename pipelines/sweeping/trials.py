@@ -30,7 +30,7 @@ class Trial:
     recipe: Recipe
 
 
-def list_trials(sweep: Sweep) -> list[Trial]:
+def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
     """Refuses the whole sweep if any trial is invalid. Seeds come last, so a partial sweep covers every cell."""
     varied = [*sweep.grid, *sweep.sample, *(key for changes in sweep.conditions.values() for key in flatten(changes))]
     if shared := [key for key in varied if key in SHARED_KEYS]:
@@ -52,7 +52,11 @@ def list_trials(sweep: Sweep) -> list[Trial]:
         tree = overridden({}, sweep.recipe)
         for changes in (sweep.set, conditions[condition], values, {"seed": seed, "name": name}):
             tree = overridden(tree, changes)
-        cells[name] = ({"condition": condition} if condition else {}) | values, tree
+        axes = ({"condition": condition} if condition else {}) | values
+        if not _is_excluded(axes, flatten(tree), sweep.exclude):
+            cells[name] = axes, tree
+    if not cells:
+        raise UsageError("`exclude` leaves no trial")
 
     trials, checked = [], set()
 
@@ -61,7 +65,7 @@ def list_trials(sweep: Sweep) -> list[Trial]:
         recipe = validate(tree)
         _check_metrics(sweep, recipe)
         model = json.dumps([recipe.model.model_dump(), image_size(recipe), recipe.analysis.track], default=str)
-        if model not in checked:
+        if check_models and model not in checked:
             check_model(recipe)
             checked.add(model)
         trials.append(Trial(name, axes, recipe))
@@ -72,6 +76,13 @@ def list_trials(sweep: Sweep) -> list[Trial]:
         if sorted(states.values()) != [False, True]:
             raise UsageError(f"report.effects: {key} must take one off and one on value; it takes {', '.join(states)}")
     return trials
+
+
+def _is_excluded(axes: dict[str, Any], given: dict[str, Any], rules: list[dict[str, Any]]) -> bool:
+    facts = given | axes
+    if unknown := [key for rule in rules for key in flatten(rule) if key not in facts]:
+        raise UsageError(f"exclude: {unknown[0]} is not an axis of this sweep")
+    return any(all(facts[key] == value for key, value in flatten(rule).items()) for rule in rules)
 
 
 def _check_metrics(sweep: Sweep, recipe: Recipe) -> None:

@@ -1,29 +1,21 @@
 """Trials on Ray Tune. Whether a trial is done is a matter of its run folder, so Tune's own state is thrown away."""
 
-import contextlib
-import functools
 import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import ray.cloudpickle
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
-from data_prep.files import Location
 from pipelines.runtime import cluster
-from pipelines.runtime.errors import is_users_mistake
+from pipelines.runtime.errors import UsageError, describe
+from pipelines.runtime.job import Job
 from pipelines.runtime.journal import Entry
-from pipelines.runtime.placement import Placement
-from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.run_folder import RunFolder
-from pipelines.runtime.user_code import UserCode
+from pipelines.runtime.sharing import not_shared
 from pipelines.sweeping.definition import RECORD, Sweep
+from pipelines.sweeping.trials import SCORES
 
 log = logging.getLogger(__name__)
 
@@ -38,26 +30,16 @@ SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Job:
-    recipe: Recipe  # with absolute places
-    placement: Placement
-    code: UserCode
-    environment: dict[str, str] = field(repr=False)  # MLflow's settings; a cluster's processes lack the driver's
-
-    @property
-    def run(self) -> RunFolder:
-        return RunFolder(Location.of(str(self.recipe.storage)) / str(self.recipe.name))
-
-
 def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]:
     """Returns the failed trials' causes."""
     for name, value in (SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(at_once)}).items():
         os.environ.setdefault(name, value)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    follower = _Follower(len(jobs))
-    needs = {name: _resources(job.placement, sweep.gpus_per_trial) for name, job in jobs.items()}
-    trainable = tune.with_resources(tune.with_parameters(_run_trial, jobs=jobs), lambda config: needs[config["trial"]])
+    settings = next(iter(jobs.values())).recipe.ray
+    follower = _Follower(len(jobs), settings.wait_minutes)
+    needs = {name: _resources(job, sweep.gpus_per_trial) for name, job in jobs.items()}
+    function = tune.with_parameters(_run_trial, jobs=jobs, environment=cluster.carried_environment())
+    trainable = tune.with_resources(function, lambda config: needs[config["trial"]])
     scheduler = _GentleAsha(sweep, jobs) if sweep.asha else None
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
         tune.Tuner(
@@ -69,45 +51,41 @@ def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]
                 reuse_actors=True,  # a new process would import torch and MLflow again
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(name="sweep", storage_path=scratch, verbose=0, callbacks=[follower]),
+            run_config=tune.RunConfig(
+                name="sweep",
+                storage_path=scratch,
+                verbose=0,
+                callbacks=[follower],
+                failure_config=tune.FailureConfig(settings.max_failures),
+            ),
         ).fit()
     return follower.failures
 
 
-def _resources(placement: Placement, gpu_share: float) -> tune.PlacementGroupFactory:
-    if placement.workers > 1:
-        # Such a trial only drives its workers. If it held a core itself they might never fit, and Tune refuses zero.
-        return tune.PlacementGroupFactory([{"memory": 1 << 20}])
-    return tune.PlacementGroupFactory([{"CPU": placement.cpus, "GPU": gpu_share if placement.gpu else 0}])
+def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
+    if job.in_process:
+        return tune.PlacementGroupFactory([{"CPU": job.placement.cpus, "GPU": gpu_share if job.placement.gpu else 0}])
+    # Such a trial only drives its workers. If it held a core itself they might never fit, and Tune refuses zero.
+    return tune.PlacementGroupFactory([{"memory": 1 << 20}], bundle_label_selector=[cluster.on_node()])
 
 
-def _run_trial(config: dict[str, str], jobs: dict[str, Job]) -> None:
-    from pipelines.runtime.training import run_training
-    from pipelines.runtime.worker import train_worker
-
-    job = jobs[config["trial"]]
-    cluster.restore_home()
-    os.environ.update(job.environment)
-    job.code.install()
-    if not (job.run.location.parent / RECORD).is_file():
-        raise RuntimeError(f"{os.uname().nodename} cannot see {job.run.location.parent}; set storage to a shared place")
-    # Starting Ray Train costs half a minute, so a lone worker runs in the trial's own process.
-    alone: Callable[..., Any] = functools.partial(
-        train_worker, device="cuda" if job.placement.gpu else "cpu", cpus=job.placement.cpus
-    )
-
-    reported_at = time.monotonic()
+def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[str, str]) -> None:
+    job, reported_at = jobs[config["trial"]], time.monotonic()
+    cluster.enter_task(environment)
 
     def report(entry: Entry) -> None:
         nonlocal reported_at
-        if "top1" in entry["metrics"] or time.monotonic() - reported_at >= REMINDER_SECONDS:
+        is_scored = any(name in entry["metrics"] for name in SCORES)
+        if is_scored or time.monotonic() - reported_at >= REMINDER_SECONDS:
             reported_at = time.monotonic()
             tune.report(entry["metrics"])
 
     try:
-        run_training(job.recipe, alone if job.placement.workers == 1 else None, report)
-    except Exception as error:
-        raise RuntimeError(str(error) if is_users_mistake(error) else f"{type(error).__name__}: {error}") from error
+        if not ((sweep := job.run.location.parent) / RECORD).is_file():
+            raise not_shared(os.uname().nodename, sweep, "storage")
+        job.train(report)
+    except Exception as error:  # reported, not raised: Tune is to repeat only the trials whose process was lost
+        tune.report({"error": describe(error)})
 
 
 class _GentleAsha(ASHAScheduler):
@@ -128,8 +106,9 @@ class _GentleAsha(ASHAScheduler):
 
 
 class _Follower(tune.Callback):
-    def __init__(self, total: int) -> None:
-        self.total, self.ended, self.spoke_at = total, 0, time.monotonic()
+    def __init__(self, total: int, wait_minutes: float) -> None:
+        self.total, self.ended, self.wait_minutes = total, 0, wait_minutes
+        self.spoke_at = self.ran_at = time.monotonic()
         self.failures: dict[str, str] = {}
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
@@ -138,26 +117,32 @@ class _Follower(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        if time.monotonic() - self.spoke_at >= REMINDER_SECONDS / 2:
+        if "error" in result:
+            self.failures[trial.config["trial"]] = result["error"]
+        elif time.monotonic() - self.spoke_at >= REMINDER_SECONDS / 2:
             self._say(trial, "epoch {epoch:.1f}, loss {loss:.4f}, {images_per_second:.0f} images/s".format(**result))
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.ended += 1
-        self._say(trial, "ended")
+        cause = self.failures.get(trial.config["trial"])
+        self._say(trial, f"failed: {cause}" if cause else "ended")
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._say(trial, "lost its process, and will continue")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.ended += 1
-        cause = "its process was lost"
-        with contextlib.suppress(Exception):
-            cause = str(ray.cloudpickle.loads(Path(trial.pickled_error_file).read_bytes()).cause)
-        self.failures[trial.config["trial"]] = cause
+        cause = self.failures[trial.config["trial"]] = "its process was lost more often than ray.max_failures allows"
         self._say(trial, f"failed: {cause}")
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        if time.monotonic() - self.spoke_at >= REMINDER_SECONDS and not any(
-            trial.status == "RUNNING" for trial in trials
-        ):
-            self.spoke_at = time.monotonic()
+        now = time.monotonic()
+        if any(trial.status == "RUNNING" for trial in trials):
+            self.ran_at = now
+        elif now - self.ran_at >= max(60 * self.wait_minutes, REMINDER_SECONDS):  # a trial's process takes a while
+            raise UsageError(f"the cluster had no room for a trial within ray.wait_minutes={self.wait_minutes:g}")
+        elif now - self.spoke_at >= REMINDER_SECONDS:
+            self.spoke_at = now
             log.info("Waiting for the cluster to have room for a trial")
 
     def _say(self, trial: Any, text: str) -> None:

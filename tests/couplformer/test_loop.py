@@ -25,7 +25,7 @@ class Record:
     def __init__(self):
         self.metrics, self.states = {}, {}
         self.log, self.save = self.metrics.__setitem__, self.states.__setitem__
-        self.wants_stop = lambda: False
+        self.wants_stop = self.wants_save = lambda: False
 
 
 def make_trainer(model_arguments=None, device="cpu", **settings):

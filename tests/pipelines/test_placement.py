@@ -1,6 +1,6 @@
 import pytest
 
-from pipelines.runtime.cluster import Capacity, NodeGroup
+from pipelines.runtime.capacity import Capacity, NodeGroup
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.recipe import RaySettings

@@ -15,7 +15,7 @@ from pipelines.sweeping.trials import list_trials
 
 COUNTS = {
     "heads": 72,
-    "heads-small": 12,
+    "heads-small": 7,
     "augmentation": 48,
     "augmentation-small": 16,
     "protocols": 36,
@@ -48,10 +48,10 @@ def made_up_outcomes(sweep, score):
 
 
 @pytest.mark.parametrize("file", sorted(SWEEPS.glob("*.yaml")), ids=lambda file: file.stem)
-def test_shipped_sweeps_are_valid(file, monkeypatch):
-    if not file.stem.endswith("small"):  # building dozens of full-size models would take most of a minute
-        monkeypatch.setattr("pipelines.sweeping.trials.check_model", lambda recipe: None)
-    assert len({trial.name for trial in list_trials(load_sweep(file.stem))}) == COUNTS[file.stem]
+def test_shipped_sweeps_are_valid(file):
+    # Building dozens of full-size models would take most of a minute.
+    trials = list_trials(load_sweep(file.stem), check_models=file.stem.endswith("small"))
+    assert len({trial.name for trial in trials}) == COUNTS[file.stem]
 
 
 def test_axes_conditions_seeds_and_overrides(write):
@@ -89,6 +89,8 @@ def test_sampled_axes_repeat_and_extend(write):
         ({"conditions": ["a", "b"]}, "conditions must hold keys and values"),
         ({"grid": {"train.lr": [1, 2]}, "set": {"train.lr": 3}}, "also given in `set`"),
         ({"extends": "mine.yaml"}, "circle"),
+        ({"grid": {"model.heads": [1, 2]}, "exclude": [{"model.head": 1}]}, "model.head is not an axis"),
+        ({"grid": {"model.heads": [1]}, "exclude": [{"model.heads": 1}]}, "leaves no trial"),
     ],
 )
 def test_invalid_sweeps_are_refused_before_anything_starts(cli, write, tmp_path, sweep, cause):

@@ -9,6 +9,10 @@ set:
 grid:
   model.depths: [6]
   model.heads: [1, 4, 32]
+exclude:  # `pool` is the control, at the head count where `concat` does worst
+  - {model.merge: pool, model.scale: length}
+  - {model.merge: pool, model.heads: 4}
+  - {model.merge: pool, model.heads: 32}
 report:
   differences: >-
     Width 64 (the paper's is probably 256), 5 epochs at a learning rate of 2e-3 (its schedule is unknown), no dropout,

@@ -1,0 +1,38 @@
+"""The folders under `storage`. Each holds a record, `<kind>.json`, that says what it is and in which format."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from data_prep.files import Location
+from pipelines.runtime.errors import UsageError
+
+KINDS = {"run": 1, "sweep": 1, "workflow": 1}  # with their format versions
+
+
+def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
+    try:
+        record = (folder / f"{kind}.json").read_json()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if (version := record.get("format_version")) != KINDS[kind]:
+        raise UsageError(f"{folder} has {kind} format {version}; this version reads {KINDS[kind]}")
+    return record
+
+
+def check_is_free_for(folder: Location, kind: str) -> None:
+    # A run writes its recipe just before its record.
+    expected = {"lease.json", *(["recipe.yaml"] if kind == "run" else [])}
+    if read_record(folder, kind) is None and {name for name in folder.children() if name[0] != "."} - expected:
+        raise UsageError(f"{folder} holds files that are not a {kind}; choose another name=")
+
+
+def runs_under(folder: Location) -> Iterator[Location]:
+    """The run folders in `folder`, and in its sweeps and workflows."""
+    for name in folder.children():
+        child = folder / name
+        if name[0] == "." or name == "mlartifacts" or child.is_file():
+            continue
+        if (child / "run.json").is_file():
+            yield child
+        elif any((child / f"{kind}.json").is_file() for kind in ("sweep", "workflow")):
+            yield from runs_under(child)

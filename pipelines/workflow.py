@@ -1,0 +1,45 @@
+"""Run a graph of stages, from the data to a report.
+
+The same command again runs only what has changed or is unfinished.
+
+examples:
+  couplformer workflow quickstart
+  couplformer workflow couplformer-paper data.path=shards/cifar10 --dry-run
+  couplformer workflow my-workflow.yaml stages.coupled.train.lr=3e-4 --force speed
+"""
+
+import argparse
+
+from pipelines.runtime.output import Output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workflow", metavar="WORKFLOW", help="a shipped name or a YAML file")
+    add("overrides", nargs="*", metavar="key=value", help="stages.NAME.key, or a recipe key for all training")
+    add("--dry-run", action="store_true", help="check and draw the graph, with what is cached, and run nothing")
+    add("--force", action="append", default=[], metavar="STAGE", help="run this stage again; may be repeated")
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.workflows.definition import load_workflow
+    from pipelines.workflows.drawing import draw
+    from pipelines.workflows.execution import open_ledger, run_workflow, summary
+
+    workflow = load_workflow(options.workflow, options.overrides)
+    if options.dry_run:
+        ledger = open_ledger(workflow, options.force)
+        result = summary(ledger, ledger.survey()[0], {})
+    else:
+        result = run_workflow(workflow, options.force)
+
+    rows, lines = result["stages"], [f"Folder: {workflow.folder}"]
+    reports = [row["stage"] for row in rows if row["run"] == "report" and "value" in row and not options.dry_run]
+    lines += [f"Report: {workflow.folder / name}.html" for name in reports]
+    return Output(result, "\n".join([draw(rows), "", *lines]), status=int(any("error" in row for row in rows)))
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

@@ -1,0 +1,182 @@
+"""A workflow's file: its stages, their references to each other, and an order to run them in."""
+
+import graphlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from couplformer.models.factory import nearest
+from data_prep.files import Location
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.places import storage_location
+from pipelines.runtime.recipe import Recipe, flatten
+from pipelines.runtime.recipe_loading import SHIPPED, overridden, parse_overrides, read_yaml, validate
+
+WORKFLOWS = SHIPPED / "workflows"
+FILE_KEYS = ("name", "about", "storage", "mlflow", "ray", "set", "stages")
+KINDS = ("prepare", "train", "sweep", "evaluate", "analyze", "benchmark", "export", "report")
+WHOLE_WORKFLOW = ("name", "storage", "ray.address", "mlflow.uri", "mlflow.experiment")
+# ${stage}, or ${sweep.best} or ${sweep.TRIAL}. A benchmark's modes may follow.
+REFERENCE = re.compile(r"\$\{([^.}]*)(?:\.([^}]+))?\}(@[\w,-]+)?")
+TAKES = {"data": "data", "data.path": "data", "model": "a model", "models": "a model"}
+GIVES = {"prepare": "data", "train": "a model", "sweep": "a model"}
+
+
+@dataclass(frozen=True)
+class Reference:
+    stage: str
+    part: str | None  # of a sweep: `best`, or a trial's name
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    kind: str
+    settings: dict[str, Any]
+    needs: tuple[str, ...]
+
+    def references(self) -> Iterator[tuple[str, Reference]]:
+        for key, value in self.settings.items():
+            for one in value if isinstance(value, list) else [value]:
+                if found := _reference_in(one):
+                    yield key, Reference(found[1], found[2])
+
+    def resolved(self, place_of: Callable[[Reference], str]) -> dict[str, Any]:
+        def resolve(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(resolve, value))
+            found = _reference_in(value)
+            return place_of(Reference(found[1], found[2])) + (found[3] or "") if found else value
+
+        return {key: resolve(value) for key, value in self.settings.items()}
+
+
+@dataclass(frozen=True)
+class Workflow:
+    about: str
+    common: Recipe  # its name, storage, `ray` and `mlflow` hold for the whole workflow
+    stages: dict[str, Stage]  # each after those that it needs
+    home: Path  # the file's folder
+
+    @property
+    def folder(self) -> Location:
+        return storage_location(self.common.storage) / str(self.common.name)
+
+
+def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
+    """An override is `stages.NAME.key`, or a recipe key, which then holds in every train and sweep stage."""
+    stem, tree = read_yaml(name_or_path, WORKFLOWS, "workflow")
+    if unknown := [str(key) for key in tree if key not in FILE_KEYS]:
+        raise UsageError(f"{unknown[0]} is not a key of a workflow.{nearest(unknown[0], FILE_KEYS)}")
+    written = {str(name): _settings(str(name), given) for name, given in _mapping(tree, "stages").items()}
+    if not written:
+        raise UsageError("the workflow has no stages")
+
+    shared = flatten({key: tree[key] for key in ("name", "storage", "mlflow", "ray") if key in tree})
+    shared, typed = {"name": stem} | flatten(_mapping(tree, "set")) | shared, parse_overrides(overrides)
+    for_one = {key: typed.pop(key) for key in list(typed) if key.startswith("stages.")}
+    typed = flatten(typed)
+    if "data.path" in typed:
+        for_one = {f"stages.{_only_source(written)}.source": typed.pop("data.path")} | for_one
+    common = validate(overridden({"data": {"path": "-"}}, shared | typed))
+
+    for name, settings in written.items():
+        if settings["run"] in ("train", "sweep"):
+            written[name] = _without(shared, WHOLE_WORKFLOW) | settings | _without(typed, WHOLE_WORKFLOW)
+    for path, value in for_one.items():
+        name, _, key = path.removeprefix("stages.").partition(".")
+        if name not in written or key in ("", "run"):
+            raise UsageError(f"{path} is not stages.NAME.key for one of {', '.join(written)}")
+        written[name] |= _flat({key: value})
+
+    stages = {name: _stage(name, written) for name in written}
+    for stage in stages.values():
+        _check_references(stage, stages)
+    file = Path(name_or_path).expanduser()
+    home = file.absolute().parent if file.is_file() else WORKFLOWS
+    return Workflow(str(tree.get("about") or ""), common, _in_order(stages), home)
+
+
+def _mapping(tree: dict[str, Any], key: str) -> dict[Any, Any]:
+    if not isinstance(value := tree.get(key) or {}, dict):
+        raise UsageError(f"{key} must hold keys and values, not {value!r}")
+    return value
+
+
+def _without(settings: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def _settings(name: str, given: Any) -> dict[str, Any]:
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII):
+        raise UsageError(f"a stage's name has up to 64 letters, digits, - and _, unlike {name!r}")
+    if not isinstance(given, dict) or given.get("run") not in KINDS:
+        kind = given.get("run") if isinstance(given, dict) else None
+        raise UsageError(f"stage {name}: `run` must be one of {', '.join(KINDS)}.{nearest(str(kind), KINDS)}")
+    return _flat(given)
+
+
+def _flat(given: dict[Any, Any]) -> dict[str, Any]:
+    """Dotted keys, as on the command line. A few values are mappings in their own right."""
+    flat: dict[str, Any] = {}
+    for key, value in given.items():
+        if key == "sample" and isinstance(value, dict):
+            flat |= {f"sample.{axis}": distribution for axis, distribution in value.items()}
+        elif key in ("recipe", "asha") or str(key).startswith("sample."):
+            flat[key] = value
+        else:
+            flat |= flatten({key: value})
+    return flat
+
+
+def _only_source(written: dict[str, dict[str, Any]]) -> str:
+    """Changing only the recipes' data would leave the other stages on the old data."""
+    names = [name for name, settings in written.items() if settings["run"] == "prepare"]
+    if len(names) != 1:
+        raise UsageError("data.path= needs a workflow with one prepare stage; here, use stages.NAME.key=...")
+    return names[0]
+
+
+def _stage(name: str, written: dict[str, dict[str, Any]]) -> Stage:
+    settings = dict(written[name])
+    kind, after = settings.pop("run"), settings.pop("after", None)
+    if fixed := [key for key in settings if key in WHOLE_WORKFLOW]:
+        raise UsageError(f"stage {name}: {fixed[0]} holds for the whole workflow; set it at the top of the file")
+    if after is None:
+        after = [other for other in written if written[other]["run"] != "report"] if kind == "report" else []
+    referred = [reference.stage for _, reference in Stage(name, kind, settings, ()).references()]
+    needs = [*referred, *map(str, after if isinstance(after, list) else [after])]
+    return Stage(name, kind, settings, tuple(dict.fromkeys(needs)))
+
+
+def _reference_in(value: Any) -> re.Match[str] | None:
+    return REFERENCE.fullmatch(value) if isinstance(value, str) else None
+
+
+def _check_references(stage: Stage, stages: dict[str, Stage]) -> None:
+    for name in stage.needs:
+        if name not in stages:
+            raise UsageError(f"stage {stage.name}: there is no stage {name!r}.{nearest(name, stages)}")
+    for key, reference in stage.references():
+        takes = next((what for end, what in TAKES.items() if f".{key}".endswith(f".{end}")), "no stage's output")
+        kind = stages[reference.stage].kind
+        if GIVES.get(kind) != takes:
+            raise UsageError(f"stage {stage.name}: {key} takes {takes}, and {reference.stage} is a {kind} stage")
+        if (kind == "sweep") != bool(reference.part):
+            form = "${%s.best} or ${%s.TRIAL}" if kind == "sweep" else "${%s}"
+            raise UsageError(f"stage {stage.name}: write {form.replace('%s', reference.stage)}")
+
+
+def _in_order(stages: dict[str, Stage]) -> dict[str, Stage]:
+    """The file's order, except that a stage comes after those that it needs."""
+    try:
+        graphlib.TopologicalSorter({name: stage.needs for name, stage in stages.items()}).prepare()
+    except graphlib.CycleError as error:
+        raise UsageError(f"the stages need each other in a cycle: {' -> '.join(error.args[1])}") from None
+    ordered: dict[str, Stage] = {}
+    while len(ordered) < len(stages):
+        stage = next(s for s in stages.values() if s.name not in ordered and ordered.keys() >= set(s.needs))
+        ordered[stage.name] = stage
+    return ordered

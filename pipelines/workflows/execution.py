@@ -1,0 +1,110 @@
+"""One workflow from its definition to its summary: check every stage, run what is not cached, track it."""
+
+import contextlib
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from couplformer.models.factory import nearest
+from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
+from pipelines.runtime.capacity import capacity_at
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.parent_run import ParentRun
+from pipelines.runtime.records import check_is_free_for, read_record, runs_under
+from pipelines.runtime.run_folder import RunFolder
+from pipelines.workflows.definition import Workflow
+from pipelines.workflows.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+
+def open_ledger(workflow: Workflow, forced: Collection[str]) -> Ledger:
+    if unknown := [name for name in forced if name not in workflow.stages]:
+        raise UsageError(f"--force: there is no stage {unknown[0]!r}.{nearest(unknown[0], workflow.stages)}")
+    check_is_free_for(workflow.folder, "workflow")
+    return Ledger(workflow, forced)
+
+
+def summary(ledger: Ledger, states: dict[str, str], errors: dict[str, str]) -> dict[str, Any]:
+    rows = []
+    for name, stage in ledger.workflow.stages.items():
+        row = {"stage": name, "run": stage.kind, "needs": list(stage.needs), "status": states[name]}
+        if entry := ledger.done.get(name):
+            row |= {"folder": entry.folder.uri, "value": entry.record["value"]}
+        rows.append(row | ({"error": errors[name]} if name in errors else {}))
+    record = read_record(ledger.workflow.folder, "workflow") or {}
+    return {"workflow": ledger.workflow.folder.uri, "mlflow_run_id": record.get("mlflow_run_id"), "stages": rows}
+
+
+def run_workflow(workflow: Workflow, forced: Collection[str] = ()) -> dict[str, Any]:
+    folder, common = workflow.folder, workflow.common
+    uri = tracking_store.tracking_uri(common.mlflow.uri, folder.parent)
+    ledger = open_ledger(workflow, forced)
+    states, left = ledger.survey()
+    log.info("Workflow folder: %s", folder)
+    is_sent = (read_record(folder, "workflow") or {}).get("tracked")
+    if not left and is_sent and all(entry.record["tracked"] for entry in ledger.done.values()):
+        _copy_reports(ledger)
+        return summary(ledger, states, {})
+
+    tracking_store.check_reachable(uri)
+    with contextlib.ExitStack() as held:
+        if left:
+            held.enter_context(cluster.joined(common.ray.address))
+            capacity = capacity_at(common.ray.address)
+            for name, work in left.items():
+                try:
+                    work.demand(capacity)
+                except UsageError as error:
+                    raise UsageError(f"stage {name}: {error}") from None
+            sharing.check_storage(folder.parent)
+        held.enter_context(lease.hold(folder))
+        parent = ParentRun(uri, "workflow", folder, common.mlflow.experiment, common.mlflow.tags)
+        states, errors = _tracked(ledger, uri, parent, has_work=bool(left))
+        _copy_reports(ledger)
+    return summary(ledger, states, errors)
+
+
+def _tracked(ledger: Ledger, uri: str, parent: ParentRun, has_work: bool) -> tuple[dict[str, str], dict[str, str]]:
+    from pipelines.workflows.stage_runs import StageRuns  # MLflow takes seconds to import
+
+    workflow, runs, status = ledger.workflow, StageRuns(uri, parent), "FAILED"
+    states, errors = dict.fromkeys(ledger.done, "cached"), {}
+    _mark_sent(workflow, False)
+    try:
+        if has_work:
+            with cluster.connected(workflow.common.ray.address):
+                from pipelines.workflows.scheduling import Scheduler  # Ray reads its settings as it is imported
+
+                scheduler = Scheduler(ledger, runs)
+                try:
+                    scheduler.run()
+                except KeyboardInterrupt:
+                    parent.end("KILLED")
+                    stopping.save_now(map(RunFolder, runs_under(workflow.folder)))
+                    raise
+                states, errors = scheduler.states, scheduler.errors
+        for entry in ledger.done.values():
+            if not entry.record["tracked"]:
+                runs.end(entry)
+        status = "FAILED" if errors else "FINISHED"
+    except KeyboardInterrupt:
+        status = "KILLED"
+        raise KeyboardInterrupt("Interrupted. The same command runs what is unfinished.") from None
+    finally:
+        _mark_sent(workflow, parent.end(status) and status == "FINISHED")
+    return states, errors
+
+
+def _mark_sent(workflow: Workflow, is_sent: bool) -> None:
+    file = workflow.folder / "workflow.json"
+    file.write_json(file.read_json() | {"tracked": is_sent})
+
+
+def _copy_reports(ledger: Ledger) -> None:
+    """The current report is also kept under a name that does not change."""
+    for name, entry in ledger.done.items():
+        if entry.stage.kind == "report":
+            copy, content = ledger.workflow.folder / f"{name}.html", (entry.folder / entry.work.marker).read()
+            if not copy.is_file() or copy.read() != content:
+                copy.write(content)

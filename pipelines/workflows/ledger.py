@@ -1,0 +1,107 @@
+"""Which stages are done. A stage's folder is named for a key of its settings and inputs; `stages/` has its record."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from data_prep.files import Location
+from pipelines.runtime.errors import UsageError, is_users_mistake
+from pipelines.workflows import command_stages, inputs, page, training_stages
+from pipelines.workflows.definition import Reference, Stage, Workflow
+from pipelines.workflows.work import Value, Work
+
+KEY_LENGTH = 8
+SIMPLE_KINDS = {
+    "prepare": command_stages.Prepare,
+    "train": training_stages.Train,
+    "evaluate": command_stages.Evaluate,
+    "analyze": command_stages.Analyze,
+    "benchmark": command_stages.Benchmark,
+    "export": command_stages.Export,
+}
+
+
+@dataclass
+class Entry:
+    """A stage whose inputs are known."""
+
+    stage: Stage
+    work: Work
+    file: Location
+    record: dict[str, Any]  # `attempt` and `mlflow_run_id`; once done, also `value`, `extent` and `tracked`
+
+    @property
+    def folder(self) -> Location:
+        """A repeated stage gets a new folder, so nothing is overwritten."""
+        again = f"-{self.record['attempt']}" * (self.record["attempt"] > 1)
+        return self.file.parent.parent / (self.file.name.removesuffix(".json") + again)
+
+    @property
+    def is_cached(self) -> bool:
+        is_sent = self.record.get("tracked") or not self.work.tracks_itself
+        return "value" in self.record and self.record["extent"] == inputs.digest(self.work.extent()) and bool(is_sent)
+
+    def update(self, **facts: Any) -> None:
+        self.record |= facts
+        self.file.write_json(self.record)
+
+    def finish(self, value: Value) -> None:
+        is_tracked = self.work.tracks_itself and self.work.is_tracked(self.folder)
+        self.update(value=value, extent=inputs.digest(self.work.extent()), tracked=is_tracked)
+
+
+class Ledger:
+    def __init__(self, workflow: Workflow, forced: Collection[str] = ()) -> None:
+        self.workflow, self.forced = workflow, forced
+        self.done: dict[str, Entry] = {}
+
+    def is_ready(self, stage: Stage) -> bool:
+        return self.done.keys() >= set(stage.needs)
+
+    def work_of(self, stage: Stage) -> Work:
+        """Outputs that do not exist yet are filled in with `PENDING`, which is enough to check the rest."""
+        settings = stage.resolved(self._place_of)
+        if stage.kind == "sweep":
+            referred = (found for other in self.workflow.stages.values() for _, found in other.references())
+            parts = {str(found.part) for found in referred if found.stage == stage.name}
+            return training_stages.Sweep(settings, self.workflow, parts)
+        if stage.kind == "report":
+            entries = [self.done[name] for name in self.workflow.stages if name in stage.needs and name in self.done]
+            shown = [page.Shown(e.stage.name, e.stage.kind, e.folder, e.record["value"]) for e in entries]
+            return page.Report(settings, self.workflow, shown)
+        return SIMPLE_KINDS[stage.kind](settings, self.workflow)
+
+    def entry_of(self, stage: Stage, work: Work) -> Entry:
+        key = inputs.digest([stage.kind, work.identity()])[:KEY_LENGTH]
+        file = self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
+        entry = Entry(stage, work, file, file.read_json() if file.is_file() else {"attempt": 1})
+        # An unfinished attempt is continued even when forced, so that a forced command can be repeated too.
+        if "value" in entry.record and (stage.name in self.forced or not (entry.folder / work.marker).is_file()):
+            entry.record = {"attempt": entry.record["attempt"] + 1}
+        return entry
+
+    def survey(self) -> tuple[dict[str, str], dict[str, Work]]:
+        """Check every stage and take in the cached ones. Returns each stage's state, and the work that is left."""
+        states, left, problems = {}, {}, []
+        for name, stage in self.workflow.stages.items():
+            try:
+                work = self.work_of(stage)
+                entry = self.entry_of(stage, work) if self.is_ready(stage) else None
+                if entry and entry.is_cached:
+                    self.done[name], states[name] = entry, "cached"
+                    continue
+                work.check()
+                left[name] = work
+                states[name] = "waits" if entry is None else "started" if entry.folder.children() else "new"
+            except Exception as error:
+                if not is_users_mistake(error):
+                    raise
+                problems.append(f"stage {name}: {error}".replace(inputs.PENDING, "..."))
+        if problems:
+            raise UsageError("\n".join(problems))
+        return states, left
+
+    def _place_of(self, reference: Reference) -> str:
+        if (entry := self.done.get(reference.stage)) is None:
+            return inputs.PENDING
+        return entry.work.output(entry.folder, entry.record["value"], reference.part)

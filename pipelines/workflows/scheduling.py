@@ -1,0 +1,161 @@
+"""Stages as Ray tasks. One is handed to Ray once its inputs exist and it fits beside those that are running."""
+
+import logging
+import pickle
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.queue import Queue
+
+from pipelines.runtime import cluster
+from pipelines.runtime.capacity import cluster_capacity
+from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake
+from pipelines.runtime.output import printable
+from pipelines.workflows.ledger import Entry, Ledger
+from pipelines.workflows.stage_runs import StageRuns
+from pipelines.workflows.work import Demand, Setting, Value
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+REMINDER_SECONDS = 30
+
+
+@dataclass
+class _Task:
+    entry: Entry
+    demand: Demand
+    handle: ray.ObjectRef
+    sent_at: float
+    reminders: int = 0
+    has_started: bool = False
+
+
+class Scheduler:
+    def __init__(self, ledger: Ledger, runs: StageRuns) -> None:
+        self.ledger, self.runs, self.settings = ledger, runs, ledger.workflow.common.ray
+        self.states = dict.fromkeys(ledger.done, "cached")  # of the stages that have ended
+        self.errors: dict[str, str] = {}
+        self.ready: dict[str, Entry] = {}
+        self.running: dict[str, _Task] = {}
+        self.messages = Queue(actor_options={"num_cpus": 0, "label_selector": cluster.on_node()})
+
+    def run(self) -> None:
+        while True:
+            self._advance()
+            if not self.running:
+                return
+            ended: list[ray.ObjectRef] = []
+            while not ended:
+                ended, _ = ray.wait([task.handle for task in self.running.values()], timeout=POLL_SECONDS)
+                self._relay()
+                self._mind_the_waiting()
+            self._collect(next(name for name, task in self.running.items() if task.handle in ended))
+
+    def _advance(self) -> None:
+        capacity = cluster_capacity()
+        totals = [sum(getattr(node, kind) * node.count for node in capacity.at_most) for kind in ("cpus", "gpus")]
+        for name, stage in self.ledger.workflow.stages.items():
+            if name in self.states or name in self.running:
+                continue
+            if broken := [need for need in stage.needs if self.states.get(need) in ("failed", "skipped")]:
+                self._end(name, "skipped", f"it needs {broken[0]}")
+            elif self.ledger.is_ready(stage):
+                try:
+                    if name not in self.ready:
+                        self.ready[name] = self.ledger.entry_of(stage, self.ledger.work_of(stage))
+                    if (entry := self.ready[name]).is_cached:
+                        self.ledger.done[name] = entry
+                        self._end(name, "cached")
+                    elif self._fits(demand := entry.work.demand(capacity), totals):
+                        self._send(entry, demand)
+                except Exception as error:
+                    if not is_users_mistake(error):
+                        raise
+                    self._end(name, "failed", str(error))
+
+    def _fits(self, demand: Demand, totals: list[int]) -> bool:
+        """Ray would queue the stage too, but its time limit is not meant for waiting behind its neighbours."""
+        used = [sum(task.demand.totals[kind] for task in self.running.values()) for kind in (0, 1)]
+        return all(not (a and b) or a + b <= c for a, b, c in zip(used, demand.totals, totals, strict=True))
+
+    def _send(self, entry: Entry, demand: Demand) -> None:
+        entry.update()
+        self.runs.start(entry)
+        cpus, gpus = demand.totals if demand.in_task else (0, 0)
+        where = {} if demand.in_task else {"label_selector": cluster.on_node()}
+        # A process of its own gives each stage's memory back. Ray repeats only a task whose process was lost.
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=self.settings.max_failures, **where)
+        sealed = pickle.dumps((entry.work, Setting(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
+        handle = task(_run_stage).remote(entry.stage.name, sealed, cluster.carried_environment(), self.messages)
+        self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
+
+    def _relay(self) -> None:
+        for name, level, text in self.messages.get_nowait_batch(self.messages.size()):
+            if name in self.running:
+                self.running[name].has_started = True
+            log.log(level, "[%s] %s", name, text)
+
+    def _mind_the_waiting(self) -> None:
+        for name, task in self.running.items():
+            waited = time.monotonic() - task.sent_at
+            if task.has_started or not task.demand.in_task or waited < REMINDER_SECONDS * (task.reminders + 1):
+                continue
+            task.reminders += 1
+            log.info("[%s] Waiting for the cluster to have room for %s", name, task.demand.placement)
+            if waited >= 60 * self.settings.wait_minutes:
+                ray.cancel(task.handle, force=True)
+
+    def _collect(self, name: str) -> None:
+        task = self.running.pop(name)
+        try:
+            value, error = ray.get(task.handle)
+        except ray.exceptions.TaskCancelledError:
+            limit = f"ray.wait_minutes={self.settings.wait_minutes:g}"
+            value, error = None, f"the cluster had no room for {task.demand.placement} within {limit}"
+        except ray.exceptions.RayError as lost:
+            value, error = None, f"its process was lost: {str(lost).strip().splitlines()[-1]}"
+        if error is None:
+            task.entry.finish(value)
+            self.ledger.done[name] = task.entry
+        self._end(name, "done" if error is None else "failed", error)
+        self.runs.end(task.entry, error)
+
+    def _end(self, name: str, state: str, cause: str | None = None) -> None:
+        self.states[name] = state
+        if cause:
+            self.errors[name] = cause
+        progress = f"{len(self.states)}/{len(self.ledger.workflow.stages)}"
+        log.info("[%s] %s (%s)%s", name, state, progress, f": {printable(cause.splitlines()[0])}" if cause else "")
+
+
+class _Relay(logging.Handler):
+    def __init__(self, stage: str, messages: Queue) -> None:
+        super().__init__()
+        self.stage, self.messages = stage, messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.put((self.stage, record.levelno, record.getMessage()))
+
+
+def _run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Value | None, Any]:
+    """Returns the stage's value, or why it failed."""
+    cluster.enter_task(environment)
+    for package in ("pipelines", "data_prep", "couplformer"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Relay(name, messages)], False
+        logger.setLevel(logging.INFO)
+    log.info("started")
+    try:
+        import torch
+
+        work, setting = pickle.loads(sealed)
+        torch.set_num_threads(max(1, setting.demand.placement.cpus))
+        return work.run(setting), None
+    except Exception as error:
+        if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
+            log.warning(traceback.format_exc())
+        return None, describe(error)

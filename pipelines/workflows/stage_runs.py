@@ -1,0 +1,65 @@
+"""MLflow runs for the stages that have none of their own. The driver writes them, so SQLite has one machine."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, RunTag
+
+from pipelines.runtime import tracking_store
+from pipelines.runtime.benchmark_tracking import benchmark_metrics
+from pipelines.runtime.parent_run import PARENT_TAG, ParentRun
+from pipelines.workflows.ledger import Entry
+
+
+class StageRuns:
+    def __init__(self, uri: str, parent: ParentRun) -> None:
+        self.uri, self.parent, self.client = uri, parent, parent.client
+
+    def start(self, entry: Entry) -> None:
+        if not entry.work.tracks_itself:
+            with self.parent.if_mlflow_answers():
+                self.client.update_run(self._attach(entry), status="RUNNING")
+
+    def end(self, entry: Entry, error: str | None = None) -> None:
+        if entry.work.tracks_itself:
+            return
+        with self.parent.if_mlflow_answers():
+            run_id = self._attach(entry)
+            if error:
+                self.client.set_tag(run_id, "error", error[:1000])
+                return self.client.set_terminated(run_id, "FAILED")
+            now, metrics = int(1000 * time.time()), _metrics(entry.stage.kind, entry.record["value"])
+            self.client.log_batch(run_id, [Metric(key, value, now, 0) for key, value in metrics.items()])
+            self._log_files(entry, run_id)
+            self.client.set_terminated(run_id, "FINISHED")
+            entry.update(tracked=True)
+
+    def _attach(self, entry: Entry) -> str:
+        known = entry.record.get("mlflow_run_id")
+        run_id = tracking_store.reattach(self.client, known, self.parent.experiment, entry.folder.name)
+        entry.update(mlflow_run_id=run_id)
+        tags = {PARENT_TAG: self.parent.run_id, "stage": entry.stage.kind, "stage_folder": entry.folder.uri}
+        tags |= {f"stage.{key}": str(value)[:1000] for key, value in entry.stage.settings.items()}
+        self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
+        return run_id
+
+    def _log_files(self, entry: Entry, run_id: str) -> None:
+        names = [entry.work.marker] if entry.stage.kind == "prepare" else entry.folder.children()
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in (name for name in names if name[0] != "." and (entry.folder / name).is_file()):
+                Path(scratch, name).write_bytes((entry.folder / name).read())
+            self.client.log_artifacts(run_id, scratch)
+            if entry.stage.kind == "report":
+                self.client.log_artifacts(self.parent.run_id, scratch)
+
+
+def _metrics(kind: str, value: dict[str, Any]) -> dict[str, float]:
+    if kind == "benchmark":
+        return benchmark_metrics(value)
+    if kind == "analyze":  # in the order of its models
+        value = {f"{key}/{n}": one for n, row in enumerate(value["models"], 1) for key, one in row.items()}
+    if kind == "prepare":
+        value = {f"images/{split}": count for split, count in value["splits"].items()} | {"skipped": value["skipped"]}
+    return {key: float(one) for key, one in value.items() if type(one) in (int, float)}

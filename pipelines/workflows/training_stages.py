@@ -1,0 +1,139 @@
+"""The `train` and `sweep` stages. A stage's folder is an ordinary run or sweep."""
+
+import statistics
+from typing import Any
+
+from couplformer.models.factory import nearest
+from data_prep.files import Location
+from pipelines.runtime import tracking_store
+from pipelines.runtime.capacity import Capacity
+from pipelines.runtime.data import open_data
+from pipelines.runtime.errors import RunFailedError, UsageError
+from pipelines.runtime.job import Job
+from pipelines.runtime.parent_run import PARENT_TAG
+from pipelines.runtime.placement import Placement, place
+from pipelines.runtime.plan import check_model
+from pipelines.runtime.recipe import Recipe, flatten, is_operational
+from pipelines.runtime.recipe_loading import SHIPPED, beside, changed, overridden, read_yaml, validate
+from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.user_code import UserCode
+from pipelines.sweeping.definition import sweep_with
+from pipelines.sweeping.execution import place_trials, run_sweep
+from pipelines.sweeping.trials import Trial, list_trials
+from pipelines.workflows import inputs
+from pipelines.workflows.definition import Workflow
+from pipelines.workflows.work import Demand, Setting, Value, Work
+
+
+class Train(Work):
+    marker = "model/config.json"
+    tracks_itself = True
+
+    def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
+        base = settings.pop("recipe", {})
+        if not isinstance(base, dict):
+            base = read_yaml(beside(workflow.home, str(base)), SHIPPED, "recipe")[1]
+        self.recipe = _placed(validate(overridden(overridden({}, base), settings)), workflow)
+        self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
+
+    def check(self) -> None:
+        check_model(self.recipe)
+
+    def identity(self) -> Any:
+        return _identity(self.recipe, inputs.data_fingerprint(self.recipe.data.path, self.storage), self.code)
+
+    def demand(self, capacity: Capacity) -> Demand:
+        placement = place(self.recipe.ray, self.recipe.train.batch_size, capacity)
+        return Demand(placement, in_task=placement.workers == 1 and capacity.is_one_node)
+
+    def run(self, setting: Setting) -> Value:
+        recipe = changed(self.recipe, _links(setting) | {"name": setting.folder.name})
+        return Job(recipe, setting.demand.placement, self.code, setting.demand.in_task).train()
+
+    def is_tracked(self, folder: Location) -> bool:
+        return RunFolder(folder).is_done()
+
+
+class Sweep(Work):
+    marker = "results.md"
+    tracks_itself = True
+
+    def __init__(self, settings: dict[str, Any], workflow: Workflow, parts: set[str]) -> None:
+        """`parts` are those that other stages refer to."""
+        if not isinstance(name := settings.pop("sweep", None), str):
+            raise UsageError("`sweep` must name a shipped sweep or a file")
+        self.sweep, self.parts = sweep_with(name, settings, workflow.home), parts
+        listed = list_trials(self.sweep, check_models=False)
+        self.trials = [Trial(trial.name, trial.axes, _placed(trial.recipe, workflow)) for trial in listed]
+        classes = [trial.recipe.model.arguments.get("attention") for trial in listed]
+        self.code, self.storage = {name: UserCode.of(name) for name in set(classes)}, workflow.folder.parent
+        names = ["best", *(trial.name for trial in listed)]
+        if unknown := parts - set(names):
+            raise UsageError(f"it has no trial {min(unknown)!r}.{nearest(min(unknown), names)}")
+
+    def check(self) -> None:
+        list_trials(self.sweep)
+
+    def identity(self) -> Any:
+        """Of the first seed's trials, so that more seeds extend the same sweep."""
+        first = [trial.recipe for trial in self.trials if trial.recipe.seed == self.sweep.seeds[0]]
+        data = {path: inputs.data_fingerprint(path, self.storage) for path in {recipe.data.path for recipe in first}}
+        return [
+            _identity(recipe, data[recipe.data.path], self.code[recipe.model.arguments.get("attention")]) | {"seed": 0}
+            for recipe in first
+        ] + [self.sweep.asha and self.sweep.asha.model_dump()]
+
+    def extent(self) -> Any:
+        return [[trial.name for trial in self.trials], self.sweep.report.model_dump_json(exclude_defaults=True)]
+
+    def demand(self, capacity: Capacity) -> Demand:
+        placements, at_once = place_trials(self.sweep, self.trials, capacity)
+        largest = max(placements.values(), key=lambda placement: placement.workers * placement.cpus)
+        return Demand(Placement(largest.workers * at_once, largest.cpus, largest.gpu), in_task=False)
+
+    def run(self, setting: Setting) -> Value:
+        for code in self.code.values():
+            code.install()
+        trials = [Trial(trial.name, trial.axes, changed(trial.recipe, _links(setting))) for trial in self.trials]
+        for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
+            if "best" in self.parts and open_data(path, setting.folder.parent, holdout).scored_split != "val":
+                raise UsageError("`best` chooses between trials, which must not be done on test; set data.holdout")
+        tracking_store.wait_until_reachable(setting.tracking_uri, trials[0].recipe.ray.wait_minutes)
+        result = run_sweep(self.sweep.model_copy(update={"name": setting.folder.name}), trials)
+        if failed := [row for row in result["trials"] if row["status"] in ("failed", "unfinished")]:
+            raise RunFailedError(f"{len(failed)} trial(s) failed, such as {failed[0]['trial']}: {failed[0]['error']}")
+        return {key: value for key, value in result.items() if key != "text"}
+
+    def output(self, folder: Location, value: Value, part: str | None) -> str:
+        return (folder / (self._best(value["trials"]) if part == "best" else str(part))).uri
+
+    def _best(self, rows: list[Value]) -> str:
+        """The first seed of the setting whose mean is best by the report's first metric."""
+        if any(row["split"] != "val" for row in rows):
+            raise UsageError("`best` chooses between trials, which must not be done on test; set data.holdout")
+        metric, axes = self.sweep.report.metrics[0], {trial.name: inputs.digest(trial.axes) for trial in self.trials}
+        cells: dict[str, list[Value]] = {}
+        for row in [row for row in rows if row["status"] == "finished"] or rows:
+            cells.setdefault(axes[row["trial"]], []).append(row)
+        choose = min if metric.endswith("loss") else max
+        return choose(cells.values(), key=lambda cell: statistics.mean(row[metric] for row in cell))[0]["trial"]
+
+    def is_tracked(self, folder: Location) -> bool:
+        return all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
+
+
+def _placed(recipe: Recipe, workflow: Workflow) -> Recipe:
+    """With places that mean the same in any process."""
+    common = {"storage": workflow.folder.uri, "mlflow.experiment": workflow.common.mlflow.experiment}
+    return changed(recipe, common | {"data.path": inputs.data_place(recipe.data.path)})
+
+
+def _links(setting: Setting) -> dict[str, Any]:
+    return {"mlflow.uri": setting.tracking_uri, f"mlflow.tags.{PARENT_TAG}": setting.parent_run_id}
+
+
+def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
+    """Defaults are left out, so that a release with a new key finds the old stages."""
+    given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
+    computed = {key: value for key, value in given.items() if not is_operational(key)}
+    return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}

@@ -1,0 +1,65 @@
+"""What every kind of stage has to answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from data_prep.files import Location
+from pipelines.runtime.capacity import Capacity
+from pipelines.runtime.placement import Placement
+
+Value = dict[str, Any]  # what the stage's command prints with --json
+
+
+@dataclass(frozen=True)
+class Demand:
+    placement: Placement
+    in_task: bool  # otherwise the stage's own task only drives workers, and stays on the workflow's node
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        """CPU cores and GPUs."""
+        return self.placement.workers * self.placement.cpus, self.placement.workers * self.placement.gpu
+
+
+NOTHING = Demand(Placement(0, 0, False), in_task=False)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where one stage runs."""
+
+    folder: Location
+    demand: Demand
+    tracking_uri: str
+    parent_run_id: str
+
+
+class Work:
+    """A stage with its references filled in. Making one checks its settings; it is then pickled for Ray."""
+
+    marker: str  # the file in its folder without which it does not count as done
+    tracks_itself = False
+
+    def check(self) -> None:
+        """The slower checks, which a cached stage is spared."""
+
+    def identity(self) -> Any:
+        """Everything that its output depends on. Another identity means another folder."""
+        raise NotImplementedError
+
+    def extent(self) -> Any:
+        """What may grow within the same folder."""
+
+    def demand(self, capacity: Capacity) -> Demand:
+        return NOTHING
+
+    def run(self, setting: Setting) -> Value:
+        raise NotImplementedError
+
+    def output(self, folder: Location, value: Value, part: str | None) -> str:
+        """What a reference to this stage stands for."""
+        return folder.uri
+
+    def is_tracked(self, folder: Location) -> bool:
+        """For one that tracks itself: whether all of it reached MLflow."""
+        return True

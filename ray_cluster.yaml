@@ -1,0 +1,83 @@
+# An autoscaling cluster on AWS: a small head with the tracking server, and 8-GPU workers that come and go.
+# Fill in every REPLACE_..., then run `ray up ray_cluster.yaml` in this folder. docs/cluster.md has the steps.
+cluster_name: couplformer
+max_workers: 4
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+  availability_zone: us-west-2a,us-west-2b,us-west-2c
+  cache_stopped_nodes: true  # `ray down` then stops the head and keeps its disk, where MLflow's database is
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # it drives and tracks; no worker can land on it
+    node_config:
+      InstanceType: m6i.2xlarge
+      ImageId: &image REPLACE_AMI  # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base AMI
+      # Without a group of your own, Ray makes one that opens SSH to the world.
+      SecurityGroupIds: &groups [REPLACE_SECURITY_GROUP]
+      IamInstanceProfile: {Name: REPLACE_HEAD_PROFILE}
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true}}
+  gpu_spot:
+    min_workers: 0
+    max_workers: 4
+    resources: &gpus {CPU: 96, GPU: 8}
+    node_config:
+      InstanceType: p4d.24xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      ImageId: *image
+      SecurityGroupIds: *groups
+      IamInstanceProfile: &worker_profile {Name: REPLACE_WORKER_PROFILE}
+      BlockDeviceMappings: *disk
+  gpu_on_demand:
+    min_workers: 0
+    max_workers: 0  # raise this when spot capacity is scarce
+    resources: *gpus
+    node_config:
+      InstanceType: p4d.24xlarge
+      ImageId: *image
+      SecurityGroupIds: *groups
+      IamInstanceProfile: *worker_profile
+      BlockDeviceMappings: *disk
+
+file_mounts:
+  ~/project: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  - sudo apt-get -o DPkg::Lock::Timeout=300 update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv g++
+  - python3 -m venv ~/venv && ~/venv/bin/pip install --constraint ~/project/constraints.txt --editable ~/project boto3
+  - |
+    cat > ~/couplformer.env <<'END'
+    export PATH=~/venv/bin:$PATH
+    export COUPLFORMER_STORAGE=s3://REPLACE_BUCKET/runs
+    export RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true
+    END
+    grep -q couplformer.env ~/.bashrc || echo '. ~/couplformer.env' >> ~/.bashrc
+head_setup_commands: []
+worker_setup_commands: []
+
+head_start_ray_commands:
+  # The server has no login, so it listens on the private address only. Jobs pass that address on to their workers.
+  - >-
+    sudo systemctl stop mlflow 2>/dev/null;
+    sudo systemd-run --unit mlflow --collect --uid ubuntu --property Restart=always
+    --setenv MLFLOW_DISABLE_TELEMETRY=true --setenv MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false
+    ~/venv/bin/mlflow server --host "$(hostname -I | cut -d' ' -f1)" --port 5000 --workers 2
+    --backend-store-uri "sqlite:///$HOME/mlflow.db" --artifacts-destination s3://REPLACE_BUCKET/mlartifacts
+  - ray stop
+  - >-
+    cd ~/project && ulimit -n 65536 &&
+    MLFLOW_TRACKING_URI="http://$(hostname -I | cut -d' ' -f1):5000"
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - cd ~/project && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379
