@@ -22,8 +22,11 @@ def pack(model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.G
 
 def restore(data: bytes, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler) -> int:
     """Returns the number of steps that were done."""
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    about = json.loads(header["__metadata__"]["couplformer"])
+    try:
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        about = json.loads(header["__metadata__"]["couplformer"])
+    except (ValueError, KeyError, TypeError):
+        raise CouplformerError("the checkpoint is not a training state in safetensors format") from None
     if (version := about["format_version"]) != FORMAT_VERSION:
         raise CouplformerError(f"the checkpoint has format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
 

@@ -3,20 +3,19 @@
 import logging
 import pickle
 import time
-import traceback
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 from ray.util.queue import Queue
 
 from pipelines.runtime import cluster
 from pipelines.runtime.capacity import cluster_capacity
-from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake
+from pipelines.runtime.errors import is_users_mistake
 from pipelines.runtime.output import printable
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
-from pipelines.workflows.work import Demand, Setting, Value
+from pipelines.workflows.task import run_stage
+from pipelines.workflows.work import Demand, Setting
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +89,7 @@ class Scheduler:
         # A process of its own gives each stage's memory back. Ray repeats only a task whose process was lost.
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=self.settings.max_failures, **where)
         sealed = pickle.dumps((entry.work, Setting(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
-        handle = task(_run_stage).remote(entry.stage.name, sealed, cluster.carried_environment(), self.messages)
+        handle = task(run_stage).remote(entry.stage.name, sealed, cluster.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
 
     def _relay(self) -> None:
@@ -130,32 +129,3 @@ class Scheduler:
             self.errors[name] = cause
         progress = f"{len(self.states)}/{len(self.ledger.workflow.stages)}"
         log.info("[%s] %s (%s)%s", name, state, progress, f": {printable(cause.splitlines()[0])}" if cause else "")
-
-
-class _Relay(logging.Handler):
-    def __init__(self, stage: str, messages: Queue) -> None:
-        super().__init__()
-        self.stage, self.messages = stage, messages
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.put((self.stage, record.levelno, record.getMessage()))
-
-
-def _run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Value | None, Any]:
-    """Returns the stage's value, or why it failed."""
-    cluster.enter_task(environment)
-    for package in ("pipelines", "data_prep", "couplformer"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Relay(name, messages)], False
-        logger.setLevel(logging.INFO)
-    log.info("started")
-    try:
-        import torch
-
-        work, setting = pickle.loads(sealed)
-        torch.set_num_threads(max(1, setting.demand.placement.cpus))
-        return work.run(setting), None
-    except Exception as error:
-        if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
-            log.warning(traceback.format_exc())
-        return None, describe(error)

@@ -58,6 +58,8 @@ def test_predict_labels_files_and_folders(cli, finished_run, photos):
         ("train train.epoch=1", "Did you mean train.epochs?"),
         ("train quickstrat", "Did you mean quickstart?"),
         ("train mlflow.uri=http://127.0.0.1:1", "no MLflow server answers"),
+        ("train mlflow.uri=postgresql://me:secret@127.0.0.1:1/runs", "no database answers at postgresql://me:***@"),
+        ("train mlflow.uri=htp://127.0.0.1:1", "cannot open the MLflow store"),
         ("train storage=s3://bucket/runs", "set mlflow.uri"),
         ("prepare empty --out out", "no images found"),
         ("evaluate empty --data digits", "not a run or model folder"),
@@ -110,6 +112,7 @@ def test_the_wheel_holds_the_recipes(tmp_path):
     wanted = [
         *source.glob("pipelines/recipes/**/*.yaml"),
         *source.glob("[cdp]*/**/*.py"),
+        *source.glob("pipelines/**/*.html"),
         *source.glob("couplformer/kernels/*.[ch]*"),
     ]
     assert {str(file.relative_to(source)) for file in wanted} <= names and "pipelines/recipes/quickstart.yaml" in names

@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import os
 import re
+import shutil
 import socket
 import subprocess
 import threading
@@ -40,11 +41,7 @@ def running(command, port, **options):
         assert process.poll() is None, f"{command[0]} exited"
         yield process
     finally:
-        family = [process, *process.children(recursive=True)] if process.poll() is None else []
-        for member in family:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
-        process.wait()
+        kill_family(process)
 
 
 def ray_environment(home):
@@ -52,6 +49,27 @@ def ray_environment(home):
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return os.environ | {"HOME": str(home), "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_AUTH_TOKEN": "a" * 64}
+
+
+def kill_family(process):
+    with contextlib.suppress(psutil.Error):
+        for member in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+    process.wait()
+
+
+def can_unshare(*options):
+    """Whether this process may have namespaces of its own."""
+    return (
+        bool(shutil.which("unshare"))
+        and not subprocess.run(["unshare", *options, "true"], capture_output=True).returncode
+    )
+
+
+def with_tmpfs(folder, size):
+    """The start of a command for which `folder` is a new, empty disk."""
+    return ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"', str(folder)]
 
 
 class Watcher:

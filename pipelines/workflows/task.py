@@ -1,0 +1,42 @@
+"""One stage's process. This file imports little, so that the driver hears at once that the stage has a place."""
+
+import logging
+import pickle
+import traceback
+from typing import Any
+
+from ray.util.queue import Queue
+
+from pipelines.runtime import cluster
+from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake
+
+log = logging.getLogger(__name__)
+
+
+class _Relay(logging.Handler):
+    def __init__(self, stage: str, messages: Queue) -> None:
+        super().__init__()
+        self.stage, self.messages = stage, messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.put((self.stage, record.levelno, record.getMessage()))
+
+
+def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, str | None]:
+    """Returns the stage's value, or why it failed."""
+    cluster.enter_task(environment)
+    for package in ("pipelines", "data_prep", "couplformer"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Relay(name, messages)], False
+        logger.setLevel(logging.INFO)
+    log.info("started")
+    try:
+        import torch
+
+        work, setting = pickle.loads(sealed)
+        torch.set_num_threads(max(1, setting.demand.placement.cpus))
+        return work.run(setting), None
+    except Exception as error:
+        if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
+            log.warning(traceback.format_exc())
+        return None, describe(error)

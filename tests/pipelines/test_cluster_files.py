@@ -1,0 +1,64 @@
+"""`ray_cluster.yaml` against Ray's schema, and the sbatch template on a real SLURM."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from making import ROOT
+from servers import can_unshare, ray_environment
+
+from pipelines.runtime.capacity import Capacity, NodeGroup, launcher_groups
+from pipelines.runtime.placement import Placement, place
+from pipelines.runtime.recipe import RaySettings
+
+NAMESPACES = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+@pytest.fixture
+def config():
+    return yaml.safe_load((ROOT / "ray_cluster.yaml").read_text())
+
+
+def test_the_cluster_file_passes_rays_schema(config):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    validate_config(prepare_config(config))
+    with pytest.raises(Exception, match="max_worker"):
+        validate_config(config | {"max_worker": 4})
+
+
+def test_the_cluster_file_opens_no_port_to_the_world(config):
+    # Ray opens SSH to every address for a node type that names no security group.
+    assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
+    assert "0.0.0.0" not in json.dumps(config) and config.get("auth_mode", "token") == "token"
+
+
+def test_a_run_on_the_bare_head_plans_for_a_gpu_node(config):
+    capacity = Capacity([NodeGroup(8, 0, 1)], launcher_groups(config))
+    assert place(RaySettings(), 1024, capacity) == Placement(8, 12, gpu=True)
+    assert place(RaySettings(workers=32), 1024, capacity).workers == 32
+    with pytest.raises(ValueError, match="at most 32"):
+        place(RaySettings(workers=33), 1024, capacity)
+
+
+@pytest.mark.slow
+@pytest.mark.faults
+def test_slurm_trains_on_two_nodes_and_requeues_on_the_wall_time_signal(tmp_path):
+    if not shutil.which("slurmctld") or os.geteuid() or not can_unshare(*NAMESPACES):
+        pytest.skip("needs SLURM, and root for its namespaces")
+    # A network of its own has only loopback, so Ray's multi-node mode can reach nothing else.
+    environment = ray_environment(tmp_path / "home") | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    command = ["unshare", *NAMESPACES, "bash", ROOT / "tests/support/slurm.sh", ROOT]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=1200)
+    log = "".join(file.read_text() for file in tmp_path.glob("slurm-*.out"))
+    assert done.returncode == 0, done.stdout + done.stderr + log
+
+    assert log.count("on 2 workers with 1 CPU core each") == 2
+    assert "Saving a checkpoint first" in log and "requeueing job 1" in log and "Continuing from step" in log
+    assert json.loads((tmp_path / "runs/run/result.json").read_text())["steps"] == 359
+    assert (
+        json.loads((tmp_path / "runs/run/run.json").read_text())["tracked"] and (tmp_path / "runs/mlflow.db").is_file()
+    )

@@ -1,0 +1,222 @@
+import base64
+import html.parser
+import json
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from making import BIN, COLOURS, SMALL, class_folders, files_in
+from mlflow import MlflowClient
+
+from pipelines.runtime.capacity import Capacity, NodeGroup
+from pipelines.workflows.definition import WORKFLOWS, load_workflow
+from pipelines.workflows.drawing import draw
+from pipelines.workflows.ledger import Ledger
+from pipelines.workflows.work import Setting
+
+TINY = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in SMALL)}
+TRAIN = {"run": "train", "recipe": "quickstart", "data.path": "${data}"}
+SCORE = {"run": "evaluate", "model": "${model}", "data": "${data}"}
+
+
+@pytest.fixture
+def write(tmp_path, photos):
+    def write(top=None, **stages):
+        stages = {"data": {"run": "prepare", "source": str(photos)}} | stages
+        tree = {"storage": str(tmp_path / "runs"), "set": TINY, "stages": stages} | (top or {})
+        (tmp_path / "mine.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
+        return str(tmp_path / "mine.yaml")
+
+    return write
+
+
+@pytest.fixture
+def run_here(finished_run):
+    """The stages one after the other, in this process; returns the names of those that ran."""
+
+    def run(file, *overrides, forced=()):
+        ledger, ran = Ledger(load_workflow(file, overrides), forced), []
+        one_core = Capacity([NodeGroup(1, 0, 1)], [NodeGroup(1, 0, 1)])
+        for name, stage in ledger.workflow.stages.items():
+            entry = ledger.done[name] = ledger.entry_of(stage, ledger.work_of(stage))
+            if not entry.is_cached:
+                uri = f"sqlite:///{finished_run.parent}/mlflow.db"
+                entry.finish(entry.work.run(Setting(entry.folder, entry.work.demand(one_core), uri, "none")))
+                ran.append(name)
+        return ran
+
+    return run
+
+
+@pytest.mark.parametrize("file", sorted(WORKFLOWS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_shipped_workflows_are_valid(file, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipelines.sweeping.trials.check_model", lambda recipe: None)  # the sweeps have their own test
+    status, out, error = cli("workflow", file.stem, "--dry-run", "--json")
+    assert status == 0, error
+    states = [row["status"] for row in json.loads(out)["stages"]]
+    assert states[0] == "new" and states[-1] == "waits" and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stages", "cause"),
+    [
+        ({"a": SCORE | {"model": "${b}"}, "b": TRAIN | {"after": "a"}}, "in a cycle: a -> b -> a"),
+        ({"model": TRAIN | {"data.path": "${dta}"}}, "no stage 'dta'. Did you mean data?"),
+        ({"model": TRAIN | {"run": "trian"}}, "Did you mean train?"),
+        ({"model": TRAIN | {"model.heads": 3}}, "stage model: 3 heads do not divide"),
+        ({"model": TRAIN | {"train.epoch": 3}}, "Did you mean train.epochs?"),
+        ({"model": TRAIN | {"ray.workers": 999, "train.batch_size": 9999}}, "stage model: the recipe asks for 999"),
+        ({"model": TRAIN | {"storage": "elsewhere"}}, "holds for the whole workflow"),
+        ({"model": TRAIN | {"train.lr": "${data}"}}, "train.lr takes no stage's output"),
+        ({"score": SCORE | {"model": "${data}"}}, "model takes a model, and data is a prepare stage"),
+        ({"score": SCORE | {"model": "nowhere/run"}}, "not a finished run"),
+        ({"model": TRAIN, "score": SCORE | {"batchsize": 2}}, "Did you mean batch_size?"),
+        ({"model": TRAIN, "score": SCORE | {"batch_size": 0}}, "batch_size: '0' is not a positive"),
+        ({"model": TRAIN, "score": {"run": "evaluate", "model": "${model}"}}, "required: data"),
+        ({"speed": {"run": "benchmark", "models": ["resnet19"]}}, "Did you mean resnet1"),
+        ({"model": TRAIN, "speed": {"run": "benchmark", "models": "${model}@fast"}}, "no mode 'fast'"),
+        ({"model": {"run": "sweep", "sweep": "heads"}, "score": SCORE}, "write ${model.best} or ${model.TRIAL}"),
+        (
+            {"s": {"run": "sweep", "sweep": "heads", "data.path": "${data}"}, "score": SCORE | {"model": "${s.x}"}},
+            "no trial 'x'",
+        ),
+        ({"data": {"run": "prepare", "source": "nowhere"}}, "nowhere does not exist"),
+        ({"../up": TRAIN}, "a stage's name"),
+    ],
+)
+def test_a_wrong_workflow_is_refused_before_anything_runs(cli, write, tmp_path, stages, cause):
+    status, _, error = cli("workflow", write(**stages))
+    assert status == 2 and cause in error and not (tmp_path / "runs").exists()
+
+
+def test_only_what_changed_runs_again(write, run_here, tmp_path, cli):
+    source = class_folders(tmp_path / "source", 8)
+    file = write(data={"run": "prepare", "source": str(source)}, model=TRAIN, score=SCORE, report={"run": "report"})
+    assert run_here(file) == ["data", "model", "score", "report"]
+    first = files_in(next((tmp_path / "runs/mine").glob("model-*")))
+    assert run_here(file, "train.micro_batch_size=4", "stages.score.batch_size=2", "ray.workers=1") == []
+    assert run_here(file, "stages.score.split=train") == ["score", "report"]
+    drawn = cli("workflow", file, "train.lr=0.01", "--dry-run")[1].splitlines()
+    assert [line.split()[3] for line in drawn[:4]] == ["cached", "new", "waits", "waits"]
+
+    # The same bytes under a new date are prepared again, to the same fingerprint. So are the same weights.
+    (source / "red/0.png").touch()
+    assert run_here(file) == ["data", "report"]
+    assert run_here(file, forced=["model"]) == ["model", "report"]
+    shutil.rmtree(next((tmp_path / "runs/mine").glob("model-*-2")) / "model")
+    assert run_here(file) == ["model", "report"]
+    (source / "red/0.png").unlink()
+    assert run_here(file) == ["data", "model", "score", "report"]
+    assert first in [files_in(folder) for folder in (tmp_path / "runs/mine").glob("model-*")]
+
+
+def test_overrides_reach_the_stages(write, shards):
+    file = write({"ray": {"workers": 1}}, a=TRAIN | {"train": {"lr": 1}}, b=TRAIN | {"train.epochs": 7})
+    stages = load_workflow(file, [f"data.path={shards}", "train.lr=2", "stages.b.train.lr=3"]).stages
+    assert stages["data"].settings["source"] == str(shards) and stages["a"].settings["data.path"] == "${data}"
+    found = [[stages[name].settings[key] for key in ("train.lr", "train.epochs", "ray.workers")] for name in "ab"]
+    assert found == [[2, 2, 1], [3, 7, 1]]
+
+
+def test_the_best_trial_is_chosen_by_its_mean_over_seeds_and_never_on_test(write, tmp_path):
+    (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, seeds: [0, 1]}")
+    workflow = load_workflow(write(s={"run": "sweep", "sweep": "s.yaml"}))
+    work = Ledger(workflow).work_of(workflow.stages["s"])
+    scores = zip(work.trials, [90, 80, 50, 70], strict=True)
+    rows = [{"trial": trial.name, "top1": top1, "status": "finished", "split": "val"} for trial, top1 in scores]
+    assert work.output(workflow.folder, {"trials": rows}, "best").endswith("/heads=2-seed=0")
+    with pytest.raises(ValueError, match="must not be done on test"):
+        work.output(workflow.folder, {"trials": [row | {"split": "test"} for row in rows]}, "best")
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_needs_no_other_file_and_users_text_stays_text(write, run_here, tmp_path):
+    nasty = "<script>alert(1)<b>{{ 7 * 7 }}"
+    source = class_folders(tmp_path / "source", 8, [*COLOURS, nasty])
+    file = write(
+        {"about": f"about {nasty}"},
+        data={"run": "prepare", "source": str(source)},
+        model=TRAIN,
+        score=SCORE,
+        attention={"run": "analyze", "model": "${model}", "data": "${data}", "images": 2},
+        speed={"run": "benchmark", "models": ["${model}@eager"], "no_memory": True, "repeats": 1},
+        report={"run": "report", "title": f"title {nasty}"},
+    )
+    run_here(file)
+    page = Page(next(tmp_path.glob("runs/mine/report-*/report.html")))
+    assert not page.tags & {"script", "b", "link"} and page.text.count(nasty) == 4
+    assert all(heading in page.text for heading in ("Training", "Scores", "Attention: attention", "Speed: speed"))
+    assert len(page.links) == 5
+    assert all(base64.b64decode(link.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for link in page.links)
+
+
+@given(st.lists(st.sets(st.integers(0, 7)), min_size=1, max_size=8))
+def test_the_drawn_lines_lead_from_each_stage_to_exactly_its_ancestors(choices):
+    needs = [sorted(need for need in chosen if need < number) for number, chosen in enumerate(choices)]
+    rows = [
+        {"stage": f"s{n}", "run": "x", "status": "new", "needs": [f"s{m}" for m in ms]} for n, ms in enumerate(needs)
+    ]
+    ancestors, lanes = [], {}
+    for number, line in enumerate(draw(rows).splitlines()):
+        ancestors.append({a for need in needs[number] for a in (need, *ancestors[need])})
+        graph = line.partition(f"  s{number}")[0][::2]
+        own = graph.index("○")
+        joined = [lanes[lane] for lane, letter in enumerate(graph) if letter in "├┼└┴"]
+        joined += [lanes[own]] if own in lanes else []
+        assert {a for need in joined for a in (need, *ancestors[need])} == ancestors[number]
+        lanes = {lane: lanes[lane] for lane, letter in enumerate(graph) if letter in "│├┼"}
+        lanes |= {own: number} if any(number in later for later in needs) else {}
+
+
+@pytest.mark.slow
+def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_rest(write, tmp_path):
+    (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, max_concurrent: 1}")
+    stages = {
+        "model": TRAIN | {"train.batch_size": 99},
+        "score": SCORE,
+        "study": {"run": "sweep", "sweep": "s.yaml", "data.path": "${data}", "data.holdout": 0.25},
+        "best": SCORE | {"model": "${study.best}"},
+    }
+    file = write({"ray": {"workers": 1, "cpus_per_worker": 1, "gpu": False}}, **stages)
+    client = MlflowClient(f"sqlite:///{(tmp_path / 'tracking.db')}")
+
+    def command(*words):
+        words = [BIN / "couplformer", "workflow", file, f"mlflow.uri={client.tracking_uri}", *words, "--json"]
+        done = subprocess.run(words, capture_output=True, text=True)
+        assert done.stdout and "Traceback" not in done.stderr, done.stderr
+        result = json.loads(done.stdout)
+        return done, client.get_run(result["mlflow_run_id"]).info, [row["status"] for row in result["stages"]]
+
+    def children(parent):
+        runs = client.search_runs([parent.experiment_id], f"tags.mlflow.parentRunId = '{parent.run_id}'")
+        return {run.info.run_name.split("-")[0]: run.info for run in runs}
+
+    done, parent, states = command()
+    assert (done.returncode, parent.status) == (1, "FAILED") and "larger than the 48 training images" in done.stderr
+    assert states == ["done", "failed", "skipped", "done", "done"]
+    assert done.stderr.index("[study] started") < done.stderr.index("[model] failed")  # side by side
+
+    done, again, states = command("stages.model.train.batch_size=8")
+    assert (done.returncode, again.status, again.run_id) == (0, "FINISHED", parent.run_id)
+    assert states == ["cached", "done", "done", "cached", "cached"]
+    assert {name: run.status for name, run in children(parent).items()} == dict.fromkeys(["data", *stages], "FINISHED")
+    assert set(children(children(parent)["study"])) == {"heads=1", "heads=2"}
+
+    done, _, states = command("stages.model.train.batch_size=8")
+    assert states == ["cached"] * 5 and "Starting Ray" not in done.stderr
