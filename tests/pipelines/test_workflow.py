@@ -39,6 +39,7 @@ def run_here(finished_run):
 
     def run(file, *overrides, forced=()):
         ledger, ran = Ledger(load_workflow(file, overrides), forced), []
+        (ledger.workflow.folder / "workflow.json").write_json({"format_version": 1})
         one_core = Capacity([NodeGroup(1, 0, 1)], [NodeGroup(1, 0, 1)])
         for name, stage in ledger.workflow.stages.items():
             entry = ledger.done[name] = ledger.entry_of(stage, ledger.work_of(stage))
