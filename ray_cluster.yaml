@@ -62,7 +62,9 @@ setup_commands:
     export RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true
     END
     grep -q couplformer.env ~/.bashrc || echo '. ~/couplformer.env' >> ~/.bashrc
-head_setup_commands: []
+head_setup_commands:
+  # So that a command typed on the head joins the cluster too, and does not train on the head's own cores
+  - echo "export RAY_ADDRESS=auto MLFLOW_TRACKING_URI=http://$(hostname -I | cut -d' ' -f1):5000" >> ~/couplformer.env
 worker_setup_commands: []
 
 head_start_ray_commands:
@@ -75,8 +77,7 @@ head_start_ray_commands:
     --backend-store-uri "sqlite:///$HOME/mlflow.db" --artifacts-destination s3://REPLACE_BUCKET/mlartifacts
   - ray stop
   - >-
-    cd ~/project && ulimit -n 65536 &&
-    MLFLOW_TRACKING_URI="http://$(hostname -I | cut -d' ' -f1):5000"
+    cd ~/project && ulimit -n 65536 && env -u RAY_ADDRESS
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipelines.runtime.errors import RunFailedError, is_users_mistake
+from pipelines.runtime.errors import RunFailedError, is_users_mistake, without_password
 from pipelines.runtime.import_path import search_last
 
 COMMANDS = ("prepare", "train", "evaluate", "predict", "analyze", "benchmark", "export", "sweep", "workflow", "ui")
@@ -45,7 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
         disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
         if not (is_users_mistake(error) or disk_is_full or isinstance(error, RunFailedError)):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {without_password(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, RunFailedError) else 2
     print(json.dumps(output.value, indent=2) if options.json else output.text)
     return output.status
@@ -80,7 +80,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + without_password(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def _set_up_process() -> None:

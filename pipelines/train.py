@@ -12,6 +12,7 @@ import shlex
 import shutil
 import sys
 
+from pipelines.runtime.errors import without_password
 from pipelines.runtime.output import Output
 
 
@@ -44,12 +45,12 @@ def _how_to_open(uri: str, storage: str) -> str:
     from pipelines.runtime import tracking_store
 
     if uri.startswith(("http://", "https://")):
-        return tracking_store.without_password(uri)
+        return without_password(uri)
     beside_python = os.path.join(os.path.dirname(sys.executable), "couplformer")
     program = beside_python if not shutil.which("couplformer") and os.path.exists(beside_python) else "couplformer"
     if (database := tracking_store.database_file(uri)) and database.uri == f"{storage}/{tracking_store.DATABASE}":
         return shlex.join([program, "ui", "--storage", storage])
-    return shlex.join([program, "ui", "--uri", tracking_store.without_password(uri)])
+    return shlex.join([program, "ui", "--uri", without_password(uri)])
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import tempfile
 import time
 
 from pipelines.runtime import arguments
-from pipelines.runtime.errors import RunFailedError, UsageError
+from pipelines.runtime.errors import RunFailedError, UsageError, without_password
 from pipelines.runtime.output import Output
 
 log = logging.getLogger("pipelines.ui")
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> Output:
     storage = storage_location(options.storage)
     uri = tracking_store.tracking_uri(options.uri, storage)
     if uri.startswith(("http://", "https://")):
-        url = tracking_store.without_password(uri)
+        url = without_password(uri)
         return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {url}")
     if (database := tracking_store.database_file(uri)) and not database.is_file():
         raise UsageError(f"there are no runs yet: {database} does not exist. Train one, or pass --storage.")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from data_prep.files import Location
 from pipelines.runtime import tracking_store
+from pipelines.runtime.errors import brief
 from pipelines.runtime.places import input_text, storage_location
 from pipelines.runtime.run_folder import RunFolder
 
@@ -45,4 +46,4 @@ def attach(model: str, storage: str | None, files: Path, folder: str, metrics: d
             target.run_id, [Metric(key, value, int(1000 * time.time()), 0) for key, value in metrics.items()]
         )
     except Exception as error:
-        log.warning("The result was not logged to the MLflow run of %s: %s", model, str(error)[:200])
+        log.warning("The result was not logged to the MLflow run of %s: %s", model, brief(error))

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipelines.runtime import tracking_store
 from pipelines.runtime.attachments import Target, training_run
+from pipelines.runtime.errors import brief
 from pipelines.runtime.places import storage_location
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def record(target: Target, result: dict[str, Any], report: Path) -> str | None:
     try:
         return _record(target, result, report)
     except Exception as error:
-        log.warning("MLflow did not get the benchmark: %s", str(error)[:200])
+        log.warning("MLflow did not get the benchmark: %s", brief(error))
         return None
 
 

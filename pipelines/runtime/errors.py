@@ -1,8 +1,14 @@
 """Failures that end a command with a message and no traceback."""
 
+import re
+
 
 class UsageError(ValueError):
     """A mistake that the user can fix. The message names the cause."""
+
+
+class NoRoomError(UsageError):
+    """The cluster did not find the resources in time."""
 
 
 class RunFailedError(RuntimeError):
@@ -12,7 +18,16 @@ class RunFailedError(RuntimeError):
 def describe(error: BaseException) -> str:
     """For a failure that is reported while other work goes on."""
     is_ours = is_users_mistake(error) or isinstance(error, RunFailedError)
-    return str(error) if is_ours else f"{type(error).__name__}: {error}"
+    return without_password(str(error) if is_ours else f"{type(error).__name__}: {error}")
+
+
+def brief(error: BaseException) -> str:
+    """Of a library's error. MLflow's quote the whole address."""
+    return without_password(str(error))[:300]
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1:***@", text)
 
 
 def is_users_mistake(error: BaseException) -> bool:

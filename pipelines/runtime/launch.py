@@ -11,7 +11,7 @@ from typing import Any
 from data_prep.errors import UnreachableError
 from pipelines.runtime import cluster
 from pipelines.runtime.capacity import cluster_capacity
-from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake
+from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
 from pipelines.runtime.placement import Placement
 from pipelines.runtime.plan import Plan
 
@@ -93,7 +93,7 @@ def _wait_for_room(placement: Placement, minutes: float) -> None:
     try:
         while not group.wait(min(patience, max(0.1, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
-                raise UsageError(f"the cluster had no room for {placement} within ray.wait_minutes={minutes:g}")
+                raise NoRoomError(f"the cluster had no room for {placement} within ray.wait_minutes={minutes:g}")
             up, free = placement.room_in(cluster_capacity().now), ray.available_resources()
             free_text = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
             log.info("Waiting for %s: the nodes that are up hold %d, and %s", placement, up, free_text)

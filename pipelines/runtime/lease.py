@@ -117,5 +117,8 @@ def _exclusively(folder: Location) -> Iterator[None]:
         return
     folder.path.mkdir(parents=True, exist_ok=True)
     with open(folder.path / ".lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError as error:
+            raise UsageError(f"{folder} is on a file system without locks ({error}); choose another storage") from None
         yield

@@ -13,7 +13,7 @@ from couplformer.saved import CONFIG, WEIGHTS
 from data_prep.files import Location
 from data_prep.images import UnreadableImageError, decode
 from pipelines.runtime import tracking_store
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.places import input_text, storage_location
 
 
@@ -52,7 +52,7 @@ def local_copy(text: str, storage: str | None, scratch: Path) -> str:
 
 def _fetch_from_mlflow(text: str, storage: Location, scratch: Path) -> None:
     uri = tracking_store.tracking_uri(None, storage)
-    where = tracking_store.without_password(uri)
+    where = without_password(uri)
     if (database := tracking_store.database_file(uri)) and not database.is_file():
         raise UsageError(f"there is no MLflow store at {where}; pass --storage or set MLFLOW_TRACKING_URI")
     client = tracking_store.open_client(uri)

@@ -8,11 +8,10 @@ from typing import Any
 import yaml
 
 from data_prep.files import Location
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.recipe import Recipe, differences
 from pipelines.runtime.recipe_loading import parse_yaml, validate
 from pipelines.runtime.records import KINDS, check_is_free_for, read_record
-from pipelines.runtime.tracking_store import without_password
 
 log = logging.getLogger(__name__)
 

@@ -29,6 +29,11 @@ def check_data(data: PreparedSet) -> None:
             _check(nodes, file, file.parent, "data.path")
 
 
+def check_input(file: Location, key: str) -> None:
+    if nodes := _other_nodes():
+        _check(nodes, file, file, key)
+
+
 def not_shared(node: str, place: Location, key: str) -> UsageError:
     if not place.is_local:
         return UsageError(f"the node {node} cannot read {place}; give every node access to it")
@@ -70,6 +75,6 @@ def _check(nodes: dict[str, str], file: Location, place: Location, key: str) -> 
 def _sees(file: Location, environment: dict[str, str]) -> bool:
     cluster.enter_task(environment)
     try:
-        return file.is_file()
+        return file.is_file() or bool(file.children())
     except (DataError, OSError):
         return False

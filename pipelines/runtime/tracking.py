@@ -17,7 +17,7 @@ from mlflow.entities import Metric, Param, RunTag
 import couplformer
 from data_prep.files import Location
 from pipelines.runtime import journal, tracking_store
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.packaging import write_mlflow_model
 from pipelines.runtime.parent_run import correct_statuses
 from pipelines.runtime.plan import Plan
@@ -57,7 +57,7 @@ class Tracker:
             self._send_tags(tags)
             self.client.log_text(self.run_id, (self.plan.run / "recipe.yaml").read().decode(), "recipe.yaml")
         except Exception as error:  # artifact stores raise their own clients' errors
-            raise UsageError(f"MLflow refused the run's settings: {error}") from error
+            raise UsageError(f"MLflow refused the run's settings: {brief(error)}") from error
         self.client.update_run(self.run_id, status="RUNNING")
         correct_statuses(self.client, self.plan.run.parent)
         self._sender.start()
@@ -80,7 +80,7 @@ class Tracker:
             try:
                 step()
             except Exception as error:  # the status is set even if an upload fails
-                failures.append(str(error)[:200])
+                failures.append(brief(error))
         if failures:
             log.warning("MLflow did not get the end of the run (%s); repeat the command to send it", failures[0])
         return not failures
@@ -107,7 +107,7 @@ class Tracker:
                 failing = False
             except Exception as error:  # whatever the store does, training goes on
                 if not failing:
-                    log.warning("MLflow is not answering (%s); metrics are kept and sent later", str(error)[:200])
+                    log.warning("MLflow is not answering (%s); metrics are kept and sent later", brief(error))
                 failing = True
 
     def _send(self) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.errors import UsageError, brief, without_password
 from pipelines.runtime.places import output_location
 
 if TYPE_CHECKING:
@@ -46,10 +46,6 @@ def use_by_default(uri: str) -> None:
 def run_id_in(model: str) -> str:
     """From `runs:/ID` or `runs:/ID/model`."""
     return model.removeprefix("runs:/").strip("/").split("/")[0]
-
-
-def without_password(uri: str) -> str:
-    return re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1:***@", uri)
 
 
 def check_reachable(uri: str) -> None:
@@ -123,7 +119,7 @@ def _client(uri: str) -> "MlflowClient":
             _follow_a_move(database)
             return client
     except Exception as error:
-        raise UsageError(f"cannot open the MLflow store {without_password(uri)}: {str(error)[:300]}") from error
+        raise UsageError(f"cannot open the MLflow store {without_password(uri)}: {brief(error)}") from error
 
 
 def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
@@ -143,7 +139,7 @@ def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     except MlflowException as error:
         if error.error_code == "RESOURCE_ALREADY_EXISTS":
             return experiment_id(client, name, storage)
-        raise UsageError(f"MLflow at {without_password(client.tracking_uri)} refused: {str(error)[:300]}") from error
+        raise UsageError(f"MLflow at {without_password(client.tracking_uri)} refused: {brief(error)}") from error
     if experiment.lifecycle_stage != "active":
         raise UsageError(f"the MLflow experiment {name!r} was deleted; restore it or set mlflow.experiment")
     return experiment.experiment_id

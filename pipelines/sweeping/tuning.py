@@ -10,7 +10,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
 from pipelines.runtime import cluster
-from pipelines.runtime.errors import UsageError, describe
+from pipelines.runtime.errors import NoRoomError, describe
 from pipelines.runtime.job import Job
 from pipelines.runtime.journal import Entry
 from pipelines.runtime.sharing import not_shared
@@ -140,7 +140,7 @@ class _Follower(tune.Callback):
         if any(trial.status == "RUNNING" for trial in trials):
             self.ran_at = now
         elif now - self.ran_at >= max(60 * self.wait_minutes, REMINDER_SECONDS):  # a trial's process takes a while
-            raise UsageError(f"the cluster had no room for a trial within ray.wait_minutes={self.wait_minutes:g}")
+            raise NoRoomError(f"the cluster had no room for a trial within ray.wait_minutes={self.wait_minutes:g}")
         elif now - self.spoke_at >= REMINDER_SECONDS:
             self.spoke_at = now
             log.info("Waiting for the cluster to have room for a trial")

@@ -53,7 +53,13 @@ class Command(Work):
 
     def identity(self) -> Any:
         data = self.options.data and inputs.data_fingerprint(self.options.data, self.storage)
-        return self.given | {"data": data, "model": [inputs.model_fingerprint(model) for model in self.models]}
+        models = [inputs.model_fingerprint(model) for model in self.models]
+        return self.given | {"data": data, "model": models, "code": list(map(inputs.code_fingerprint, self.code))}
+
+    def local_inputs(self) -> dict[str, str]:
+        places = {key: getattr(self.options, key, None) for key in ("data", "picture")}
+        places |= {f"model {number}": model for number, model in enumerate(self.models, 1)}
+        return {key: place for key, place in places.items() if place and place.startswith("/")}
 
     def demand(self, capacity: Capacity) -> Demand:
         """One GPU, or half of a node's cores."""
@@ -173,7 +179,8 @@ class Benchmark(Command):
         texts = self.options.models
         for model in self.models:
             texts = [text.replace(model, inputs.model_fingerprint(model), 1) for text in texts]
-        return self.given | {"models": texts, "device": self.options.device}
+        where = {"device": self.options.device, "gpu": self.ray.gpu}
+        return self.given | where | {"models": texts, "code": list(map(inputs.code_fingerprint, self.code))}
 
     def demand(self, capacity: Capacity) -> Demand:
         """All of a node's cores: timings need it to be quiet."""

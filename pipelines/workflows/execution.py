@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from couplformer.models.factory import nearest
+from data_prep.files import Location
 from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
 from pipelines.runtime.capacity import capacity_at
 from pipelines.runtime.errors import UsageError
@@ -54,7 +55,8 @@ def run_workflow(workflow: Workflow, forced: Collection[str] = ()) -> dict[str, 
             capacity = capacity_at(common.ray.address)
             for name, work in left.items():
                 try:
-                    work.demand(capacity)
+                    for key, path in work.local_inputs().items() if work.demand(capacity).in_task else ():
+                        sharing.check_input(Location(path), key)
                 except UsageError as error:
                     raise UsageError(f"stage {name}: {error}") from None
             sharing.check_storage(folder.parent)
@@ -70,7 +72,6 @@ def _tracked(ledger: Ledger, uri: str, parent: ParentRun, has_work: bool) -> tup
 
     workflow, runs, status = ledger.workflow, StageRuns(uri, parent), "FAILED"
     states, errors = dict.fromkeys(ledger.done, "cached"), {}
-    _mark_sent(workflow, False)
     try:
         if has_work:
             with cluster.connected(workflow.common.ray.address):
@@ -79,26 +80,22 @@ def _tracked(ledger: Ledger, uri: str, parent: ParentRun, has_work: bool) -> tup
                 scheduler = Scheduler(ledger, runs)
                 try:
                     scheduler.run()
-                except KeyboardInterrupt:
-                    parent.end("KILLED")
+                except BaseException as error:
+                    parent.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
                     stopping.save_now(map(RunFolder, runs_under(workflow.folder)))
                     raise
                 states, errors = scheduler.states, scheduler.errors
         for entry in ledger.done.values():
             if not entry.record["tracked"]:
                 runs.end(entry)
+        parent.update_record(rounds=ledger.round)
         status = "FAILED" if errors else "FINISHED"
     except KeyboardInterrupt:
         status = "KILLED"
         raise KeyboardInterrupt("Interrupted. The same command runs what is unfinished.") from None
     finally:
-        _mark_sent(workflow, parent.end(status) and status == "FINISHED")
+        parent.end(status)
     return states, errors
-
-
-def _mark_sent(workflow: Workflow, is_sent: bool) -> None:
-    file = workflow.folder / "workflow.json"
-    file.write_json(file.read_json() | {"tracked": is_sent})
 
 
 def _copy_reports(ledger: Ledger) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError, is_users_mistake
+from pipelines.runtime.records import read_record
 from pipelines.workflows import command_stages, inputs, page, training_stages
 from pipelines.workflows.definition import Reference, Stage, Workflow
 from pipelines.workflows.work import Value, Work
@@ -38,21 +39,22 @@ class Entry:
 
     @property
     def is_cached(self) -> bool:
-        is_sent = self.record.get("tracked") or not self.work.tracks_itself
-        return "value" in self.record and self.record["extent"] == inputs.digest(self.work.extent()) and bool(is_sent)
+        is_done = "value" in self.record and self.record["extent"] == inputs.digest(self.work.extent())
+        return is_done and self.work.is_complete(self.folder)
 
     def update(self, **facts: Any) -> None:
         self.record |= facts
         self.file.write_json(self.record)
 
     def finish(self, value: Value) -> None:
-        is_tracked = self.work.tracks_itself and self.work.is_tracked(self.folder)
-        self.update(value=value, extent=inputs.digest(self.work.extent()), tracked=is_tracked)
+        self.update(value=value, extent=inputs.digest(self.work.extent()), tracked=self.work.tracks_itself)
 
 
 class Ledger:
     def __init__(self, workflow: Workflow, forced: Collection[str] = ()) -> None:
         self.workflow, self.forced = workflow, forced
+        # An interrupted command and its repeats count as one round, in which a stage is forced only once.
+        self.round = (read_record(workflow.folder, "workflow") or {}).get("rounds", 0) + 1
         self.done: dict[str, Entry] = {}
 
     def is_ready(self, stage: Stage) -> bool:
@@ -75,9 +77,11 @@ class Ledger:
         key = inputs.digest([stage.kind, work.identity()])[:KEY_LENGTH]
         file = self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
         entry = Entry(stage, work, file, file.read_json() if file.is_file() else {"attempt": 1})
-        # An unfinished attempt is continued even when forced, so that a forced command can be repeated too.
-        if "value" in entry.record and (stage.name in self.forced or not (entry.folder / work.marker).is_file()):
+        is_forced = stage.name in self.forced and entry.record.get("forced_in") != self.round
+        if "value" in entry.record and (is_forced or not (entry.folder / work.marker).is_file()):
             entry.record = {"attempt": entry.record["attempt"] + 1}
+        if is_forced:
+            entry.record["forced_in"] = self.round
         return entry
 
     def survey(self) -> tuple[dict[str, str], dict[str, Work]]:

@@ -3,14 +3,16 @@
 import logging
 import pickle
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import ray
 from ray.util.queue import Queue
 
+from data_prep.errors import DataError
 from pipelines.runtime import cluster
-from pipelines.runtime.capacity import cluster_capacity
-from pipelines.runtime.errors import is_users_mistake
+from pipelines.runtime.capacity import NodeGroup, cluster_capacity
+from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
 from pipelines.runtime.output import printable
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
@@ -31,6 +33,7 @@ class _Task:
     sent_at: float
     reminders: int = 0
     has_started: bool = False
+    had_company: bool = False  # of a stage that had its resources
 
 
 class Scheduler:
@@ -40,6 +43,8 @@ class Scheduler:
         self.errors: dict[str, str] = {}
         self.ready: dict[str, Entry] = {}
         self.running: dict[str, _Task] = {}
+        self.losses: Counter[str] = Counter()
+        self.crowded_out: set[str] = set()
         self.messages = Queue(actor_options={"num_cpus": 0, "label_selector": cluster.on_node()})
 
     def run(self) -> None:
@@ -56,7 +61,6 @@ class Scheduler:
 
     def _advance(self) -> None:
         capacity = cluster_capacity()
-        totals = [sum(getattr(node, kind) * node.count for node in capacity.at_most) for kind in ("cpus", "gpus")]
         for name, stage in self.ledger.workflow.stages.items():
             if name in self.states or name in self.running:
                 continue
@@ -69,15 +73,19 @@ class Scheduler:
                     if (entry := self.ready[name]).is_cached:
                         self.ledger.done[name] = entry
                         self._end(name, "cached")
-                    elif self._fits(demand := entry.work.demand(capacity), totals):
+                    elif self._fits(
+                        demand := entry.work.demand(capacity),
+                        capacity.now if name in self.crowded_out else capacity.at_most,
+                    ):
                         self._send(entry, demand)
                 except Exception as error:
-                    if not is_users_mistake(error):
+                    if not is_users_mistake(error) and not isinstance(error, OSError):
                         raise
                     self._end(name, "failed", str(error))
 
-    def _fits(self, demand: Demand, totals: list[int]) -> bool:
+    def _fits(self, demand: Demand, nodes: list[NodeGroup]) -> bool:
         """Ray would queue the stage too, but its time limit is not meant for waiting behind its neighbours."""
+        totals = [sum(getattr(node, kind) * node.count for node in nodes) for kind in ("cpus", "gpus")]
         used = [sum(task.demand.totals[kind] for task in self.running.values()) for kind in (0, 1)]
         return all(not (a and b) or a + b <= c for a, b, c in zip(used, demand.totals, totals, strict=True))
 
@@ -86,8 +94,8 @@ class Scheduler:
         self.runs.start(entry)
         cpus, gpus = demand.totals if demand.in_task else (0, 0)
         where = {} if demand.in_task else {"label_selector": cluster.on_node()}
-        # A process of its own gives each stage's memory back. Ray repeats only a task whose process was lost.
-        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=self.settings.max_failures, **where)
+        # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, **where)
         sealed = pickle.dumps((entry.work, Setting(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
         handle = task(run_stage).remote(entry.stage.name, sealed, cluster.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
@@ -100,6 +108,8 @@ class Scheduler:
 
     def _mind_the_waiting(self) -> None:
         for name, task in self.running.items():
+            others = (other for other in self.running.values() if other is not task)
+            task.had_company |= any(other.has_started and other.demand.totals[0] for other in others)
             waited = time.monotonic() - task.sent_at
             if task.has_started or not task.demand.in_task or waited < REMINDER_SECONDS * (task.reminders + 1):
                 continue
@@ -109,19 +119,30 @@ class Scheduler:
                 ray.cancel(task.handle, force=True)
 
     def _collect(self, name: str) -> None:
-        task = self.running.pop(name)
+        """A stage that is neither running nor ended afterwards is sent again."""
+        task, cause = self.running.pop(name), None
         try:
             value, error = ray.get(task.handle)
         except ray.exceptions.TaskCancelledError:
             limit = f"ray.wait_minutes={self.settings.wait_minutes:g}"
-            value, error = None, f"the cluster had no room for {task.demand.placement} within {limit}"
+            value, error = None, NoRoomError(f"the cluster had no room for {task.demand.placement} within {limit}")
         except ray.exceptions.RayError as lost:
-            value, error = None, f"its process was lost: {str(lost).strip().splitlines()[-1]}"
-        if error is None:
+            value, error = None, RunFailedError(f"its process was lost: {str(lost).strip().splitlines()[-1]}")
+            self.losses[name] += 1
+            if self.losses[name] <= self.settings.max_failures:
+                return log.warning("[%s] Its process was lost; starting again", name)
+        if isinstance(error, NoRoomError) and task.had_company and name not in self.crowded_out:
+            self.crowded_out.add(name)
+            return log.info("[%s] The cluster has not grown, so this stage waits for the others", name)
+        try:
+            if error:
+                raise error
             task.entry.finish(value)
             self.ledger.done[name] = task.entry
-        self._end(name, "done" if error is None else "failed", error)
-        self.runs.end(task.entry, error)
+        except (UsageError, RunFailedError, DataError, OSError) as failure:
+            cause = str(failure)
+        self._end(name, "failed" if cause else "done", cause)
+        self.runs.end(task.entry, cause)
 
     def _end(self, name: str, state: str, cause: str | None = None) -> None:
         self.states[name] = state

@@ -8,7 +8,7 @@ from typing import Any
 from ray.util.queue import Queue
 
 from pipelines.runtime import cluster
-from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake
+from pipelines.runtime.errors import NoRoomError, RunFailedError, describe, is_users_mistake
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class _Relay(logging.Handler):
         self.messages.put((self.stage, record.levelno, record.getMessage()))
 
 
-def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, str | None]:
+def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, Exception | None]:
     """Returns the stage's value, or why it failed."""
     cluster.enter_task(environment)
     for package in ("pipelines", "data_prep", "couplformer"):
@@ -39,4 +39,4 @@ def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Q
     except Exception as error:
         if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
             log.warning(traceback.format_exc())
-        return None, describe(error)
+        return None, (NoRoomError if isinstance(error, NoRoomError) else RunFailedError)(describe(error))

@@ -50,12 +50,12 @@ class Train(Work):
         recipe = changed(self.recipe, _links(setting) | {"name": setting.folder.name})
         return Job(recipe, setting.demand.placement, self.code, setting.demand.in_task).train()
 
-    def is_tracked(self, folder: Location) -> bool:
+    def is_complete(self, folder: Location) -> bool:
         return RunFolder(folder).is_done()
 
 
 class Sweep(Work):
-    marker = "results.md"
+    marker = "sweep.json"
     tracks_itself = True
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow, parts: set[str]) -> None:
@@ -75,13 +75,15 @@ class Sweep(Work):
         list_trials(self.sweep)
 
     def identity(self) -> Any:
-        """Of the first seed's trials, so that more seeds extend the same sweep."""
-        first = [trial.recipe for trial in self.trials if trial.recipe.seed == self.sweep.seeds[0]]
-        data = {path: inputs.data_fingerprint(path, self.storage) for path in {recipe.data.path for recipe in first}}
-        return [
-            _identity(recipe, data[recipe.data.path], self.code[recipe.model.arguments.get("attention")]) | {"seed": 0}
-            for recipe in first
-        ] + [self.sweep.asha and self.sweep.asha.model_dump()]
+        """Without the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
+        recipes, axes = [trial.recipe for trial in self.trials], {"seed", *self.sweep.grid, *self.sweep.sample}
+        data = {path: inputs.data_fingerprint(path, self.storage) for path in {recipe.data.path for recipe in recipes}}
+        conditions = {}
+        for trial in {trial.axes.get("condition", ""): trial for trial in self.trials}.values():
+            given = _identity(trial.recipe, data[trial.recipe.data.path], UserCode())
+            conditions[trial.axes.get("condition", "")] = {key: given[key] for key in given.keys() - axes}
+        code = {name: inputs.code_fingerprint(code) for name, code in self.code.items() if code.files}
+        return [conditions, sorted(axes), sorted(data.values()), code, self.sweep.asha and self.sweep.asha.model_dump()]
 
     def extent(self) -> Any:
         return [[trial.name for trial in self.trials], self.sweep.report.model_dump_json(exclude_defaults=True)]
@@ -118,8 +120,9 @@ class Sweep(Work):
         choose = min if metric.endswith("loss") else max
         return choose(cells.values(), key=lambda cell: statistics.mean(row[metric] for row in cell))[0]["trial"]
 
-    def is_tracked(self, folder: Location) -> bool:
-        return all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
+    def is_complete(self, folder: Location) -> bool:
+        is_published = (folder / "results.md").is_file() and bool((folder / self.marker).read_json().get("tracked"))
+        return is_published and all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
 
 
 def _placed(recipe: Recipe, workflow: Workflow) -> Recipe:

@@ -60,6 +60,10 @@ class Work:
         """What a reference to this stage stands for."""
         return folder.uri
 
-    def is_tracked(self, folder: Location) -> bool:
-        """For one that tracks itself: whether all of it reached MLflow."""
+    def is_complete(self, folder: Location) -> bool:
+        """If not, running it again in the same folder makes up what is missing."""
         return True
+
+    def local_inputs(self) -> dict[str, str]:
+        """By key, the paths that any node which runs it has to see."""
+        return {}

@@ -178,7 +178,7 @@ def test_a_run_ends_bit_for_bit_the_same_after_every_kind_of_stop(cluster, serve
     wait_until(lambda: followed.status() == "RUNNING", 200)
     followed.wait_for_steps()
     assert cluster.job("stop", "stopped").returncode == 0
-    assert followed.status() == "KILLED" and 0 < saved() < STEPS
+    assert followed.status() == "KILLED" and followed.run.result() is None
 
     pace.unlink()
     assert cluster.command(log, *words).wait(400) == 0, log.read_text()

@@ -18,7 +18,7 @@ from servers import can_unshare, web_server, with_tmpfs
 import couplformer
 from data_prep.files import Location
 from pipelines.runtime import lease, tracking_store
-from pipelines.runtime.errors import RunFailedError, UsageError
+from pipelines.runtime.errors import RunFailedError, UsageError, brief, describe
 from pipelines.runtime.reporter import RunReporter
 from pipelines.runtime.run_folder import RunFolder
 
@@ -163,6 +163,13 @@ def test_a_worker_that_outlives_its_driver_saves_nothing(tmp_path):
     with lease.hold(run.location), pytest.raises(RunFailedError, match="no longer"):
         reporter.save(2, b"late")
     assert run.checkpoints.steps() == [1]
+
+
+def test_the_servers_password_is_not_shown_when_it_stops_answering(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with pytest.raises(Exception, match="secret") as failure:
+        MlflowClient("http://me:secret@127.0.0.1:1").get_run("x")
+    assert "me:***@" in brief(failure.value) and "secret" not in describe(failure.value)
 
 
 def test_an_address_that_is_silent_or_is_not_mlflow_is_refused(tmp_path, monkeypatch):

@@ -1,15 +1,18 @@
 import base64
 import html.parser
 import json
+import os
 import shutil
 import subprocess
 
+import psutil
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from making import BIN, COLOURS, SMALL, class_folders, files_in
+from making import BIN, COLOURS, ROOT, SMALL, class_folders, files_in
 from mlflow import MlflowClient
+from servers import Watcher
 
 from pipelines.runtime.capacity import Capacity, NodeGroup
 from pipelines.workflows.definition import WORKFLOWS, load_workflow
@@ -37,9 +40,11 @@ def write(tmp_path, photos):
 def run_here(finished_run):
     """The stages one after the other, in this process; returns the names of those that ran."""
 
-    def run(file, *overrides, forced=()):
+    def run(file, *overrides, forced=(), interrupted=False):
         ledger, ran = Ledger(load_workflow(file, overrides), forced), []
-        (ledger.workflow.folder / "workflow.json").write_json({"format_version": 1})
+        (ledger.workflow.folder / "workflow.json").write_json(
+            {"format_version": 1, "rounds": ledger.round - interrupted}
+        )
         one_core = Capacity([NodeGroup(1, 0, 1)], [NodeGroup(1, 0, 1)])
         for name, stage in ledger.workflow.stages.items():
             entry = ledger.done[name] = ledger.entry_of(stage, ledger.work_of(stage))
@@ -106,12 +111,36 @@ def test_only_what_changed_runs_again(write, run_here, tmp_path, cli):
     # The same bytes under a new date are prepared again, to the same fingerprint. So are the same weights.
     (source / "red/0.png").touch()
     assert run_here(file) == ["data", "report"]
-    assert run_here(file, forced=["model"]) == ["model", "report"]
+    assert run_here(file, forced=["model"], interrupted=True) == ["model", "report"]
+    assert run_here(file, forced=["model"]) == []  # the interrupted command, repeated
+    assert run_here(file, forced=["score"]) == run_here(file, forced=["score"]) == ["score", "report"]
     shutil.rmtree(next((tmp_path / "runs/mine").glob("model-*-2")) / "model")
     assert run_here(file) == ["model", "report"]
     (source / "red/0.png").unlink()
     assert run_here(file) == ["data", "model", "score", "report"]
     assert first in [files_in(folder) for folder in (tmp_path / "runs/mine").glob("model-*")]
+
+
+def folder_of(file, stage, *overrides):
+    ledger = Ledger(load_workflow(file, overrides))
+    return ledger.entry_of(ledger.workflow.stages[stage], ledger.work_of(ledger.workflow.stages[stage])).folder
+
+
+def test_more_values_and_seeds_extend_a_sweep_in_its_folder(write, shards, tmp_path):
+    (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}}")
+    file = write(s={"run": "sweep", "sweep": "s.yaml", "data.path": str(shards)})
+    more = folder_of(file, "s", "stages.s.grid.model.heads=[4, 2]", "stages.s.seeds=[3, 4]")
+    assert folder_of(file, "s") == more != folder_of(file, "s", "train.lr=1")
+
+
+def test_a_benchmark_is_keyed_by_the_users_code_and_by_the_device(write, tmp_path, monkeypatch):
+    (source := tmp_path / "timed.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    file = write(speed={"run": "benchmark", "models": ["couplformer_micro,attention=timed:Mine"]})
+    before = folder_of(file, "speed")
+    assert before != folder_of(file, "speed", "ray.gpu=false")
+    source.write_text("# quicker")
+    assert before != folder_of(file, "speed")
 
 
 def test_overrides_reach_the_stages(write, shards):
@@ -221,3 +250,30 @@ def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_re
 
     done, _, states = command("stages.model.train.batch_size=8")
     assert states == ["cached"] * 5 and "Starting Ray" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.faults
+def test_a_stopped_workflow_saves_its_training_and_continues(write, shards, tmp_path):
+    shutil.copy(ROOT / "tests/support/paced.py", tmp_path)
+    (pace := tmp_path / "pace").touch()
+    slow = {"model.attention": "paced:Paced", "train.batch_size": 2, "train.epochs": 4, "train.log_every": 1}
+    file = write({"ray": {"workers": 1, "gpu": False}}, model=TRAIN | slow)
+    command = [BIN / "couplformer", "workflow", file, f"data.path={shards}"]
+    process = psutil.Popen(
+        command, cwd=tmp_path, env=os.environ | {"PACE": str(pace)}, stderr=subprocess.PIPE, text=True
+    )
+    watcher = Watcher(process)
+    watcher.until(lambda: any(tmp_path.glob("runs/mine/model-*/journal/*")) or process.poll() is not None)
+    process.terminate()
+    assert "Saving a checkpoint first" in process.communicate()[1] and process.returncode == 130
+    assert watcher.survivors() == []
+    client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
+
+    def statuses():
+        return {run.info.run_name.split("-")[0]: run.info.status for run in client.search_runs(["1"])}
+
+    assert statuses() == {"mine": "KILLED", "data": "FINISHED", "model": "KILLED"}
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "[model] Continuing from step" in done.stderr
+    assert statuses() == dict.fromkeys(["mine", "data", "model"], "FINISHED")
