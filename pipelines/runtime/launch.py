@@ -68,8 +68,8 @@ def _worker_function(*arguments: Any) -> Callable[[], dict[str, Any]]:
 
 def _cause(error: Exception) -> Exception:
     """When one rank fails the others lose their connection to it; the first failure is the one to report."""
-    failures = list(getattr(error, "worker_failures", {}).values())
-    raised = [failure._base_exc for failure in failures if hasattr(failure, "_base_exc")]
+    failures = getattr(error, "worker_failures", {}).values()
+    raised = [failure for failure in failures if not type(failure).__module__.startswith("ray.")]
     for cause in raised:
         if isinstance(cause, UnreachableError):
             return WorkerLostError(str(cause))
