@@ -20,7 +20,7 @@ class Preprocessing:
     std: tuple[float, ...]
     crop_pct: float = 1.0
     interpolation: str = "bicubic"
-    fit: str = "crop"  # `crop` keeps the aspect ratio; `squash` does not
+    fit: str = "crop"  # `crop` keeps the aspect ratio; `squash` does not; `within` is for detection
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":
@@ -31,7 +31,11 @@ class Preprocessing:
         return Image.Resampling[self.interpolation.upper()]
 
     def frame(self, picture: Image.Image) -> Image.Image:
-        """The picture at exactly `size`."""
+        """The picture at exactly `size`. With `within`, at the largest size whose short and long sides fit in it."""
+        if self.fit == "within":
+            scale = min(min(self.size) / min(picture.size), max(self.size) / max(picture.size))
+            width, height = (max(1, round(side * scale)) for side in picture.size)
+            return picture.resize((width, height), self.resampling)
         height, width = self.size
         new_height, new_width = (math.floor(side / self.crop_pct) for side in self.size)
         if self.fit == "crop" and new_height * picture.width >= new_width * picture.height:

@@ -13,6 +13,7 @@ from torch import nn
 from couplformer.errors import CouplformerError
 from couplformer.models import factory
 from couplformer.models.custom import names_code
+from couplformer.models.detector import Detector
 from couplformer.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1
@@ -33,6 +34,8 @@ class ModelConfig:
     task: str = "classification"
     data_fingerprint: str | None = None
     data_holdout: float = 0.0
+    detector: dict[str, Any] | None = None  # the heads' arguments; `name` and `arguments` are then the backbone's
+    category_ids: list[int] | None = None  # the training data's own number for each class
 
     def to_json(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2, ensure_ascii=False).encode()
@@ -47,6 +50,13 @@ class ModelConfig:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CouplformerError(f"{file} is not the configuration of a saved model: {error!r}") from error
         raise CouplformerError(f"{file} has model format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def build(config: ModelConfig) -> nn.Module:
+    """With new weights."""
+    if config.detector is None:
+        return factory.create(config.name, config.arguments)
+    return Detector(config.name, config.arguments, len(config.classes), **config.detector)
 
 
 def plain_tensors(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -92,7 +102,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = False) -> nn.Module:
     folder = model_folder(path)
     config = safe_config(folder, trust_code)
     with torch.random.fork_rng(devices=[]):  # loading should not move the caller's random stream
-        model = factory.create(config.name, config.arguments)
+        model = build(config)
     try:
         model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
@@ -105,7 +115,7 @@ def attach_config(model: nn.Module, config: ModelConfig) -> nn.Module:
     steps = config.preprocessing
     model.config = config  # type: ignore[assignment]
     model.pretrained_cfg = model.default_cfg = {  # type: ignore[assignment]
-        **model.pretrained_cfg,  # type: ignore[dict-item]
+        **getattr(model, "pretrained_cfg", {}),
         "input_size": (len(steps.mean), *steps.size),
         "mean": steps.mean,
         "std": steps.std,

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.holdout import choose_holdout
-from data_prep.manifest import INDEX, Manifest
+from data_prep.manifest import ANNOTATION_COLUMNS, INDEX, Manifest
 
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
 
@@ -34,7 +34,10 @@ class Samples:
     size: np.ndarray
     crc32: np.ndarray
     label: np.ndarray
+    width: np.ndarray
+    height: np.ndarray
     source: pa.ChunkedArray
+    annotations: np.ndarray | None = None  # for detection: the offset, size and checksum of each sample's JSON
 
     def __len__(self) -> int:
         return len(self.label)
@@ -82,12 +85,16 @@ class PreparedSet:
             raise DataError(f"{self.folder} has no {name!r} split; it has {', '.join(self.counts)} (or use 'all')")
         rows = self.index if name == "all" else self.index.filter(pc.equal(self.index["split"], name))
         names = pc.unique(rows["shard"])
+        annotations = None
+        if self.manifest.task == "detection":
+            annotations = np.stack([rows[column].to_numpy().astype(np.int64) for column in ANNOTATION_COLUMNS], 1)
         return Samples(
+            annotations=annotations,
             fingerprint=self.manifest.fingerprint,
             shards=[self._shard(shard) for shard in names.to_pylist()],
             shard=pc.index_in(rows["shard"], names).to_numpy(),
             source=rows["source"],
-            **{column: rows[column].to_numpy() for column in ("offset", "size", "crc32", "label")},
+            **{column: rows[column].to_numpy() for column in ("offset", "size", "crc32", "label", "width", "height")},
         )
 
     def _shard(self, name: str) -> Shard:

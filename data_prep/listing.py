@@ -38,6 +38,15 @@ class Item(NamedTuple):
     size: int
     raw_shape: tuple[int, ...] | None = None  # for bare uint8 pixels: (H, W) or (3, H, W)
     group: str | None = None
+    annotation: str | None = None  # for detection: the image's id, size and objects, as JSON
+
+
+class Objects(NamedTuple):
+    """What a detection source says beyond its classes' names."""
+
+    category_ids: list[int]  # its own number for each label
+    masks: bool
+    dropped: int  # boxes with no area
 
 
 @dataclass
@@ -46,6 +55,7 @@ class Listing:
     items: list[Item]
     in_place: bool = False  # the items lie in WebDataset shards that are to be indexed, not copied
     warnings: list[str] = field(default_factory=list)
+    objects: Objects | None = None
 
 
 def is_clutter(name: str) -> bool:

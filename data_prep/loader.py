@@ -15,7 +15,7 @@ from data_prep.errors import DataError
 from data_prep.images import decode
 from data_prep.reader import ShardReader
 
-Transform = Callable[[Iterable[Image.Image], np.ndarray, np.ndarray], Any]
+Transform = Callable[[Iterable[Image.Image], Any, np.ndarray], Any]
 """(pictures, labels, positions) -> a batch. A position counts samples from the start of training."""
 
 
@@ -37,9 +37,10 @@ class _Batches(Dataset):
     def _make(self, rows: Sequence[int], positions: np.ndarray) -> Any:
         try:
             pictures = map(decode, self.reader.read(rows))  # lazily: large photographs are shrunk one at a time
+            labels = self.reader.labels(rows)
         except DataError as error:
             return error  # raised by `_load`; `DataLoader` would bury the message under a traceback
-        return self.transform(pictures, self.reader.samples.label[rows].astype(np.int64), positions)
+        return self.transform(pictures, labels, positions)
 
     def _load(self, numbers: range) -> Iterator[Any]:
         processes = min(self.options.processes, len(numbers))

@@ -30,6 +30,8 @@ INDEX_SCHEMA = pa.schema(
         "group": pa.string(),
     }
 )
+# A detection set's index also says where each sample's JSON lies.
+ANNOTATION_COLUMNS = {"json_offset": pa.int64(), "json_size": pa.int64(), "json_crc32": pa.uint32()}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Manifest:
     plan: str  # of the source's listing and the options, to recognise a repeated `prepare`
     index_sha256: str
     shards: dict[str, int]  # a name beside the manifest, or a foreign shard's full path or URI -> its length
+    category_ids: list[int] | None = None  # for detection: the source's own number for each label
+    masks: bool = False
+    dropped_boxes: int = 0
 
     def write(self, folder: Location) -> None:
         (folder / MANIFEST).write_json({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})

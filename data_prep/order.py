@@ -5,6 +5,7 @@ of them there are, and any step can be entered directly.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -34,11 +35,31 @@ def lane_sampler(shard_of: np.ndarray, batch_size: int, random: np.random.Genera
     stream = np.delete(stream, random.choice(len(stream), left_out, replace=False))
 
     order = np.empty((steps, batch_size), dtype=np.int64)
-    lanes = min(MAX_LANES, (batch_size + 1) // 2)
-    for lane in range(lanes):
-        slots = share(batch_size, lane, lanes)
+    for slots in _lanes(batch_size):
         order[:, slots] = random.permutation(stream[slots.start * steps : slots.stop * steps]).reshape(steps, -1)
     return order
+
+
+@dataclass(frozen=True)
+class GroupedSampler:
+    """The same lanes, with each step's samples from one group, such as tall or wide images, so that little is padded.
+
+    Only the few steps where a lane runs out of one group are mixed.
+    """
+
+    group_of: np.ndarray
+
+    def __call__(self, shard_of: np.ndarray, batch_size: int, random: np.random.Generator) -> np.ndarray:
+        order = lane_sampler(shard_of, batch_size, random)
+        for slots in _lanes(batch_size):
+            lane = order[:, slots].ravel()
+            order[:, slots] = lane[np.argsort(self.group_of[lane], kind="stable")].reshape(len(order), -1)
+        return random.permutation(order)
+
+
+def _lanes(batch_size: int) -> list[slice]:
+    lanes = min(MAX_LANES, (batch_size + 1) // 2)
+    return [share(batch_size, lane, lanes) for lane in range(lanes)]
 
 
 def steps_per_epoch(samples: int, batch_size: int) -> int:

@@ -8,7 +8,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +70,7 @@ def prepare(
             log.warning(warning)
         has_own_val = any(item.split == "val" for item in listing.items)
         items = _with_holdout(listing, options)
-        plan = _plan_digest(listing.classes, items, options)
+        plan = _plan_digest(listing, items, options)
         if is_prepared(out) and not options.overwrite:
             return _already_prepared(source, out, plan)
 
@@ -92,7 +92,7 @@ def prepare(
             raise DataError("none of the images can be read")
         if replaced:
             _swap_in(target, out, replaced)
-        return _finish(listing.classes, done, plan, has_own_val, out)
+        return _finish(listing, done, plan, has_own_val, out)
 
 
 @contextlib.contextmanager
@@ -143,11 +143,18 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
     return items
 
 
-def _plan_digest(classes: list[str], items: list[Item], options: PrepareOptions) -> str:
-    digest = hashlib.sha256(json.dumps([classes, options.seed, options.resize, options.shard_samples]).encode())
+def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -> str:
+    digest = hashlib.sha256(
+        json.dumps([_labelling(listing), options.seed, options.resize, options.shard_samples]).encode()
+    )
     for item in items:
         digest.update(f"{item.name}\0{item.label}\0{item.split}\0{item.size}\0{item.group}\n".encode())
+        digest.update((item.annotation or "").encode())
     return digest.hexdigest()[:16]
+
+
+def _labelling(listing: Listing) -> list[object]:
+    return [*listing.classes, *([listing.objects[:2]] if listing.objects else [])]
 
 
 def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
@@ -243,7 +250,7 @@ def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:
     raise DataError(f"{len(unreadable)} file(s) cannot be read:{listed}\n{remedy}")
 
 
-def _finish(classes: list[str], parts: list[Part], plan: str, has_own_val: bool, out: Location) -> Manifest:
+def _finish(listing: Listing, parts: list[Part], plan: str, has_own_val: bool, out: Location) -> Manifest:
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
@@ -256,18 +263,22 @@ def _finish(classes: list[str], parts: list[Part], plan: str, has_own_val: bool,
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
     counts = {row["values"]: row["counts"] for row in pc.value_counts(index["split"]).to_pylist()}
     manifest = Manifest(
-        task="classification",
-        classes=classes,
+        task="detection" if listing.objects else "classification",
+        classes=listing.classes,
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
         holdout="val" in counts and not has_own_val,
         mean=mean.round(5).tolist(),
         std=std.clip(min=1 / 255).round(5).tolist(),
-        fingerprint=_fingerprint(classes, index),
+        fingerprint=_fingerprint(listing, index),
         plan=plan,
         index_sha256=hashlib.sha256(stored).hexdigest(),
         shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
     )
+    if objects := listing.objects:
+        manifest = replace(
+            manifest, category_ids=objects.category_ids, masks=objects.masks, dropped_boxes=objects.dropped
+        )
     manifest.write(out)
     return manifest
 
@@ -276,12 +287,12 @@ def _is_training(part: Part) -> bool:
     return pc.any(pc.equal(part.rows["split"], "train")).as_py() or False
 
 
-def _fingerprint(classes: list[str], index: pa.Table) -> str:
+def _fingerprint(listing: Listing, index: pa.Table) -> str:
     """Of everything that training sees, and not of where the shards lie."""
-    digest = hashlib.sha256(json.dumps(classes).encode())
+    digest = hashlib.sha256(json.dumps(_labelling(listing)).encode())
     for column in ("split", "shard", "group"):
         numbered = pc.index_in(index[column], pc.unique(index[column]))
         digest.update(numbered.to_numpy().astype("<i8").tobytes())
-    for column in ("label", "size", "crc32"):
+    for column in ("label", "size", "crc32", *(["json_crc32"] if listing.objects else [])):
         digest.update(index[column].to_numpy().astype("<i8").tobytes())
     return digest.hexdigest()[:16]

@@ -1,8 +1,12 @@
 """Samples' bytes from their shards, checked against the index."""
 
+import json
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
 
 from data_prep.cache import DEFAULT_LIMIT, BlockCache
 from data_prep.dataset import Samples, Shard
@@ -21,15 +25,25 @@ class ShardReader:
         self._checked: set[int] = set()
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
-        if not self.is_remote:
-            return [self._read_one(row) for row in rows]
-        with ThreadPoolExecutor(FETCH_THREADS) as pool:
-            return list(pool.map(self._read_one, rows))
-
-    def _read_one(self, row: int) -> bytes:
         samples = self.samples
-        number, offset, size = int(samples.shard[row]), int(samples.offset[row]), int(samples.size[row])
-        shard = samples.shards[number]
+        return self._read_all(rows, samples.offset[rows], samples.size[rows], samples.crc32[rows])
+
+    def labels(self, rows: Sequence[int]) -> Any:
+        """An array of class numbers; for detection, each image's annotation."""
+        if self.samples.annotations is None:
+            return self.samples.label[rows].astype(np.int64)
+        return [json.loads(text) for text in self._read_all(rows, *self.samples.annotations[rows].T)]
+
+    def _read_all(self, rows: Sequence[int], *places: np.ndarray) -> list[bytes]:
+        columns = [rows, *(column.tolist() for column in places)]
+        if not self.is_remote:
+            return list(map(self._read_one, *columns))
+        with ThreadPoolExecutor(FETCH_THREADS) as pool:
+            return list(pool.map(self._read_one, *columns))
+
+    def _read_one(self, row: int, offset: int, size: int, crc32: int) -> bytes:
+        samples = self.samples
+        shard = samples.shards[number := int(samples.shard[row])]
         if number not in self._checked:
             _check_length(shard)
             self._checked.add(number)
@@ -37,9 +51,9 @@ class ShardReader:
             data = shard.location.read_range(offset, size)
         else:
             data = self.cache.read(shard, samples.fingerprint, offset, size)
-            if zlib.crc32(data) != samples.crc32[row]:  # the cached copy may be the damaged one
+            if zlib.crc32(data) != crc32:  # the cached copy may be the damaged one
                 data = self.cache.read(shard, samples.fingerprint, offset, size, refresh=True)
-        if zlib.crc32(data) != samples.crc32[row]:
+        if zlib.crc32(data) != crc32:
             raise DataError(f"shard {shard.location} has been altered: {samples.source[row]} fails its checksum")
         return data
 

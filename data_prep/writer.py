@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
+from PIL import ExifTags, Image
 
 from data_prep.files import Location
 from data_prep.images import UnreadableImageError, open_image, upright_rgb
 from data_prep.listing import Item
-from data_prep.manifest import INDEX_SCHEMA
+from data_prep.manifest import ANNOTATION_COLUMNS, INDEX_SCHEMA
 
 MAX_IMAGE_BYTES = 512 << 20
 _KEPT_AS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
@@ -55,20 +55,22 @@ def run_job(job: ShardJob) -> int:
             unreadable.append(f"{item.name}: {error}")
             continue
         key = f"{number:09d}"
-        offset = item.offset
+        offset, annotation = item.offset, {}
         if tar is not None:
-            offset = tar.add(key, suffix, data, item)
+            offset = tar.add(key, suffix, data)
+            annotation = tar.add_labels(key, item)
         else:
             data = read(item)
         histogram += picture.histogram()
         row = (key, item.split, job.shard, offset, len(data), zlib.crc32(data), *picture.size, item.label, item.name)
-        rows.append(dict(zip(INDEX_SCHEMA.names, (*row, item.group), strict=True)))
+        rows.append(dict(zip(INDEX_SCHEMA.names, (*row, item.group), strict=True)) | annotation)
 
     if tar is not None and job.out is not None and rows:
         (job.out / job.shard).write(tar.finish())
     shard = Location.of(job.shard) if job.out is None else job.out / job.shard
     facts = {"shard_bytes": shard.size() if rows else 0, "histogram": histogram.tolist(), "unreadable": unreadable}
-    table = pa.Table.from_pylist(rows, INDEX_SCHEMA.with_metadata({"facts": json.dumps(facts)}))
+    schema = pa.schema([*INDEX_SCHEMA, *ANNOTATION_COLUMNS.items()]) if job.items[0].annotation else INDEX_SCHEMA
+    table = pa.Table.from_pylist(rows, schema.with_metadata({"facts": json.dumps(facts)}))
     Location.of(job.part).write(parquet_bytes(table))
     return len(job.items)
 
@@ -93,13 +95,19 @@ class _Tar:
         self.buffer = io.BytesIO()
         self.writer = TarWriter(self.buffer, encoder=False, mtime=0)
 
-    def add(self, key: str, suffix: str, data: bytes, item: Item) -> int:
-        """Returns the offset of the image's bytes."""
+    def add(self, key: str, suffix: str, data: bytes) -> int:
+        """Returns the offset of the bytes."""
         offset = self.writer.tarstream.offset + tarfile.BLOCKSIZE
         self.writer.write({"__key__": key, suffix: data})
-        about = json.dumps({"source": item.name}).encode()
-        self.writer.write({"__key__": key, "cls": str(item.label).encode(), "json": about})
         return offset
+
+    def add_labels(self, key: str, item: Item) -> dict[str, int]:
+        """Returns what the index has to say of them."""
+        about = json.dumps({"source": item.name} | json.loads(item.annotation or "{}")).encode()
+        if item.annotation is None:
+            self.add(key, "cls", str(item.label).encode())
+        place = (self.add(key, "json", about), len(about), zlib.crc32(about))
+        return dict(zip(ANNOTATION_COLUMNS, place, strict=True)) if item.annotation else {}
 
     def finish(self) -> bytes:
         self.writer.close()
@@ -129,6 +137,13 @@ def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, st
     if item.raw_shape is None:
         image = open_image(data)
         suffix, picture = _KEPT_AS.get(image.format or ""), upright_rgb(image)
+        if item.annotation and picture.size != (annotated := _annotated_size(item.annotation)):
+            if image.size != annotated:
+                raise UnreadableImageError(
+                    "it is {} x {} pixels, but annotated as {} x {}".format(*picture.size, *annotated)
+                )
+            image.getexif()[ExifTags.Base.Orientation] = 1  # it was annotated as it is stored, without its rotation
+            data, suffix, picture = _encode(upright_rgb(image), "jpg" if suffix == "jpg" else "png")
     else:
         pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
         suffix, picture = None, Image.fromarray(np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 else pixels)
@@ -137,6 +152,11 @@ def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, st
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
         return _encode(picture, "jpg" if suffix == "jpg" else "png")
     return (data, suffix, picture) if suffix else _encode(picture, "png")
+
+
+def _annotated_size(annotation: str) -> tuple[int, int]:
+    about = json.loads(annotation)
+    return about["width"], about["height"]
 
 
 def _encode(picture: Image.Image, suffix: str) -> tuple[bytes, str, Image.Image]:

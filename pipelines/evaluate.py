@@ -4,12 +4,18 @@ examples:
   couplformer evaluate runs/quickstart --data digits
   couplformer evaluate runs/my-run --data shards/photos --split test --json
   couplformer evaluate resnet18.a1_in1k --data imagenet/val --split all
+  couplformer evaluate runs/coco --data shards/coco --workers 8 --out detections.json
 """
 
 import argparse
+import functools
+import json
+import logging
+from typing import Any
 
 from pipelines.runtime import arguments
-from pipelines.runtime.output import Output
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.output import Output, score_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,23 +25,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--int8", action="store_true", help="score optimize_for_inference(model, int8=True), on the CPU"
     )
+    parser.add_argument("--workers", type=arguments.positive, help="share the images among this many, on Ray")
+    parser.add_argument("--out", metavar="FILE", help="a detector's results (default: detections-MODEL-SPLIT.json)")
     arguments.add_inference(parser)
 
 
 def run(options: argparse.Namespace) -> Output:
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
+    from pipelines.runtime.analysis import short_names
     from pipelines.runtime.data import open_data
     from pipelines.runtime.evaluation import evaluate_model
-    from pipelines.runtime.models import open_model
-    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.models import classifier_only, open_model
+    from pipelines.runtime.places import output_location, storage_location
 
+    if options.int8 and options.workers:
+        raise UsageError("--int8 scores in this process; leave out --workers")
     model, device = open_model(options.model, options.storage, options.trust_code), choose_device(options.device)
     if options.int8:
-        model, device = optimize_for_inference(model, int8=True), choose_device("cpu")
+        model, device = optimize_for_inference(classifier_only(model, "--int8"), int8=True), choose_device("cpu")
     data = open_data(options.data, storage_location(options.storage))
-    scores = evaluate_model(model, data, options.split, options.batch_size, device)
-    return Output(scores, "Top-1 {top1:.2f}%, top-5 {top5:.2f}% on {count} images ({split})".format(**scores))
+    if options.workers:
+        scores = _on_workers(options, data)
+    else:
+        scores = evaluate_model(model, data, options.split, options.batch_size, device)
+
+    text = str(score_line(scores))
+    if "detections" in scores:
+        out = output_location(options.out or f"detections-{short_names([options.model])[0]}-{scores['split']}.json")
+        out.write(json.dumps(scores.pop("detections")).encode())
+        scores["out"], text = out.uri, f"{text}\nDetections: {out}"
+    return Output(scores, text)
+
+
+def _on_workers(options: argparse.Namespace, data: Any) -> dict[str, Any]:
+    from pipelines.runtime import cluster, models, sharing
+    from pipelines.runtime.capacity import capacity_at
+    from pipelines.runtime.evaluation import evaluate_worker
+    from pipelines.runtime.launch import on_workers
+    from pipelines.runtime.placement import place
+    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.recipe import RaySettings
+
+    asked, model = RaySettings(workers=options.workers), models.model_place(options.model)
+    asked = asked.model_copy(update={"gpu": False}) if options.device == "cpu" else asked
+    passed = {key: getattr(options, key) for key in ("split", "batch_size", "trust_code")}
+    passed["storage"] = storage_location(options.storage).uri
+    work = functools.partial(evaluate_worker, model, models.model_code(model), data.folder, passed)
+    with cluster.joined(None):
+        placement = place(asked, 2 * options.workers, capacity_at(None))
+        with cluster.connected(None):
+            sharing.check_data(data)
+            logging.getLogger("pipelines.evaluate").info("Scoring on %s", placement)
+            return on_workers(work, placement, asked.wait_minutes)
 
 
 if __name__ == "__main__":

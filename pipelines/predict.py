@@ -1,8 +1,9 @@
-"""Label images with a model.
+"""Label images with a model, or draw the objects that it finds in them.
 
 examples:
   couplformer predict runs/my-run cat.jpg dog.png
   couplformer predict runs/my-run photos/ --top 3 --json
+  couplformer predict runs/my-detector street.jpg --draw drawn/
 """
 
 import argparse
@@ -18,32 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
     parser.add_argument("--top", type=arguments.positive, default=5, help="labels per image (default: 5)")
+    parser.add_argument("--min-score", type=float, default=0.5, help="of a detector's objects (default: 0.5)")
+    parser.add_argument("--draw", default="predictions", metavar="DIR", help="for a detector (default: predictions)")
     arguments.add_inference(parser)
 
 
 def run(options: argparse.Namespace) -> Output:
     files = [file for text in options.images for file in _image_files(text)]
 
-    import torch
-
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
-    from pipelines.runtime.models import open_model, read_picture
+    from pipelines.runtime import prediction
+    from pipelines.runtime.models import open_model
+    from pipelines.runtime.places import output_location
 
-    device = choose_device(options.device)
-    model = open_model(options.model, options.storage, options.trust_code).to(device)
-    config, rows = config_of(model), []
-    for first in range(0, len(files), options.batch_size):
-        batch = files[first : first + options.batch_size]
-        inputs = torch.stack([torch.from_numpy(config.preprocessing(read_picture(file))) for file in batch])
-        with torch.inference_mode():
-            best = model(inputs.to(device)).softmax(-1).topk(min(options.top, len(config.classes)))
-        for file, scores, labels in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
-            top = [
-                {"label": config.classes[label], "score": score} for label, score in zip(labels, scores, strict=True)
-            ]
-            rows.append({"image": file, **top[0], "top": top})
-    return Output(rows, "\n".join(map(_line, rows)))
+    model = open_model(options.model, options.storage, options.trust_code).to(choose_device(options.device))
+    if config_of(model).task == "classification":
+        rows = prediction.classify(model, files, options.batch_size, options.top)
+        return Output(rows, "\n".join(_line(row["image"], row["top"]) for row in rows))
+    out = output_location(options.draw)
+    rows = prediction.detect(model, files, options.min_score, out)
+    return Output(rows, "\n".join([*(_line(row["image"], row["objects"]) for row in rows), f"Drawn in {out}"]))
 
 
 def _image_files(text: str) -> list[str]:
@@ -57,8 +53,8 @@ def _image_files(text: str) -> list[str]:
     return files
 
 
-def _line(row: dict[str, Any]) -> str:
-    return printable(f"{row['image']}: " + ", ".join(f"{top['label']} {top['score']:.1%}" for top in row["top"]))
+def _line(image: str, found: list[dict[str, Any]]) -> str:
+    return printable(f"{image}: " + (", ".join(f"{one['label']} {one['score']:.1%}" for one in found) or "nothing"))
 
 
 if __name__ == "__main__":

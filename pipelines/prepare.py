@@ -14,9 +14,12 @@ from pipelines.runtime.output import Output
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder, an archive, a CSV or Parquet file, or a data set's name")
+    add("source", metavar="SOURCE", help="a folder, an archive, a CSV, Parquet or COCO file, or a data set's name")
     add("--out", required=True, metavar="DIR", help="a new folder, or an s3:// or gs:// address")
-    add("--layout", help="cifar, idx, tiny-imagenet, imagenet, webdataset, parquet, csv or folders (default: detected)")
+    add(
+        "--layout",
+        help="cifar, idx, tiny-imagenet, imagenet, coco, webdataset, parquet, csv or folders (default: detected)",
+    )
     add("--holdout", type=float, default=0.1, help="share kept as val if there is no val or test (default: 0.1)")
     add("--seed", type=int, default=0, help="for the hold-out and the shuffle (default: 0)")
     add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
@@ -39,6 +42,9 @@ def run(options: argparse.Namespace) -> Output:
     counts = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
     skipped = f" ({manifest.skipped} skipped)" if manifest.skipped else ""
     value = {key: getattr(manifest, key) for key in ("classes", "splits", "skipped", "fingerprint")}
+    if manifest.task == "detection":
+        value |= {"masks": manifest.masks, "dropped_boxes": manifest.dropped_boxes}
+        skipped += ", with boxes" + " and masks" * manifest.masks
     return Output(value | {"out": out.uri}, f"{counts} images in {len(manifest.classes)} classes{skipped}: {out}")
 
 

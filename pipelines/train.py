@@ -13,7 +13,7 @@ import shutil
 import sys
 
 from pipelines.runtime.errors import without_password
-from pipelines.runtime.output import Output
+from pipelines.runtime.output import Output, score_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,8 @@ def run(options: argparse.Namespace) -> Output:
     storage = storage_location(recipe.storage)
     folder, uri = storage / str(recipe.name), tracking_store.tracking_uri(recipe.mlflow.uri, storage)
     lines = [f"Model:  {folder / 'model'}", f"MLflow: {_how_to_open(uri, storage.uri)}"]
-    if "top1" in result:
-        lines.insert(0, "Top-1 {top1:.2f}%, top-5 {top5:.2f}% on {count} {split} images".format(**result))
+    if scores := score_line(result):
+        lines.insert(0, scores)
     return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))
 
 

@@ -15,7 +15,7 @@ from couplformer.training.meter import DivergedError, Meter
 from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]  # each value has one entry per sample: a tensor's rows, or a list
 Probe = Callable[[nn.Module], dict[str, float]]
 """Further measures of the model, taken on the first rank whenever it is scored."""
 
@@ -111,7 +111,7 @@ class Trainer:
             postpone = self.parallel is not None and piece is not pieces[-1]
             with self.parallel.no_sync() if postpone and self.parallel else contextlib.nullcontext():
                 with optimisation.autocast(self.dtype, self.world.device):
-                    loss = self.task.loss(self.runner, self._on_device(piece)) / self.settings.batch_size
+                    loss = self.task.loss(self.runner, on_device(piece, self.world.device)) / self.settings.batch_size
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
             total += loss.detach()
@@ -129,7 +129,8 @@ class Trainer:
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
         """In float32, as `evaluate` and `predict` later run the saved model."""
         self.world.share_buffers(self.model)
-        scores = {} if batches is None else self.task.evaluate(map(self._on_device, batches), self.world)
+        moved = (on_device(batch, self.world.device) for batch in batches or ())
+        scores = {} if batches is None else self.task.evaluate(moved, self.world)
         return scores | (self.probe(self.model) if self.probe and self.world.rank == 0 else {})
 
     def _seed_dropout(self) -> None:
@@ -138,13 +139,19 @@ class Trainer:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(key)
 
-    def _on_device(self, batch: Batch) -> Batch:
-        return {name: values.to(self.world.device, non_blocking=True) for name, values in batch.items()}
-
     def _state(self) -> bytes:
         if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise DivergedError("the weights", self.step)
         return checkpoint.pack(self.model, self.optimizer, self.scaler, self.step)
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    def moved(values: Any) -> Any:
+        if isinstance(values, list):
+            return list(map(moved, values))
+        return values.to(device, non_blocking=True) if isinstance(values, Tensor) else values
+
+    return {name: moved(values) for name, values in batch.items()}
 
 
 def _parallel(model: nn.Module, world: World) -> DistributedDataParallel:

@@ -24,11 +24,16 @@ def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
 
 
 def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> float:
-    """Linear warm-up, then a cosine to `min_lr`. Warm-up takes at most half of a run that was cut short."""
+    """Linear warm-up, then a cosine or tenfold drops. Warm-up takes at most half of a run that was cut short."""
     total = total_steps(settings, steps_per_epoch)
-    warmup = min(round(settings.warmup_epochs * steps_per_epoch), total // 2)
+    warmup = round(settings.warmup_epochs * steps_per_epoch) if settings.warmup_steps is None else settings.warmup_steps
+    warmup = min(warmup, total // 2)
     if step < warmup:
         return settings.lr * (step + 1) / warmup
+    if settings.lr_drops is not None:
+        return max(
+            settings.min_lr, settings.lr / 10 ** sum(step >= round(share * total) for share in settings.lr_drops)
+        )
     remaining = 0.5 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup)))
     return settings.min_lr + (settings.lr - settings.min_lr) * remaining
 

@@ -1,6 +1,6 @@
-"""The `train` and `augment` sections of a recipe."""
+"""The `train`, `augment` and `detection` sections of a recipe."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from timm.data import rand_augment_transform
@@ -20,6 +20,8 @@ class TrainSettings(Settings):
     lr: float = Field(default=1e-3, gt=0)
     min_lr: float = Field(default=0.0, ge=0)
     warmup_epochs: float = Field(default=1.0, ge=0)
+    warmup_steps: int | None = Field(default=None, ge=0)
+    lr_drops: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
     weight_decay: float = Field(default=0.05, ge=0)
     clip_grad: float | None = Field(default=1.0, ge=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -29,6 +31,16 @@ class TrainSettings(Settings):
     eval_every: int = Field(default=1, ge=1)
     checkpoint_minutes: float = Field(default=10.0, ge=0)
     keep_checkpoints: int = Field(default=3, ge=2)
+
+
+class DetectionSettings(Settings):
+    masks: bool | Literal["auto"] = "auto"
+    min_scale: float = Field(default=0.6, gt=0, le=1)
+    channels: int = Field(default=256, ge=1)
+    smallest_anchor: int = Field(default=32, ge=1)
+    proposals: int = Field(default=1000, ge=1)
+    sampled_boxes: int = Field(default=512, ge=4)
+    max_objects: int = Field(default=100, ge=1)
 
 
 class AugmentSettings(Settings):

@@ -13,6 +13,7 @@ from data_prep.manifest import is_prepared
 from data_prep.sources import (
     archives,
     cifar,
+    coco,
     digits,
     downloads,
     folders,
@@ -33,6 +34,7 @@ LAYOUTS = {
     "idx": idx,
     "tiny-imagenet": tiny_imagenet,
     "imagenet": imagenet,
+    "coco": coco,
     "webdataset": foreign_shards,
     "parquet": parquet,
     "csv": table,
@@ -88,8 +90,8 @@ def _locate(path: Path, work: Path, asked: str | None) -> tuple[Path, str]:
             path = inner
         else:
             break
-    if not path.is_dir() and asked not in ("csv", "parquet", "webdataset"):
-        raise DataError(f"{path} is not a folder, an archive, a CSV or a Parquet file of labelled images")
+    if not path.is_dir() and asked not in ("csv", "parquet", "webdataset", "coco"):
+        raise DataError(f"{path} is not a folder, an archive, or a CSV, Parquet or COCO file of labelled images")
     return path, asked or "folders"
 
 
@@ -108,7 +110,11 @@ def _only_content(folder: Path, asked: str | None) -> Path | None:
     if len(inside) != 1 or inside[0].name.lower() in SPLIT_NAMES:
         return None
     is_a_class = inside[0].is_dir() and any(is_image_name(file.name) for file in entries(inside[0]))
-    return None if is_a_class and not any(map(table.matches, entries(inside[0]))) else inside[0]
+    return (
+        None
+        if is_a_class and not (any(map(table.matches, entries(inside[0]))) or coco.matches(inside[0]))
+        else inside[0]
+    )
 
 
 def signature(source: str, out: Location) -> str:
@@ -132,6 +138,8 @@ def _file_states(source: str, out: Location) -> Iterator[tuple[str, int, int]]:
     paths: Iterable[str] = files_under(source) if location.path.is_dir() else [source]
     if table.matches(location.path):
         paths = [source, *table.listed_files(location.path)]
+    elif location.path.is_file() and coco.matches(location.path):
+        paths = [source, *filter(is_image_name, files_under(coco.root_of(location.path)))]
     own_output = f"{out}/" if not source.startswith(f"{out}/") else "\0"
     for path in paths:
         if not path.startswith(own_output) and os.path.exists(path):

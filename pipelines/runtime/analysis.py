@@ -20,6 +20,7 @@ from data_prep.dataset import PreparedSet, Samples
 from data_prep.images import decode
 from data_prep.reader import ShardReader
 from pipelines.runtime.evaluation import scored_part
+from pipelines.runtime.models import classifier_only
 
 FORMAT_VERSION = 1
 
@@ -32,7 +33,7 @@ class Analysis:
 
 
 def at_size(model: nn.Module, size: tuple[int, int] | None) -> nn.Module:
-    check_analysable(model)
+    check_analysable(classifier_only(model, "analyze"))
     if not size:
         return model
     if hasattr(model, "set_input_size"):  # timm's ViTs resample their position table

@@ -1,5 +1,6 @@
 """Run the workers on Ray Train."""
 
+import functools
 import logging
 import pickle
 import tempfile
@@ -14,6 +15,7 @@ from pipelines.runtime.capacity import cluster_capacity
 from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
 from pipelines.runtime.placement import Placement
 from pipelines.runtime.plan import Plan
+from pipelines.runtime.worker import train_worker
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,18 @@ class WorkerLostError(RunFailedError):
 
 
 def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
-    """One attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off."""
+    return on_workers(functools.partial(train_worker, plan, start_step), placement, plan.recipe.ray.wait_minutes)
+
+
+def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_minutes: float) -> dict[str, Any]:
+    """`work(device, cpus)` on every rank; returns the first one's result.
+
+    One attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off.
+    """
     import ray.train
     from ray.train.torch import TorchTrainer
 
-    _wait_for_room(placement, plan.recipe.ray.wait_minutes)
+    _wait_for_room(placement, wait_minutes)
     resources = {"CPU": placement.cpus} | ({"GPU": 1} if placement.gpu else {})
     scaling = ray.train.ScalingConfig(
         num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=resources
@@ -38,7 +47,7 @@ def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str,
     no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
         trainer = TorchTrainer(
-            _worker_function(plan, start_step, placement.cpus),
+            _worker_function(work, placement.cpus),
             scaling_config=scaling,
             run_config=ray.train.RunConfig(
                 name=f"couplformer-{uuid.uuid4().hex[:8]}", storage_path=scratch, failure_config=no_retries
@@ -50,18 +59,15 @@ def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str,
             raise _cause(error) from None
 
 
-def _worker_function(*arguments: Any) -> Callable[[], dict[str, Any]]:
+def _worker_function(work: Callable[..., dict[str, Any]], cpus: int) -> Callable[[], dict[str, Any]]:
     """A closure over bytes: only workers unpack them, which spares Ray Train's controller the import of timm."""
-    sealed, environment = pickle.dumps(arguments), cluster.carried_environment()
+    sealed, environment = pickle.dumps(work), cluster.carried_environment()
 
     def run() -> dict[str, Any]:
         from ray.train.torch import get_device
 
-        from pipelines.runtime.worker import train_worker
-
         cluster.enter_task(environment)
-        plan, start_step, cpus = pickle.loads(sealed)
-        return train_worker(plan, start_step, get_device(), cpus)
+        return pickle.loads(sealed)(get_device(), cpus)
 
     return run
 

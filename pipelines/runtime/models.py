@@ -9,12 +9,13 @@ from torch import nn
 
 import couplformer
 from couplformer.pretrained import is_pretrained_name, load_pretrained
-from couplformer.saved import CONFIG, WEIGHTS
+from couplformer.saved import CONFIG, WEIGHTS, config_of
 from data_prep.files import Location
 from data_prep.images import UnreadableImageError, decode
 from pipelines.runtime import tracking_store
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.places import input_text, storage_location
+from pipelines.runtime.user_code import UserCode
 
 
 def open_model(text: str, storage: str | None = None, trust_code: bool = False) -> nn.Module:
@@ -26,6 +27,36 @@ def open_model(text: str, storage: str | None = None, trust_code: bool = False) 
             if not os.path.exists(local) and is_pretrained_name(text)
             else couplformer.load(local, trust_code)
         )
+
+
+def model_place(text: str) -> str:
+    """`text` in a form that means the same in any process."""
+    if text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text)):
+        return text
+    if model_folder(location := Location.of(input_text(text))) is None:
+        raise UsageError(f"{location} is not a finished run or a model folder")
+    return location.uri
+
+
+def model_folder(location: Location) -> Location | None:
+    return next((place for place in (location, location / "model") if (place / CONFIG).is_file()), None)
+
+
+def saved_at(place: str) -> Location | None:
+    """The model folder for what `model_place` returned; none for a timm name or an MLflow run."""
+    return model_folder(Location(place)) if place.startswith("/") or "://" in place else None
+
+
+def model_code(place: str) -> UserCode:
+    """The source of the attention class that a saved model names."""
+    folder = saved_at(place)
+    return UserCode.of(folder and (folder / CONFIG).read_json().get("arguments", {}).get("attention"))
+
+
+def classifier_only(model: nn.Module, command: str) -> nn.Module:
+    if config_of(model).task != "classification":
+        raise UsageError(f"{command} takes a classifier, and this model is a detector")
+    return model
 
 
 def read_picture(file: str) -> Image.Image:
@@ -42,8 +73,7 @@ def local_copy(text: str, storage: str | None, scratch: Path) -> str:
         return str(scratch)
     if (location := Location.of(input_text(text))).is_local:
         return location.uri if "://" in text else os.path.expanduser(input_text(text))
-    folder = next((place for place in (location, location / "model") if (place / CONFIG).is_file()), None)
-    if folder is None:
+    if (folder := model_folder(location)) is None:
         raise UsageError(f"{location} is not a finished run or a model folder")
     for name in (CONFIG, WEIGHTS):
         Location.of(scratch / name).write((folder / name).read(), durable=False)

@@ -22,6 +22,8 @@ REQUIREMENTS = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy"
 
 def write_mlflow_model(model: Location, target: Path) -> None:
     """`target` is then also an ordinary model folder. It holds source files and weights, and no pickle."""
+    task = (model / CONFIG).read_json()["task"]
+    needs = [*REQUIREMENTS, *(["pycocotools", "pydantic"] if task == "detection" else [])]
     # MLflow asks for an input example, which it would run; the signature says all that there is to know.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         package = Path(couplformer.__file__).parent
@@ -33,9 +35,10 @@ def write_mlflow_model(model: Location, target: Path) -> None:
             loader_module=LOADER,
             code_paths=code,
             signature=ModelSignature(
-                Schema([ColSpec("binary")]), Schema([ColSpec("string", "label"), ColSpec("double", "score")])
+                Schema([ColSpec("binary")]),
+                Schema([ColSpec(kind, name) for name, kind in serving.COLUMNS[task].items()]),
             ),
-            pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in REQUIREMENTS],
+            pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in needs],
         )
     for name in (WEIGHTS, CONFIG):
         (target / name).write_bytes((model / name).read())

@@ -1,22 +1,29 @@
 """A recipe with everything resolved against its data and its model, checked before any worker starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from couplformer import saved
 from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.training.augmentation import crop_kind
 from couplformer.training.optimisation import total_steps
+from couplformer.transfer import starting_weights
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
+from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
+from pipelines.runtime import starting
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.user_code import UserCode
 
 CROP_PCT = 0.875
+DETECTION_SIZE = (800, 1333)
 
 
 @dataclass(frozen=True)
@@ -31,64 +38,104 @@ class Plan:
     steps: int
     code: UserCode
 
+    def starting_weights(self) -> dict[str, torch.Tensor]:
+        return starting_weights(starting.source_model(self.recipe), saved.build(self.config), self.config.classes)
+
 
 def check_model(recipe: Recipe) -> None:
     """Refuse a model that cannot be built, before any time goes into its data."""
+    recipe = starting.inherited(recipe)
     name, size = recipe.model.name, image_size(recipe)
     if recipe.model.arguments.get("in_chans", 3) != 3:
         raise UsageError("images are read as RGB, so a recipe's model.in_chans must be 3")
-    model = factory.create(name, factory.sized_arguments(name, recipe.model.arguments, size))
+    config = _config(recipe, ["one", "other"], (0.0,) * 3, (1.0,) * 3, masks=True)
+    model = saved.build(config)
+    if recipe.model.init:
+        starting_weights(starting.source_model(recipe), model, config.classes)
     if recipe.analysis.track:
         check_analysable(model)
-    factory.check_trainable(
-        model, name, size, min(2, recipe.train.micro_batch_size or 2), recipe.train.grad_checkpointing
-    )
+    if recipe.task == "classification":
+        images = min(2, recipe.train.micro_batch_size or 2)
+        return factory.check_trainable(model, name, size, images, recipe.train.grad_checkpointing)
+    try:
+        if recipe.train.grad_checkpointing:
+            model.set_grad_checkpointing(True)  # type: ignore[operator]
+        model.freeze_unused()  # type: ignore[operator]
+    except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
+        raise UsageError(f"{name} cannot be a backbone for images of any size: {error}") from error
 
 
 def image_size(recipe: Recipe) -> tuple[int, int]:
-    size = recipe.data.image_size or factory.default_config(recipe.model.name)["input_size"][1:]
+    """Height and width; for detection, the short side and the limit of the long one."""
+    size = recipe.data.image_size
+    if recipe.task == "detection":
+        short, long = DETECTION_SIZE
+        sides = (size, round(size * long / short)) if isinstance(size, int) else size or DETECTION_SIZE
+        return min(sides), max(sides)
+    size = size or factory.default_config(recipe.model.name)["input_size"][1:]
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
-    manifest, name, size = data.manifest, recipe.model.name, image_size(recipe)
-    classes = len(manifest.classes)
-    if recipe.model.arguments.get("num_classes", classes) != classes:
-        raise UsageError(f"the data has {classes} classes; remove model.num_classes")
-    if classes < 2:
-        raise UsageError(f"{recipe.data.path} has only one class, {manifest.classes[0]!r}; training needs two or more")
+    recipe, manifest = starting.inherited(recipe), data.manifest
+    _check_data(recipe, manifest)
     steps = total_steps(recipe.train, steps_per_epoch(len(data.split("train")), recipe.train.batch_size))
-
-    preprocessing = Preprocessing(
-        size=size,
-        mean=recipe.data.mean or tuple(manifest.mean),
-        std=recipe.data.std or tuple(manifest.std),
-        crop_pct=recipe.data.crop_pct or (CROP_PCT if crop_kind(recipe.augment, size) == "resized" else 1.0),
-    )
-    arguments = factory.sized_arguments(name, recipe.model.arguments | {"num_classes": classes}, size)
-    model = factory.create(name, arguments)
-    trained_on: dict[str, Any] = {"data_fingerprint": manifest.fingerprint, "data_holdout": recipe.data.holdout}
-    config = ModelConfig(
-        name, factory.resolved_arguments(model, arguments), preprocessing, manifest.classes, **trained_on
+    config = _config(recipe, manifest.classes, tuple(manifest.mean), tuple(manifest.std), manifest.masks)
+    model = saved.build(config)
+    body = model.get_submodule("backbone.body") if config.detector else model
+    arguments = factory.resolved_arguments(body, config.arguments)
+    config = replace(
+        config,
+        arguments=arguments,
+        category_ids=manifest.category_ids,
+        data_fingerprint=manifest.fingerprint,
+        data_holdout=recipe.data.holdout,
     )
 
     tree: dict[str, Any] = recipe.model_dump()
-    tree |= {"storage": storage.uri, "model": {"name": name, **config.arguments}}
-    tree["data"] |= {"image_size": size, "crop_pct": preprocessing.crop_pct}
-    tree["data"] |= {"mean": preprocessing.mean, "std": preprocessing.std}
+    tree |= {"storage": storage.uri, "model": {"name": config.name, "init": recipe.model.init, **arguments}}
+    framing = config.preprocessing
+    tree["data"] |= {"image_size": framing.size, "mean": framing.mean, "std": framing.std}
+    tree["data"] |= {} if config.detector else {"crop_pct": framing.crop_pct}
     if "img_size" not in recipe.model.arguments:  # these two follow from the data, also when this recipe is reused
         tree["model"].pop("img_size", None)
-    tree["model"].pop("num_classes")
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    run = storage / str(recipe.name)
+    tree["model"].pop("num_classes", None)
     return Plan(
         Recipe(**tree),
-        run,
+        storage / str(recipe.name),
         data.folder,
         manifest.fingerprint,
         data.scored_split,
         config,
-        parameters,
+        sum(parameter.numel() for parameter in model.parameters()),
         steps,
         UserCode.of(arguments.get("attention")),
     )
+
+
+def _check_data(recipe: Recipe, manifest: Manifest) -> None:
+    path, classes = recipe.data.path, len(manifest.classes)
+    if manifest.task != recipe.task:
+        remedy = "coco or coco-small" if manifest.task == "detection" else "cifar10-small"
+        raise UsageError(f"{path} is data for {manifest.task}, and this recipe is for {recipe.task}; try {remedy}")
+    if recipe.model.arguments.get("num_classes", classes) != classes:
+        raise UsageError(f"the data has {classes} classes; remove model.num_classes")
+    if recipe.task == "classification" and classes < 2:
+        raise UsageError(f"{path} has only one class, {manifest.classes[0]!r}; training needs two or more")
+    if recipe.detection.masks is True and not manifest.masks:
+        raise UsageError(f"{path} has boxes but no masks; remove detection.masks")
+
+
+def _config(
+    recipe: Recipe, classes: list[str], mean: tuple[float, ...], std: tuple[float, ...], masks: bool
+) -> ModelConfig:
+    """`mean`, `std` and `masks` are the data's, which hold unless the recipe says otherwise."""
+    name, size, given = recipe.model.name, image_size(recipe), recipe.model.arguments
+    preprocessing = Preprocessing(size, recipe.data.mean or mean, recipe.data.std or std)
+    if recipe.task == "detection":
+        heads = recipe.detection.model_dump(exclude={"min_scale"}) | {"masks": masks and bool(recipe.detection.masks)}
+        preprocessing = replace(preprocessing, fit="within", interpolation="bilinear")
+        return ModelConfig(name, given, preprocessing, classes, "detection", detector=heads)
+    crop_pct = recipe.data.crop_pct or (CROP_PCT if crop_kind(recipe.augment, size) == "resized" else 1.0)
+    arguments = factory.sized_arguments(name, given | {"num_classes": len(classes)}, size)
+    return ModelConfig(name, arguments, replace(preprocessing, crop_pct=crop_pct), classes)

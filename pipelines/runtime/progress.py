@@ -54,9 +54,12 @@ class TrainingProgress:
         speed = metrics["images_per_second"]
         if "top1" in metrics:
             self.score = f"  top-1 {metrics['top1']:.2f}%"
+        elif "box_ap" in metrics:
+            self.score = f"  box AP {metrics['box_ap']:.3f}"
         left = time_left((self.total_steps - step) * self.batch_size, speed)
+        digits = 0 if speed > 20 else 1 if speed > 1 else 3
         where = f"epoch {metrics['epoch']:.1f}  step {step}/{self.total_steps}"
         self.update(
             step,
-            f"{where}  loss {metrics['loss']:.4f}{self.score}  {speed:.{0 if speed > 20 else 1}f} images/s  {left}",
+            f"{where}  loss {metrics['loss']:.4f}{self.score}  {speed:.{digits}f} images/s  {left}",
         )

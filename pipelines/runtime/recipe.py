@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from couplformer.saved import LOADER_ARGUMENTS
-from couplformer.training.settings import AugmentSettings, Settings, TrainSettings
+from couplformer.training.settings import AugmentSettings, DetectionSettings, Settings, TrainSettings
 
+AUTO = "auto"  # as `model.name`: whatever `model.init` is
 Side = Annotated[int, Field(ge=1)]
 Spread = Annotated[float, Field(gt=0)]
 
@@ -39,10 +40,16 @@ class DataSettings(Settings):
 
 
 class ModelSettings(Settings):
-    """`name`, and any argument of that timm model."""
+    """`name`, `init`, and any argument of that timm model."""
 
     model_config = ConfigDict(extra="allow")
     name: str = "couplformer_micro"
+    init: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_by_its_start(cls, given: Any) -> Any:
+        return {"name": AUTO} | given if isinstance(given, dict) and given.get("init") else given
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -50,7 +57,7 @@ class ModelSettings(Settings):
 
     def model_post_init(self, context: Any) -> None:
         if refused := (LOADER_ARGUMENTS | {"features_only"}) & set(self.arguments):
-            raise ValueError(f"a recipe cannot set model.{min(refused)}")
+            raise ValueError(f"a recipe cannot set model.{min(refused)}; model.init starts from trained weights")
         if empty := [key for key, value in self.arguments.items() if value is None]:  # timm would drop it silently
             raise ValueError(f"model.{empty[0]} has no value; to turn something off, write none or 0")
 
@@ -84,8 +91,10 @@ class Recipe(Settings):
     name: str | None = None
     storage: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
+    task: Literal["classification", "detection"] = "classification"
     data: DataSettings
     model: ModelSettings = ModelSettings()
+    detection: DetectionSettings = DetectionSettings()
     augment: AugmentSettings = AugmentSettings()
     train: TrainSettings = TrainSettings()
     analysis: AnalysisSettings = AnalysisSettings()
@@ -102,6 +111,17 @@ class Recipe(Settings):
         if len(name.encode()) > 200:
             raise ValueError("must be at most 200 bytes long")
         return name
+
+    @model_validator(mode="after")
+    def _keys_fit_the_task(self) -> "Recipe":
+        given = flatten(self.model_dump(exclude_defaults=True))
+        foreign = ("detection.",) if self.task == "classification" else ("augment.", "analysis.", "data.crop_pct")
+        unused = [
+            key for key, value in given.items() if key.startswith(foreign) and (value or foreign[0] != "augment.")
+        ]
+        if unused:
+            raise ValueError(f"{unused[0]} does not apply to task={self.task}")
+        return self
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))

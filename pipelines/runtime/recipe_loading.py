@@ -16,7 +16,17 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import Recipe, flatten, is_operational
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
-TEXT_KEYS = ("name", "storage", "source", "data.path", "model.name", "ray.address", "mlflow.uri", "mlflow.experiment")
+TEXT_KEYS = (
+    "name",
+    "storage",
+    "source",
+    "data.path",
+    "model.name",
+    "model.init",
+    "ray.address",
+    "mlflow.uri",
+    "mlflow.experiment",
+)
 NAME_LENGTH = 80
 
 
@@ -145,7 +155,9 @@ def explain(error: ValidationError, schema: type[BaseModel]) -> str:
             continue
         key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=path)
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        if problem["type"] == "missing":
+        if not path:
+            reasons[key] = [reason]
+        elif problem["type"] == "missing":
             reasons[key] = [f"{key} is required"]
         elif key in reasons:
             reasons[key].append(reason)

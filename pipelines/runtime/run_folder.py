@@ -26,6 +26,7 @@ class RunFolder:
         self.model = location / "model"
         self.stop_request = location / "stop"  # while this file exists, the run ends early at its next report
         self.save_request = location / "save"  # the run saves a checkpoint after its next step, and removes this
+        self.starting_weights = location / "init.safetensors"  # from `model.init`, until the run has finished
         self.checkpoints = Checkpoints(location / "checkpoints")
 
     def exists(self) -> bool:

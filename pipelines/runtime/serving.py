@@ -16,11 +16,17 @@ from couplformer.saved import config_of
 
 DECODER = "couplformer_images"  # the copy of data_prep/images.py; `data_prep` is too common a name to bring along
 BATCH_SIZE = 32
+COLUMNS = {
+    "classification": {"label": "string", "score": "double"},
+    "detection": {"image": "long", "label": "string"}
+    | dict.fromkeys(("score", "x", "y", "width", "height"), "double")
+    | {"mask": "string"},
+}
 
 
 class Classifier:
-    def __init__(self, folder: str) -> None:
-        self.model, self.decode = couplformer.load(folder), importlib.import_module(DECODER).decode
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model, self.decode = model, importlib.import_module(DECODER).decode
 
     def predict(self, model_input: Any, params: Any = None) -> pd.DataFrame:
         """A label and its probability for each encoded image."""
@@ -32,8 +38,24 @@ class Classifier:
             rows += [
                 (config.classes[label], score) for label, score in zip(labels.tolist(), scores.tolist(), strict=True)
             ]
-        return pd.DataFrame(rows, columns=["label", "score"])
+        return pd.DataFrame(rows, columns=list(COLUMNS["classification"]))
+
+
+class Detector(Classifier):
+    def predict(self, model_input: Any, params: Any = None) -> pd.DataFrame:
+        """A row for each object: its image's number, its label, score and box, and its mask as COCO's string."""
+        from couplformer.tasks.detection import Detection
+
+        config = config_of(self.model)
+        task = Detection(self.model, config.preprocessing)
+        rows = [
+            (number, config.classes[one["label"]], one["score"], *one["box"], one.get("mask", ""))
+            for number, file in enumerate(pd.DataFrame(model_input).iloc[:, 0])
+            for one in task.detect(self.decode(file))
+        ]
+        return pd.DataFrame(rows, columns=list(COLUMNS["detection"]))
 
 
 def _load_pyfunc(folder: str) -> Classifier:
-    return Classifier(folder)
+    model = couplformer.load(folder)
+    return (Detector if config_of(model).task == "detection" else Classifier)(model)

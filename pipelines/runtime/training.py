@@ -8,6 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+import safetensors.torch
+
+from couplformer.saved import plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime import cluster, journal, lease, sharing, stopping, tracking_store
 from pipelines.runtime.capacity import capacity_at
@@ -59,12 +62,14 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         if run.result() is not None:
             return _tracked(plan, uri, lambda _: {})
         run.start(plan.recipe, plan.fingerprint)
+        if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
+            run.starting_weights.write(safetensors.torch.save(plain_tensors(plan.starting_weights())))
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
             if launcher is not None:
                 return _train_with_retries(plan, launcher, watch, on_interrupt)
             held.enter_context(cluster.connected(recipe.ray.address))
-            log.info("Training %s (%s parameters) on %s", recipe.model.name, f"{plan.parameters:,}", placement)
+            log.info("Training %s (%s parameters) on %s", plan.config.name, f"{plan.parameters:,}", placement)
             return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement), watch, on_interrupt)
 
         return _tracked(plan, uri, train)
@@ -80,6 +85,7 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
         result = run.result() or train(tracker.mark_killed)
         result |= {"split": plan.scored_split, "stopped_early": result["steps"] < plan.steps}
         run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
+        run.starting_weights.remove()
     except KeyboardInterrupt:
         tracker.end("KILLED")
         raise KeyboardInterrupt("Interrupted. The same command continues from the last checkpoint.") from None

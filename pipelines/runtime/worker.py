@@ -6,14 +6,12 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from couplformer.analysis.capture import summary
 from couplformer.hardware import describe_hardware, is_out_of_memory
-from couplformer.models import factory
-from couplformer.saved import model_files
-from couplformer.tasks.classification import Classification
-from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.saved import build, model_files
 from couplformer.training.loop import Probe, Trainer
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
@@ -26,6 +24,7 @@ from pipelines.runtime.plan import Plan
 from pipelines.runtime.reporter import RunReporter
 from pipelines.runtime.run_folder import RECORD, RunFolder
 from pipelines.runtime.sharing import not_shared
+from pipelines.runtime.tasks import TaskParts, task_parts
 
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
@@ -40,17 +39,19 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size})
 
     torch.manual_seed(recipe.seed)
-    model = factory.create(plan.config.name, plan.config.arguments)
-    task = Classification(model, plan.config.preprocessing, recipe.augment.label_smoothing)
+    model = build(plan.config)
+    if recipe.model.init and not start_step:
+        model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
+    parts = task_parts(recipe, plan.config, model, data.split("train"))
     trainer = Trainer(
-        task, recipe.train, world, recipe.seed, _locality_probe(plan, data) if recipe.analysis.track else None
+        parts.task, recipe.train, world, recipe.seed, _locality_probe(plan, data) if recipe.analysis.track else None
     )
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     try:
         with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
-            scores = trainer.fit(*_batches(plan, data, world, cpus), reporter)
+            scores = trainer.fit(*_batches(plan, parts, data, world, cpus), reporter)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
@@ -58,7 +59,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         raise
 
     if world.rank == 0:
-        for name, content in model_files(task.model, plan.config).items():
+        for name, content in model_files(model, plan.config).items():
             (run.model / name).write(content)
     return scores | {"steps": trainer.step}
 
@@ -80,9 +81,9 @@ def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
 
 
 def _batches(
-    plan: Plan, data: PreparedSet, world: World, cpus: int
+    plan: Plan, parts: TaskParts, data: PreparedSet, world: World, cpus: int
 ) -> tuple[TrainingBatches, EvaluationBatches | None]:
-    recipe, preprocessing = plan.recipe, plan.config.preprocessing
+    recipe = plan.recipe
     samples, on_gpu = data.split("train"), world.device.type == "cuda"
     processes = recipe.data.loader_workers
     # On the CPU a loader process would only take cores from the model, unless it waits on a network.
@@ -90,14 +91,13 @@ def _batches(
         processes = max(1, cpus - 1) if on_gpu else int(not samples.shards[0].location.is_local)
     options = LoaderOptions(world.rank, world.size, processes, on_gpu, int(recipe.data.cache_gb * 2**30))
 
-    transform = TrainingTransform(recipe.augment, preprocessing, recipe.seed)
-    training = TrainingBatches(samples, transform, recipe.train.batch_size, recipe.seed, options)
+    training = TrainingBatches(samples, parts.training, recipe.train.batch_size, recipe.seed, options, parts.sampler)
     if plan.scored_split is None:
         return training, None
     size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
     if not on_gpu:  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
-    return training, EvaluationBatches(data.split(plan.scored_split), EvaluationTransform(preprocessing), size, options)
+    return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation, size, options)
 
 
 def _check_visible(file: Location, key: str) -> None:

@@ -90,6 +90,11 @@ def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Swee
         varied = {k: v for k, v in changes.items() if not is_operational(k) and k.split(".")[0] not in PRESENTATION}
         varied.pop("seeds", None)  # more seeds extend the same sweep
         tree["name"] = run_name(str(tree.get("name", stem)), varied)
+    recipe = tree.get("recipe")
+    if tree["set"].get("task", isinstance(recipe, dict) and recipe.get("task")) == "detection":
+        tree["report"].setdefault("metrics", ["box_ap"])
+        if isinstance(tree.get("asha"), dict):
+            tree["asha"].setdefault("metric", "box_ap")
     try:
         return Sweep.model_validate(tree)
     except ValidationError as error:

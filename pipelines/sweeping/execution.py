@@ -128,6 +128,9 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
         RunFolder(plan.run).check_matches(plan.recipe, plan.fingerprint)
         if plan.scored_split is None:
             raise UsageError("the data has no val or test split to compare trials on; set data.holdout")
+        wanted = [*sweep.report.metrics, sweep.asha.metric if sweep.asha else ""]
+        if any(name.startswith("mask_") for name in wanted) and not (plan.config.detector or {}).get("masks"):
+            raise UsageError("a mask metric is asked for, but this model has no masks")
         if sweep.asha and plan.scored_split != "val":
             raise UsageError("ASHA chooses between trials, which must not be done on test; set data.holdout")
 

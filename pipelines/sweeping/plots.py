@@ -11,6 +11,8 @@ from pipelines.sweeping.trials import short_keys
 TITLES = {
     "top1": "top-1 (%)",
     "top5": "top-5 (%)",
+    "box_ap": "box AP",
+    "mask_ap": "mask AP",
     "min_mad": "least MAD of any head",
     "early_mad": "early layers' MAD",
     "early_entropy": "early layers' entropy",

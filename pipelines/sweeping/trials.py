@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 
 from pipelines.runtime.errors import UsageError, is_users_mistake
-from pipelines.runtime.plan import check_model, image_size
+from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe, flatten
 from pipelines.runtime.recipe_loading import overridden, run_name, validate
 from pipelines.sweeping.definition import Distribution, Sweep
 
 MAX_TRIALS = 10_000
 PROBLEMS_SHOWN = 10
-SCORES = ("top1", "top5", "eval_loss")
+SCORES = {
+    "classification": ("top1", "top5", "eval_loss"),
+    "detection": ("box_ap", "box_ap50", "box_ap75", "mask_ap", "mask_ap50", "mask_ap75"),
+}
 LOCALITY = ("min_mad", "early_mad", "min_entropy", "early_entropy", "early_self_weight")
 SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment")
 
@@ -64,7 +67,9 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         axes, tree = cells[name]
         recipe = validate(tree)
         _check_metrics(sweep, recipe)
-        model = json.dumps([recipe.model.model_dump(), image_size(recipe), recipe.analysis.track], default=str)
+        model = json.dumps(
+            [recipe.model.model_dump(), recipe.data.image_size, recipe.task, recipe.analysis.track], default=str
+        )
         if check_models and model not in checked:
             check_model(recipe)
             checked.add(model)
@@ -86,10 +91,10 @@ def _is_excluded(axes: dict[str, Any], given: dict[str, Any], rules: list[dict[s
 
 
 def _check_metrics(sweep: Sweep, recipe: Recipe) -> None:
-    known = [*SCORES, *(LOCALITY if recipe.analysis.track else ())]
+    known = [*SCORES[recipe.task], *(LOCALITY if recipe.analysis.track else ())]
     for metric in [*sweep.report.metrics, *([sweep.asha.metric] if sweep.asha else [])]:
         if metric not in known:
-            choices = f"{', '.join(SCORES)}, and with analysis.track, {', '.join(LOCALITY)}"
+            choices = f"{', '.join(SCORES[recipe.task])}, and with analysis.track, {', '.join(LOCALITY)}"
             raise UsageError(f"there is no metric {metric!r}; there are {choices}")
 
 

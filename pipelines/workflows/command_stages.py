@@ -13,6 +13,7 @@ from data_prep.manifest import MANIFEST, Manifest, is_prepared
 from pipelines.runtime import tracking_store
 from pipelines.runtime.capacity import Capacity
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.models import model_code
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.user_code import UserCode
 from pipelines.workflows import inputs
@@ -45,7 +46,7 @@ class Command(Work):
             self.options.data = inputs.data_place(self.options.data)
         self.models = self.place_models()
         trusts = getattr(self.options, "trust_code", False)
-        self.code = [inputs.model_code(model) for model in self.models if trusts]
+        self.code = [model_code(model) for model in self.models if trusts]
 
     def place_models(self) -> list[str]:
         self.options.model = inputs.model_place(self.options.model)
@@ -116,6 +117,12 @@ class Prepare(Command):
 
 class Evaluate(Command):
     command, marker = "evaluate", "scores.json"
+    out = "detections.json"
+
+    def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
+        if "workers" in settings:
+            raise UsageError("workers is not one of its keys: in a workflow, a model is scored in one process")
+        super().__init__(settings, workflow)
 
     def run(self, setting: Setting) -> Value:
         (setting.folder / self.marker).write_json(value := super().run(setting))

@@ -20,7 +20,7 @@ KINDS = ("prepare", "train", "sweep", "evaluate", "analyze", "benchmark", "expor
 WHOLE_WORKFLOW = ("name", "storage", "ray.address", "mlflow.uri", "mlflow.experiment")
 # ${stage}, or ${sweep.best} or ${sweep.TRIAL}. A benchmark's modes may follow.
 REFERENCE = re.compile(r"\$\{([^.}]*)(?:\.([^}]+))?\}(@[\w,-]+)?")
-TAKES = {"data": "data", "data.path": "data", "model": "a model", "models": "a model"}
+TAKES = {"data": "data", "data.path": "data", "model": "a model", "model.init": "a model", "models": "a model"}
 GIVES = {"prepare": "data", "train": "a model", "sweep": "a model"}
 
 

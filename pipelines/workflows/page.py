@@ -16,7 +16,13 @@ from pipelines.workflows.work import Setting, Value, Work
 
 TEMPLATE = Path(__file__).with_name("page.html")
 HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
-CURVES = {"loss": "training loss", "top1": "top-1 (%)", "images_per_second": "images/s"}
+CURVES = {
+    "loss": "training loss",
+    "top1": "top-1 (%)",
+    "box_ap": "box AP",
+    "mask_ap": "mask AP",
+    "images_per_second": "images/s",
+}
 FIGURES = {
     "results.png": "Each setting's results",
     "depth.png": "Locality by depth",

@@ -37,7 +37,8 @@ class Train(Work):
         self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
 
     def check(self) -> None:
-        check_model(self.recipe)
+        if self.recipe.model.init != inputs.PENDING:  # otherwise its architecture is not known yet
+            check_model(self.recipe)
 
     def identity(self) -> Any:
         return _identity(self.recipe, inputs.data_fingerprint(self.recipe.data.path, self.storage), self.code)
@@ -72,7 +73,7 @@ class Sweep(Work):
             raise UsageError(f"it has no trial {min(unknown)!r}.{nearest(min(unknown), names)}")
 
     def check(self) -> None:
-        list_trials(self.sweep)
+        list_trials(self.sweep, all(trial.recipe.model.init != inputs.PENDING for trial in self.trials))
 
     def identity(self) -> Any:
         """Without the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
@@ -128,6 +129,7 @@ class Sweep(Work):
 def _placed(recipe: Recipe, workflow: Workflow) -> Recipe:
     """With places that mean the same in any process."""
     common = {"storage": workflow.folder.uri, "mlflow.experiment": workflow.common.mlflow.experiment}
+    common |= {"model.init": inputs.model_place(recipe.model.init)} if recipe.model.init else {}
     return changed(recipe, common | {"data.path": inputs.data_place(recipe.data.path)})
 
 
@@ -139,4 +141,5 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     """Defaults are left out, so that a release with a new key finds the old stages."""
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
+    computed |= {"model.init": inputs.model_fingerprint(recipe.model.init)} if recipe.model.init else {}
     return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}

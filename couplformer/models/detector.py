@@ -1,0 +1,149 @@
+"""torchvision's Mask R-CNN, or Faster R-CNN, with a feature pyramid on any timm backbone."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.layers import LayerNorm2d
+from torch import Tensor, nn
+from torchvision.models.detection import faster_rcnn, mask_rcnn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
+from torchvision.ops.poolers import LevelMapper
+
+from couplformer.errors import CouplformerError
+from couplformer.models import factory
+from couplformer.models.network import Couplformer
+
+STRIDES = (4, 8, 16, 32)
+PADDED_TO = 64  # the coarsest level's stride; torchvision places anchors by the image's size over the grid's
+Sizes = Sequence[tuple[int, int]]
+Objects = dict[str, Tensor]  # `boxes` (corners), `labels` (from 1), and `masks` or `scores`
+
+
+class Backbone(nn.Module):
+    """A classifier without its head, and a pyramid on its stages."""
+
+    def __init__(self, name: str, arguments: Mapping[str, Any], channels: int) -> None:
+        super().__init__()
+        self.body: Any = factory.create(name, {**_any_size(name), **arguments, "num_classes": 0})
+        if not hasattr(self.body, "forward_intermediates"):
+            raise CouplformerError(f"{name} cannot be a backbone: timm gives it no forward_intermediates")
+        stages = list(enumerate(self.body.feature_info))[::-1]
+        # For each level, the last stage of that stride, or else of the nearest one.
+        self.sources = [min(stages, key=lambda s: abs(math.log(s[1]["reduction"] / stride)))[0] for stride in STRIDES]
+        if isinstance(self.body, Couplformer):
+            self.body.prune_intermediate_layers(sorted(set(self.sources)), prune_norm=True)
+        widths = [self.body.feature_info[source]["num_chs"] for source in self.sources]
+        self.norms = nn.ModuleList(LayerNorm2d(width) for width in widths)
+        self.fpn = FeaturePyramidNetwork(widths, channels, LastLevelMaxPool())
+        self.out_channels = channels
+
+    def features(self, images: Tensor, sizes: Sizes) -> list[Tensor]:
+        """What goes into the pyramid. Coupled attention is global, so our models are told where the padding is."""
+        wanted, padding = sorted(set(self.sources)), {"sizes": sizes} if isinstance(self.body, Couplformer) else {}
+        found = self.body.forward_intermediates(
+            images, indices=wanted, stop_early=True, intermediates_only=True, **padding
+        )
+        levels = []
+        for source, stride in zip(self.sources, STRIDES, strict=True):
+            grid, size = found[wanted.index(source)], (images.shape[2] // stride, images.shape[3] // stride)
+            levels.append(grid if grid.shape[2:] == size else F.interpolate(grid, size, mode="area"))
+        return levels
+
+    def forward(self, images: Tensor, sizes: Sizes) -> dict[str, Tensor]:
+        levels = zip(self.norms, self.features(images, sizes), strict=True)
+        return self.fpn({str(number): norm(level) for number, (norm, level) in enumerate(levels)})
+
+
+class Detector(nn.Module):
+    """Takes normalised (B, 3, H, W) images, padded at the bottom and right, and each one's own size.
+
+    With `targets` it returns the losses. Without, it returns each image's objects in that image's pixels; their
+    masks are 28 x 28 probabilities over their boxes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        classes: int,
+        *,
+        masks: bool = True,
+        channels: int = 256,
+        smallest_anchor: int = 32,
+        proposals: int = 1000,
+        sampled_boxes: int = 512,
+        max_objects: int = 100,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.frozen_batch_norm = Backbone(name, arguments, channels), False
+        sizes = tuple((smallest_anchor << level,) for level in range(len(STRIDES) + 1))
+        parts = {
+            "rpn_anchor_generator": AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(sizes)),
+            "rpn_pre_nms_top_n_train": 2 * proposals,
+            "rpn_post_nms_top_n_train": proposals,
+            "rpn_pre_nms_top_n_test": proposals,
+            "rpn_post_nms_top_n_test": proposals,
+            "box_head": faster_rcnn.TwoMLPHead(channels * 7 * 7, 4 * channels),
+            "box_predictor": faster_rcnn.FastRCNNPredictor(4 * channels, classes + 1),
+            "box_batch_size_per_image": sampled_boxes,
+            "box_detections_per_img": max_objects,
+        }
+        if masks:
+            parts["mask_head"] = mask_rcnn.MaskRCNNHeads(channels, [channels] * 4, 1)
+            parts["mask_predictor"] = mask_rcnn.MaskRCNNPredictor(channels, channels, classes + 1)
+        # Its own forward resizes the images and hands the backbone no sizes, so only its heads are kept.
+        assembled = (mask_rcnn.MaskRCNN if masks else faster_rcnn.FasterRCNN)(self.backbone, **parts)
+        self.rpn, self.roi_heads, self.has_masks = assembled.rpn, assembled.roi_heads, masks
+        for pool in (self.roi_heads.box_roi_pool, self.roi_heads.mask_roi_pool):
+            if pool is not None:  # it would guess these from the first batch, wrongly if that is much padded
+                pool.scales = [1 / stride for stride in STRIDES]
+                pool.map_levels = LevelMapper(2, 5, canonical_scale=7 * smallest_anchor)
+
+    def forward(self, images: Tensor, sizes: Sizes | None = None, targets: list[Objects] | None = None) -> Any:
+        sizes = [(images.shape[2], images.shape[3])] * len(images) if sizes is None else list(sizes)
+        images = F.pad(images, (0, -images.shape[3] % PADDED_TO, 0, -images.shape[2] % PADDED_TO))
+        pyramid = self.backbone(images, sizes)
+        proposals, proposal_losses = self.rpn(ImageList(images, sizes), pyramid, targets)
+        found, losses = self.roi_heads(pyramid, proposals, sizes, targets)
+        return proposal_losses | losses if self.training else found
+
+    def train(self, mode: bool = True) -> "Detector":
+        super().train(mode)
+        for module in self.backbone.modules() if self.frozen_batch_norm else ():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        return self
+
+    def freeze_unused(self) -> None:
+        """A timm classifier keeps layers that come after its last stage, and DDP would wait for their gradients."""
+        body, was_training = self.backbone.body, self.training
+        self.eval()
+        levels = self.backbone.features(torch.zeros(1, 3, PADDED_TO, PADDED_TO), [(PADDED_TO, PADDED_TO)])
+        parameters = [parameter for parameter in body.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad([level.sum() for level in levels], parameters, allow_unused=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.requires_grad_(gradient is not None)
+        self.train(was_training)
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.backbone.body.set_grad_checkpointing(enable)
+
+    def no_weight_decay(self) -> set[str]:
+        return {f"backbone.body.{name}" for name in getattr(self.backbone.body, "no_weight_decay", set)()}
+
+
+def _any_size(name: str) -> dict[str, bool]:
+    """The argument that frees one of timm's fixed-size models, if it has one."""
+    if not factory.default_config(name)["fixed_input_size"]:
+        return {}
+    with torch.device("meta"):
+        known = inspect.signature(type(timm.create_model(name))).parameters
+    freeing = {"strict_img_size": False, "dynamic_img_size": True, "dynamic_img_pad": True}
+    return {key: value for key, value in freeing.items() if key in known}

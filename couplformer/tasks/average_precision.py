@@ -1,0 +1,79 @@
+"""COCO's scores and its results file, from images' true and found objects."""
+
+import contextlib
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as rle
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+Truth = dict[str, Any]  # `image_id`, `width`, `height` and `objects`, each with `label`, `box`, `area`, `crowd`, `mask`
+Found = dict[str, Any]  # `label`, `score`, `box` and perhaps `mask`
+Scored = Sequence[tuple[Truth, list[Found]]]
+
+MEASURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
+
+
+def encoded_mask(one: Mapping[str, Any], width: int, height: int) -> dict[str, Any]:
+    """In pycocotools' form. An object without a mask fills its box."""
+    if "mask" in one:
+        return {"size": [height, width], "counts": one["mask"]}
+    return rle.frPyObjects(np.array([one["box"]], float), height, width)[0]
+
+
+def score(images: Scored, masks: bool) -> dict[str, float]:
+    """A size of object that the data lacks has no score."""
+    scores = {}
+    for name, kind in (("box", "bbox"), ("mask", "segm"))[: 1 + masks]:
+        with contextlib.redirect_stdout(io.StringIO()):  # pycocotools narrates
+            judge = COCOeval(_dataset(images, kind, true=True), _dataset(images, kind, true=False), kind)
+            judge.evaluate()
+            judge.accumulate()
+            judge.summarize()
+        for measure, value in zip(MEASURES, judge.stats.tolist(), strict=False):
+            if value >= 0 or measure in MEASURES[:3]:
+                scores[f"{name}_{measure}"] = max(0.0, value)
+    return scores
+
+
+def results_file(images: Scored, category_ids: Sequence[int]) -> list[dict[str, Any]]:
+    """What COCO's own tools and its evaluation server read."""
+    return [
+        {
+            "image_id": truth["image_id"],
+            "category_id": category_ids[one["label"]],
+            "bbox": one["box"],
+            "score": one["score"],
+        }
+        | ({"segmentation": encoded_mask(one, truth["width"], truth["height"])} if "mask" in one else {})
+        for truth, found in images
+        for one in found
+    ]
+
+
+def _dataset(images: Scored, kind: str, true: bool) -> COCO:
+    """Built directly, since `loadRes` fails on no detections. Ids start at 1: pycocotools takes 0 for no match."""
+    annotations: list[dict[str, Any]] = []
+    for number, (truth, found) in enumerate(images, 1):
+        for one in truth["objects"] if true else found:
+            entry = {"id": len(annotations) + 1, "image_id": number, "category_id": one["label"], "bbox": one["box"]}
+            area = one["box"][2] * one["box"][3]
+            if kind == "segm":
+                entry["segmentation"] = encoded_mask(one, truth["width"], truth["height"])
+                area = float(rle.area(entry["segmentation"]))
+            facts = (
+                {"area": one["area"], "iscrowd": int(one["crowd"])} if true else {"area": area, "score": one["score"]}
+            )
+            annotations.append(entry | facts)
+    labels = sorted({one["label"] for truth, _ in images for one in truth["objects"]} or {0})
+    dataset = COCO()
+    dataset.dataset = {
+        "images": [{"id": n, "width": t["width"], "height": t["height"]} for n, (t, _) in enumerate(images, 1)],
+        "annotations": annotations,
+        "categories": [{"id": label} for label in labels],
+    }
+    dataset.createIndex()
+    return dataset

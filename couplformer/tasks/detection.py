@@ -1,0 +1,102 @@
+"""Boxes, and masks where there are any."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from pycocotools import mask as rle
+from torch import Tensor, nn
+
+from couplformer.models.detector import Objects
+from couplformer.preprocessing import Preprocessing
+from couplformer.tasks import average_precision
+from couplformer.tasks.average_precision import Found, Truth
+from couplformer.training.loop import Batch
+from couplformer.training.world import World
+
+
+class Detection:
+    def __init__(
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        labels: Mapping[int, int] | None = None,
+        masks: bool = True,
+    ) -> None:
+        """`labels` turns the model's labels into the data's, where they differ. `masks`: whether the data has any."""
+        self.model, self.preprocessing, self.labels = model, preprocessing, labels
+        self.scores_masks = masks and bool(model.has_masks)
+        self.scored: list[tuple[Truth, list[Found]]] = []  # the last evaluation's images, on the first rank
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        kinds = [kind for kind in ("boxes", "labels", "masks") if kind in batch]
+        targets = [{kind: batch[kind][number] for kind in kinds} for number in range(len(batch["images"]))]
+        losses = model(*self._padded(batch["images"]), targets)
+        return torch.stack([loss.float() for loss in losses.values()]).sum() * len(targets)  # torchvision's are means
+
+    def detect(self, picture: Image.Image) -> list[Found]:
+        """The picture's objects in its own pixels, the surest first."""
+        image = torch.from_numpy(np.array(self.preprocessing.frame(picture)))
+        return self._detect(image.to(next(self.model.parameters()).device), picture.width, picture.height)
+
+    def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
+        """pycocotools' AP, from 0 to 1, on the first rank."""
+        mine = []
+        for batch in batches:
+            for image, truth in zip(batch["images"], batch["truth"], strict=True):
+                found = self._detect(image, truth["width"], truth["height"])
+                if (labels := self.labels) is not None:
+                    found = [one | {"label": labels[one["label"]]} for one in found if one["label"] in labels]
+                mine.append((truth, found))
+        self.scored = [image for part in world.gather(mine) for image in part]
+        scores = average_precision.score(self.scored, self.scores_masks) if world.rank == 0 else {}
+        return scores | {"count": len(self.scored)}
+
+    @torch.no_grad()
+    def _detect(self, image: Tensor, width: int, height: int) -> list[Found]:
+        """One image at a time: the pyramid sees padding, and a score must not depend on how images are shared out."""
+        return in_original_pixels(self.model.eval()(*self._padded([image]))[0], image.shape[:2], width, height)
+
+    def _padded(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
+        sizes = [(image.shape[0], image.shape[1]) for image in images]
+        mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std], device=images[0].device) * 255
+        padded = mean.new_zeros(len(images), *map(max, zip(*sizes, strict=True)), 3)
+        for slot, image in zip(padded, images, strict=True):
+            slot[: image.shape[0], : image.shape[1]] = (image - mean) / std
+        return padded.permute(0, 3, 1, 2), sizes
+
+
+def in_original_pixels(objects: Objects, seen: tuple[int, ...], width: int, height: int) -> list[Found]:
+    """A detector's output for an image of size `seen`, as boxes [x, y, width, height] and COCO's compressed masks."""
+    corners = objects["boxes"].float() * objects["boxes"].new_tensor([width / seen[1], height / seen[0]] * 2).float()
+    boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1).tolist()
+    found = [
+        {"label": label - 1, "score": score, "box": [round(value, 2) for value in box]}
+        for label, score, box in zip(objects["labels"].tolist(), objects["scores"].tolist(), boxes, strict=True)
+    ]
+    for one, mask, box in zip(found, objects.get("masks", ()), corners.tolist(), strict=False):
+        one["mask"] = rle.encode(_pasted(mask.float(), box, width, height))["counts"].decode()
+    return found
+
+
+def _pasted(mask: Tensor, box: list[float], width: int, height: int) -> np.ndarray:
+    """Sampled at the pixels' centres. torchvision's own pasting rounds the box, which blurs small objects."""
+    canvas = np.zeros((height, width), np.uint8, order="F")
+    left, top = max(0, int(box[0])), max(0, int(box[1]))
+    right, bottom = min(width, int(box[2]) + 1), min(height, int(box[3]) + 1)
+    if right > left and bottom > top and box[2] > box[0] and box[3] > box[1]:
+        across = (torch.arange(left, right, device=mask.device) + 0.5 - box[0]) / (box[2] - box[0])
+        down = (torch.arange(top, bottom, device=mask.device) + 0.5 - box[1]) / (box[3] - box[1])
+        grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)[None] * 2 - 1
+        canvas[top:bottom, left:right] = (
+            (F.grid_sample(mask[None], grid, align_corners=False)[0, 0] >= 0.5).cpu().numpy()
+        )
+    return canvas
+
+
+def mask_of(one: Mapping[str, Any], width: int, height: int) -> np.ndarray:
+    """A stored or a found object's (height, width) mask of 0 and 1."""
+    return rle.decode(average_precision.encoded_mask(one, width, height))

@@ -1,0 +1,32 @@
+"""Found objects, drawn on their picture."""
+
+import colorsys
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont
+
+from couplformer.tasks.average_precision import Found
+from couplformer.tasks.detection import mask_of
+
+GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring labels apart
+OPACITY = 110
+
+
+def drawn(picture: Image.Image, found: Sequence[Found], classes: Sequence[str]) -> Image.Image:
+    canvas, unit = picture.copy(), max(1, round(max(picture.size) / 400))
+    pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(6 + 4 * unit)
+    for one in (one for one in reversed(found) if "mask" in one):
+        canvas.paste(_colour(one["label"]), mask=Image.fromarray(mask_of(one, *picture.size) * OPACITY))
+    for one in reversed(found):  # the surest comes last, and so lies on top
+        (x, y, width, height), colour = one["box"], _colour(one["label"])
+        pen.rectangle((x, y, x + width, y + height), outline=colour, width=unit)
+        text = f"{' '.join(classes[one['label']].split())} {one['score']:.0%}"
+        _, _, across, down = pen.textbbox((0, 0), text, font)
+        x, y = max(0, min(x, picture.width - across - 4)), max(0, y - down - 2)
+        pen.rectangle((x, y, x + across + 4, y + down + 2), colour)
+        pen.text((x + 2, y), text, "black", font)
+    return canvas
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(label * GOLDEN_RATIO % 1, 0.6, 1))

@@ -1,0 +1,61 @@
+"""One of COCO's annotations in the form that shards store: a label, a box and at most one kind of mask."""
+
+import math
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as rle
+
+from data_prep.images import MAX_PIXELS
+
+
+def clean_object(annotation: dict[str, Any], label: int, width: int, height: int) -> dict[str, Any] | None:
+    """None for a box with no area inside the image, which would turn a loss into NaN. Raises ValueError."""
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"its image has more than the limit of {MAX_PIXELS:,} pixels")
+    mask = _mask(annotation.get("segmentation"), width, height)
+    box = annotation.get("bbox") or (mask and rle.toBbox(mask).tolist())
+    if not box:
+        return None
+    if not isinstance(box, list) or len(box) != 4 or None in box:
+        raise ValueError(f"a box is [x, y, width, height], not {box!r}")
+    x, y, across, down = box = [float(value) for value in box]
+    is_finite = all(map(math.isfinite, box))
+    if not is_finite or min(x + across, width) <= max(x, 0) or min(y + down, height) <= max(y, 0):
+        return None
+    area = float(annotation.get("area") or (rle.area(mask) if mask else across * down))
+    cleaned = {"label": label, "box": box, "area": area, "crowd": annotation.get("iscrowd") in (1, "1")}
+    return cleaned | ({"mask": mask["counts"].decode()} if mask else {})
+
+
+def _mask(segmentation: Any, width: int, height: int) -> dict[str, Any] | None:
+    """As a compressed RLE, made as pycocotools makes it when it scores."""
+    if not segmentation:
+        return None
+    if isinstance(segmentation, list):
+        outlines = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        # pycocotools would take two points for a box, and allocates by the length of the outline.
+        limit, points = 4 * max(width, height), [np.array(one, float).ravel() for one in outlines]
+        polygons = [one.clip(-limit, limit).tolist() for one in points if len(one) >= 6 and np.isfinite(one).all()]
+        return rle.merge(rle.frPyObjects(polygons, height, width)) if polygons else None
+
+    if list(segmentation["size"]) != [height, width]:
+        raise ValueError(f"its mask is {segmentation['size']}, and its image [{height}, {width}]")
+    counts = segmentation["counts"]
+    runs = _runs(counts) if isinstance(counts, str) else counts
+    if sum(runs) != width * height or min(runs) < 0:  # pycocotools trusts them
+        raise ValueError("its mask's runs do not add up to its image")
+    return rle.frPyObjects({"size": [height, width], "counts": runs}, height, width)
+
+
+def _runs(text: str) -> list[int]:
+    """COCO's string form: five bits a letter, signed, and from the fourth run on as the change since two runs ago."""
+    runs: list[int] = []
+    value = shift = 0
+    for code in (ord(letter) - 48 for letter in text):
+        value, shift = value | (code & 31) << shift, shift + 5
+        if not code & 32:
+            value -= (code & 16) << (shift - 4)
+            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            value = shift = 0
+    return runs

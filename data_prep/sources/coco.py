@@ -1,0 +1,161 @@
+"""COCO's own layout, and labelling tools' exports in its format: one JSON file beside each split's images."""
+
+import json
+import mmap
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data_prep.annotations import clean_object
+from data_prep.errors import DataError
+from data_prep.images import UnreadableImageError, decode
+from data_prep.listing import Item, Listing, Objects, entries, file_item, split_in_name, subfolders
+
+OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
+MOST_FILES = 30  # more JSON files than this in a folder describe one image each
+
+
+def matches(path: Path) -> bool:
+    return bool(_annotation_files(path))
+
+
+def root_of(path: Path) -> Path:
+    folder = path if path.is_dir() else path.parent
+    return folder.parent if folder.name.lower() == "annotations" else folder
+
+
+def read(path: Path, work: Path) -> Listing:
+    if not (files := _annotation_files(path)):
+        raise DataError(f"{path} has no JSON file with COCO's images, annotations and categories")
+    root, by_split = root_of(path), {}
+    for file in files:
+        split = split_in_name(str(file.relative_to(root))) if len(files) > 1 or path.is_dir() else None
+        if split in by_split:
+            raise DataError(f"{by_split[split]} and {file} would both be the {split or 'only'} split; give one of them")
+        by_split[split] = file
+
+    contents = {split: _load(file) for split, file in by_split.items()}
+    names = _categories({by_split[split]: content for split, content in contents.items()})
+    labels, counts, images = {category: label for label, category in enumerate(names)}, Counter[str](), []
+    for split, file in by_split.items():
+        try:
+            images += _images(contents.pop(split), file, root, split, labels, counts)
+        except (KeyError, TypeError, AttributeError) as error:
+            problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
+            raise DataError(f"{file} is not in COCO's format: {problem}") from None
+    if not counts["objects"]:
+        raise DataError(f"{path} has no object with a usable box")
+
+    has_masks, bare = 2 * counts["masks"] >= counts["objects"], counts["objects"] - counts["masks"]
+    notes = {
+        f"Dropped {counts['degenerate']} box(es) with no area inside their image": counts["degenerate"],
+        f"Left out {counts['orphans']} annotation(s) of images that are not listed": counts["orphans"],
+        f"{bare} object(s) have no mask, so their boxes stand in for one": has_masks and bare,
+        f"Only {counts['masks']} of {counts['objects']} objects have a mask, so masks are not used": (
+            not has_masks and counts["masks"]
+        ),
+    }
+    objects = Objects(list(names), has_masks, counts["degenerate"])
+    return Listing(
+        list(names.values()), images, warnings=[note for note, holds in notes.items() if holds], objects=objects
+    )
+
+
+def _annotation_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path] if path.suffix.lower() == ".json" and _is_coco(path) else []
+    splits = [folder for folder in subfolders(path) if split_in_name(folder.name)]
+    found = []
+    for parent in (path, *splits):
+        for folder in (parent, *(inner for inner in subfolders(parent) if inner.name.lower() == "annotations")):
+            candidates = [file for file in entries(folder) if file.suffix.lower() == ".json"]
+            if len(candidates) <= MOST_FILES:
+                found += [file for file in candidates if not file.name.startswith(OTHER_TASKS) and _is_coco(file)]
+    return list(dict.fromkeys(found))
+
+
+def _is_coco(file: Path) -> bool:
+    """Without parsing it, which for COCO's training split takes gigabytes."""
+    if not file.is_file() or not file.stat().st_size:
+        return False
+    with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        codec = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
+        return all(content.find(f'"{key}"'.encode(codec)) >= 0 for key in ("images", "annotations", "file_name"))
+
+
+def _load(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise DataError(f"{file} is not valid JSON: {error}") from None
+    for key in ("images", "annotations", "categories"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise DataError(f"{file} has no list of {key}")
+    return content
+
+
+def _categories(contents: dict[Path, dict[str, Any]]) -> dict[int, str]:
+    """Names by id, in the order of the ids."""
+    names: dict[int, str] = {}
+    for file, content in contents.items():
+        for category in content["categories"]:
+            if not isinstance(category, dict) or not re.fullmatch(r"-?\d+", str(category.get("id"))):
+                raise DataError(f"{file}: a category needs a whole number as its id, unlike {category!r}")
+            number, name = int(category["id"]), str(category.get("name", category["id"]))
+            if names.setdefault(number, name) != name:
+                raise DataError(f"{file} calls category {number} {name!r}, which elsewhere is {names[number]!r}")
+    uses = Counter(names.values())
+    return {number: f"{name} ({number})" if uses[name] > 1 else name for number, name in sorted(names.items())}
+
+
+def _images(
+    content: dict[str, Any], file: Path, root: Path, split: str | None, labels: dict[int, int], counts: Counter[str]
+) -> Iterator[Item]:
+    of_image: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
+    if len(of_image) < len(content["images"]):
+        raise DataError(f"{file} gives the same id to several images")
+    for annotation in content["annotations"]:
+        counts["orphans"] += str(annotation["image_id"]) not in of_image
+        of_image.get(str(annotation["image_id"]), []).append(annotation)
+
+    folders, label_of = _image_folders(file, root), {str(category): label for category, label in labels.items()}
+    for image in sorted(content["images"], key=lambda image: image["file_name"]):
+        path, objects = _locate(image["file_name"].replace("\\", "/"), folders), []
+        width, height = _size(image, path)
+        for annotation in of_image[str(image["id"])]:
+            try:
+                if (label := label_of.get(str(annotation["category_id"]))) is None:
+                    raise ValueError(f"its category {annotation['category_id']!r} is not listed")
+                cleaned = clean_object(annotation, label, width, height)
+            except ValueError as error:
+                raise DataError(f"{file}, annotation {annotation.get('id')} of {image['file_name']}: {error}") from None
+            counts.update(["degenerate"] if cleaned is None else ["objects", *["masks"] * ("mask" in cleaned)])
+            objects += [cleaned] if cleaned else []
+        about = {"image_id": image["id"], "width": width, "height": height, "objects": objects}
+        item = file_item(path, os.path.relpath(path, root), 0, split)
+        yield item._replace(annotation=json.dumps(about, separators=(",", ":")))
+
+
+def _image_folders(file: Path, root: Path) -> list[Path]:
+    """Where COCO, CVAT, Label Studio, Roboflow and FiftyOne put the images, the most specific place first."""
+    part, parents = file.stem.removeprefix("instances_"), dict.fromkeys([root_of(file), root])
+    inner = (part, f"images/{part}", "", "images", "data")
+    return [folder for parent in parents for name in inner if (folder := parent / name).is_dir()]
+
+
+def _locate(name: str, folders: list[Path]) -> str:
+    """Tools also write the path that the image had on their own machine."""
+    places = (os.path.join(folder, form) for form in (name, os.path.basename(name)) for folder in folders)
+    return os.path.normpath(next(filter(os.path.isfile, places), os.path.join(folders[0], name)))
+
+
+def _size(image: dict[str, Any], path: str) -> tuple[int, int]:
+    if all(re.fullmatch(r"[1-9]\d*(\.0+)?", str(image.get(side))) for side in ("width", "height")):
+        return int(float(image["width"])), int(float(image["height"]))
+    try:
+        return decode(Path(path).read_bytes()).size
+    except (OSError, UnreadableImageError):
+        return 1, 1  # it is reported with the other unreadable files

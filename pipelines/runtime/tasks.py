@@ -1,0 +1,44 @@
+"""What differs between classification and detection in a run: the task, its transforms and its sampler."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from couplformer.saved import ModelConfig
+from couplformer.tasks.classification import Classification
+from couplformer.tasks.detection import Detection
+from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.training.detection_batches import DetectionEvaluation, DetectionTraining
+from couplformer.training.loop import Task
+from data_prep import order
+from data_prep.dataset import Samples
+from data_prep.loader import Transform
+from pipelines.runtime.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class TaskParts:
+    task: Task
+    training: Transform
+    evaluation: Transform
+    sampler: order.Sampler
+
+
+def task_parts(recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> TaskParts:
+    steps = config.preprocessing
+    if recipe.task == "classification":
+        return TaskParts(
+            Classification(model, steps, recipe.augment.label_smoothing),
+            TrainingTransform(recipe.augment, steps, recipe.seed),
+            EvaluationTransform(steps),
+            order.lane_sampler,
+        )
+    model.freeze_unused()  # type: ignore[operator]
+    # A worker sees an image or two at a time: too few to improve on a trained backbone's statistics.
+    model.frozen_batch_norm = recipe.model.init is not None  # type: ignore[assignment]
+    return TaskParts(
+        Detection(model, steps),
+        DetectionTraining(steps, recipe.seed, recipe.detection.min_scale, recipe.augment.flip, bool(model.has_masks)),
+        DetectionEvaluation(steps),
+        order.GroupedSampler(samples.height > samples.width),
+    )
