@@ -1,0 +1,43 @@
+"""What the data path alone costs in AP: the truth, through shards, resizing and back, scored as if it were found.
+
+python benchmarks/detection_truth.py shards/coco
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torchvision.ops import roi_align
+
+from couplformer.preprocessing import Preprocessing
+from couplformer.tasks import average_precision
+from couplformer.tasks.detection import in_original_pixels
+from couplformer.training.detection_batches import targets
+from data_prep.dataset import PreparedSet
+from data_prep.images import decode
+from data_prep.reader import ShardReader
+
+MASK_SIDE = 28  # what the mask head predicts
+
+
+def round_trip(folder: str | Path, split: str, size: tuple[int, int]) -> dict[str, float]:
+    data, framing = PreparedSet(folder), Preprocessing(size, (0,) * 3, (1,) * 3, interpolation="bilinear", fit="within")
+    reader, scored = ShardReader(data.split(split)), []
+    for row in range(len(reader.samples)):
+        (truth,), (width, height) = reader.labels([row]), framing.frame(decode(reader.read([row])[0])).size
+        objects = targets(truth, width, height, data.manifest.masks)
+        objects["scores"] = torch.ones(len(objects["boxes"]))
+        if "masks" in objects:
+            numbered = torch.cat([torch.arange(len(objects["boxes"]))[:, None], objects["boxes"]], 1)
+            objects["masks"] = roi_align(objects["masks"][:, None].float(), numbered, MASK_SIDE, aligned=True)
+        scored.append((truth, in_original_pixels(objects, (height, width), truth["width"], truth["height"])))
+    return average_precision.score(scored, data.manifest.masks)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a prepared detection set")
+    parser.add_argument("--split", default="all")
+    options = parser.parse_args()
+    scores = round_trip(options.data, options.split, (800, 1333))
+    print(", ".join(f"{name} {scores[name]:.3f}" for name in ("box_ap", "mask_ap") if name in scores))
