@@ -80,7 +80,8 @@ def test_predict_draws_on_a_copy_and_the_mlflow_model_agrees(detector, data, cli
 
     client = mlflow.MlflowClient(f"sqlite:///{finished_run.parent}/mlflow.db")
     run = client.get_run(json.loads((detector / "result.json").read_text())["mlflow_run_id"])
-    script = "import mlflow, sys; print(mlflow.pyfunc.load_model(sys.argv[1]).predict([open(sys.argv[2], 'rb').read()]).x[0])"
+    script = "import mlflow, sys; model = mlflow.pyfunc.load_model(sys.argv[1]);"
+    script += "print(model.predict([open(sys.argv[2], 'rb').read()]).x[0])"
     command = [BIN / "python", "-c", script, f"{run.info.artifact_uri}/model", files[0]]
     assert float(subprocess.check_output(command)) == pytest.approx(rows[0]["objects"][0]["box"][0], abs=0.02)
 
