@@ -75,7 +75,7 @@ def test_boxes_and_masks_follow_the_image_through_scaling_and_flipping(position)
     truth["objects"].append(truth["objects"][0] | {"crowd": True})
     batch = DetectionTraining(WITHIN, 0, 0.6, True, True)([picture], [truth], np.array([position]))
     white, (mask,), (box,) = batch["images"][0][..., 0] >= 128, batch["masks"][0], batch["boxes"][0]
-    rows, columns = white.nonzero().T
+    rows, columns = white.numpy().nonzero()
     assert 29 <= white.shape[0] <= 48 and (white != mask).sum() <= 4
     assert box.tolist() == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=0.75)
 

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-import mlflow.pyfunc
+import mlflow
 import numpy as np
 import pytest
 import torch

@@ -29,7 +29,7 @@ def shapes(folder, count, seed=0, masks=True):
             annotations.append(annotation | {"bbox": [x, y, side, side], "segmentation": [outline] * masks})
         image.save(folder / f"{number}.png")
         images.append({"id": 10 * number, "file_name": f"{number}.png", "width": size[0], "height": size[1]})
-    return {"images": images, "annotations": annotations, "categories": CATEGORIES}
+    return {"images": images, "annotations": annotations, "categories": [dict(one) for one in CATEGORIES]}
 
 
 def coco_layout(root, train=8, val=5, masks=True):
