@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from torchvision.ops import roi_align
+from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks import average_precision
@@ -28,8 +28,8 @@ def round_trip(folder: str | Path, split: str, size: tuple[int, int]) -> dict[st
         objects = targets(truth, width, height, data.manifest.masks)
         objects["scores"] = torch.ones(len(objects["boxes"]))
         if "masks" in objects:
-            numbered = torch.cat([torch.arange(len(objects["boxes"]))[:, None], objects["boxes"]], 1)
-            objects["masks"] = roi_align(objects["masks"][:, None].float(), numbered, MASK_SIDE, aligned=True)
+            own = torch.arange(len(objects["boxes"]))
+            objects["masks"] = project_masks_on_boxes(objects["masks"], objects["boxes"], own, MASK_SIDE)[:, None]
         scored.append((truth, in_original_pixels(objects, (height, width), truth["width"], truth["height"])))
     return average_precision.score(scored, data.manifest.masks)
 

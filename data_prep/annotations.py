@@ -24,8 +24,12 @@ def clean_object(annotation: dict[str, Any], label: int, width: int, height: int
     if not is_finite or min(x + across, width) <= max(x, 0) or min(y + down, height) <= max(y, 0):
         return None
     area = float(annotation.get("area") or (rle.area(mask) if mask else across * down))
-    cleaned = {"label": label, "box": box, "area": area, "crowd": annotation.get("iscrowd") in (1, "1")}
+    cleaned = {"label": label, "box": box, "area": area, "crowd": is_crowd(annotation)}
     return cleaned | ({"mask": mask["counts"].decode()} if mask else {})
+
+
+def is_crowd(annotation: dict[str, Any]) -> bool:
+    return annotation.get("iscrowd") in (1, "1")
 
 
 def _mask(segmentation: Any, width: int, height: int) -> dict[str, Any] | None:

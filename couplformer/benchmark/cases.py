@@ -44,6 +44,8 @@ class Subject:
             raise CouplformerError(f"there is no mode {min(unknown)!r}; choose from {', '.join(MODES)}")
         if os.path.exists(label) or "/" in label.partition(",")[0]:
             config = saved.safe_config(saved.model_folder(label), trust_code)
+            if config.detector:
+                raise CouplformerError(f"{label} is a detector, and the benchmark times classifiers")
             arguments = {key: value for key, value in config.arguments.items() if key != "img_size"}
             subject = cls(label, config.name, arguments, config.preprocessing.size, tuple(modes))
         else:

@@ -110,7 +110,10 @@ class Detector(nn.Module):
         sizes = [(images.shape[2], images.shape[3])] * len(images) if sizes is None else list(sizes)
         images = F.pad(images, (0, -images.shape[3] % PADDED_TO, 0, -images.shape[2] % PADDED_TO))
         pyramid = self.backbone(images, sizes)
-        proposals, proposal_losses = self.rpn(ImageList(images, sizes), pyramid, targets)
+        # Anchors take the features' type, and 16 bits would move them by several pixels.
+        with torch.autocast(images.device.type, enabled=False):
+            pyramid = {name: level.float() for name, level in pyramid.items()}
+            proposals, proposal_losses = self.rpn(ImageList(images, sizes), pyramid, targets)
         found, losses = self.roi_heads(pyramid, proposals, sizes, targets)
         return proposal_losses | losses if self.training else found
 
@@ -140,10 +143,11 @@ class Detector(nn.Module):
 
 
 def _any_size(name: str) -> dict[str, bool]:
-    """The argument that frees one of timm's fixed-size models, if it has one."""
+    """The arguments that free one of timm's fixed-size models, if it has any."""
     if not factory.default_config(name)["fixed_input_size"]:
         return {}
     with torch.device("meta"):
         known = inspect.signature(type(timm.create_model(name))).parameters
-    freeing = {"strict_img_size": False, "dynamic_img_size": True, "dynamic_img_pad": True}
+    # Without `always_partition`, Swin would stop shifting its last stage's windows, which at 224 pixels fill the grid.
+    freeing = {"strict_img_size": False, "always_partition": True, "dynamic_img_size": True, "dynamic_img_pad": True}
     return {key: value for key, value in freeing.items() if key in known}

@@ -71,13 +71,15 @@ class Detection:
 
 def in_original_pixels(objects: Objects, seen: tuple[int, ...], width: int, height: int) -> list[Found]:
     """A detector's output for an image of size `seen`, as boxes [x, y, width, height] and COCO's compressed masks."""
-    corners = objects["boxes"].float() * objects["boxes"].new_tensor([width / seen[1], height / seen[0]] * 2).float()
+    scale = torch.tensor([width / seen[1], height / seen[0]] * 2, device=objects["boxes"].device)
+    corners = objects["boxes"].float() * scale
     boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1).tolist()
     found = [
         {"label": label - 1, "score": score, "box": [round(value, 2) for value in box]}
         for label, score, box in zip(objects["labels"].tolist(), objects["scores"].tolist(), boxes, strict=True)
     ]
-    for one, mask, box in zip(found, objects.get("masks", ()), corners.tolist(), strict=False):
+    # torchvision cuts the masks that it trains on half a pixel below and to the right of their boxes.
+    for one, mask, box in zip(found, objects.get("masks", ()), (corners + scale / 2).tolist(), strict=False):
         one["mask"] = rle.encode(_pasted(mask.float(), box, width, height))["counts"].decode()
     return found
 

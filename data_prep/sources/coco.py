@@ -1,6 +1,7 @@
 """COCO's own layout, and labelling tools' exports in its format: one JSON file beside each split's images."""
 
 import json
+import logging
 import mmap
 import os
 import re
@@ -9,10 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data_prep.annotations import clean_object
+from data_prep.annotations import clean_object, is_crowd
 from data_prep.errors import DataError
 from data_prep.images import UnreadableImageError, decode
 from data_prep.listing import Item, Listing, Objects, entries, file_item, split_in_name, subfolders
+
+log = logging.getLogger(__name__)
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
 MOST_FILES = 30  # more JSON files than this in a folder describe one image each
@@ -47,7 +50,7 @@ def read(path: Path, work: Path) -> Listing:
             problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
             raise DataError(f"{file} is not in COCO's format: {problem}") from None
     if not counts["objects"]:
-        raise DataError(f"{path} has no object with a usable box")
+        raise DataError(f"{path} has no image with a usable box")
 
     has_masks, bare = 2 * counts["masks"] >= counts["objects"], counts["objects"] - counts["masks"]
     notes = {
@@ -83,7 +86,11 @@ def _is_coco(file: Path) -> bool:
         return False
     with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
         codec = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
-        return all(content.find(f'"{key}"'.encode(codec)) >= 0 for key in ("images", "annotations", "file_name"))
+
+        def has(key: str) -> bool:
+            return content.find(f'"{key}"'.encode(codec)) >= 0
+
+        return all(map(has, ("images", "annotations", "file_name"))) and (has("bbox") or has("segmentation"))
 
 
 def _load(file: Path) -> dict[str, Any]:
@@ -121,9 +128,22 @@ def _images(
         counts["orphans"] += str(annotation["image_id"]) not in of_image
         of_image.get(str(annotation["image_id"]), []).append(annotation)
 
-    folders, label_of = _image_folders(file, root), {str(category): label for category, label in labels.items()}
-    for image in sorted(content["images"], key=lambda image: image["file_name"]):
-        path, objects = _locate(image["file_name"].replace("\\", "/"), folders), []
+    folders, label_of = _image_folders(file, root, split), {str(category): label for category, label in labels.items()}
+    images = sorted(content["images"], key=lambda image: image["file_name"])
+    paths = [_locate(image["file_name"].replace("\\", "/"), folders) for image in images]
+    if not any(map(os.path.isfile, paths)):
+        log.warning("Left out %s: none of its %d images is in %s", file, len(paths), folders[0])
+        return
+    if (most := Counter(paths).most_common(1)[0])[1] > 1:
+        raise DataError(f"{file} has several images that lead to {most[0]}")
+    # CVAT marks every painted mask as a crowd, and crowds are not trained on. In COCO itself 1% are.
+    if 2 * sum(is_crowd(annotation) for annotation in content["annotations"]) > len(content["annotations"]):
+        log.warning("Most annotations in %s are marked as crowds; they are all taken as single objects", file)
+        for annotation in content["annotations"]:
+            annotation["iscrowd"] = 0
+
+    for image, path in zip(images, paths, strict=True):
+        objects = []
         width, height = _size(image, path)
         for annotation in of_image[str(image["id"])]:
             try:
@@ -139,11 +159,13 @@ def _images(
         yield item._replace(annotation=json.dumps(about, separators=(",", ":")))
 
 
-def _image_folders(file: Path, root: Path) -> list[Path]:
+def _image_folders(file: Path, root: Path, split: str | None) -> list[Path]:
     """Where COCO, CVAT, Label Studio, Roboflow and FiftyOne put the images, the most specific place first."""
     part, parents = file.stem.removeprefix("instances_"), dict.fromkeys([root_of(file), root])
     inner = (part, f"images/{part}", "", "images", "data")
-    return [folder for parent in parents for name in inner if (folder := parent / name).is_dir()]
+    usual = [folder for parent in parents for name in inner if (folder := parent / name).is_dir()]
+    split = split or split_in_name(file.name)
+    return usual + [one for folder in usual for one in subfolders(folder) if split and split_in_name(one.name) == split]
 
 
 def _locate(name: str, folders: list[Path]) -> str:

@@ -12,6 +12,7 @@ from pipelines.runtime.recipe import AUTO, Recipe
 from pipelines.runtime.recipe_loading import changed
 
 NOT_INHERITED = ("num_classes", "img_size")
+TRAINED_FOR = ("channels", "smallest_anchor")
 
 
 def source_model(recipe: Recipe) -> nn.Module:
@@ -32,7 +33,11 @@ def inherited(recipe: Recipe) -> Recipe:
     data = {"mean": config.preprocessing.mean, "std": config.preprocessing.std}
     if config.task == recipe.task:
         data["image_size"] = config.preprocessing.size
-    return changed(recipe, {"model": model, "data": data | recipe.data.model_dump(exclude_none=True)})
+    heads = {key: value for key, value in (config.detector or {}).items() if key in TRAINED_FOR}
+    heads = heads | recipe.detection.model_dump(exclude_defaults=True) if recipe.task == "detection" else {}
+    return changed(
+        recipe, {"model": model, "detection": heads, "data": data | recipe.data.model_dump(exclude_none=True)}
+    )
 
 
 def _version(place: str) -> float | None:

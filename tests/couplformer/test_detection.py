@@ -69,6 +69,26 @@ def test_any_backbone_trains_every_parameter_also_on_empty_images(name, argument
     assert sum(p.requires_grad for p in model.backbone.body.parameters()) > 10
 
 
+def test_the_task_tells_the_backbone_each_images_size():
+    model, seen = Detector("couplformer_micro", SMALL, 1, **HEADS), []
+    model.backbone.norms[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, :, :12, :18]))
+    (wide, one), (tall, other) = white_box(), white_box(size=(60, 90))
+    for pictures, truths in (([wide], [one]), ([wide, tall], [one, other])):
+        batch = DetectionTraining(WITHIN, 0, 1, False, True)(pictures, truths, np.arange(len(truths)))
+        Detection(model, WITHIN).loss(model, batch)
+    torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
+
+
+def test_anchors_stay_exact_under_autocast():
+    model, anchors = Detector("couplformer_micro", SMALL, 1, **HEADS), []
+    model.rpn.anchor_generator.register_forward_hook(lambda *call: anchors.append(call[2][0]))
+    target = {"boxes": torch.tensor([[1201.0, 8, 1204, 12]]), "labels": torch.tensor([1])}
+    for is_on in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+            losses = model(torch.zeros(1, 3, 32, 1333), None, [target | {"masks": torch.ones(1, 32, 1333).byte()}])
+    assert torch.equal(*anchors) and all(loss.isfinite() for loss in losses.values())
+
+
 @given(st.integers(0, 999))
 def test_boxes_and_masks_follow_the_image_through_scaling_and_flipping(position):
     picture, truth = white_box()

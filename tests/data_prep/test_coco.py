@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from making import picture
+from making import class_folders, picture
 from PIL import Image
 from pycocotools import mask as rle
 from shapes import coco_layout, shapes
@@ -56,6 +57,7 @@ def test_cocos_layout_keeps_its_ids_and_is_plain_webdataset(tmp_path):
     [
         ("{split}", "{split}/_annotations.coco.json", "{}"),
         ("images/{split}", "annotations/instances_{split}.json", "{}"),
+        ("{split}", "annotations/{split}_coco.json", "{}"),
         ("{split}/data", "{split}/labels.json", "{}"),
         ("{split}/images", "{split}/result.json", "C:\\elsewhere\\{}"),
     ],
@@ -95,6 +97,21 @@ def test_crowds_empty_images_and_degenerate_boxes(prepared, tmp_path, caplog):
     crowd = truths[0]["objects"][2]
     mask = rle.decode({"size": [81, 59], "counts": crowd["mask"]})
     assert crowd["crowd"] and mask[:, 1:3].all() and mask.sum() == 162
+
+
+def test_a_tool_that_marks_every_mask_as_a_crowd(prepared, tmp_path, caplog):
+    prepared(lambda content: [annotation.update(iscrowd=1) for annotation in content["annotations"]])
+    assert "marked as crowds" in caplog.text and not stored(tmp_path / "out")[0][0]["objects"][0]["crowd"]
+
+
+def test_a_split_whose_images_were_not_downloaded_is_left_out(tmp_path, caplog):
+    shutil.rmtree(coco_layout(tmp_path / "coco") / "train2017")
+    assert prepare(tmp_path / "coco", tmp_path / "out").splits == {"val": 5} and "none of its 8 images" in caplog.text
+
+
+def test_class_folders_beside_a_json_without_boxes_stay_class_folders(tmp_path):
+    (class_folders(tmp_path / "source") / "a.json").write_text('{"images": [{"file_name": "a"}], "annotations": []}')
+    assert prepare(tmp_path / "source", tmp_path / "out").task == "classification"
 
 
 @given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=70)))

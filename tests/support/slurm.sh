@@ -3,6 +3,7 @@
 set -euo pipefail
 root=$1
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # with only 127.0.0.1, glibc tells SLURM that there is no IPv4
 export SLURM_CONF=$PWD/slurm.conf PACE=$PWD/pace PYTHONPATH=$root/tests/support${PYTHONPATH:+:$PYTHONPATH}
 mkdir state one two
 cat >slurm.conf <<END
