@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 import yaml
+from clusters import JOIN
 from making import ROOT
 from servers import can_unshare, ray_environment
 
@@ -49,8 +51,11 @@ def test_a_run_on_the_bare_head_plans_for_a_gpu_node(config):
 def test_slurm_trains_on_two_nodes_and_requeues_on_the_wall_time_signal(tmp_path):
     if not shutil.which("slurmctld") or os.geteuid() or not can_unshare(*NAMESPACES):
         pytest.skip("needs SLURM, and root for its namespaces")
-    # A network of its own has only loopback, so Ray's multi-node mode can reach nothing else.
-    environment = ray_environment(tmp_path / "home") | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    (ray := tmp_path / "bin/ray").parent.mkdir()
+    ray.write_text(f"#!{sys.executable}{JOIN}")
+    ray.chmod(0o755)
+    environment = ray_environment(tmp_path / "home")
+    environment["PATH"] = f"{ray.parent}:{environment['PATH']}"
     command = ["unshare", *NAMESPACES, "bash", ROOT / "tests/support/slurm.sh", ROOT]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=1200)
     log = "".join(file.read_text() for file in tmp_path.glob("slurm-*.out"))

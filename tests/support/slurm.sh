@@ -35,7 +35,9 @@ state() { squeue --noheader --states=all --job=1 --format=%T; }
 await '[[ $(sinfo --noheader --states=idle --format=%D) == 2 ]]'
 
 # Someone else's Ray, on the default ports
-RAY_TMPDIR=$(mktemp -d) ray start --head --block --num-cpus=0 --include-dashboard=false --object-store-memory=100000000 \
+neighbour=$(mktemp -d)
+trap 'rm -rf "$neighbour"' EXIT
+RAY_TMPDIR=$neighbour ray start --head --block --num-cpus=0 --include-dashboard=false --object-store-memory=100000000 \
   >neighbour.log 2>&1 &
 await 'grep -q "Ray runtime started" neighbour.log'
 
