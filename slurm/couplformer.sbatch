@@ -23,6 +23,7 @@ servers = [socket.create_server(("", 0)) for _ in range(2)]
 print(secrets.token_hex(32), *(server.getsockname()[1] for server in servers))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$token RAY_USAGE_STATS_ENABLED=0 port client_port
 export RAY_TMPDIR=/tmp/cf-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}  # short, since sockets' paths are limited
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0  # all nodes end together, so there is nowhere to move work to
 unset RAY_ADDRESS
 
 start_node() {
