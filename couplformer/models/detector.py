@@ -34,12 +34,13 @@ class Backbone(nn.Module):
         self.body: Any = factory.create(name, {**_any_size(name), **arguments, "num_classes": 0})
         if not hasattr(self.body, "forward_intermediates"):
             raise CouplformerError(f"{name} cannot be a backbone: timm gives it no forward_intermediates")
-        stages = list(enumerate(self.body.feature_info))[::-1]
+        about: Any = self.body.feature_info
+        stages = list(enumerate(about))[::-1]
         # For each level, the last stage of that stride, or else of the nearest one.
         self.sources = [min(stages, key=lambda s: abs(math.log(s[1]["reduction"] / stride)))[0] for stride in STRIDES]
         if isinstance(self.body, Couplformer):
             self.body.prune_intermediate_layers(sorted(set(self.sources)), prune_norm=True)
-        widths = [self.body.feature_info[source]["num_chs"] for source in self.sources]
+        widths = [about[source]["num_chs"] for source in self.sources]
         self.norms = nn.ModuleList(LayerNorm2d(width) for width in widths)
         self.fpn = FeaturePyramidNetwork(widths, channels, LastLevelMaxPool())
         self.out_channels = channels

@@ -33,7 +33,8 @@ def root_of(path: Path) -> Path:
 def read(path: Path, work: Path) -> Listing:
     if not (files := _annotation_files(path)):
         raise DataError(f"{path} has no JSON file with COCO's images, annotations and categories")
-    root, by_split = root_of(path), {}
+    root = root_of(path)
+    by_split: dict[str | None, Path] = {}
     for file in files:
         split = split_in_name(str(file.relative_to(root))) if len(files) > 1 or path.is_dir() else None
         if split in by_split:
@@ -42,7 +43,8 @@ def read(path: Path, work: Path) -> Listing:
 
     contents = {split: _load(file) for split, file in by_split.items()}
     names = _categories({by_split[split]: content for split, content in contents.items()})
-    labels, counts, images = {category: label for label, category in enumerate(names)}, Counter[str](), []
+    labels, counts = {category: label for label, category in enumerate(names)}, Counter[str]()
+    images: list[Item] = []
     for split, file in by_split.items():
         try:
             images += _images(contents.pop(split), file, root, split, labels, counts)

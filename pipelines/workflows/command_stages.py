@@ -213,7 +213,7 @@ def _words(parser: argparse.ArgumentParser, settings: dict[str, Any]) -> list[st
         elif action.nargs == 0:
             if not isinstance(value, bool):
                 raise UsageError(f"{key} must be true or false, not {value!r}")
-            flags += action.option_strings * value
+            flags += action.option_strings if value else []
         else:
             flags += (
                 [f"{action.option_strings[0]}={texts[0]}"] if action.nargs is None else [*action.option_strings, *texts]
