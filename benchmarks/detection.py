@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from couplformer import saved
-from couplformer.hardware import choose_device, peak_memory
+from couplformer.hardware import choose_device, keep_freed_memory, peak_memory
 from couplformer.models.detector import PADDED_TO
 from couplformer.training.detection_batches import targets
 from couplformer.training.loop import Trainer
@@ -54,6 +54,7 @@ class Subject:
             reader.labels([0])[0], WIDTH, HEIGHT, data.manifest.masks
         )
         self.batch = {kind: [values] for kind, values in sample.items()}
+        keep_freed_memory()  # as a run's worker does
         Subject.current = self
 
     def timed(self, work: Callable[[], object]) -> float:
@@ -99,15 +100,16 @@ def backbone() -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="a prepared detection set")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of the backbone alone")
+    parser.add_argument("--steps", type=int, default=2, help="whole steps")
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     pools = [ProcessPoolExecutor(1, context, Subject, (name, options.data)) for name in BACKBONES]
     for pool in pools:
         pool.submit(backbone).result()  # warm-up
     print(f"| | {' | '.join(BACKBONES)} | ratio (range) |\n|---|---|---|---|")
-    for measure in (backbone, step):
-        rounds = [[pool.submit(measure).result() for pool in pools] for _ in range(options.rounds)]
+    for measure, count in ((backbone, options.rounds), (step, options.steps)):
+        rounds = [[pool.submit(measure).result() for pool in pools] for _ in range(count)]
         for key in rounds[0][0]:
             ours, swin = (statistics.median(one[side][key] for one in rounds) for side in (0, 1))
             ratios = [other[key] / own[key] for own, other in rounds]

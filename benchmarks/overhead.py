@@ -25,6 +25,8 @@ from data_prep.files import Location
 from pipelines.runtime import journal
 
 BATCH = 128
+SETTLE_SECONDS = 1  # for Ray's timers to catch up after a suspension
+REPORT_SECONDS = 2  # oftener than by default, so that a round can be short
 
 
 def bare_step(name: str) -> Callable[[], None]:
@@ -51,7 +53,9 @@ def bare_speed(step: Callable[[], None], seconds: float) -> float:
 
 def command_speed(run: Location, seconds: float) -> float:
     """By the clock, between reports, so that everything the run does is counted."""
+    time.sleep(SETTLE_SECONDS)
     since, entries = time.time(), []  # type: ignore[var-annotated]
+    time.sleep(seconds)
     while len(entries) < 2 or entries[-1]["time"] - entries[0]["time"] < seconds:
         time.sleep(1)
         entries = [entry for entry in journal.entries_after(run, 0) if entry["time"] > since]
@@ -72,12 +76,13 @@ def suspended(command: psutil.Process) -> Iterator[None]:
 
 def compare(data: str, name: str, rounds: int, seconds: float) -> list[tuple[float, float]]:
     step = bare_step(name)
+    every = max(1, round(REPORT_SECONDS * bare_speed(step, 0.1) / BATCH))
     with tempfile.TemporaryDirectory() as storage:
         words = [f"data.path={data}", f"model.name={name}", f"storage={storage}", "name=run", "augment.crop=true"]
         words += [
             "augment.flip=true",
             f"train.batch_size={BATCH}",
-            "train.log_every=1",
+            f"train.log_every={every}",
             "ray.workers=1",
             "ray.gpu=false",
         ]

@@ -1,5 +1,6 @@
 """The device that a model runs on, and its memory."""
 
+import ctypes
 import os
 import platform
 import re
@@ -20,6 +21,14 @@ def choose_device(text: str) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise CouplformerError(f"cannot use the device {text!r}: {str(error).splitlines()[0]}") from error
     return device
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the system, and the next step pays a page fault for every 4 kB."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in ((trim_threshold, 1 << 30), (top_pad, 128 << 20), (mmap_threshold, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def peak_memory(device: torch.device) -> int:

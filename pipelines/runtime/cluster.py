@@ -25,8 +25,13 @@ LOCAL_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# Nobody reads a private cluster's statistics or streams its logs, and gathering them takes cores from the workers.
+IDLE_MONITORS = {
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "60",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+}
 DEFAULTS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives an interrupt could start a second Ray
 }
@@ -80,7 +85,7 @@ def connected(address: str | None) -> Iterator[None]:
     address = cluster_address(address)
     # Ray reads some of these variables as it is imported.
     with (
-        _environment({} if address else LOCAL_ONLY),
+        _environment({} if address else LOCAL_ONLY | IDLE_MONITORS),
         tempfile.TemporaryDirectory(prefix="couplformer-") as scratch,
         contextlib.ExitStack() as cleanup,
     ):

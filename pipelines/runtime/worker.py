@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from couplformer.analysis.capture import summary
-from couplformer.hardware import describe_hardware, is_out_of_memory
+from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory
 from couplformer.saved import build, model_files
 from couplformer.training.loop import Probe, Trainer
 from couplformer.training.world import World
@@ -33,6 +33,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     _check_visible(plan.run / RECORD, "storage")
     _check_visible(plan.data / MANIFEST, "data.path")
     torch.set_num_threads(cpus)
+    keep_freed_memory()
     plan.code.install()
     data = PreparedSet(plan.data, recipe.data.holdout)
     if world.rank == 0:
