@@ -69,7 +69,6 @@ class Sweep(Settings):
     grid: dict[str, Values] = {}
     sample: dict[str, Distribution] = {}
     samples: int = Field(default=8, ge=1)
-    exclude: list[Annotated[dict[str, Any], Field(min_length=1)]] = []
     seeds: list[int] = Field(default=[0], min_length=1)
     asha: Asha | None = None
     max_concurrent: int | None = Field(default=None, ge=1)

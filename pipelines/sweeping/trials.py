@@ -55,11 +55,7 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         tree = overridden({}, sweep.recipe)
         for changes in (sweep.set, conditions[condition], values, {"seed": seed, "name": name}):
             tree = overridden(tree, changes)
-        axes = ({"condition": condition} if condition else {}) | values
-        if not _is_excluded(axes, flatten(tree), sweep.exclude):
-            cells[name] = axes, tree
-    if not cells:
-        raise UsageError("`exclude` leaves no trial")
+        cells[name] = ({"condition": condition} if condition else {}) | values, tree
 
     trials, checked = [], set()
 
@@ -81,13 +77,6 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         if sorted(states.values()) != [False, True]:
             raise UsageError(f"report.effects: {key} must take one off and one on value; it takes {', '.join(states)}")
     return trials
-
-
-def _is_excluded(axes: dict[str, Any], given: dict[str, Any], rules: list[dict[str, Any]]) -> bool:
-    facts = given | axes
-    if unknown := [key for rule in rules for key in flatten(rule) if key not in facts]:
-        raise UsageError(f"exclude: {unknown[0]} is not an axis of this sweep")
-    return any(all(facts[key] == value for key, value in flatten(rule).items()) for rule in rules)
 
 
 def _check_metrics(sweep: Sweep, recipe: Recipe) -> None:

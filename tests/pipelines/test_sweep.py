@@ -15,7 +15,7 @@ from pipelines.sweeping.trials import list_trials
 
 COUNTS = {
     "heads": 72,
-    "heads-small": 7,
+    "heads-small": 6,
     "augmentation": 48,
     "augmentation-small": 16,
     "protocols": 36,
@@ -89,8 +89,6 @@ def test_sampled_axes_repeat_and_extend(write):
         ({"conditions": ["a", "b"]}, "conditions must hold keys and values"),
         ({"grid": {"train.lr": [1, 2]}, "set": {"train.lr": 3}}, "also given in `set`"),
         ({"extends": "mine.yaml"}, "circle"),
-        ({"grid": {"model.heads": [1, 2]}, "exclude": [{"model.head": 1}]}, "model.head is not an axis"),
-        ({"grid": {"model.heads": [1]}, "exclude": [{"model.heads": 1}]}, "leaves no trial"),
     ],
 )
 def test_invalid_sweeps_are_refused_before_anything_starts(cli, write, tmp_path, sweep, cause):

@@ -13,7 +13,7 @@ class Paced(CoupledAttention):
 
     def forward(self, x, mask=None):
         if x.requires_grad and os.path.exists(os.environ.get("PACE", "")):
-            time.sleep(0.25)
+            time.sleep(0.5)
         return super().forward(x, mask)
 
 

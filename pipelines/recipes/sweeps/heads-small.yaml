@@ -8,11 +8,8 @@ set:
   train: {epochs: 5, lr: 2e-3, warmup_epochs: 0.5, eval_every: 5}
 grid:
   model.depths: [6]
+  model.merge: [concat]  # the one that falls off; 'grid.model.merge=[concat, pool]' doubles the time
   model.heads: [1, 4, 32]
-exclude:  # `pool` is the control, at the head count where `concat` does worst
-  - {model.merge: pool, model.scale: length}
-  - {model.merge: pool, model.heads: 4}
-  - {model.merge: pool, model.heads: 32}
 report:
   differences: >-
     Width 64 (the paper's is probably 256), 5 epochs at a learning rate of 2e-3 (its schedule is unknown), no dropout,
