@@ -13,7 +13,8 @@ TITLES = {
     "top5": "top-5 (%)",
     "box_ap": "box AP",
     "mask_ap": "mask AP",
-    "min_mad": "least MAD of any head",
+    "min_mad": "least MAD",
+    "min_entropy": "least entropy",
     "early_mad": "early layers' MAD",
     "early_entropy": "early layers' entropy",
 }
