@@ -15,6 +15,7 @@ from couplformer.kernels import operators
 
 Gradients = tuple[Tensor | None, ...]
 PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
+FEWEST_ROWS = 512  # for oneDNN, which first lays the weight out anew
 
 
 def _saved(ctx: Any) -> tuple[Tensor, ...]:
@@ -25,6 +26,19 @@ def _saved(ctx: Any) -> tuple[Tensor, ...]:
 
 def _flat(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
+
+
+def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In training, oneDNN's product. On AMD processors it is a quarter faster than the one that `F.linear` calls."""
+    is_large = x.numel() >= FEWEST_ROWS * x.shape[-1] and weight.dtype == x.dtype and weight.shape[1] == x.shape[-1]
+    if (
+        any(ctx.needs_input_grad)
+        and is_large
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    ):
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
 
 
 def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor) -> Gradients:
@@ -47,13 +61,13 @@ class NormLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, gain, shift, weight)
         ctx.eps = eps
-        return F.linear(operators.norm(x, gain, shift, eps), weight, bias)
+        return _linear(ctx, operators.norm(x, gain, shift, eps), weight, bias)
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, gain, shift, weight = _saved(ctx)
-        x_grad = _flat(grad) @ weight
+        x_grad = _linear(ctx, _flat(grad), weight.T)
         normed, gain_grad, shift_grad = operators.norm_backward(x, gain, shift, ctx.eps, x_grad)
         return x_grad.view(x.shape), gain_grad, shift_grad, None, *_parameter_gradients(ctx, grad, normed)
 
@@ -62,19 +76,18 @@ class GeluLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        out, hidden = hidden.new_empty(*hidden.shape[:-1], len(weight)), _flat(hidden)
-        for rows in _pieces(hidden):
-            torch.addmm(bias, operators.gelu(hidden[rows]), weight.T, out=_flat(out)[rows])
-        return out
+        flat = _flat(hidden)
+        pieces = [_linear(ctx, operators.gelu(flat[rows]), weight, bias) for rows in _pieces(flat)]
+        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(*hidden.shape[:-1], len(weight))
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         shaped, weight = _saved(ctx)
         hidden, grad = _flat(shaped), _flat(grad)
-        hidden_grad, weight_grad = hidden.new_empty(hidden.shape), torch.zeros_like(weight)
+        hidden_grad, weight_grad = _linear(ctx, grad, weight.T), torch.zeros_like(weight)
         for rows in _pieces(hidden):
-            activated = operators.gelu_backward(hidden[rows], torch.mm(grad[rows], weight, out=hidden_grad[rows]))
+            activated = operators.gelu_backward(hidden[rows], hidden_grad[rows])
             if ctx.needs_input_grad[1]:
                 weight_grad.addmm_(grad[rows].T, activated)
         return hidden_grad.view(shaped.shape), weight_grad, grad.sum(0)
@@ -99,7 +112,8 @@ class MixLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, columns: Tensor, v: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(rows, columns, v, weight)
-        return F.linear(operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False), weight, bias)
+        mixed = operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False)
+        return _linear(ctx, mixed, weight, bias)
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
@@ -107,7 +121,7 @@ class MixLinear(torch.autograd.Function):
         rows, columns, v, weight = _saved(ctx)
         by_rows = operators.mix(rows, v, vertical=True)
         parameters = _parameter_gradients(ctx, grad, operators.mix(columns, by_rows, vertical=False))
-        mixed_grad = (_flat(grad) @ weight).view(v.shape)
+        mixed_grad = _linear(ctx, _flat(grad), weight.T).view(v.shape)
         by_rows_grad = operators.mix(columns, mixed_grad, vertical=False, transposed=True)
         rows_grad = operators.correlate(by_rows_grad, v, rows.shape[1], vertical=True)
         columns_grad = operators.correlate(mixed_grad, by_rows, rows.shape[1], vertical=False)
