@@ -111,9 +111,10 @@ class _Block(nn.Module):
         super().__init__()
         self.qkv, self.proj = PackedLinear(block.attn.qkv, block.norm1, int8), PackedLinear(block.attn.proj, None, int8)
         self.fc1, self.fc2 = PackedLinear(block.mlp.fc1, block.norm2, int8), PackedLinear(block.mlp.fc2, None, int8)
-        self.attn = block.attn
+        self.local, self.attn = block.local, block.attn
         del self.attn.qkv, self.attn.proj
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x if self.local is None else self.local(x, mask)
         x = self.proj(lean.mixed_without_gradients(self.qkv(x), self.attn, mask), residual=x)
         return self.fc2(self.fc1(x, gelu=True), residual=x)

@@ -95,7 +95,8 @@ def _our_hooks(model: Couplformer, receive: Receiver) -> Iterator[tuple[nn.Modul
     for layer, (block, stride) in enumerate(_blocks(model)):
 
         def hook(block: Any, inputs: tuple[Tensor, ...], layer: int = layer, stride: int = stride) -> None:
-            receive(layer, _maps_of(block.attn, block.norm1(inputs[0]), stride))
+            x = inputs[0] if block.local is None else block.local(inputs[0], None)
+            receive(layer, _maps_of(block.attn, block.norm1(x), stride))
 
         yield block, hook
 

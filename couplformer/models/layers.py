@@ -1,6 +1,4 @@
-"""The parts of the network around attention. Grids are (B, H, W, C); masks are as in `attention`."""
-
-import math
+"""A block, and the layers between and after the stages. Grids are (B, H, W, C); masks are as in `attention`."""
 
 import torch
 import torch.nn.functional as F
@@ -10,106 +8,7 @@ from torch import Tensor, nn
 from couplformer import kernels
 from couplformer.models import lean
 from couplformer.models.attention import CoupledAttention, FullAttention
-
-
-def size_mask(sizes: Tensor, height: int, width: int) -> Tensor:
-    """(B, 2) heights and widths as a mask over a padded batch."""
-    rows = torch.arange(height, device=sizes.device) < sizes[:, :1]
-    columns = torch.arange(width, device=sizes.device) < sizes[:, 1:]
-    return rows[:, :, None] & columns[:, None, :]
-
-
-def shrink(mask: Tensor | None, stride: int) -> Tensor | None:
-    """The mask after a strided layer. Keeping each window's first cell rounds valid sizes up."""
-    return None if mask is None else mask[:, ::stride, ::stride]
-
-
-def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else x.masked_fill(~mask[..., None], 0)
-
-
-def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
-    # Not `-side % multiple`: in this form a tracer's symbolic sizes stay simple, and exporting is much quicker.
-    extra_rows, extra_columns = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[1:3])
-    if not torch.compiler.is_exporting() and extra_rows == extra_columns == 0:
-        return x
-    return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
-
-
-def _convolve(conv: nn.Module, x: Tensor) -> Tensor:
-    # A (B, H, W, C) grid seen as (B, C, H, W) is the channels-last format, so neither permute copies.
-    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-
-
-class PatchStem(nn.Module):
-    def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
-        super().__init__()
-        self.patch_size = patch_size
-        self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size)
-        self.norm = nn.LayerNorm(dim)
-
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.norm(_convolve(self.proj, pad_to_multiple(zero_padding(x, mask), self.patch_size)))
-
-
-class ConvStem(nn.Module):
-    """3x3 convolutions, each halving the grid and doubling the width, until the stride is `patch_size`."""
-
-    def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
-        super().__init__()
-        steps = max(1, int(math.log2(patch_size)))
-        widths = [in_chans] + [max(1, dim >> step) for step in reversed(range(steps))]
-        self.stride = min(2, patch_size)
-        self.convs = nn.ModuleList(nn.Conv2d(a, b, 3, self.stride, 1) for a, b in zip(widths, widths[1:], strict=False))
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths[1:])
-
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
-            x = norm(_convolve(conv, zero_padding(F.gelu(x) if number else x, mask)))
-            mask = shrink(mask, self.stride)
-        return x
-
-
-class SinePositions(nn.Module):
-    """Half of the channels encode the row and half the column. A cell's code does not depend on the grid's size."""
-
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        _, height, width, dim = x.shape
-        rows = F.pad(self._waves(height, dim // 2, x), (0, dim - dim // 2))
-        columns = F.pad(self._waves(width, dim - dim // 2, x), (dim // 2, 0))
-        return x + (rows[:, None] + columns)
-
-    @staticmethod
-    def _waves(length: int, channels: int, like: Tensor) -> Tensor:
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        channel = torch.arange(channels, device=like.device)
-        frequency = 10_000.0 ** (-(channel - channel % 2).to(dtype) / max(1, channels))
-        angle = torch.arange(length, device=like.device, dtype=dtype)[:, None] * frequency
-        return torch.where(channel % 2 == 0, angle.sin(), angle.cos()).to(like.dtype)
-
-
-class LearnedPositions(nn.Module):
-    """A table that is resampled bilinearly to each image's own grid."""
-
-    def __init__(self, dim: int, grid: tuple[int, int]) -> None:
-        super().__init__()
-        self.table = nn.Parameter(nn.init.trunc_normal_(torch.empty(*grid, dim), std=0.02))
-
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is None:
-            mask = torch.ones_like(x[:1, :, :, 0], dtype=torch.bool)
-        # Two small matrices per image do what `F.interpolate` could only do one image at a time.
-        rows = self._resampling(mask[:, :, 0], self.table.shape[0])
-        columns = self._resampling(mask[:, 0, :], self.table.shape[1])
-        by_rows = (rows @ self.table.flatten(1)).unflatten(-1, self.table.shape[1:])
-        return x + columns[:, None] @ by_rows
-
-    def _resampling(self, valid: Tensor, source_length: int) -> Tensor:
-        dtype = torch.promote_types(self.table.dtype, torch.float32)
-        centres = torch.arange(valid.shape[1], device=valid.device, dtype=dtype) + 0.5
-        source = (centres * source_length / valid.sum(1, keepdim=True, dtype=dtype) - 0.5).clamp(0, source_length - 1)
-        distance = source[..., None] - torch.arange(source_length, device=valid.device, dtype=dtype)
-        return (1 - distance.abs()).clamp(min=0).to(self.table.dtype)
+from couplformer.models.grids import convolve, pad_to_multiple, zero_padding
 
 
 def windows(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -140,6 +39,17 @@ class PatchMerging(nn.Module):
         return lean.norm_linear(windows(x, mask), self.norm, self.reduction, native)
 
 
+class LocalTerm(nn.Module):
+    """Adds a depthwise 3x3 convolution of the grid to it."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(dim, dim, 3, padding=1, groups=dim, bias=False)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return x + convolve(self.conv, zero_padding(x, mask))
+
+
 class Mlp(nn.Module):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
@@ -152,8 +62,9 @@ class Mlp(nn.Module):
 class Block(nn.Module):
     implementation = "native"
 
-    def __init__(self, dim: int, attention: nn.Module, mlp_ratio: float, drop_path: float) -> None:
+    def __init__(self, dim: int, attention: nn.Module, mlp_ratio: float, drop_path: float, local: bool = False) -> None:
         super().__init__()
+        self.local = LocalTerm(dim) if local else None
         self.norm1 = nn.LayerNorm(dim)
         self.attn = attention
         self.norm2 = nn.LayerNorm(dim)
@@ -161,6 +72,7 @@ class Block(nn.Module):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x if self.local is None else self.local(x, mask)
         if self.implementation != "plain" and self.is_standard():
             return self._lean_forward(x, mask, self.attn)  # type: ignore[arg-type]
         x = x + self.drop_path(self.attn(self.norm1(x), mask))

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from couplformer.errors import CouplformerError
-from couplformer.models import layers
+from couplformer.models import embedding, grids, layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention, check_choice
 from couplformer.models.custom import BUILT_IN, attention_class
 
 Sizes = Tensor | Sequence[Sequence[int]] | None
 Part = TypeVar("Part", bound=nn.Module)
-STEMS = {"patch": layers.PatchStem, "conv": layers.ConvStem}
+STEMS = {"patch": embedding.PatchStem, "conv": embedding.ConvStem, "pooled": embedding.PooledStem}
 POOLS = ("attn", "avg", "")
 
 
@@ -30,7 +30,7 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.downsample is not None:
-            x, mask = self.downsample(x, mask), layers.shrink(mask, 2)
+            x, mask = self.downsample(x, mask), grids.shrink(mask, 2)
         for block in self.blocks:
             recompute = self.grad_checkpointing and torch.is_grad_enabled()
             x = checkpoint(block, x, mask, use_reentrant=False) if recompute else block(x, mask)
@@ -47,6 +47,7 @@ class Couplformer(nn.Module):
         dim: the first stage's width; each later stage doubles it.
         depths: blocks per stage.
         heads: heads per stage, or one number for all stages.
+        local: whether each block starts by adding a depthwise convolution of its input.
         img_size: sets the size of the `learned` position table, and nothing else.
     """
 
@@ -68,6 +69,7 @@ class Couplformer(nn.Module):
         attention: str = "coupled",
         merge: str = "pool",
         scale: str = "length",
+        local: bool = False,
         global_pool: str = "attn",
         drop_rate: float = 0.0,
         attn_drop_rate: float = 0.0,
@@ -89,10 +91,8 @@ class Couplformer(nn.Module):
         self.feature_info: list[dict[str, Any]] = []
         for number, (depth, stage_heads) in enumerate(zip(depths, heads, strict=True)):
             width = dim << number
-            blocks = [
-                layers.Block(width, make_attention(width, stage_heads, attn_drop_rate), mlp_ratio, next(drop_paths))
-                for _ in range(depth)
-            ]
+            attentions = (make_attention(width, stage_heads, attn_drop_rate) for _ in range(depth))
+            blocks = [layers.Block(width, one, mlp_ratio, next(drop_paths), local) for one in attentions]
             self.stages.append(Stage(layers.PatchMerging(width // 2) if number else None, blocks))
             self.feature_info.append(
                 {"num_chs": width, "reduction": patch_size << number, "module": f"stages.{number}"}
@@ -111,13 +111,13 @@ class Couplformer(nn.Module):
     def forward_features(self, x: Tensor, sizes: Sizes = None) -> Tensor:
         for grid, mask in self._stage_outputs(x, sizes):  # noqa: B007 - the last stage's are the ones wanted
             pass
-        return layers.zero_padding(self.norm(grid), mask)
+        return grids.zero_padding(self.norm(grid), mask)
 
     def forward_head(self, x: Tensor, pre_logits: bool = False, sizes: Sizes = None) -> Tensor:
         mask = None
         if sizes is not None:
             cells = -(-torch.as_tensor(sizes, device=x.device) // (self.patch_size << (len(self.stages) - 1)))
-            mask = layers.size_mask(cells, x.shape[1], x.shape[2])
+            mask = grids.size_mask(cells, x.shape[1], x.shape[2])
         x = self.head_drop(self.pool(x, mask))
         return x if pre_logits else self.head(x)
 
@@ -138,20 +138,20 @@ class Couplformer(nn.Module):
         for number, (grid, mask) in enumerate(self._stage_outputs(x, sizes)):
             is_last = number == len(self.stages) - 1
             if number in wanted:
-                feature = layers.zero_padding(self.norm(grid) if norm and is_last else grid, mask)
+                feature = grids.zero_padding(self.norm(grid) if norm and is_last else grid, mask)
                 found.append(feature.permute(0, 3, 1, 2).contiguous() if output_fmt == "NCHW" else feature)
             if stop_early and number == last_wanted:
                 break
         if intermediates_only:
             return found
-        return layers.zero_padding(self.norm(grid) if is_last else grid, mask), found
+        return grids.zero_padding(self.norm(grid) if is_last else grid, mask), found
 
     def _stage_outputs(self, x: Tensor, sizes: Sizes) -> Iterator[tuple[Tensor, Tensor | None]]:
         if x.ndim != 4 or x.shape[1] != self.in_chans:
             raise CouplformerError(f"images must be (batch, {self.in_chans}, H, W); got {tuple(x.shape)}")
         mask = None if sizes is None else _pixel_mask(sizes, x)
         x = self.stem(x.permute(0, 2, 3, 1), mask)
-        mask = layers.shrink(mask, self.patch_size)
+        mask = grids.shrink(mask, self.patch_size)
         if self.position is not None:
             x = self.position(x, mask)
         for stage in self.stages:
@@ -215,13 +215,13 @@ def _pixel_mask(sizes: Sizes, images: Tensor) -> Tensor:
     readable = sizes.device.type == "cpu" and not torch.compiler.is_compiling()
     if readable and ((sizes < 1) | (sizes > torch.tensor(images.shape[2:]))).any():
         raise CouplformerError(f"sizes must lie between 1 and the batch's {tuple(images.shape[2:])}: {sizes.tolist()}")
-    return layers.size_mask(sizes.to(images.device), images.shape[2], images.shape[3])
+    return grids.size_mask(sizes.to(images.device), images.shape[2], images.shape[3])
 
 
 def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
     if kind == "learned":
-        return layers.LearnedPositions(dim, (grid[0], grid[1]))
-    return layers.SinePositions() if kind == "sine" else None
+        return embedding.LearnedPositions(dim, (grid[0], grid[1]))
+    return embedding.SinePositions() if kind == "sine" else None
 
 
 def _attention_factory(attention: str, merge: str, scale: str) -> Callable[[int, int, float], nn.Module]:
@@ -250,8 +250,10 @@ def _check_arguments(given: dict[str, Any]) -> None:
             raise CouplformerError(f"{name} must be at least 0 and below 1, not {given[name]!r}")
     if not isinstance(given["mlp_ratio"], int | float) or given["mlp_ratio"] <= 0:
         raise CouplformerError(f"mlp_ratio must be a positive number, not {given['mlp_ratio']!r}")
-    if given["stem"] == "conv" and given["patch_size"].bit_count() != 1:
-        raise CouplformerError(f"the conv stem needs a patch_size that is a power of two, not {given['patch_size']}")
+    if not isinstance(given["local"], bool):
+        raise CouplformerError(f"local must be true or false, not {given['local']!r}")
+    if given["stem"] != "patch" and given["patch_size"].bit_count() != 1:
+        raise CouplformerError(f"this stem needs a patch_size that is a power of two, not {given['patch_size']}")
     if len(given["heads"]) != len(given["depths"]):
         raise CouplformerError(
             f"heads {given['heads']} and depths {given['depths']} must each have one entry per stage"

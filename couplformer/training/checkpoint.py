@@ -5,6 +5,7 @@ import json
 import safetensors.torch
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from couplformer.errors import CouplformerError
 from couplformer.saved import plain_tensors
@@ -12,15 +13,16 @@ from couplformer.saved import plain_tensors
 FORMAT_VERSION = 1
 
 
-def pack(model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, step: int) -> bytes:
+def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int) -> bytes:
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
+    states = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
     for name, parameter in model.named_parameters():
-        tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+        tensors |= {f"optimizer/{name}/{key}": value for key, value in states.get(parameter, {}).items()}
     about = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
     return safetensors.torch.save(plain_tensors(tensors), metadata={"couplformer": json.dumps(about)})
 
 
-def restore(data: bytes, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler) -> int:
+def restore(data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler) -> int:
     """Returns the number of steps that were done."""
     try:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
@@ -42,9 +44,10 @@ def restore(data: bytes, model: nn.Module, optimizer: torch.optim.Optimizer, sca
     model.load_state_dict(weights)
 
     names = {parameter: name for name, parameter in model.named_parameters()}
-    in_order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-    state = {number: moments[name] for number, name in enumerate(in_order) if name in moments}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    for optimizer in optimizers:
+        in_order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+        state = {number: moments[name] for number, name in enumerate(in_order) if name in moments}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     if about["scaler"]:
         scaler.load_state_dict(about["scaler"])
     return about["step"]

@@ -57,12 +57,12 @@ class Trainer:
     ) -> None:
         self.probe = probe
         self.task, self.settings, self.world, self.seed = task, settings, world, seed
-        self.model = task.model.to(world.device)
+        self.model = task.model.to(world.device).train()
         if settings.grad_checkpointing:
             self.model.set_grad_checkpointing(True)  # type: ignore[operator]
         self.dtype = optimisation.compute_dtype(settings.precision, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
-        self.optimizer = optimisation.make_optimizer(self.model, settings)
+        self.optimizers = optimisation.make_optimizers(self.model, settings)
         self.parallel = _parallel(self.model, world) if world.size > 1 else None
         self.runner: Any = self.parallel or self.model
         if settings.compile:
@@ -70,7 +70,7 @@ class Trainer:
         self.step = 0
 
     def restore(self, state: bytes) -> None:
-        self.step = checkpoint.restore(state, self.model, self.optimizer, self.scaler)
+        self.step = checkpoint.restore(state, self.model, self.optimizers, self.scaler)
 
     def fit(self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter) -> dict[str, float]:
         """Train to the end of the schedule; returns the last model's scores on `scored`."""
@@ -103,7 +103,8 @@ class Trainer:
 
     def train_step(self, batch: Batch, lr: float) -> Tensor:
         """One optimiser step; returns this rank's part of the mean loss, without waiting for the device."""
-        self.model.train()
+        if not self.model.training:  # the call visits every module, which a small model on a GPU would notice
+            self.model.train()
         self._seed_dropout()
         total = torch.zeros((), device=self.world.device)
         pieces = _micro_batches(batch, self.settings.micro_batch_size)
@@ -115,16 +116,21 @@ class Trainer:
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
             total += loss.detach()
-        if self.settings.clip_grad:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
+        self._update(lr)
         self.step += 1
         return total
+
+    def _update(self, lr: float) -> None:
+        if self.settings.clip_grad:
+            for optimizer in self.optimizers:
+                self.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
 
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
         """In float32, as `evaluate` and `predict` later run the saved model."""
@@ -142,7 +148,7 @@ class Trainer:
     def _state(self) -> bytes:
         if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise DivergedError("the weights", self.step)
-        return checkpoint.pack(self.model, self.optimizer, self.scaler, self.step)
+        return checkpoint.pack(self.model, self.optimizers, self.scaler, self.step)
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:

@@ -1,4 +1,4 @@
-"""AdamW, its schedule, and the precision that it runs in."""
+"""The optimisers, their schedule, and the precision that they run in."""
 
 import math
 
@@ -6,16 +6,29 @@ import torch
 from timm.optim import param_groups_weight_decay
 from torch import nn
 
+from couplformer.training.muon import Muon
 from couplformer.training.settings import TrainSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def make_optimizer(model: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
-    """Biases, norms and position tables are exempt from weight decay."""
+def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.optim.Optimizer]:
+    """Biases, norms and position tables are exempt from weight decay. What Muon does not take stays with AdamW."""
     exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()  # type: ignore[operator]
     groups = param_groups_weight_decay(model, settings.weight_decay, no_weight_decay_list=exempt)
-    return torch.optim.AdamW(groups, settings.lr, fused=True)
+    hidden = _hidden_weights(model) if settings.optimizer == "muon" else set()
+    for_adamw, for_muon = (
+        [group | {"params": [p for p in group["params"] if (p in hidden) == is_hidden]} for group in groups]
+        for is_hidden in (False, True)
+    )
+    adamw = torch.optim.AdamW(for_adamw, settings.lr, fused=True)
+    return [adamw, Muon(for_muon, settings.lr)] if hidden else [adamw]
+
+
+def _hidden_weights(model: nn.Module) -> set[torch.Tensor]:
+    """The matrices from features to features: not the first layer, the classifier, or a depthwise convolution."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    return {layer.weight for layer in layers[1:-1] if min(layer.weight.shape[:2]) > 1}
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
@@ -34,7 +47,8 @@ def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> f
         return max(
             settings.min_lr, settings.lr / 10 ** sum(step >= round(share * total) for share in settings.lr_drops)
         )
-    remaining = 0.5 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup)))
+    done = (step - warmup) / (total - warmup)
+    remaining = 1 - done if settings.schedule == "linear" else 0.5 * (1 + math.cos(math.pi * done))
     return settings.min_lr + (settings.lr - settings.min_lr) * remaining
 
 

@@ -17,6 +17,8 @@ class TrainSettings(Settings):
     max_steps: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=128, ge=1)
     micro_batch_size: int | None = Field(default=None, ge=1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    schedule: Literal["cosine", "linear"] = "cosine"
     lr: float = Field(default=1e-3, gt=0)
     min_lr: float = Field(default=0.0, ge=0)
     warmup_epochs: float = Field(default=1.0, ge=0)

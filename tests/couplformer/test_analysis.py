@@ -71,7 +71,7 @@ def test_both_kinds_of_maps_answer_alike_however_the_queries_are_cut(monkeypatch
     torch.testing.assert_close(factored.overview(16), whole)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"merge": "concat", "scale": "paper"}, {"attention": "full"}])
+@pytest.mark.parametrize("arguments", [{"local": True}, {"merge": "concat", "scale": "paper"}, {"attention": "full"}])
 def test_captured_maps_are_the_ones_that_the_model_applies(arguments):
     model, seen = sharpened(timm.create_model("couplformer_micro", dim=8, depths=[1, 1], heads=2, **arguments)), {}
     images, attention = torch.randn(2, 3, 21, 30).double(), model.stages[1].blocks[0].attn

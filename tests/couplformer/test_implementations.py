@@ -26,6 +26,7 @@ ARGUMENTS = st.fixed_dictionaries(
         "attention": st.sampled_from(["coupled", "coupled", "full"]),
         "merge": st.sampled_from(["pool", "pool", "concat"]),
         "scale": st.sampled_from(["length", "paper"]),
+        "local": st.booleans(),
     }
 )
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 60), st.integers(1, 60))
@@ -76,6 +77,16 @@ def test_logits_and_gradients_equal_the_plain_forms(implementation, arguments, s
         results.append([logits, *torch.autograd.grad(logits.sin().sum(), [x, *each.parameters()])])
     for ours, expected in zip(*results, strict=True):
         assert (ours - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
+
+
+def test_products_large_enough_for_onednn_give_the_same_gradients():
+    (model, oracle), images = pair(), torch.randn(9, 3, 64, 64)
+    ours, expected = (
+        torch.autograd.grad(each(x).sin().sum(), list(each.parameters()))
+        for each, x in ((model, images), (oracle, images.double()))
+    )
+    for one, other in zip(ours, expected, strict=True):
+        assert (one - other).norm() <= 1e-3 * max(1, other.norm())
 
 
 def test_dropout_draws_are_the_plain_forms():

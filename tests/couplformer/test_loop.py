@@ -7,6 +7,7 @@ from couplformer.tasks.classification import Classification
 from couplformer.training import optimisation
 from couplformer.training.loop import Trainer
 from couplformer.training.meter import DivergedError
+from couplformer.training.muon import Muon
 from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 
@@ -49,10 +50,14 @@ def test_accumulation_equals_one_large_batch():
     torch.testing.assert_close(whole.model.state_dict(), pieces.model.state_dict(), rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_resuming_mid_epoch_with_dropout_is_exact(precision):
+def test_resuming_mid_epoch_with_dropout_is_exact(precision, optimizer):
     noisy = {"drop_rate": 0.2, "drop_path_rate": 0.2, "attn_drop_rate": 0.2}
-    straight, resumed = (make_trainer(noisy, precision=precision, checkpoint_minutes=0, log_every=1) for _ in range(2))
+    straight, resumed = (
+        make_trainer(noisy, precision=precision, optimizer=optimizer, checkpoint_minutes=0, log_every=1)
+        for _ in range(2)
+    )
     record = fit(straight)
     resumed.restore(record.states[3])
     assert list(fit(resumed).metrics) == [4, 5, 6, 7, 8]
@@ -78,16 +83,41 @@ def test_a_loss_that_turns_nan_stops_the_run_at_its_step():
 def test_gradients_are_clipped():
     trainer, norms = make_trainer(clip_grad=0.01), []
     gradients = lambda: [parameter.grad for parameter in trainer.model.parameters()]  # noqa: E731
-    trainer.optimizer.register_step_pre_hook(lambda *_: norms.append(torch.nn.utils.get_total_norm(gradients()).item()))
+    trainer.optimizers[0].register_step_pre_hook(
+        lambda *_: norms.append(torch.nn.utils.get_total_norm(gradients()).item())
+    )
     fit(trainer)
     assert norms == pytest.approx([0.01] * 8, rel=1e-3)
 
 
 def test_only_matrices_are_decayed():
     trainer = make_trainer({"position": "learned"})
-    decayed = {p for group in trainer.optimizer.param_groups if group["weight_decay"] for p in group["params"]}
+    decayed = {p for group in trainer.optimizers[0].param_groups if group["weight_decay"] for p in group["params"]}
     for name, parameter in trainer.model.named_parameters():
         assert (parameter in decayed) == (name.endswith("weight") and "norm" not in name), name
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8), (6, 4, 3, 3)])
+def test_muon_steps_as_pytorchs_does(shape):
+    torch.manual_seed(0)
+    start, gradients = torch.randn(2, *shape) / 100, torch.randn(3, 2, *shape)
+    ours, theirs = ([weight.clone().requires_grad_() for weight in stack] for stack in (start, start.flatten(2)))
+    reference = torch.optim.Muon(theirs, 0.1, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    for weights, optimizer in ((ours, Muon([{"params": ours, "weight_decay": 0.5}], 0.1)), (theirs, reference)):
+        for step in gradients:
+            for weight, gradient in zip(weights, step, strict=True):
+                weight.grad = gradient.view_as(weight).clone()
+            optimizer.step()
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one.flatten(1) - other).norm() < 0.04 * other.norm()  # PyTorch's works in bf16
+
+
+def test_muon_gets_the_hidden_matrices_and_adamw_the_rest():
+    trainer = make_trainer({"stem": "pooled", "local": True}, optimizer="muon")
+    adamw, muon = ({p for group in one.param_groups for p in group["params"]} for one in trainer.optimizers)
+    for name, parameter in trainer.model.named_parameters():
+        is_hidden = name.endswith(("convs.1.weight", "qkv.weight", "proj.weight", "fc1.weight", "fc2.weight"))
+        assert (parameter in muon, parameter in adamw) == (is_hidden, not is_hidden), name
 
 
 def test_the_schedule_warms_up_then_follows_a_cosine():
@@ -95,6 +125,8 @@ def test_the_schedule_warms_up_then_follows_a_cosine():
     rates = [optimisation.learning_rate(settings, step, 10) for step in range(100)]
     assert rates[:20] == pytest.approx([step / 20 for step in range(1, 21)])
     assert rates[60] == pytest.approx(0.55) and rates[99] == pytest.approx(0.1, abs=1e-3)
+    linear = settings.model_copy(update={"schedule": "linear"})
+    assert optimisation.learning_rate(linear, 40, 10) == pytest.approx(0.775)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from couplformer import CouplformerError
-from couplformer.models.layers import LearnedPositions
+from couplformer.models.embedding import LearnedPositions
 
 MILLIONS = {"micro": 0.14, "cifar": 4.2, "tiny": 28.3, "small": 49.6, "base": 87.7}
 
@@ -66,7 +66,8 @@ def test_classifier_channels_and_intermediates():
             "attention": st.sampled_from(["coupled", "coupled", "full"]),
             "merge": st.sampled_from(["pool", "concat"]),
             "scale": st.sampled_from(["length", "paper"]),
-            "stem": st.sampled_from(["patch", "conv"]),
+            "stem": st.sampled_from(["patch", "conv", "pooled"]),
+            "local": st.booleans(),
             "patch_size": st.sampled_from([1, 2, 4]),
             "position": st.sampled_from(["sine", "learned", "none"]),
             "global_pool": st.sampled_from(["attn", "avg"]),

@@ -56,7 +56,12 @@ def test_an_int8_file_is_scored_beside_the_model(cli, finished_run, shards, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments", [{}, {"merge": "concat", "position": "learned", "stem": "conv"}, {"attention": "full"}]
+    "arguments",
+    [
+        {"stem": "pooled", "local": True},
+        {"merge": "concat", "position": "learned", "stem": "conv"},
+        {"attention": "full"},
+    ],
 )
 def test_onnx_takes_any_batch_height_and_width(arguments):
     torch.manual_seed(0)

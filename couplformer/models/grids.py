@@ -1,0 +1,34 @@
+"""Padding and masks of (B, H, W, C) grids. A mask is as in `attention`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def size_mask(sizes: Tensor, height: int, width: int) -> Tensor:
+    """(B, 2) heights and widths as a mask over a padded batch."""
+    rows = torch.arange(height, device=sizes.device) < sizes[:, :1]
+    columns = torch.arange(width, device=sizes.device) < sizes[:, 1:]
+    return rows[:, :, None] & columns[:, None, :]
+
+
+def shrink(mask: Tensor | None, stride: int) -> Tensor | None:
+    """The mask after a strided layer. Keeping each window's first cell rounds valid sizes up."""
+    return None if mask is None else mask[:, ::stride, ::stride]
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x.masked_fill(~mask[..., None], 0)
+
+
+def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
+    # Not `-side % multiple`: in this form a tracer's symbolic sizes stay simple, and exporting is much quicker.
+    extra_rows, extra_columns = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[1:3])
+    if not torch.compiler.is_exporting() and extra_rows == extra_columns == 0:
+        return x
+    return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
+
+
+def convolve(conv: nn.Module, x: Tensor) -> Tensor:
+    # A (B, H, W, C) grid seen as (B, C, H, W) is the channels-last format, so neither permute copies.
+    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
