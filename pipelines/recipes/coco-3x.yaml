@@ -4,21 +4,6 @@
 # Published: AdamW, its learning rate and decay, the batch, several scales up to a short side of 800, and "3x".
 # As for Swin's detector: Mask R-CNN, the warm-up, the drops of the learning rate, and the other limits of the sides.
 # Our choice: the drop path, and no decay on biases and norms.
-task: detection
-data:
-  path: coco
-  image_size: [800, 1333]
-model:
-  name: couplformer_tiny
-  drop_path_rate: 0.1
-detection:
-  min_scale: 0.6  # short sides from 480
+extends: coco
 train:
-  epochs: 36
-  batch_size: 16
-  micro_batch_size: 2
-  lr: 1e-4
-  weight_decay: 0.05
-  warmup_steps: 500
-  lr_drops: [0.75, 0.916667]  # of 36 epochs, after 27 and 33
-  clip_grad: null
+  epochs: 36  # the rate drops after 27 and 33

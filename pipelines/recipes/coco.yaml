@@ -20,5 +20,5 @@ train:
   lr: 1e-4
   weight_decay: 0.05
   warmup_steps: 500
-  lr_drops: [0.75, 0.916667]  # of 36 epochs, after 27 and 33
+  lr_drops: [0.75, 0.916667]  # the same shares as after 27 and 33 of 36 epochs
   clip_grad: null

@@ -28,6 +28,7 @@ TEXT_KEYS = (
     "mlflow.experiment",
 )
 NAME_LENGTH = 80
+MAX_EXTENDS = 8
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,6 +65,22 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
     if not isinstance(tree, dict):
         raise UsageError(f"{file} must hold keys and values")
     return file.stem, tree
+
+
+def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
+    """A recipe's stem and its keys, laid over those of the recipe that it `extends`."""
+    if not depth:
+        raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
+    stem, tree = read_yaml(name_or_path, SHIPPED, "recipe")
+    tree, file = overridden({}, tree), Path(name_or_path).expanduser()
+    if "extends" not in tree:
+        return stem, tree
+    named = str(tree.pop("extends"))
+    base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)[1]
+    base.pop("name", None)
+    if "model.name" in flatten(tree):  # another model takes other arguments
+        base.pop("model", None)
+    return stem, overridden(base, tree)
 
 
 def beside(folder: Path, name_or_path: str) -> str:
@@ -106,8 +123,7 @@ def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
 
 
 def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
-    stem, tree = read_yaml(name_or_path, SHIPPED, "recipe")
-    tree, changes = overridden({}, tree), flatten(parse_overrides(overrides))
+    (stem, tree), changes = read_recipe(name_or_path), flatten(parse_overrides(overrides))
     recipe = validate(overridden(tree, changes))
     if "name" in changes and recipe.name:
         return recipe

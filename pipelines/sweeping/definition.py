@@ -9,11 +9,19 @@ from pydantic import Field, ValidationError, model_validator
 from couplformer.training.settings import Settings
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import flatten, is_operational
-from pipelines.runtime.recipe_loading import SHIPPED, beside, explain, parse_overrides, read_yaml, run_name
+from pipelines.runtime.recipe_loading import (
+    MAX_EXTENDS,
+    SHIPPED,
+    beside,
+    explain,
+    parse_overrides,
+    read_recipe,
+    read_yaml,
+    run_name,
+)
 
 SWEEPS = SHIPPED / "sweeps"
 RECORD = "sweep.json"
-MAX_EXTENDS = 8
 # Keys that do not change what the trials compute, and so stay out of the sweep's name
 PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
 
@@ -108,7 +116,7 @@ def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, A
     stem, tree = read_yaml(source, SWEEPS, "sweep")
     folder = Path(source).parent if Path(source).is_file() else SWEEPS
     if isinstance(tree.get("recipe"), str):
-        tree["recipe"] = read_yaml(beside(folder, tree["recipe"]), SHIPPED, "recipe")[1]
+        tree["recipe"] = read_recipe(beside(folder, tree["recipe"]))[1]
     for key in ("set", "grid", "sample", "conditions", "report"):
         tree[key] = _mapping(tree.get(key), key)
     tree["set"], tree["grid"] = flatten(tree["set"]), flatten(tree["grid"])
@@ -136,7 +144,7 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> None:
     if key == "seed":
         tree["seeds"] = [value]
     elif key == "recipe":
-        tree[key] = read_yaml(str(value), SHIPPED, "recipe")[1]
+        tree[key] = read_recipe(str(value))[1]
     elif section not in Sweep.model_fields or section in ("set", "recipe"):
         for pinned, one in flatten({rest if section in Sweep.model_fields and rest else key: value}).items():
             if users := [name for name, changes in tree["conditions"].items() if pinned in changes]:

@@ -14,7 +14,7 @@ from pipelines.runtime.parent_run import PARENT_TAG
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe, flatten, is_operational
-from pipelines.runtime.recipe_loading import SHIPPED, beside, changed, overridden, read_yaml, validate
+from pipelines.runtime.recipe_loading import beside, changed, overridden, read_recipe, validate
 from pipelines.runtime.run_folder import RunFolder
 from pipelines.runtime.user_code import UserCode
 from pipelines.sweeping.definition import sweep_with
@@ -32,7 +32,7 @@ class Train(Work):
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         base = settings.pop("recipe", {})
         if not isinstance(base, dict):
-            base = read_yaml(beside(workflow.home, str(base)), SHIPPED, "recipe")[1]
+            base = read_recipe(beside(workflow.home, str(base)))[1]
         self.recipe = _placed(validate(overridden(overridden({}, base), settings)), workflow)
         self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
 

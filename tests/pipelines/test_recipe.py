@@ -65,3 +65,30 @@ def test_a_runs_name_shows_what_was_changed():
     assert name("seed=0", "ray.workers=2", "storage=x", "train.micro_batch_size=2") == "quickstart"
     assert name("train.lr=1e-2", "seed=1") == name("seed=1", "train.lr=0.01")
     assert name("data.path=a/x") != name("data.path=b/x") and "/" not in name("data.path=a/x")
+
+
+def test_a_recipe_extends_another(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: cifar10\nname: base\ntrain.lr: 0.5")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\nmodel: {name: resnet18}\ntrain: {epochs: 3}")
+    recipe = load_recipe(str(tmp_path / "mine.yaml"))
+    assert (recipe.name, recipe.model.arguments) == ("mine", {})
+    assert (recipe.train.epochs, recipe.train.lr, recipe.train.weight_decay) == (3, 0.5, 0.03)
+    (tmp_path / "base.yaml").write_text("extends: mine.yaml")
+    with pytest.raises(UsageError, match="circle"):
+        load_recipe(str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize("peer", ["", "-vit", "-swin"])
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("cifar10", (3e-4, 0.03, 128, 200, 5)),
+        ("cifar100", (3e-4, 0.03, 128, 200, 5)),
+        ("imagenet", (1e-3, 0.05, 1024, 300, 20)),
+    ],
+)
+def test_the_published_values_hold_for_each_model(name, published, peer):
+    recipe = load_recipe(name + peer)
+    train = recipe.train
+    assert (train.lr, train.weight_decay, train.batch_size, train.epochs, train.warmup_epochs) == published
+    assert (recipe.augment, train.optimizer) == (load_recipe(name).augment, "adamw")

@@ -14,6 +14,7 @@ from pipelines.sweeping.definition import SWEEPS, load_sweep
 from pipelines.sweeping.trials import list_trials
 
 COUNTS = {
+    "fast-ablation": 8,
     "heads": 72,
     "heads-small": 6,
     "augmentation": 48,
