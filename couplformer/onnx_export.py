@@ -22,14 +22,14 @@ from couplformer.models import Couplformer
 from couplformer.saved import ModelConfig
 
 FORMAT_VERSION = 1
-INPUT, OUTPUT = "images", "logits"
+INPUT, OUTPUT, LABELS = "images", "logits", "labels"
 TOLERANCE = 1e-4  # of the logits, or of their size where that is above 1
 
 Shape = tuple[int, int, int]  # batch, height, width
 
 
-def to_onnx(model: nn.Module, size: tuple[int, int]) -> onnx.ModelProto:
-    """`model` takes normalised (B, 3, H, W) images. Those of timm's that are built for one size keep it."""
+def to_onnx(model: nn.Module, size: tuple[int, int], channels: int = 3) -> onnx.ModelProto:
+    """`model` takes normalised (B, channels, H, W) images. Those of timm's that are built for one size keep it."""
     model = detached_copy(model).cpu().eval()
     axes = {0: "batch"}
     if takes_any_size(model):
@@ -41,7 +41,7 @@ def to_onnx(model: nn.Module, size: tuple[int, int]) -> onnx.ModelProto:
         model.set_implementation("plain")
     try:
         with _quiet(), torch.no_grad():
-            example = torch.zeros(2, 3, *size)
+            example = torch.zeros(2, channels, *size)
             program = torch.onnx.export(
                 model, (example,), input_names=[INPUT], output_names=[OUTPUT], dynamic_shapes=(axes,), verbose=False
             )
@@ -61,8 +61,15 @@ def takes_any_size(model: nn.Module) -> bool:
 
 
 def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
+    """Add the metadata, and a second output with each image's label, so that no caller can forget the threshold."""
     facts = {"format_version": FORMAT_VERSION, "preprocessing": asdict(config.preprocessing), "classes": config.classes}
+    facts["threshold"] = config.threshold
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in facts.items()})
+    graph, make = exported.graph, onnx.helper
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(config.offsets, np.float32), "threshold_offsets"))
+    graph.node.append(make.make_node("Sub", [OUTPUT, "threshold_offsets"], ["offset_logits"]))
+    graph.node.append(make.make_node("ArgMax", ["offset_logits"], [LABELS], axis=1, keepdims=0))
+    graph.output.append(make.make_tensor_value_info(LABELS, onnx.TensorProto.INT64, ["batch"]))
 
 
 def quantised(exported: onnx.ModelProto) -> onnx.ModelProto:
@@ -104,7 +111,7 @@ def differences(exported: onnx.ModelProto, model: nn.Module, size: tuple[int, in
         shapes += [(1, height + 37, width + 10), (3, max(height // 2, min(height, 32)) + 1, width + 3)]
     session, generator, found = open_session(exported.SerializeToString()), torch.Generator().manual_seed(0), {}
     for shape in shapes:
-        images = torch.randn(shape[0], 3, *shape[1:], generator=generator)
+        images = torch.randn(shape[0], session.get_inputs()[0].shape[1], *shape[1:], generator=generator)
         with torch.no_grad():
             expected = model(images).numpy()
         try:

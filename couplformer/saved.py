@@ -15,6 +15,7 @@ from couplformer.models import factory
 from couplformer.models.custom import names_code
 from couplformer.models.detector import Detector
 from couplformer.preprocessing import Preprocessing
+from couplformer.tasks.scores import margin_of
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
@@ -36,6 +37,18 @@ class ModelConfig:
     data_holdout: float = 0.0
     detector: dict[str, Any] | None = None  # the heads' arguments; `name` and `arguments` are then the backbone's
     category_ids: list[int] | None = None  # the training data's own number for each class
+    threshold: float | None = None  # of two classes, the second is the answer if its probability is above this
+
+    @property
+    def offsets(self) -> list[float]:
+        """What to take from the logits so that the largest is the answer."""
+        if self.threshold is None:
+            return [0.0] * len(self.classes)
+        return [0.0, margin_of(self.threshold)]
+
+    def decide(self, logits: torch.Tensor) -> torch.Tensor:
+        """Each image's label."""
+        return (logits - logits.new_tensor(self.offsets)).argmax(-1)
 
     def to_json(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2, ensure_ascii=False).encode()
@@ -116,7 +129,7 @@ def attach_config(model: nn.Module, config: ModelConfig) -> nn.Module:
     model.config = config  # type: ignore[assignment]
     model.pretrained_cfg = model.default_cfg = {  # type: ignore[assignment]
         **getattr(model, "pretrained_cfg", {}),
-        "input_size": (len(steps.mean), *steps.size),
+        "input_size": (steps.channels, *steps.size),
         "mean": steps.mean,
         "std": steps.std,
         "crop_pct": steps.crop_pct,

@@ -1,6 +1,10 @@
 """Starting a model from another one's weights."""
 
+import copy
+from typing import Any
+
 import torch.nn.functional as F
+from timm.models.swin_transformer import SwinTransformer
 from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
@@ -12,7 +16,7 @@ BODY = "backbone.body."
 
 def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -> dict[str, Tensor]:
     """What `target` can take over from `source`, under its own names. What depends on other classes stays new."""
-    given, own = source.state_dict(), target.state_dict()
+    given, own = _at_size_of(source, target).state_dict(), target.state_dict()
     if config_of(source).classes != classes:
         given = {key: value for key, value in given.items() if not key.startswith(_class_layers(source))}
     if isinstance(target, Detector) and not isinstance(source, Detector):
@@ -28,6 +32,31 @@ def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -
     return weights
 
 
+def freeze_backbone(model: nn.Module) -> list[nn.Module]:
+    """Leave only the classifier, or a detector's pyramid and heads, to learn. Returns the norms to hold still."""
+
+    def is_frozen(name: str) -> bool:
+        return name.startswith(BODY) if isinstance(model, Detector) else not name.startswith(heads)
+
+    heads = _class_layers(model)
+    for name, parameter in model.named_parameters():
+        if is_frozen(name):
+            parameter.requires_grad_(False)
+    return [part for name, part in model.named_modules() if hasattr(part, "running_mean") and is_frozen(f"{name}.")]
+
+
+def _at_size_of(source: nn.Module, target: nn.Module) -> nn.Module:
+    """timm's models that are built for one image size can resample their own position tables."""
+    sizes = [getattr(getattr(model, "patch_embed", None), "img_size", None) for model in (source, target)]
+    if not hasattr(source, "set_input_size") or None in sizes or sizes[0] == sizes[1]:
+        return source
+    resized: Any = copy.deepcopy(source)
+    # Left alone, a Swin would scale its windows with the image, and the target was built with the usual ones.
+    windows = [layer.blocks[0].window_size for layer in target.layers] if isinstance(target, SwinTransformer) else None
+    resized.set_input_size(img_size=sizes[1], **{"window_size": windows} if windows else {})
+    return resized
+
+
 def _class_layers(model: nn.Module) -> tuple[str, ...]:
     if isinstance(model, Detector):
         return "roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits."
@@ -41,6 +70,9 @@ def _fitted(key: str, value: Tensor, like: Tensor) -> Tensor:
         return value
     if key.endswith("position.table") and value.shape[2] == like.shape[2]:
         return F.interpolate(value.permute(2, 0, 1)[None], like.shape[:2], mode="bilinear")[0].permute(1, 2, 0)
+    is_first_layer = value.ndim == 4 and value[:, :1].shape == like[:, :1].shape
+    if is_first_layer and like.shape[1] in (1, 3):  # a grey image then gives what it would have given before
+        return value.sum(1, keepdim=True).expand_as(like) / like.shape[1]
     raise CouplformerError(
         f"{key} is {tuple(value.shape)} in the model to start from, and {tuple(like.shape)} in this one"
     )

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,8 @@ from data_prep.files import Location
 from data_prep.holdout import choose_holdout
 from data_prep.manifest import ANNOTATION_COLUMNS, INDEX, Manifest
 
+Holdout = float | Literal["auto"]
+USUAL_HOLDOUT = 0.1
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
 
 
@@ -44,9 +47,12 @@ class Samples:
 
 
 class PreparedSet:
-    """`holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own."""
+    """`holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own.
 
-    def __init__(self, folder: str | Path | Location, holdout: float = 0.0) -> None:
+    `auto` takes a tenth if there is no `val` at all.
+    """
+
+    def __init__(self, folder: str | Path | Location, holdout: Holdout = 0.0) -> None:
         self.folder = Location.of(folder)
         self.manifest = Manifest.read(self.folder)
         try:
@@ -57,8 +63,9 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
         self.index = pq.ParquetFile(pa.BufferReader(stored)).read()
         self.counts = dict(self.manifest.splits)
-        if holdout:
-            self._hold_out(holdout)
+        self.holdout = USUAL_HOLDOUT * ("val" not in self.counts) if holdout == "auto" else holdout
+        if self.holdout:
+            self._hold_out(self.holdout)
 
     def _hold_out(self, fraction: float) -> None:
         if "val" in self.counts and not self.manifest.holdout:

@@ -1,5 +1,6 @@
 """One interface to files on local disk, `s3://`, `gs://` and (read-only) `http(s)://`."""
 
+import contextlib
 import functools
 import json
 import os
@@ -88,6 +89,19 @@ class Location:
             return sorted(os.listdir(self.uri)) if self.path.is_dir() else []
         selector = arrow.FileSelector(self._key, allow_not_found=True)
         return sorted(info.base_name for info in self._retry(lambda: self._store.get_file_info(selector)))
+
+    def file_sizes(self) -> dict[str, int]:
+        """Of every file under this folder, by its path from here. Links are not followed."""
+        if not self.is_local:
+            selector = arrow.FileSelector(self._key, allow_not_found=True, recursive=True)
+            found = self._retry(lambda: self._store.get_file_info(selector))
+            return {info.path.removeprefix(f"{self._key}/"): info.size for info in found if info.is_file}
+        sizes = {}
+        for folder, _, names in os.walk(self.uri):
+            for path in (f"{folder}/{name}" for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[path.removeprefix(f"{self.uri}/")] = os.lstat(path).st_size
+        return sizes
 
     def read(self) -> bytes:
         if self.is_local:

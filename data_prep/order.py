@@ -57,6 +57,22 @@ class GroupedSampler:
         return random.permutation(order)
 
 
+@dataclass(frozen=True)
+class BalancedSampler:
+    """An epoch of the usual length in which all classes are equally frequent. A class's samples take even turns."""
+
+    label_of: np.ndarray
+
+    def __call__(self, shard_of: np.ndarray, batch_size: int, random: np.random.Generator) -> np.ndarray:
+        by_label = np.argsort(self.label_of, kind="stable")
+        classes = np.split(by_label, np.flatnonzero(np.diff(self.label_of[by_label])) + 1)
+        quotas = random.permutation([len(part) for part in np.array_split(by_label, len(classes))])
+        drawn = [np.resize(random.permutation(rows), quota) for rows, quota in zip(classes, quotas, strict=True)]
+        # Shuffled, or a lane would get one class, and so would the worker whose slots it feeds.
+        chosen = random.permutation(np.concatenate(drawn))
+        return chosen[lane_sampler(shard_of[chosen], batch_size, random)]
+
+
 def _lanes(batch_size: int) -> list[slice]:
     lanes = min(MAX_LANES, (batch_size + 1) // 2)
     return [share(batch_size, lane, lanes) for lane in range(lanes)]

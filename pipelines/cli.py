@@ -16,7 +16,20 @@ from pathlib import Path
 from pipelines.runtime.errors import RunFailedError, is_users_mistake, without_password
 from pipelines.runtime.import_path import search_last
 
-COMMANDS = ("prepare", "train", "evaluate", "predict", "analyze", "benchmark", "export", "sweep", "workflow", "ui")
+COMMANDS = (
+    "prepare",
+    "train",
+    "evaluate",
+    "predict",
+    "analyze",
+    "benchmark",
+    "export",
+    "sweep",
+    "workflow",
+    "runs",
+    "clean",
+    "ui",
+)
 # Applied unless the user has chosen otherwise.
 QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -2,7 +2,7 @@
 
 examples:
   couplformer evaluate runs/quickstart --data digits
-  couplformer evaluate runs/my-run --data shards/photos --split test --json
+  couplformer evaluate runs/my-run --data shards/photos --split test --review review/
   couplformer evaluate resnet18.a1_in1k --data imagenet/val --split all
   couplformer evaluate runs/coco --data shards/coco --workers 8 --out detections.json
 """
@@ -13,9 +13,11 @@ import json
 import logging
 from typing import Any
 
-from pipelines.runtime import arguments
+from pipelines.runtime import arguments, tables
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.output import Output, score_line
+
+KINDS = ("precision", "recall")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=arguments.positive, help="share the images among this many, on Ray")
     parser.add_argument("--out", metavar="FILE", help="a detector's results (default: detections-MODEL-SPLIT.json)")
+    parser.add_argument("--review", metavar="DIR", help="write a classifier's confusion matrix and mistakes here")
     arguments.add_inference(parser)
 
 
@@ -44,13 +47,20 @@ def run(options: argparse.Namespace) -> Output:
     model, device = open_model(options.model, options.storage, options.trust_code), choose_device(options.device)
     if options.int8:
         model, device = optimize_for_inference(classifier_only(model, "--int8"), int8=True), choose_device("cpu")
+    review = options.review and output_location(options.review)
+    if review:
+        classifier_only(model, "--review")
     data = open_data(options.data, storage_location(options.storage))
     if options.workers:
-        scores = _on_workers(options, data)
+        scores = _on_workers(options, data, review)
     else:
-        scores = evaluate_model(model, data, options.split, options.batch_size, device)
+        scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
     text = str(score_line(scores))
+    if names := [key.removeprefix("recall/") for key in scores if key.startswith("recall/")]:
+        rows = [{"class": name} | {kind: f"{scores[f'{kind}/{name}']:.3f}" for kind in KINDS} for name in names]
+        text = f"{tables.markdown(rows)}\n\n{text}"
+    text += f"\nReview: {review}" if review else ""
     if "detections" in scores:
         out = output_location(options.out or f"detections-{short_names([options.model])[0]}-{scores['split']}.json")
         out.write(json.dumps(scores.pop("detections")).encode())
@@ -58,7 +68,7 @@ def run(options: argparse.Namespace) -> Output:
     return Output(scores, text)
 
 
-def _on_workers(options: argparse.Namespace, data: Any) -> dict[str, Any]:
+def _on_workers(options: argparse.Namespace, data: Any, review: Any) -> dict[str, Any]:
     from pipelines.runtime import cluster, models, sharing
     from pipelines.runtime.capacity import capacity_at
     from pipelines.runtime.evaluation import evaluate_worker
@@ -70,7 +80,7 @@ def _on_workers(options: argparse.Namespace, data: Any) -> dict[str, Any]:
     asked, model = RaySettings(workers=options.workers), models.model_place(options.model)
     asked = asked.model_copy(update={"gpu": False}) if options.device == "cpu" else asked
     passed = {key: getattr(options, key) for key in ("split", "batch_size", "trust_code")}
-    passed["storage"] = storage_location(options.storage).uri
+    passed |= {"storage": storage_location(options.storage).uri, "review": review}
     work = functools.partial(evaluate_worker, model, models.model_code(model), data.folder, passed)
     with cluster.joined(None):
         placement = place(asked, 2 * options.workers, capacity_at(None))

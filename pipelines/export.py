@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> Output:
     data = options.data and open_data(options.data, storage_location(options.storage))
     config = config_of(model)
     log.info("Tracing %s", config.name)
-    exported = onnx_export.to_onnx(model, config.preprocessing.size)
+    exported = onnx_export.to_onnx(model, config.preprocessing.size, config.preprocessing.channels)
     checks = onnx_export.differences(exported, model, config.preprocessing.size)
     if not all(difference <= onnx_export.TOLERANCE for difference in checks.values()):
         raise RunFailedError(f"ONNX Runtime disagrees with the model, so nothing was written: {checks}")

@@ -2,7 +2,7 @@
 
 examples:
   couplformer predict runs/my-run cat.jpg dog.png
-  couplformer predict runs/my-run photos/ --top 3 --json
+  couplformer predict runs/my-run photos/ --top 3 --out predictions.csv
   couplformer predict runs/my-detector street.jpg --draw drawn/
 """
 
@@ -10,7 +10,7 @@ import argparse
 import os
 from typing import Any
 
-from pipelines.runtime import arguments
+from pipelines.runtime import arguments, tables
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.output import Output, printable
 
@@ -18,6 +18,7 @@ from pipelines.runtime.output import Output, printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
+    parser.add_argument("--out", metavar="FILE", help="write the answers to this .csv file instead of printing them")
     parser.add_argument("--top", type=arguments.positive, default=5, help="labels per image (default: 5)")
     parser.add_argument("--min-score", type=float, default=0.5, help="of a detector's objects (default: 0.5)")
     parser.add_argument("--draw", default="predictions", metavar="DIR", help="for a detector (default: predictions)")
@@ -25,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
+    if options.out and not options.out.lower().endswith(".csv"):
+        raise UsageError(f"--out must name a .csv file, not {options.out}")
     files = [file for text in options.images for file in _image_files(text)]
 
     from couplformer.hardware import choose_device
@@ -33,13 +36,23 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.models import open_model
     from pipelines.runtime.places import output_location
 
+    table = options.out and output_location(options.out)
+    if table and table.is_local:
+        table.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
     model = open_model(options.model, options.storage, options.trust_code).to(choose_device(options.device))
     if config_of(model).task == "classification":
-        rows = prediction.classify(model, files, options.batch_size, options.top)
-        return Output(rows, "\n".join(_line(row["image"], row["top"]) for row in rows))
-    out = output_location(options.draw)
-    rows = prediction.detect(model, files, options.min_score, out)
-    return Output(rows, "\n".join([*(_line(row["image"], row["objects"]) for row in rows), f"Drawn in {out}"]))
+        rows, notes = prediction.classify(model, files, options.batch_size, options.top), []
+    else:
+        drawn = output_location(options.draw)
+        rows, notes = prediction.detect(model, files, options.min_score, drawn), [f"Drawn in {drawn}"]
+
+    lines = [_line(row) for row in rows if "error" not in row]
+    if unreadable := len(rows) - len(lines):
+        notes.append(f"{unreadable} of the {len(rows)} images could not be read")
+    if table:
+        table.write(tables.as_csv([line for row in rows for line in prediction.flat_rows(row)]).encode())
+        lines = [f"{len(lines)} images: {table}"]
+    return Output(rows, "\n".join(lines + notes), 2 if unreadable else 0)
 
 
 def _image_files(text: str) -> list[str]:
@@ -53,8 +66,10 @@ def _image_files(text: str) -> list[str]:
     return files
 
 
-def _line(image: str, found: list[dict[str, Any]]) -> str:
-    return printable(f"{image}: " + (", ".join(f"{one['label']} {one['score']:.1%}" for one in found) or "nothing"))
+def _line(row: dict[str, Any]) -> str:
+    found = row["objects"] if "objects" in row else [row, *(one for one in row["top"] if one["label"] != row["label"])]
+    answers = ", ".join(f"{one['label']} {one['score']:.1%}" for one in found)
+    return printable(f"{row['image']}: {answers or 'nothing'}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 examples:
   couplformer train
   couplformer train cifar10-small data.path=shards/cifar10 ray.workers=2
+  couplformer train finetune data.path=photos/ 'data.image_size=[128, 512]'
   couplformer train my-recipe.yaml model.name=resnet18 train.lr=3e-4
 """
 
@@ -36,6 +37,10 @@ def run(options: argparse.Namespace) -> Output:
     storage = storage_location(recipe.storage)
     folder, uri = storage / str(recipe.name), tracking_store.tracking_uri(recipe.mlflow.uri, storage)
     lines = [f"Model:  {folder / 'model'}", f"MLflow: {_how_to_open(uri, storage.uri)}"]
+    if "best_step" in result:
+        lines[0] += f" (the best by {recipe.train.keep_best}, from step {result['best_step']} of {result['steps']})"
+        lines.insert(1, f"Last:   {folder / 'last'}")
+    lines.insert(-1, f"Review: {folder / 'review'}")
     if scores := score_line(result):
         lines.insert(0, scores)
     return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))

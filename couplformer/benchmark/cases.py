@@ -154,7 +154,9 @@ def exported_file(case: Case, scratch: Path) -> Path:
     stem = hashlib.sha256(f"{case.subject.label} {case.size}".encode()).hexdigest()[:16]
     plain, wanted = scratch / f"{stem}.onnx", scratch / f"{stem}.{case.mode}"
     if not plain.exists():
-        onnx.save(onnx_export.to_onnx(case.subject.build(case.size), case.size), plain, "protobuf")
+        onnx.save(
+            onnx_export.to_onnx(case.subject.build(case.size), case.size, case.images().shape[1]), plain, "protobuf"
+        )
     if not wanted.exists():
         onnx.save(onnx_export.quantised(onnx.load(plain)), wanted, "protobuf")
     return wanted

@@ -56,13 +56,14 @@ def resolved_arguments(model: nn.Module, given: Mapping[str, Any]) -> dict[str, 
     return dict(model.arguments if isinstance(model, Couplformer) else given)
 
 
-def check_trainable(model: nn.Module, name: str, size: tuple[int, int], images: int, grad_checkpointing: bool) -> None:
+def check_trainable(model: nn.Module, name: str, shape: tuple[int, int, int, int], grad_checkpointing: bool) -> None:
     """Try here what would otherwise fail in a worker. Our own models take any size, so a small one will do."""
+    images, channels, *size = shape
     try:
         if grad_checkpointing:
             model.set_grad_checkpointing(True)  # type: ignore[operator]
         with torch.no_grad():
-            logits = model.train()(torch.zeros(images, 3, *((8, 8) if isinstance(model, Couplformer) else size)))
+            logits = model.train()(torch.zeros(images, channels, *((8, 8) if isinstance(model, Couplformer) else size)))
     except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
         raise CouplformerError(f"{name} cannot train on {images} image(s) of {size[0]} x {size[1]}: {error}") from error
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2:

@@ -1,60 +1,101 @@
 """One label per image."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from couplformer.preprocessing import Preprocessing
+from couplformer.preprocessing import LUMA, Preprocessing
+from couplformer.tasks import scores
 from couplformer.training.loop import Batch
 from couplformer.training.world import World
 
 
 class Normalise:
-    """uint8 (B, H, W, 3) to a model's float (B, 3, H, W), on whichever device the images are."""
+    """uint8 (B, H, W, 3) to a model's float (B, channels, H, W), on whichever device the images are."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
-        self.width = preprocessing.size[1]
+        self.width, self.is_grey = preprocessing.size[1], preprocessing.channels == 1
         # Repeated along a row, so that the inner loop is long and not three channels.
         self.mean = torch.tensor(preprocessing.mean).repeat(self.width) * 255
         self.scale = 1 / (torch.tensor(preprocessing.std).repeat(self.width) * 255)
 
     def __call__(self, images: Tensor) -> Tensor:
         self.mean, self.scale = self.mean.to(images.device), self.scale.to(images.device)
+        if self.is_grey:
+            images = LUMA[0] * images[..., 0] + LUMA[1] * images[..., 1] + LUMA[2] * images[..., 2]
         rows = images.flatten(2).float().sub_(self.mean).mul_(self.scale)
         return rows.unflatten(2, (self.width, -1)).permute(0, 3, 1, 2)
 
 
 class Classification:
-    def __init__(self, model: nn.Module, preprocessing: Preprocessing, label_smoothing: float = 0.0) -> None:
+    """
+    Args:
+        classes: their names, for the scores; by default their numbers.
+        class_weights: what each class's images count for in the loss.
+        threshold: for two classes, the probability above which the second is the answer. With True, each evaluation
+            chooses the best one for its own images.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        label_smoothing: float = 0.0,
+        *,
+        classes: Sequence[str] | None = None,
+        class_weights: Sequence[float] | None = None,
+        threshold: float | bool | None = None,
+    ) -> None:
         self.model, self.normalise, self.label_smoothing = model, Normalise(preprocessing), label_smoothing
+        self.classes, self.threshold = classes, threshold
+        self.class_weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
+        self.answers: scores.Answers | None = None  # the last evaluation's, on the first rank
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        logits = model(self.normalise(batch["images"])).float()
-        against = functools.partial(F.cross_entropy, logits, reduction="none", label_smoothing=self.label_smoothing)
+        against = functools.partial(self._losses, model(self.normalise(batch["images"])).float())
         losses = against(batch["labels"])
         if "weights" in batch:
             losses = torch.lerp(against(batch["other_labels"]), losses, batch["weights"])
         return losses.sum()
+
+    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)
+        if self.class_weights is None:
+            return losses
+        # Not cross_entropy's own `weight`, which with smoothing would pull every image towards the rare classes.
+        self.class_weights = self.class_weights.to(labels.device)
+        return losses * self.class_weights[labels]
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
         return self.model.eval()(self.normalise(images)).float()
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
-        """Top-1 and top-5 in percent, and the mean cross-entropy."""
-        sums = torch.zeros(4, dtype=torch.float64, device=world.device)
+        """The scores over all ranks' images, on the first rank."""
+        mine, count = [], 0
         for batch in batches:
-            logits, labels = self.logits(batch["images"]), batch["labels"]
-            hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-            loss = F.cross_entropy(logits, labels, reduction="sum")
-            sums += torch.stack([hits[:, 0].sum(), hits.sum(), loss, torch.ones_like(labels).sum()])
-        top1, top5, total_loss, count = world.sum(sums).tolist()
-        return {
-            "top1": 100 * top1 / count,
-            "top5": 100 * top5 / count,
-            "eval_loss": total_loss / count,
-            "count": int(count),
-        }
+            logits = self.logits(batch["images"])
+            mine.append([column.cpu().numpy() for column in _answers(logits, batch["labels"])])
+            count = logits.shape[1]
+        parts = world.gather((count, mine))
+        if world.rank:
+            return {}
+        columns = zip(*(batch for _, part in parts for batch in part), strict=True)
+        answers = scores.Answers(*map(np.concatenate, columns))  # type: ignore[arg-type]
+        if self.threshold:
+            answers = answers.at_threshold(scores.best_threshold(answers) if self.threshold is True else self.threshold)
+        self.answers = answers
+        return scores.summary(answers, self.classes or [str(label) for label in range(max(n for n, _ in parts))])
+
+
+def _answers(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    in_top5 = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1)
+    log_odds = logits[:, :0]
+    if logits.shape[1] <= scores.RANKED_CLASSES:  # probabilities would tie at 1 for all that the model is sure of
+        own = torch.eye(logits.shape[1], dtype=torch.bool, device=logits.device)
+        log_odds = logits - logits[:, None].masked_fill(own, -torch.inf).logsumexp(2)
+    return labels, logits.argmax(1), in_top5, F.cross_entropy(logits, labels, reduction="none"), log_odds

@@ -20,7 +20,7 @@ def drawn(picture: Image.Image, found: Sequence[Found], classes: Sequence[str]) 
     for one in reversed(found):  # the surest comes last, and so lies on top
         (x, y, width, height), colour = one["box"], _colour(one["label"])
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=unit)
-        text = f"{' '.join(classes[one['label']].split())} {one['score']:.0%}"
+        text = " ".join(classes[one["label"]].split()) + (f" {one['score']:.0%}" if "score" in one else "")
         _, _, across, down = pen.textbbox((0, 0), text, font)
         x, y = max(0, min(x, picture.width - across - 4)), max(0, y - down - 2)
         pen.rectangle((x, y, x + across + 4, y + down + 2), colour)

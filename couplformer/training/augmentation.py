@@ -68,15 +68,13 @@ class TrainingTransform:
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
     def _cropped(self, pictures: Iterable[Image.Image], positions: np.ndarray) -> Iterator[Image.Image]:
-        settings, frame, kind = (
-            self.settings,
-            self.preprocessing.frame,
-            crop_kind(self.settings, self.preprocessing.size),
-        )
+        settings, frame = self.settings, self.preprocessing.frame
+        kind = crop_kind(settings, self.preprocessing.size)
         randoms = draws.uniforms(self.seed, "crop", positions, CROP_DRAWS if kind == "resized" else 2).tolist()
         for picture, drawn in zip(pictures, randoms, strict=True):
             if kind == "resized":
-                yield resized_crop(picture, self.preprocessing.size, settings.crop_min_area, drawn)
+                whole = picture if self.preprocessing.fit == "crop" else frame(picture)
+                yield resized_crop(whole, self.preprocessing.size, settings.crop_min_area, drawn)
             else:
                 yield shifted(frame(picture), settings.crop_padding, drawn) if kind == "pad" else frame(picture)
 
@@ -90,13 +88,13 @@ class TrainingTransform:
             area, ratio = height * width * generator.uniform(*ERASED_AREA), ERASED_RATIO ** generator.uniform(-1, 1)
             rows, columns = min(height, round(math.sqrt(area * ratio))), min(width, round(math.sqrt(area / ratio)))
             top, left = generator.integers(height - rows + 1), generator.integers(width - columns + 1)
-            noise = generator.standard_normal((rows, columns, 3), dtype=np.float32)
+            noise = generator.standard_normal((rows, columns, len(mean)), dtype=np.float32)
             images[number, top : top + rows, left : left + columns] = (noise * std + mean).clip(0, 255)
 
 
 def _policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:
     policies: dict[str, Policy] = {}
-    fill = tuple(min(255, round(255 * channel)) for channel in preprocessing.mean)
+    fill = preprocessing.fill
     if name := settings.auto_augment:
         name = name if isinstance(name, str) else "cifar10" if max(preprocessing.size) <= SMALL_SIDE else "imagenet"
         policies["auto_augment"] = v2.AutoAugment(v2.AutoAugmentPolicy(name), fill=fill)

@@ -9,21 +9,27 @@ from torch.optim import Optimizer
 
 from couplformer.errors import CouplformerError
 from couplformer.saved import plain_tensors
+from couplformer.training.best import Best
 
 FORMAT_VERSION = 1
 
 
-def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int) -> bytes:
+def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int, best: Best) -> bytes:
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
     states = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
     for name, parameter in model.named_parameters():
         tensors |= {f"optimizer/{name}/{key}": value for key, value in states.get(parameter, {}).items()}
     about = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
+    if best.weights:
+        tensors |= {f"best/{key}": value for key, value in best.weights.items()}
+        about["best"] = {"merit": best.merit, "step": best.step, "scores_since": best.scores_since}
     return safetensors.torch.save(plain_tensors(tensors), metadata={"couplformer": json.dumps(about)})
 
 
-def restore(data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler) -> int:
-    """Returns the number of steps that were done."""
+def restore(
+    data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler
+) -> tuple[int, Best]:
+    """Returns the number of steps that were done, and the best model among them."""
     try:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         about = json.loads(header["__metadata__"]["couplformer"])
@@ -33,11 +39,14 @@ def restore(data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: 
         raise CouplformerError(f"the checkpoint has format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
 
     weights: dict[str, torch.Tensor] = {}
+    best = Best(**about.get("best", {}))
     moments: dict[str, dict[str, torch.Tensor]] = {}
     for path, tensor in safetensors.torch.load(data).items():
         part, _, key = path.partition("/")
         if part == "model":
             weights[key] = tensor
+        elif part == "best":
+            best.weights[key] = tensor
         else:
             name, _, moment = key.rpartition("/")
             moments.setdefault(name, {})[moment] = tensor
@@ -50,4 +59,4 @@ def restore(data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: 
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     if about["scaler"]:
         scaler.load_state_dict(about["scaler"])
-    return about["step"]
+    return about["step"], best

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from couplformer.training import checkpoint, draws, optimisation
+from couplformer.training.best import Best, direction
 from couplformer.training.meter import DivergedError, Meter
 from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
+from couplformer.transfer import freeze_backbone
 
 Batch = dict[str, Any]  # each value has one entry per sample: a tensor's rows, or a list
 Probe = Callable[[nn.Module], dict[str, float]]
@@ -27,7 +29,7 @@ class Task(Protocol):
         """The sum over the batch's samples. `model` is `self.model`, wrapped for DDP or compiled."""
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
-        """Scores over all ranks' batches."""
+        """Scores over all ranks' batches, on the first rank at least."""
 
 
 class BatchSource(Protocol):
@@ -57,7 +59,9 @@ class Trainer:
     ) -> None:
         self.probe = probe
         self.task, self.settings, self.world, self.seed = task, settings, world, seed
-        self.model = task.model.to(world.device).train()
+        self.model = task.model.to(world.device)
+        self.frozen_norms = freeze_backbone(self.model) if settings.freeze_backbone else []
+        self._enter_training()
         if settings.grad_checkpointing:
             self.model.set_grad_checkpointing(True)  # type: ignore[operator]
         self.dtype = optimisation.compute_dtype(settings.precision, world.device)
@@ -67,27 +71,29 @@ class Trainer:
         self.runner: Any = self.parallel or self.model
         if settings.compile:
             self.runner = torch.compile(self.runner)
-        self.step = 0
+        self.step, self.best = 0, Best()
 
     def restore(self, state: bytes) -> None:
-        self.step = checkpoint.restore(state, self.model, self.optimizers, self.scaler)
+        self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler)
 
     def fit(self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter) -> dict[str, float]:
         """Train to the end of the schedule; returns the last model's scores on `scored`."""
         settings, per_epoch = self.settings, batches.steps_per_epoch
         total = optimisation.total_steps(settings, per_epoch)
-        meter, saved_at, scores = Meter(self.world, settings.batch_size), time.monotonic(), {}
-        for batch in meter.timed(batches.between(self.step, total)):
+        meter, saved_at, scores = Meter(self.world, settings.batch_size), time.monotonic(), None
+        for batch in meter.timed(() if self.is_out_of_patience else batches.between(self.step, total)):
             lr = optimisation.learning_rate(settings, self.step, per_epoch)
             meter.losses.append(self.train_step(batch, lr))
             ends_epoch = self.step % per_epoch == 0 or self.step == total
             reports, stops = ends_epoch or self.step % settings.log_every == 0 or self.step == 1, False
             if reports:
                 metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
-                stops = self.world.first_ranks(reporter.wants_stop)
+                stops = bool(self.world.first_ranks(reporter.wants_stop))
                 if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total or stops:
                     scores = self.evaluate(scored)
                     metrics |= {name: value for name, value in scores.items() if name != "count"}
+                    self._compare_with_best(scores)
+                    stops |= self.is_out_of_patience
                 if self.world.rank == 0:
                     reporter.log(self.step, metrics)
 
@@ -99,12 +105,12 @@ class Trainer:
                 break
             if reports:
                 meter.restart()
-        return scores or self.evaluate(scored)
+        return self.evaluate(scored) if scores is None else scores  # other ranks' may be empty
 
     def train_step(self, batch: Batch, lr: float) -> Tensor:
         """One optimiser step; returns this rank's part of the mean loss, without waiting for the device."""
         if not self.model.training:  # the call visits every module, which a small model on a GPU would notice
-            self.model.train()
+            self._enter_training()
         self._seed_dropout()
         total = torch.zeros((), device=self.world.device)
         pieces = _micro_batches(batch, self.settings.micro_batch_size)
@@ -127,7 +133,7 @@ class Trainer:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group.get("lr_scale", 1)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
@@ -139,6 +145,24 @@ class Trainer:
         scores = {} if batches is None else self.task.evaluate(moved, self.world)
         return scores | (self.probe(self.model) if self.probe and self.world.rank == 0 else {})
 
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.settings.patience is not None and self.best.scores_since >= self.settings.patience
+
+    def _compare_with_best(self, scores: dict[str, float]) -> None:
+        if (metric := self.settings.keep_best) is None:
+            return
+        merit = self.world.first_ranks(lambda: direction(metric, self.settings.best_mode) * scores[metric])
+        if self.best.is_beaten_by(merit):
+            self.best.take(self.model, self.step, merit)
+        else:
+            self.best.scores_since += 1
+
+    def _enter_training(self) -> None:
+        self.model.train()
+        for norm in self.frozen_norms:
+            norm.eval()
+
     def _seed_dropout(self) -> None:
         key = int(draws.keys(self.seed, f"dropout {self.world.rank}", np.array([self.step]))[0])
         torch.default_generator.manual_seed(key)
@@ -148,7 +172,7 @@ class Trainer:
     def _state(self) -> bytes:
         if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise DivergedError("the weights", self.step)
-        return checkpoint.pack(self.model, self.optimizers, self.scaler, self.step)
+        return checkpoint.pack(self.model, self.optimizers, self.scaler, self.step, self.best)
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:

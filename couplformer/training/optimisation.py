@@ -3,7 +3,7 @@
 import math
 
 import torch
-from timm.optim import param_groups_weight_decay
+from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from torch import nn
 
 from couplformer.training.muon import Muon
@@ -15,7 +15,12 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.optim.Optimizer]:
     """Biases, norms and position tables are exempt from weight decay. What Muon does not take stays with AdamW."""
     exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()  # type: ignore[operator]
-    groups = param_groups_weight_decay(model, settings.weight_decay, no_weight_decay_list=exempt)
+    if settings.layer_decay == 1:
+        groups = param_groups_weight_decay(model, settings.weight_decay, no_weight_decay_list=exempt)
+    else:  # each group gets an `lr_scale`
+        groups = param_groups_layer_decay(
+            model, settings.weight_decay, no_weight_decay_list=exempt, layer_decay=settings.layer_decay
+        )
     hidden = _hidden_weights(model) if settings.optimizer == "muon" else set()
     for_adamw, for_muon = (
         [group | {"params": [p for p in group["params"] if (p in hidden) == is_hidden]} for group in groups]

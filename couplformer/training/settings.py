@@ -26,6 +26,13 @@ class TrainSettings(Settings):
     lr_drops: list[Annotated[float, Field(gt=0, lt=1)]] | None = None
     weight_decay: float = Field(default=0.05, ge=0)
     clip_grad: float | None = Field(default=1.0, ge=0)
+    layer_decay: float = Field(default=1.0, gt=0, le=1)
+    freeze_backbone: bool = False
+    class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
+    threshold: Annotated[bool, Field(strict=True)] | Annotated[float, Field(gt=0, lt=1)] = False
+    keep_best: str | None = Field(default=None, min_length=1)
+    best_mode: Literal["auto", "max", "min"] = "auto"
+    patience: int | None = Field(default=None, ge=1)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = False
     grad_checkpointing: bool = False

@@ -34,9 +34,12 @@ class World:
         dist.gather_object(value, values)
         return values or []
 
-    def first_ranks(self, question: Callable[[], bool]) -> bool:
+    def first_ranks(self, question: Callable[[], float]) -> float:
         """The first rank's answer, on every rank."""
-        return bool(self.sum(torch.tensor(int(self.rank == 0 and question()), device=self.device)))
+        answer = float(question()) if self.rank == 0 else 0.0
+        if self.size == 1:
+            return answer
+        return float(self.sum(torch.tensor(answer, dtype=torch.float64, device=self.device)))
 
     def share_buffers(self, model: nn.Module) -> None:
         """Give every rank the first one's batch-norm statistics, which are the ones that get saved."""

@@ -26,7 +26,9 @@ def training_run(model: str, storage: str | None, uri: str | None = None) -> Tar
         place = storage_location(storage)
         return Target(tracking_store.tracking_uri(uri, place), place, tracking_store.run_id_in(model))
     location = Location.of(input_text(model))
-    run = RunFolder(location.parent if location.name == "model" else location)
+    run = RunFolder(
+        location.parent if location.name in ("model", "last") and not RunFolder(location).exists() else location
+    )
     if not run.exists():
         return None
     uri = tracking_store.tracking_uri(uri or run.recipe().mlflow.uri, run.location.parent)

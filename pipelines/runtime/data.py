@@ -6,18 +6,18 @@ import time
 from collections.abc import Iterable, Iterator
 
 from data_prep import sources
-from data_prep.dataset import PreparedSet
+from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
 from data_prep.manifest import Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, run_here
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime import cluster
 from pipelines.runtime.places import input_text
+from pipelines.runtime.prepared_sources import PREPARED_SOURCES, mark_in_use, note_source, source_of
 from pipelines.runtime.progress import progress, time_left
 
 log = logging.getLogger(__name__)
 
-PREPARED_SOURCES = ".data"
 # Below both of these, starting Ray costs more than it saves.
 PARALLEL_IMAGES = 100_000
 PARALLEL_BYTES = 1 << 30
@@ -43,18 +43,23 @@ def prepare_with_progress(
     return prepare(source, out, options, run)
 
 
-def open_data(path: str, storage: Location, holdout: float = 0.0, address: str | None = None) -> PreparedSet:
+def open_data(path: str, storage: Location, holdout: Holdout = 0.0, address: str | None = None) -> PreparedSet:
     """A prepared set as it is; a source is prepared under `<storage>/.data`, again only if its files change."""
-    path = input_text(path)
-    if is_prepared(location := Location.of(path)):
-        return PreparedSet(location, holdout)
+    if not is_prepared(location := Location.of(path := input_text(path))):
+        location = _prepared_once(source_of(location) or path, storage, address)
+    mark_in_use(location, data := PreparedSet(location, holdout))
+    return data
+
+
+def _prepared_once(path: str, storage: Location, address: str | None) -> Location:
     source = sources.resolve(path)
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
     cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
     if not is_prepared(cached):
         log.info("Preparing %s into %s", source, cached)
         prepare_with_progress(source, cached, PrepareOptions(), address=address)
-    return PreparedSet(cached, holdout)
+    note_source(cached, source)
+    return cached
 
 
 def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iterable[int]:

@@ -17,21 +17,28 @@ from couplformer.training.augmentation import EvaluationTransform
 from couplformer.training.detection_batches import DetectionEvaluation
 from couplformer.training.loop import Batch, on_device
 from couplformer.training.world import World
+from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
 from pipelines.runtime.cluster import local_cpus
-from pipelines.runtime.data import PREPARED_SOURCES
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.models import open_model
+from pipelines.runtime.prepared_sources import PREPARED_SOURCES
 from pipelines.runtime.progress import progress
+from pipelines.runtime.review import write_judgement
 from pipelines.runtime.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
 
 def evaluate_model(
-    model: nn.Module, data: PreparedSet, split: str | None, batch_size: int, device: torch.device
+    model: nn.Module,
+    data: PreparedSet,
+    split: str | None,
+    batch_size: int,
+    device: torch.device,
+    review: Location | None = None,
 ) -> dict[str, Any]:
     """For a detector, `detections` is also there, in the form of COCO's results file."""
     config, manifest, world = config_of(model), data.manifest, World.current(device)
@@ -42,7 +49,11 @@ def evaluate_model(
     if config.task == "classification":
         samples = _with_models_labels(samples, manifest.classes, config.classes)
         batches = _batches(samples, EvaluationTransform(steps), batch_size, world)
-        return Classification(model, steps).evaluate(batches, world) | {"split": split}
+        judge = Classification(model, steps, classes=config.classes, threshold=config.threshold)
+        scores = judge.evaluate(batches, world)
+        if review and judge.answers:
+            write_judgement(review, config, samples, judge.answers, DEFAULT_LIMIT)
+        return scores | {"split": split}
 
     task = Detection(model, steps, _datas_labels(config.classes, manifest.classes), manifest.masks)
     scores = task.evaluate(_batches(samples, DetectionEvaluation(steps), 1, world), world)
@@ -55,7 +66,7 @@ def evaluate_worker(
     torch.set_num_threads(cpus)
     code.install()
     opened = open_model(model, options["storage"], options["trust_code"])
-    return evaluate_model(opened, PreparedSet(data), options["split"], options["batch_size"], device)
+    return evaluate_model(opened, PreparedSet(data), options["split"], options["batch_size"], device, options["review"])
 
 
 def _batches(samples: Samples, transform: Transform, batch_size: int, world: World) -> Iterator[Batch]:

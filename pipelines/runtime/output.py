@@ -3,6 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+CLASSIFIER_SCORES = {
+    "top1": "Top-1 {:.2f}%",
+    "top5": "top-5 {:.2f}%",
+    "macro_f1": "macro-F1 {:.3f}",
+    "pr_auc": "PR-AUC {:.3f}",
+}
+
 
 @dataclass(frozen=True)
 class Output:
@@ -14,7 +21,9 @@ class Output:
 def score_line(scores: dict[str, Any]) -> str | None:
     """None if nothing was scored."""
     if "top1" in scores:
-        return "Top-1 {top1:.2f}%, top-5 {top5:.2f}% on {count} images ({split})".format(**scores)
+        parts = [form.format(scores[key]) for key, form in CLASSIFIER_SCORES.items() if key in scores]
+        threshold = f", at threshold {scores['threshold']:.4g}" if "threshold" in scores else ""
+        return f"{', '.join(parts)} on {scores['count']} images ({scores['split']}){threshold}"
     kinds = [kind for kind in ("box", "mask") if f"{kind}_ap" in scores]
     parts = [f"{kind} AP {scores[f'{kind}_ap']:.3f} (AP50 {scores[f'{kind}_ap50']:.3f})" for kind in kinds]
     return f"B{', '.join(parts)[1:]} on {scores['count']} images ({scores['split']})" if parts else None
@@ -23,3 +32,8 @@ def score_line(scores: dict[str, Any]) -> str | None:
 def printable(text: str) -> str:
     """Users' text with control characters spelled out, so that it cannot steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def size_text(count: float) -> str:
+    unit = min(3, max(0, (int(count).bit_length() - 1) // 10 - 1))
+    return f"{count / 1024 ** (unit + 1):.1f} {'KMGT'[unit]}iB"

@@ -8,7 +8,7 @@ import torch
 from couplformer import saved
 from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
-from couplformer.preprocessing import Preprocessing
+from couplformer.preprocessing import LUMA, Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.training.augmentation import crop_kind
 from couplformer.training.optimisation import total_steps
@@ -19,6 +19,7 @@ from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
 from pipelines.runtime import starting
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.metrics import check_metric
 from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.user_code import UserCode
 
@@ -46,8 +47,8 @@ def check_model(recipe: Recipe) -> None:
     """Refuse a model that cannot be built, before any time goes into its data."""
     recipe = starting.inherited(recipe)
     name, size = recipe.model.name, image_size(recipe)
-    if recipe.model.arguments.get("in_chans", 3) != 3:
-        raise UsageError("images are read as RGB, so a recipe's model.in_chans must be 3")
+    if recipe.train.keep_best:
+        check_metric(recipe.train.keep_best, recipe)
     config = _config(recipe, ["one", "other"], (0.0,) * 3, (1.0,) * 3, masks=True)
     model = saved.build(config)
     if recipe.model.init:
@@ -55,8 +56,8 @@ def check_model(recipe: Recipe) -> None:
     if recipe.analysis.track:
         check_analysable(model)
     if recipe.task == "classification":
-        images = min(2, recipe.train.micro_batch_size or 2)
-        return factory.check_trainable(model, name, size, images, recipe.train.grad_checkpointing)
+        shape = min(2, recipe.train.micro_batch_size or 2), config.preprocessing.channels, *size
+        return factory.check_trainable(model, name, shape, recipe.train.grad_checkpointing)
     try:
         if recipe.train.grad_checkpointing:
             model.set_grad_checkpointing(True)  # type: ignore[operator]
@@ -79,6 +80,7 @@ def image_size(recipe: Recipe) -> tuple[int, int]:
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     recipe, manifest = starting.inherited(recipe), data.manifest
     _check_data(recipe, manifest)
+    _check_choices(recipe, data)
     steps = total_steps(recipe.train, steps_per_epoch(len(data.split("train")), recipe.train.batch_size))
     config = _config(recipe, manifest.classes, tuple(manifest.mean), tuple(manifest.std), manifest.masks)
     model = saved.build(config)
@@ -89,14 +91,15 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         arguments=arguments,
         category_ids=manifest.category_ids,
         data_fingerprint=manifest.fingerprint,
-        data_holdout=recipe.data.holdout,
+        data_holdout=data.holdout,
+        threshold=recipe.train.threshold if isinstance(recipe.train.threshold, float) else None,
     )
 
     tree: dict[str, Any] = recipe.model_dump()
     tree |= {"storage": storage.uri, "model": {"name": config.name, "init": recipe.model.init, **arguments}}
     framing = config.preprocessing
-    tree["data"] |= {"image_size": framing.size, "mean": framing.mean, "std": framing.std}
-    tree["data"] |= {} if config.detector else {"crop_pct": framing.crop_pct}
+    tree["data"] |= {"image_size": framing.size, "mean": framing.mean, "std": framing.std, "holdout": data.holdout}
+    tree["data"] |= {} if config.detector else {"crop_pct": framing.crop_pct, "fit": framing.fit}
     if "img_size" not in recipe.model.arguments:  # these two follow from the data, also when this recipe is reused
         tree["model"].pop("img_size", None)
     tree["model"].pop("num_classes", None)
@@ -126,16 +129,43 @@ def _check_data(recipe: Recipe, manifest: Manifest) -> None:
         raise UsageError(f"{path} has boxes but no masks; remove detection.masks")
 
 
+def _check_choices(recipe: Recipe, data: PreparedSet) -> None:
+    train, classes = recipe.train, data.manifest.classes
+    if isinstance(train.threshold, float) and len(classes) != 2:
+        raise UsageError(f"train.threshold is for two classes, and the data has {len(classes)}")
+    if isinstance(train.class_weights, list) and len(train.class_weights) != len(classes):
+        names = ", ".join(classes[:20]) + ", ..." * (len(classes) > 20)
+        raise UsageError(f"train.class_weights needs one number for each of the {len(classes)} classes: {names}")
+    if train.keep_best:
+        check_metric(train.keep_best, recipe, classes, data.manifest.masks and bool(recipe.detection.masks))
+    chooses = "keep_best" if train.keep_best else "threshold" if train.threshold is True and len(classes) == 2 else None
+    if chooses and data.scored_split != "val":
+        raise UsageError(f"train.{chooses} makes a choice, which must not be done on test; set data.holdout=auto")
+
+
+def _per_channel(key: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    if len(values) not in (1, 3):
+        raise UsageError(f"data.{key} needs one number or three")
+    if len(values) == 3 and channels == 1:
+        return (round(sum(share * value for share, value in zip(LUMA, values, strict=True)), 6),)
+    return values * (channels // len(values))
+
+
 def _config(
     recipe: Recipe, classes: list[str], mean: tuple[float, ...], std: tuple[float, ...], masks: bool
 ) -> ModelConfig:
     """`mean`, `std` and `masks` are the data's, which hold unless the recipe says otherwise."""
     name, size, given = recipe.model.name, image_size(recipe), recipe.model.arguments
-    preprocessing = Preprocessing(size, recipe.data.mean or mean, recipe.data.std or std)
+    channels, fit = given.get("in_chans", 3), recipe.data.fit or "crop"
+    if channels not in (1, 3) or (channels == 1 and recipe.task == "detection"):
+        raise UsageError("model.in_chans must be 3 (RGB) or, for a classifier, 1 (grey)")
+    mean = _per_channel("mean", recipe.data.mean or mean, channels)
+    preprocessing = Preprocessing(size, mean, _per_channel("std", recipe.data.std or std, channels), fit=fit)
     if recipe.task == "detection":
         heads = recipe.detection.model_dump(exclude={"min_scale"}) | {"masks": masks and bool(recipe.detection.masks)}
         preprocessing = replace(preprocessing, fit="within", interpolation="bilinear")
         return ModelConfig(name, given, preprocessing, classes, "detection", detector=heads)
-    crop_pct = recipe.data.crop_pct or (CROP_PCT if crop_kind(recipe.augment, size) == "resized" else 1.0)
+    zooms = fit == "crop" and crop_kind(recipe.augment, size) == "resized"
+    crop_pct = recipe.data.crop_pct or (CROP_PCT if zooms else 1.0)
     arguments = factory.sized_arguments(name, given | {"num_classes": len(classes)}, size)
     return ModelConfig(name, arguments, replace(preprocessing, crop_pct=crop_pct), classes)

@@ -1,12 +1,18 @@
 """A model's answers for image files."""
 
+import contextlib
 import hashlib
 import io
+import itertools
+import logging
 import os
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from couplformer.saved import config_of
@@ -14,42 +20,80 @@ from couplformer.tasks.average_precision import encoded_mask
 from couplformer.tasks.detection import Detection
 from couplformer.tasks.drawing import drawn
 from data_prep.files import Location
+from pipelines.runtime.errors import UsageError
 from pipelines.runtime.models import read_picture
+from pipelines.runtime.output import printable
 from pipelines.runtime.progress import progress
+
+log = logging.getLogger(__name__)
+
+QUIET_FILES = 10
+BOX = ("x", "y", "width", "height")
 
 
 def classify(model: nn.Module, files: list[str], batch_size: int, top: int) -> list[dict[str, Any]]:
-    config, device, rows = config_of(model), next(model.parameters()).device, []
-    for first in range(0, len(files), batch_size):
-        batch = files[first : first + batch_size]
-        inputs = torch.stack([torch.from_numpy(config.preprocessing(read_picture(file))) for file in batch])
+    """`label` is the model's decision. With a threshold it need not be the likeliest class, which `top` starts with."""
+    config, device = config_of(model), next(model.parameters()).device
+    rows: list[dict[str, Any]] = []
+    pictures = _pictures(files, rows)
+    while batch := [(row, config.preprocessing(picture)) for row, picture in itertools.islice(pictures, batch_size)]:
         with torch.inference_mode():
-            best = model(inputs.to(device)).softmax(-1).topk(min(top, len(config.classes)))
-        for file, scores, labels in zip(batch, best.values.tolist(), best.indices.tolist(), strict=True):
-            ranked = [
-                {"label": config.classes[label], "score": score} for label, score in zip(labels, scores, strict=True)
-            ]
-            rows.append({"image": file, **ranked[0], "top": ranked})
+            logits = model(torch.from_numpy(np.stack([inputs for _, inputs in batch])).to(device))
+        for (row, _), label, scores in zip(
+            batch, config.decide(logits).tolist(), logits.softmax(-1).cpu(), strict=True
+        ):
+            likeliest = scores.topk(min(top, len(scores))).indices.tolist()
+            named = [{"label": config.classes[one], "score": float(scores[one])} for one in (label, *likeliest)]
+            row |= named[0] | {"top": named[1:]}
     return rows
+
+
+def _pictures(files: list[str], rows: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], Image.Image]]:
+    """Adds a row for each file. One that cannot be read gets an `error`, and does not cost the others their answers."""
+    with progress(len(files)) if len(files) > QUIET_FILES else contextlib.nullcontext() as update:
+        for file in files:
+            rows.append(row := {"image": file})
+            try:
+                picture = read_picture(file)
+            except UsageError as error:
+                if len(files) == 1:
+                    raise
+                row["error"] = str(error)
+                log.warning(printable(row["error"]))
+            else:
+                yield row, picture
+            if update:
+                update(len(rows), f"looked at {len(rows)}/{len(files)} images")
 
 
 def detect(model: nn.Module, files: list[str], min_score: float, out: Location) -> list[dict[str, Any]]:
-    config, rows = config_of(model), []
+    config = config_of(model)
+    rows: list[dict[str, Any]] = []
     task, uses = Detection(model, config.preprocessing), Counter(map(os.path.basename, set(files)))
-    with progress(len(files)) as update:
-        for file in files:
-            picture, name = read_picture(file), os.path.basename(file)
-            found = [one for one in task.detect(picture) if one["score"] >= min_score]
-            # Never the original's name, nor that of a picture from another folder
-            apart = f".{hashlib.sha256(os.fsencode(file)).hexdigest()[:6]}" * (uses[name] > 1)
-            drawn(picture, found, config.classes).save(content := io.BytesIO(), "JPEG", quality=92)
-            (copy := out / f"{name}{apart}.objects.jpg").write(content.getvalue(), durable=False)
-            objects = [
-                one
-                | {"label": config.classes[one["label"]]}
-                | ({"mask": encoded_mask(one, *picture.size)} if "mask" in one else {})
-                for one in found
-            ]
-            rows.append({"image": file, "objects": objects, "drawn": copy.uri})
-            update(len(rows), f"looked at {len(rows)}/{len(files)} images")
+    for row, picture in _pictures(files, rows):
+        name = os.path.basename(file := row["image"])
+        found = [one for one in task.detect(picture) if one["score"] >= min_score]
+        # Never the original's name, nor that of a picture from another folder
+        apart = f".{hashlib.sha256(os.fsencode(file)).hexdigest()[:6]}" * (uses[name] > 1)
+        drawn(picture, found, config.classes).save(content := io.BytesIO(), "JPEG", quality=92)
+        (copy := out / f"{name}{apart}.objects.jpg").write(content.getvalue(), durable=False)
+        objects = [
+            one
+            | {"label": config.classes[one["label"]]}
+            | ({"mask": encoded_mask(one, *picture.size)} if "mask" in one else {})
+            for one in found
+        ]
+        row |= {"objects": objects, "drawn": copy.uri}
     return rows
+
+
+def flat_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """One image's answer for a table: a line, or a line for each object."""
+    line: dict[str, Any] = {key: row.get(key) for key in ("image", "label", "score", "error")}
+    for rank, one in enumerate(row.get("top", ()), 1):
+        line |= {f"top{rank}_label": one["label"], f"top{rank}_score": one["score"]}
+    boxes = [
+        line | {"label": one["label"], "score": one["score"]} | dict(zip(BOX, one["box"], strict=True))
+        for one in row.get("objects", ())
+    ]
+    return boxes or [line]

@@ -53,7 +53,7 @@ class TrainingProgress:
         step, metrics = entry["step"], entry["metrics"]
         speed = metrics["images_per_second"]
         if "top1" in metrics:
-            self.score = f"  top-1 {metrics['top1']:.2f}%"
+            self.score = f"  top-1 {metrics['top1']:.2f}%  macro-F1 {metrics['macro_f1']:.3f}"
         elif "box_ap" in metrics:
             self.score = f"  box AP {metrics['box_ap']:.3f}"
         left = time_left((self.total_steps - step) * self.batch_size, speed)

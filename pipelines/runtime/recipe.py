@@ -6,35 +6,32 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from couplformer.saved import LOADER_ARGUMENTS
 from couplformer.training.settings import AugmentSettings, DetectionSettings, Settings, TrainSettings
+from pipelines.runtime.keys import flatten, is_operational
 
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
+CLASSIFICATION_ONLY = (
+    "augment.",
+    "analysis.",
+    "data.crop_pct",
+    "data.fit",
+    "data.balanced",
+    "train.class_weights",
+    "train.threshold",
+    "train.layer_decay",
+)
 Side = Annotated[int, Field(ge=1)]
 Spread = Annotated[float, Field(gt=0)]
-
-# These may change while a run is under way: they alter where and how fast it runs, not what it computes.
-OPERATIONAL = (
-    "name",
-    "storage",
-    "ray.",
-    "mlflow.",
-    "data.loader_workers",
-    "data.cache_gb",
-    "train.micro_batch_size",
-    "train.grad_checkpointing",
-    "train.compile",
-    "train.log_every",
-    "train.checkpoint_minutes",
-    "train.keep_checkpoints",
-)
 
 
 class DataSettings(Settings):
     path: str = Field(min_length=1)
     image_size: Side | tuple[Side, Side] | None = None
     crop_pct: float | None = Field(default=None, gt=0, le=1)
-    mean: tuple[float, float, float] | None = None
-    std: tuple[Spread, Spread, Spread] | None = None
-    holdout: float = Field(default=0.0, ge=0, lt=1)
+    fit: Literal["crop", "squash", "pad"] | None = None
+    mean: tuple[float, ...] | None = Field(default=None, min_length=1)
+    std: tuple[Spread, ...] | None = Field(default=None, min_length=1)
+    holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
+    balanced: bool = False
     loader_workers: int | None = Field(default=None, ge=0)
     cache_gb: float = Field(default=20.0, ge=0)
 
@@ -115,7 +112,7 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _keys_fit_the_task(self) -> "Recipe":
         given = flatten(self.model_dump(exclude_defaults=True))
-        foreign = ("detection.",) if self.task == "classification" else ("augment.", "analysis.", "data.crop_pct")
+        foreign = ("detection.",) if self.task == "classification" else CLASSIFICATION_ONLY
         unused = [
             key for key, value in given.items() if key.startswith(foreign) and (value or foreign[0] != "augment.")
         ]
@@ -123,23 +120,25 @@ class Recipe(Settings):
             raise ValueError(f"{unused[0]} does not apply to task={self.task}")
         return self
 
+    @model_validator(mode="after")
+    def _keys_fit_each_other(self) -> "Recipe":
+        train = self.train
+        if train.patience and not train.keep_best:
+            raise ValueError("train.patience needs train.keep_best, the metric that has to improve")
+        if train.freeze_backbone and not self.model.init:
+            raise ValueError("train.freeze_backbone needs model.init: there is no trained backbone to keep")
+        if self.data.balanced and train.class_weights == "balanced":
+            raise ValueError("data.balanced and train.class_weights=balanced would correct the same imbalance twice")
+        if self.data.fit in ("pad", "squash") and (self.data.crop_pct or 1) != 1:
+            raise ValueError(f"data.fit={self.data.fit} keeps the whole picture; set data.crop_pct=null")
+        return self
+
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
-def is_operational(key: str) -> bool:
-    return any(key.startswith(known) if known.endswith(".") else key == known for known in OPERATIONAL)
-
-
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """The keys that change what is computed, with their old and new values."""
-    before, after = old.flat(), new.flat()
+    before, after = (recipe.flat() | {"data.fit": recipe.data.fit or "crop"} for recipe in (old, new))
     changed = (key for key in sorted(before | after) if before.get(key) != after.get(key))
     return {key: (before.get(key), after.get(key)) for key in changed if not is_operational(key)}

@@ -13,7 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from couplformer.models.factory import nearest
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.recipe import Recipe, flatten, is_operational
+from pipelines.runtime.keys import flatten, is_operational
+from pipelines.runtime.recipe import Recipe
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
 TEXT_KEYS = (

@@ -26,13 +26,17 @@ def check_is_free_for(folder: Location, kind: str) -> None:
         raise UsageError(f"{folder} holds files that are not a {kind}; choose another name=")
 
 
-def runs_under(folder: Location) -> Iterator[Location]:
-    """The run folders in `folder`, and in its sweeps and workflows."""
+def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:
+    """The runs, sweeps and workflows in `folder` and in each other, with their kinds."""
     for name in folder.children():
         child = folder / name
         if name[0] == "." or name == "mlartifacts" or child.is_file():
             continue
-        if (child / "run.json").is_file():
-            yield child
-        elif any((child / f"{kind}.json").is_file() for kind in ("sweep", "workflow")):
-            yield from runs_under(child)
+        if kind := next((kind for kind in KINDS if (child / f"{kind}.json").is_file()), None):
+            yield kind, child
+            if kind != "run":
+                yield from folders_under(child)
+
+
+def runs_under(folder: Location) -> Iterator[Location]:
+    return (place for kind, place in folders_under(folder) if kind == "run")

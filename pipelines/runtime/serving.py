@@ -34,10 +34,9 @@ class Classifier:
         for first in range(0, len(files), BATCH_SIZE):
             inputs = np.stack([config.preprocessing(self.decode(file)) for file in files[first : first + BATCH_SIZE]])
             with torch.no_grad():
-                scores, labels = self.model(torch.from_numpy(inputs)).softmax(-1).max(-1)
-            rows += [
-                (config.classes[label], score) for label, score in zip(labels.tolist(), scores.tolist(), strict=True)
-            ]
+                logits = self.model(torch.from_numpy(inputs))
+            answers = zip(config.decide(logits).tolist(), logits.softmax(-1).tolist(), strict=True)
+            rows += [(config.classes[label], scores[label]) for label, scores in answers]
         return pd.DataFrame(rows, columns=list(COLUMNS["classification"]))
 
 

@@ -30,9 +30,11 @@ def inherited(recipe: Recipe) -> Recipe:
         raise UsageError(f"model.init is a {config.name}, not a {recipe.model.name}; add model.name={AUTO}")
     arguments = {key: value for key, value in config.arguments.items() if key not in NOT_INHERITED}
     model = arguments | recipe.model.arguments | {"name": config.name, "init": model_place(recipe.model.init)}
-    data = {"mean": config.preprocessing.mean, "std": config.preprocessing.std}
+    data: dict[str, object] = {"mean": config.preprocessing.mean, "std": config.preprocessing.std}
     if config.task == recipe.task:
         data["image_size"] = config.preprocessing.size
+    if recipe.task == "classification" and config.preprocessing.fit in ("squash", "pad"):
+        data["fit"] = config.preprocessing.fit
     heads = {key: value for key, value in (config.detector or {}).items() if key in TRAINED_FOR}
     heads = heads | recipe.detection.model_dump(exclude_defaults=True) if recipe.task == "detection" else {}
     return changed(

@@ -31,8 +31,12 @@ def escaped(value: Any) -> str:
 def as_csv(rows: list[Row]) -> str:
     def inert(value: Any) -> Any:
         """A spreadsheet would run text that starts like a formula."""
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+        if not isinstance(value, str):
+            return value
+        text = value.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+        return "'" * (text.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r", "'"))) + text
 
     text, headings = io.StringIO(), _headings(rows)
-    csv.writer(text).writerows([map(inert, headings), *([inert(row.get(key)) for key in headings] for row in rows)])
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # the quotes tell a name like 007 from a number
+    writer.writerows([map(inert, headings), *([inert(row.get(key)) for key in headings] for row in rows)])
     return text.getvalue()

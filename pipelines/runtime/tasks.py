@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
 from couplformer.saved import ModelConfig
@@ -27,11 +28,19 @@ class TaskParts:
 def task_parts(recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> TaskParts:
     steps = config.preprocessing
     if recipe.task == "classification":
+        task = Classification(
+            model,
+            steps,
+            recipe.augment.label_smoothing,
+            classes=config.classes,
+            class_weights=_class_weights(recipe, np.bincount(samples.label, minlength=len(config.classes))),
+            threshold=recipe.train.threshold if len(config.classes) == 2 else None,
+        )
         return TaskParts(
-            Classification(model, steps, recipe.augment.label_smoothing),
+            task,
             TrainingTransform(recipe.augment, steps, recipe.seed),
             EvaluationTransform(steps),
-            order.lane_sampler,
+            order.BalancedSampler(samples.label) if recipe.data.balanced else order.lane_sampler,
         )
     model.freeze_unused()  # type: ignore[operator]
     # A worker sees an image or two at a time: too few to improve on a trained backbone's statistics.
@@ -42,3 +51,11 @@ def task_parts(recipe: Recipe, config: ModelConfig, model: nn.Module, samples: S
         DetectionEvaluation(steps),
         order.GroupedSampler(samples.height > samples.width),
     )
+
+
+def _class_weights(recipe: Recipe, counts: np.ndarray) -> list[float] | None:
+    """Scaled so that the average image drawn counts once, which keeps the loss and its clipping as they were."""
+    if (asked := recipe.train.class_weights) is None:
+        return None
+    weights = 1 / counts.clip(min=1) if asked == "balanced" else np.array(asked)
+    return (weights / np.average(weights, weights=counts > 0 if recipe.data.balanced else counts)).tolist()

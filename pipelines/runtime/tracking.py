@@ -18,10 +18,11 @@ import couplformer
 from data_prep.files import Location
 from pipelines.runtime import journal, tracking_store
 from pipelines.runtime.errors import UsageError, brief
+from pipelines.runtime.keys import is_operational
 from pipelines.runtime.packaging import write_mlflow_model
 from pipelines.runtime.parent_run import correct_statuses
 from pipelines.runtime.plan import Plan
-from pipelines.runtime.recipe import is_operational
+from pipelines.runtime.review import AUGMENTED
 from pipelines.runtime.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Tracker:
         self.run_id = self._attach()
         self._sent_step: int | None = None
         self._sent_tags: dict[str, str] = {}
+        self._has_sent_sheet = False
         self._stop = threading.Event()
         self._sender = threading.Thread(target=self._keep_sending, daemon=True)
 
@@ -132,6 +134,15 @@ class Tracker:
         if entries and (hardware := self.plan.run / "hardware.json").is_file():
             tags |= {f"hardware.{key}": value for key, value in hardware.read_json().items()}
         self._send_tags(tags)
+        if entries and not self._has_sent_sheet:  # early, while a wrong augmentation has cost little
+            self._send_review([AUGMENTED])
+            self._has_sent_sheet = True
+
+    def _send_review(self, names: list[str]) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in (name for name in names if name[0] != "." and (self.run.review / name).is_file()):
+                Path(scratch, name).write_bytes((self.run.review / name).read())
+            self.client.log_artifacts(self.run_id, scratch, self.run.review.name)
 
     def _send_tags(self, tags: dict[str, Any]) -> None:
         new = {key: _text(value) for key, value in tags.items() if self._sent_tags.get(key) != _text(value)}
@@ -144,6 +155,15 @@ class Tracker:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
             (Path(scratch) / "result.json").write_bytes((self.plan.run / "result.json").read())
             self.client.log_artifacts(self.run_id, scratch)
+        self._send_review(self.run.review.children())
+        # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.
+        if step := (result := self.run.result() or {}).get("best_step"):
+            scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
+            best = {f"best/{key}": value for key, value in scored["metrics"].items() if key in result}
+            self.client.log_batch(
+                self.run_id, [Metric(*pair, int(1000 * scored["time"]), step) for pair in best.items()]
+            )
+            self._send_tags({"last_model": self.run.last_model.uri})
 
 
 def _text(value: Any) -> str:

@@ -83,7 +83,8 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
     try:
         tracker.start()
         result = run.result() or train(tracker.mark_killed)
-        result |= {"split": plan.scored_split, "stopped_early": result["steps"] < plan.steps}
+        was_stopped = result["steps"] < plan.steps and not result.get("out_of_patience")
+        result |= {"split": plan.scored_split, "stopped_early": was_stopped}
         run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
         run.starting_weights.remove()
     except KeyboardInterrupt:

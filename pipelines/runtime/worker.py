@@ -12,12 +12,14 @@ import torch
 from couplformer.analysis.capture import summary
 from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory
 from couplformer.saved import build, model_files
+from couplformer.tasks.classification import Classification
 from couplformer.training.loop import Probe, Trainer
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.manifest import MANIFEST
+from pipelines.runtime import review
 from pipelines.runtime.analysis import locality_on
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.plan import Plan
@@ -49,20 +51,39 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     )
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
+    batches, scored = _batches(plan, parts, data, world, cpus)
+    cache = batches.options.cache_bytes
+    if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
+        review.write_augmented(run.review, plan.config, data.split("train"), parts.training, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     try:
         with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
-            scores = trainer.fit(*_batches(plan, parts, data, world, cpus), reporter)
+            scores = trainer.fit(batches, scored, reporter)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
             raise UsageError(f"out of memory at step {trainer.step + 1}. {remedy}") from None
         raise
 
-    if world.rank == 0:
-        for name, content in model_files(model, plan.config).items():
-            (run.model / name).write(content)
-    return scores | {"steps": trainer.step}
+    outcome: dict[str, Any] = {"steps": trainer.step}
+    if metric := recipe.train.keep_best:
+        _write_model(run.last_model, trainer, plan, scores)
+        outcome |= {"best_step": trainer.best.step, f"last_{metric}": scores.get(metric)}
+        outcome["out_of_patience"] = trainer.is_out_of_patience and trainer.step < plan.steps
+        if trainer.best.weights and trainer.best.step != trainer.step:
+            model.load_state_dict(trainer.best.weights)
+            scores = trainer.evaluate(scored)
+    _write_model(run.model, trainer, plan, scores)
+    if isinstance(parts.task, Classification) and parts.task.answers and scored:
+        review.write_judgement(run.review, plan.config, scored.reader.samples, parts.task.answers, cache)
+    return scores | outcome
+
+
+def _write_model(folder: Location, trainer: Trainer, plan: Plan, scores: dict[str, float]) -> None:
+    if trainer.world.rank == 0:
+        config = replace(plan.config, threshold=scores.get("threshold", plan.config.threshold))
+        for name, content in model_files(trainer.model, config).items():
+            (folder / name).write(content)
 
 
 def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:

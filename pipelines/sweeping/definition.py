@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from couplformer.training.settings import Settings
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.recipe import flatten, is_operational
+from pipelines.runtime.keys import flatten, is_operational
 from pipelines.runtime.recipe_loading import (
     MAX_EXTENDS,
     SHIPPED,
@@ -46,7 +46,7 @@ class Distribution(Settings):
 
 class Asha(Settings):
     metric: str = "top1"
-    mode: Literal["max", "min"] = "max"
+    mode: Literal["auto", "max", "min"] = "auto"
     grace_epochs: int = Field(default=1, ge=1)
     reduction_factor: float = Field(default=3, gt=1)
 
@@ -82,6 +82,10 @@ class Sweep(Settings):
     max_concurrent: int | None = Field(default=None, ge=1)
     gpus_per_trial: float = Field(default=1, gt=0, le=1)
     report: Report = Report()
+
+    @property
+    def metrics(self) -> list[str]:
+        return [*self.report.metrics, *([self.asha.metric] if self.asha else [])]
 
 
 def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:

@@ -7,13 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from data_prep.dataset import PreparedSet
+from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
 from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
 from pipelines.runtime.capacity import Capacity, capacity_at
 from pipelines.runtime.data import open_data
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.job import Job
+from pipelines.runtime.metrics import check_metric
 from pipelines.runtime.parent_run import PARENT_TAG, ParentRun
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.places import storage_location
@@ -118,7 +119,7 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
     recipes, plans = {trial.name: trial.recipe for trial in trials}, {}
 
     @functools.cache
-    def data_at(path: str, holdout: float) -> PreparedSet:
+    def data_at(path: str, holdout: Holdout) -> PreparedSet:
         sharing.check_data(data := open_data(path, folder.parent, holdout, trials[0].recipe.ray.address))
         return data
 
@@ -128,9 +129,8 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
         RunFolder(plan.run).check_matches(plan.recipe, plan.fingerprint)
         if plan.scored_split is None:
             raise UsageError("the data has no val or test split to compare trials on; set data.holdout")
-        wanted = [*sweep.report.metrics, sweep.asha.metric if sweep.asha else ""]
-        if any(name.startswith("mask_") for name in wanted) and not (plan.config.detector or {}).get("masks"):
-            raise UsageError("a mask metric is asked for, but this model has no masks")
+        for metric in sweep.metrics:
+            check_metric(metric, recipe, plan.config.classes, bool((plan.config.detector or {}).get("masks")))
         if sweep.asha and plan.scored_split != "val":
             raise UsageError("ASHA chooses between trials, which must not be done on test; set data.holdout")
 

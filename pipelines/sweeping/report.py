@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.runtime import tables
-from pipelines.runtime.recipe import is_operational
+from pipelines.runtime.keys import is_operational
 from pipelines.sweeping.definition import PublishedFigure, Sweep
 from pipelines.sweeping.trials import Trial, short_keys
 

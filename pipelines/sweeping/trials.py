@@ -11,18 +11,15 @@ from typing import Any
 import numpy as np
 
 from pipelines.runtime.errors import UsageError, is_users_mistake
+from pipelines.runtime.keys import flatten
+from pipelines.runtime.metrics import check_metric
 from pipelines.runtime.plan import check_model
-from pipelines.runtime.recipe import Recipe, flatten
+from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.recipe_loading import overridden, run_name, validate
 from pipelines.sweeping.definition import Distribution, Sweep
 
 MAX_TRIALS = 10_000
 PROBLEMS_SHOWN = 10
-SCORES = {
-    "classification": ("top1", "top5", "eval_loss"),
-    "detection": ("box_ap", "box_ap50", "box_ap75", "mask_ap", "mask_ap50", "mask_ap75"),
-}
-LOCALITY = ("min_mad", "early_mad", "min_entropy", "early_entropy", "early_self_weight")
 SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment")
 
 
@@ -62,9 +59,17 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
     def add(name: str) -> None:
         axes, tree = cells[name]
         recipe = validate(tree)
-        _check_metrics(sweep, recipe)
+        for metric in sweep.metrics:
+            check_metric(metric, recipe)
         model = json.dumps(
-            [recipe.model.model_dump(), recipe.data.image_size, recipe.task, recipe.analysis.track], default=str
+            [
+                recipe.model.model_dump(),
+                recipe.data.image_size,
+                recipe.task,
+                recipe.analysis.track,
+                recipe.train.keep_best,
+            ],
+            default=str,
         )
         if check_models and model not in checked:
             check_model(recipe)
@@ -77,14 +82,6 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         if sorted(states.values()) != [False, True]:
             raise UsageError(f"report.effects: {key} must take one off and one on value; it takes {', '.join(states)}")
     return trials
-
-
-def _check_metrics(sweep: Sweep, recipe: Recipe) -> None:
-    known = [*SCORES[recipe.task], *(LOCALITY if recipe.analysis.track else ())]
-    for metric in [*sweep.report.metrics, *([sweep.asha.metric] if sweep.asha else [])]:
-        if metric not in known:
-            choices = f"{', '.join(SCORES[recipe.task])}, and with analysis.track, {', '.join(LOCALITY)}"
-            raise UsageError(f"there is no metric {metric!r}; there are {choices}")
 
 
 def for_each_trial(names: Iterable[str], check: Callable[[str], None]) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
+from couplformer.training.best import direction
 from pipelines.runtime import cluster
 from pipelines.runtime.errors import NoRoomError, describe
 from pipelines.runtime.job import Job
 from pipelines.runtime.journal import Entry
 from pipelines.runtime.sharing import not_shared
 from pipelines.sweeping.definition import RECORD, Sweep
-from pipelines.sweeping.trials import SCORES
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[s
 
     def report(entry: Entry) -> None:
         nonlocal reported_at
-        is_scored = SCORES[job.recipe.task][0] in entry["metrics"]
+        is_scored = not entry["metrics"].keys().isdisjoint(("top1", "box_ap"))
         if is_scored or time.monotonic() - reported_at >= REMINDER_SECONDS:
             reported_at = time.monotonic()
             tune.report(entry["metrics"])
@@ -96,7 +96,8 @@ class _GentleAsha(ASHAScheduler):
         self.stop_requests = {name: job.run.stop_request for name, job in jobs.items()}
         longest = max(sweep.asha.grace_epochs, *(job.recipe.train.epochs for job in jobs.values()))
         rungs = {"grace_period": sweep.asha.grace_epochs, "reduction_factor": sweep.asha.reduction_factor}
-        super().__init__(time_attr="epoch", metric=sweep.asha.metric, mode=sweep.asha.mode, max_t=longest, **rungs)
+        mode = "max" if direction(sweep.asha.metric, sweep.asha.mode) > 0 else "min"
+        super().__init__(time_attr="epoch", metric=sweep.asha.metric, mode=mode, max_t=longest, **rungs)
 
     def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
         request = self.stop_requests[trial.config["trial"]]

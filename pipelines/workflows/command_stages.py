@@ -13,14 +13,14 @@ from data_prep.manifest import MANIFEST, Manifest, is_prepared
 from pipelines.runtime import tracking_store
 from pipelines.runtime.capacity import Capacity
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.models import model_code
+from pipelines.runtime.models import model_code, saved_at
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.user_code import UserCode
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import NOTHING, Demand, Setting, Value, Work
 
-SET_BY_THE_WORKFLOW = ("help", "out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others")
+SET_BY_THE_WORKFLOW = ("help", "out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others", "review")
 OPERATIONAL = ("device", "batch_size", "workers", "trust_code")
 
 
@@ -125,6 +125,9 @@ class Evaluate(Command):
         super().__init__(settings, workflow)
 
     def run(self, setting: Setting) -> Value:
+        saved = saved_at(self.options.model)
+        if saved and (saved / "config.json").read_json()["task"] == "classification":
+            self.options.review = setting.folder.uri
         (setting.folder / self.marker).write_json(value := super().run(setting))
         return value
 

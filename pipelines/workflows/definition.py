@@ -10,8 +10,9 @@ from typing import Any
 from couplformer.models.factory import nearest
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.keys import flatten
 from pipelines.runtime.places import storage_location
-from pipelines.runtime.recipe import Recipe, flatten
+from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.recipe_loading import SHIPPED, overridden, parse_overrides, read_yaml, validate
 
 WORKFLOWS = SHIPPED / "workflows"

@@ -16,6 +16,7 @@ from pipelines.workflows.work import Setting, Value, Work
 
 TEMPLATE = Path(__file__).with_name("page.html")
 HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
+BY_CLASS = ("precision/", "recall/")
 CURVES = {
     "loss": "training loss",
     "top1": "top-1 (%)",
@@ -25,6 +26,8 @@ CURVES = {
 }
 FIGURES = {
     "results.png": "Each setting's results",
+    "confusion.png": "True and predicted classes",
+    "mistakes.png": "The worst mistakes",
     "depth.png": "Locality by depth",
     "maps.png": "The attention maps of one image",
     "factors.png": "The row and column maps",
@@ -73,7 +76,9 @@ def render(title: str, about: str, shown: list[Shown]) -> str:
 
     sections = [_training([stage for stage in shown if stage.kind == "train"])]
     for kind, heading in (("evaluate", "Scores"), ("export", "Exported files")):
-        sections.append(Section(heading, [[{"stage": s.name} | s.value for s in shown if s.kind == kind]]))
+        stages = [stage for stage in shown if stage.kind == kind]
+        figures = {f"{s.name}: {caption}": png for s in stages for caption, png in _figures(s).items()}
+        sections.append(Section(heading, [[{"stage": s.name} | s.value for s in stages]], figures))
     builders = {"sweep": _sweep, "analyze": _attention, "benchmark": _speed}
     sections += [builders[stage.kind](stage) for stage in shown if stage.kind in builders]
     sections.append(Section("Data", [[_data(stage) for stage in shown if stage.kind == "prepare"]]))
@@ -87,7 +92,7 @@ def render(title: str, about: str, shown: list[Shown]) -> str:
 
 def _headings(rows: list[Value]) -> list[str]:
     filled = (key for row in rows for key, value in row.items() if value is not None)
-    return [key for key in dict.fromkeys(filled) if key not in HIDDEN]
+    return [key for key in dict.fromkeys(filled) if key not in HIDDEN and not key.startswith(BY_CLASS)]
 
 
 def _cell(value: Any) -> str:

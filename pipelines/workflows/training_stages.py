@@ -4,16 +4,18 @@ import statistics
 from typing import Any
 
 from couplformer.models.factory import nearest
+from couplformer.training.best import direction
 from data_prep.files import Location
 from pipelines.runtime import tracking_store
 from pipelines.runtime.capacity import Capacity
 from pipelines.runtime.data import open_data
 from pipelines.runtime.errors import RunFailedError, UsageError
 from pipelines.runtime.job import Job
+from pipelines.runtime.keys import flatten, is_operational
 from pipelines.runtime.parent_run import PARENT_TAG
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.plan import check_model
-from pipelines.runtime.recipe import Recipe, flatten, is_operational
+from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.recipe_loading import beside, changed, overridden, read_recipe, validate
 from pipelines.runtime.run_folder import RunFolder
 from pipelines.runtime.user_code import UserCode
@@ -118,7 +120,7 @@ class Sweep(Work):
         cells: dict[str, list[Value]] = {}
         for row in [row for row in rows if row["status"] == "finished"] or rows:
             cells.setdefault(axes[row["trial"]], []).append(row)
-        choose = min if metric.endswith("loss") else max
+        choose = max if direction(metric) > 0 else min
         return choose(cells.values(), key=lambda cell: statistics.mean(row[metric] for row in cell))[0]["trial"]
 
     def is_complete(self, folder: Location) -> bool:

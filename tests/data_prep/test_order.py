@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.errors import DataError
-from data_prep.order import epoch_order, evaluation_batches, share
+from data_prep.order import BalancedSampler, epoch_order, evaluation_batches, share
 
 
 def in_shards(samples, shards):
@@ -84,3 +84,18 @@ def test_the_order_is_the_one_that_stored_runs_continue_with():
 def test_a_batch_larger_than_the_set_is_refused():
     with pytest.raises(DataError, match="lower train.batch_size"):
         epoch_order(in_shards(5, 1), 0, 0, 8)
+
+
+@given(st.lists(st.integers(1, 200), min_size=2, max_size=5), st.integers(0, 99))
+def test_a_balanced_epoch_has_each_class_equally_and_its_samples_in_even_turns(counts, seed):
+    labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(counts)) * 2, counts))
+    drawn = epoch_order(np.arange(len(labels)) // 16, seed, 0, 1, BalancedSampler(labels)).ravel()
+    uses = np.bincount(drawn, minlength=len(labels))
+    assert len(drawn) == len(labels) and np.ptp(np.bincount(labels[drawn])[::2]) <= 1
+    assert all(np.ptp(uses[labels == label]) <= 1 for label in set(labels))
+
+
+def test_every_slot_of_a_balanced_batch_gets_both_classes():
+    labels = (np.arange(5100) % 51 == 0).astype(int)
+    shares = labels[epoch_order(np.zeros(5100, int), 0, 0, 16, BalancedSampler(labels))].mean(0)
+    assert shares.min() > 0.35 and shares.max() < 0.65

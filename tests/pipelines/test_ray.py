@@ -21,7 +21,8 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     for name in ("pipelines/__init__.py", "data_prep.py"):
         (folder / name).write_text("raise SystemExit('the wrong module was imported')")
     # Seven images a step make the ranks' slices uneven, and one of them accumulates.
-    overrides = ["train.batch_size=7", "augment.crop=true", "augment.flip=true"]
+    overrides = ["train.batch_size=7", "augment.crop=true", "augment.flip=true", "data.holdout=0.2"]
+    overrides += ["train.keep_best=eval_loss", "train.best_mode=max"]  # so that the best model is not the last
     command = [BIN / "couplformer", "train", f"data.path={shards}", "name=two", *SMALL, *overrides, "--json"]
     command += ["ray.workers=2", "ray.gpu=false", "train.micro_batch_size=3"]
     # The command has to keep Ray and MLflow quiet by itself.
@@ -38,8 +39,12 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     assert list(home.iterdir()) == []
 
     two, one = json.load(process.stdout), train_here(small_recipe(shards, folder / "runs", "name=one", *overrides))
-    assert (two["count"], two["top1"]) == (15, one["top1"])
-    torch.testing.assert_close(weights(folder / "runs/two"), weights(folder / "runs/one"), rtol=0, atol=2e-5)
+    assert (two["count"], two["best_step"], two["steps"], two["top1"]) == (9, 5, 10, one["top1"])
+    assert two["eval_loss"] == pytest.approx(one["eval_loss"], abs=1e-4)
+    for part in ("model", "last"):
+        torch.testing.assert_close(
+            *(weights(folder / "runs" / name, part) for name in ("two", "one")), rtol=0, atol=2e-5
+        )
 
 
 @pytest.fixture(scope="module")

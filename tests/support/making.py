@@ -53,10 +53,10 @@ def train_here(recipe):
     return run_training(recipe, lambda plan, step: train_worker(plan, step, "cpu", 1))
 
 
-def weights(run):
+def weights(run, part="model"):
     from safetensors.torch import load_file
 
-    return load_file(run / "model" / "model.safetensors")
+    return load_file(run / part / "model.safetensors")
 
 
 def read_back(folder, split="all"):

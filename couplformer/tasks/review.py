@@ -1,0 +1,77 @@
+"""Pictures to judge a run by: what the model is shown, and what it gets wrong."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from couplformer.tasks.scores import Answers
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SHEET_WIDTH = 1200
+NARROWEST_CELL = 140
+GAP, LINE = 8, 16
+MATRIX_CLASSES = 30
+
+
+def sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
+    """No picture is shrunk, and small ones are enlarged without smoothing: the pixels are those that the model gets."""
+    widest = max(picture.width for picture in pictures)
+    scale = math.ceil(NARROWEST_CELL / widest)
+    cell = scale * widest
+    columns = max(1, min(len(pictures), SHEET_WIDTH // (cell + GAP)))
+    lines = max(caption.count("\n") + 1 for caption in captions)
+    tallest = scale * max(picture.height for picture in pictures)
+    across, down = cell + GAP, tallest + lines * LINE + GAP
+    canvas = Image.new("RGB", (columns * across + GAP, math.ceil(len(pictures) / columns) * down + GAP), "white")
+    pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(12)
+    for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+        left, top = GAP + number % columns * across, GAP + number // columns * down
+        size = scale * picture.width, scale * picture.height
+        canvas.paste(picture.resize(size, Image.Resampling.NEAREST), (left, top))
+        for line, text in enumerate(caption.split("\n")):
+            while pen.textlength(text, font) > cell:  # the end of a path says more than its start
+                text = "..." + text[max(4, len(text) // 8) :]
+            pen.text((left, top + tallest + 2 + line * LINE), text, "black", font)
+    return canvas
+
+
+def worst_mistakes(answers: Answers) -> list[int]:
+    """The wrong answers, the surest first. Classes take turns, so that a rare one's mistakes are not crowded out."""
+    wrong = np.flatnonzero(answers.predicted != answers.labels)
+    turns: dict[int, int] = {}
+    ranked = []
+    for row in wrong[np.argsort(-answers.losses[wrong], kind="stable")].tolist():
+        turn = turns[answers.labels[row]] = turns.get(answers.labels[row], 0) + 1
+        ranked.append((turn, -answers.losses[row], row))
+    return [row for _, _, row in sorted(ranked)]
+
+
+def confusion_figure(answers: Answers, classes: Sequence[str]) -> "Figure":
+    """Of many classes, those that take part in the most mistakes."""
+    from matplotlib.figure import Figure
+
+    from couplformer.analysis.figures import plain
+
+    wrong, totals = answers.predicted != answers.labels, np.bincount(answers.labels, minlength=len(classes))
+    mistakes = np.bincount(np.concatenate([answers.labels[wrong], answers.predicted[wrong]]), minlength=len(classes))
+    shown = np.sort(np.argsort(-mistakes, kind="stable")[:MATRIX_CLASSES])
+    counts = (answers.labels == shown[:, None]).astype(float) @ (answers.predicted[:, None] == shown)
+    shares, names = counts / totals[shown, None].clip(min=1), [plain(classes[label][:24]) for label in shown]
+
+    side = 3.6 + 0.28 * len(shown)
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.7)
+    for row, column in zip(*counts.nonzero(), strict=True):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, f"{counts[row, column]:.0f}", ha="center", va="center", color=colour, fontsize=8)
+    axes.set_xticks(range(len(shown)), names, rotation=45, ha="right")
+    axes.set_yticks(range(len(shown)), names)
+    title = f"the {len(shown)} most confused of {len(classes)} classes" if len(shown) < len(classes) else ""
+    axes.set(xlabel="predicted", ylabel="true", title=title)
+    return figure

@@ -1,0 +1,58 @@
+"""Free the space of old checkpoints and of caches.
+
+It lists first what it would remove, and on a terminal asks. Live runs, models, the checkpoint that an unfinished run
+continues from, and files that it did not write are never touched.
+
+examples:
+  couplformer clean --dry-run
+  couplformer clean --storage /data/runs --yes
+"""
+
+import argparse
+import logging
+import sys
+
+from pipelines.runtime import arguments, tables
+from pipelines.runtime.output import Output, size_text
+
+log = logging.getLogger("pipelines.clean")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="only list what would be removed")
+    parser.add_argument("--yes", action="store_true", help="do not ask")
+    arguments.add_storage(parser)
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime.cleaning import find_waste
+    from pipelines.runtime.places import storage_location
+
+    storage = storage_location(options.storage)
+    found = {waste.folder.uri: waste for waste in find_waste(storage)}
+    sizes = {folder: sum(waste.files.values()) for folder, waste in found.items()}
+    items = [{"folder": folder, "bytes": sizes[folder], "what": waste.what} for folder, waste in found.items()]
+    value = {"items": items, "bytes": sum(sizes.values()), "freed": 0}
+    if not found:
+        return Output(value, f"There is nothing to remove in {storage}.")
+    rows = [
+        {"in": folder.removeprefix(f"{storage}/"), "size": size_text(sizes[folder]), "what": waste.what}
+        for folder, waste in found.items()
+    ]
+    listing = f"{tables.markdown(rows)}\n\n{size_text(sum(sizes.values()))} can be freed in {storage}."
+    if options.dry_run:
+        return Output(value, listing)
+
+    log.info("%s", listing)
+    if not options.yes and sys.stdin.isatty():
+        print("Remove all this? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            return Output(value, "Nothing was removed.")
+    freed = sum(waste.remove() for waste in found.values())
+    return Output(value | {"freed": freed}, f"Freed {size_text(freed)}.")
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

@@ -1,0 +1,111 @@
+"""List a storage's runs: the settings that differ, the scores over seeds, the data and the size on disk.
+
+examples:
+  couplformer runs
+  couplformer runs 'finetune*' --sort recall/bad
+  couplformer runs --storage /data/runs --out runs.csv
+"""
+
+import argparse
+import fnmatch
+import math
+from collections import Counter
+from typing import Any
+
+from pipelines.runtime import arguments, tables
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.output import Output, printable, size_text
+
+Row = dict[str, Any]
+USUAL_SCORES = ("top1", "macro_f1", "box_ap", "mask_ap")
+MOST_COLUMNS = 5  # of settings; beyond that, a row names only those in which it is unusual
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "names", nargs="*", metavar="PATTERN", help="only these runs, sweeps or workflows; * and ? match"
+    )
+    parser.add_argument("--sort", metavar="METRIC", help="best first, within each data set (default: top1 or box_ap)")
+    parser.add_argument("--out", metavar="FILE", help="also write every score and differing setting to this .csv file")
+    arguments.add_storage(parser)
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime import inventory
+    from pipelines.runtime.places import output_location, storage_location
+
+    if options.out and not options.out.lower().endswith(".csv"):
+        raise UsageError(f"--out must name a .csv file, not {options.out}")
+    storage = storage_location(options.storage)
+    runs = [run for run in inventory.read_runs(storage) if _is_wanted(run["name"], options.names)]
+    if not runs:
+        return Output([], f"There are no {'such ' * bool(options.names)}runs in {storage}.")
+    groups = list(inventory.over_seeds(runs, keys := inventory.varying_keys(runs)))
+    known = list(dict.fromkeys(metric for group in groups for metric in group["scores"]))
+    if options.sort and options.sort not in known:
+        raise UsageError(f"no run has the metric {options.sort!r}; there are {', '.join(known) or 'none yet'}")
+    metrics = [metric for metric in dict.fromkeys([options.sort, *USUAL_SCORES]) if metric in known]
+    # Scores on other images do not compare, so each data set, hold-out and split is ranked by itself.
+    groups.sort(key=lambda group: (_scored_on(group), _rank(group, metrics[:1] if options.sort else metrics)))
+
+    text = _table(groups, keys, metrics) + f"\n\n{len(runs)} runs, {size_text(sum(run['bytes'] for run in runs))}"
+    if options.out:
+        (out := output_location(options.out)).write(tables.as_csv(list(map(_flat, groups))).encode())
+        text += f"; written to {out}"
+    return Output(groups, text)
+
+
+def _is_wanted(name: str, patterns: list[str]) -> bool:
+    forms = [form for pattern in patterns for form in (pattern, f"{pattern.rstrip('/')}/*")]
+    return not patterns or name in patterns or any(fnmatch.fnmatchcase(name, form) for form in forms)
+
+
+def _scored_on(group: Row) -> tuple[str, bool, str, float]:
+    holdout = group["settings"].get("data.holdout", 0)
+    return group["data_fingerprint"], group["split"] is None, str(group["split"]), holdout
+
+
+def _rank(group: Row, metrics: list[str]) -> float:
+    metric = next((metric for metric in metrics if metric in group["scores"]), None)
+    return math.inf if metric is None else group["scores"][metric]["mean"] * (1 if metric.endswith("loss") else -1)
+
+
+def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
+    from pipelines.runtime.inventory import as_text
+
+    texts = [{key: as_text(value) for key, value in group["settings"].items()} for group in groups]
+    usual = {key: Counter(own[key] for own in texts if key in own).most_common(1)[0][0] for key in keys}
+    rows = []
+    for group, own in zip(groups, texts, strict=True):
+        first, *others = group["runs"]
+        row = {"run": first + f" (+{len(others)})" * bool(others)}
+        row |= {metric: _score(group["scores"].get(metric), metric) for metric in metrics}
+        row |= {"seeds": len(group["seeds"]) or None, "split": group["split"], "data": group["data_fingerprint"][:8]}
+        states = [state if not others else f"{count} {state}" for state, count in group["status"].items()]
+        row |= {"size": size_text(group["bytes"]), "status": ", ".join(states)}
+        if len(keys) > MOST_COLUMNS:
+            own = {"differs in": " ".join(f"{key}={text}" for key, text in own.items() if text != usual[key])}
+        rows.append(row | own)
+    note = "\n\nWhere a row does not say otherwise: " + " ".join(f"{key}={text}" for key, text in usual.items())
+    return tables.markdown(rows) + ("\n".join(map(printable, note.split("\n", 2))) if len(keys) > MOST_COLUMNS else "")
+
+
+def _score(score: Row | None, metric: str) -> str | None:
+    digits = 2 if metric.startswith("top") else 3
+    return score and " ± ".join(f"{value:.{digits}f}" for value in score.values() if value is not None)  # type: ignore[return-value]
+
+
+def _flat(group: Row) -> Row:
+    from pipelines.runtime.inventory import as_text
+
+    row = {"run": group["runs"][0], "runs": len(group["runs"]), "seeds": len(group["seeds"])}
+    row |= {key: group[key] for key in ("data_fingerprint", "split", "bytes")} | {"status": ", ".join(group["status"])}
+    for metric, score in group["scores"].items():
+        row |= {metric: score["mean"], f"{metric}_std": score["std"]}
+    return row | {key: as_text(value) if isinstance(value, list) else value for key, value in group["settings"].items()}
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

@@ -1,0 +1,30 @@
+"""Dotted recipe keys. This needs no torch, so that commands that only read run folders start at once."""
+
+from typing import Any
+
+# These may change while a run is under way: they alter where and how fast it runs, not what it computes.
+OPERATIONAL = (
+    "name",
+    "storage",
+    "ray.",
+    "mlflow.",
+    "data.loader_workers",
+    "data.cache_gb",
+    "train.micro_batch_size",
+    "train.grad_checkpointing",
+    "train.compile",
+    "train.log_every",
+    "train.checkpoint_minutes",
+    "train.keep_checkpoints",
+)
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def is_operational(key: str) -> bool:
+    return any(key.startswith(known) if known.endswith(".") else key == known for known in OPERATIONAL)

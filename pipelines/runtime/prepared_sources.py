@@ -1,0 +1,51 @@
+"""`<storage>/.data`: the sources that were prepared for recipes, each with a note of where it came from."""
+
+import contextlib
+import fcntl
+import os
+import weakref
+from collections.abc import Iterator
+
+from data_prep.files import Location
+
+PREPARED_SOURCES = ".data"
+
+
+def note_of(folder: Location) -> Location:
+    """It lies beside the set and outlives it, so that a recipe that names the set can still find its source."""
+    return folder.parent / f"{folder.name}.json"
+
+
+def source_of(folder: Location) -> str | None:
+    is_noted = folder.parent.name == PREPARED_SOURCES and note_of(folder).is_file()
+    return note_of(folder).read_json()["source"] if is_noted else None
+
+
+def note_source(folder: Location, source: str) -> None:
+    if not note_of(folder).is_file():
+        with contextlib.suppress(OSError, UnicodeError):  # without a note, `clean` only leaves the set alone
+            note_of(folder).write_json({"source": source})
+
+
+def mark_in_use(folder: Location, user: object) -> None:
+    """For as long as `user` exists. Commands that only read have no lease, and a run takes its own after this."""
+    with contextlib.suppress(OSError):
+        if folder.is_local and folder.parent.name == PREPARED_SOURCES:
+            descriptor = os.open(note_of(folder).path, os.O_RDONLY)
+            weakref.finalize(user, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+@contextlib.contextmanager
+def if_unused(folder: Location) -> Iterator[bool]:
+    """Yields whether no process has marked the set. If so, none can until the block ends."""
+    if not folder.is_local:
+        yield True
+        return
+    with open(note_of(folder).path, "r+b") as note:
+        try:
+            fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            yield False
+        else:
+            yield True

@@ -1,0 +1,133 @@
+"""`runs` and `clean`."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from making import files_in, small_recipe, train_here, weights
+
+import couplformer
+from data_prep.files import Location
+from pipelines.runtime import lease
+from pipelines.runtime.data import open_data
+
+
+def variant(source, target, top1=None, seed=0, **train):
+    """A copy of a run, as if it had had these settings and this score."""
+    shutil.copytree(source, target)
+    recipe, result = yaml.safe_load((target / "recipe.yaml").read_text()), target / "result.json"
+    (target / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"seed": seed, "train": recipe["train"] | train}))
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"top1": top1})) if top1 else result.unlink()
+    return target
+
+
+def test_runs_shows_what_differs_and_averages_over_seeds(cli, finished_run, tmp_path):
+    for seed, top1 in enumerate([70.0, 80.0, None]):
+        variant(finished_run, tmp_path / f"runs/slow-{seed}", top1, seed, lr=0.001, log_every=seed + 1)
+    variant(finished_run, tmp_path / "runs/sweep/=fast|x", 90.0, lr=0.01)
+    (tmp_path / "runs/sweep/sweep.json").write_text('{"format_version": 1}')
+    (variant(finished_run, tmp_path / "runs/damaged") / "recipe.yaml").write_text("[")
+
+    status, out, error = cli("runs", "--json", "--out", "runs.csv")
+    fast, slow = json.loads(out)
+    assert status == 0 and "damaged is left out" in error
+    assert (fast["settings"], slow["settings"]) == ({"train.lr": 0.01}, {"train.lr": 0.001})
+    assert slow["scores"]["top1"] == {"mean": 75, "std": pytest.approx(50**0.5)}
+    assert slow["status"] == {"finished": 2, "unfinished": 1}
+    assert fast["bytes"] == sum(map(len, files_in(tmp_path / "runs/sweep/=fast|x").values()))
+    assert [row["top1"] for row in csv.DictReader(open("runs.csv"))] == ["90.0", "75.0"]  # noqa: SIM115
+    text = cli("runs")[1]
+    assert "75.00 ± 7.07" in text and r"=fast\|x" in text and fast["data_fingerprint"][:8] in text
+    assert [group["runs"] for group in json.loads(cli("runs", "sweep", "--json")[1])] == [["sweep/=fast|x"]]
+    assert cli("runs", "--sort", "f2")[0] == 2
+
+
+def test_runs_imports_nothing_heavy(finished_run):
+    program = "import sys; from pipelines.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    out = subprocess.check_output([sys.executable, "-c", program, "runs", "--storage", finished_run.parent], text=True)
+    assert "finished" in out and not {"torch", "mlflow", "ray", "pandas"} & set(out.split())
+
+
+def test_clean_frees_space_and_loses_nothing(cli, finished_run, shards, tmp_path):
+    storage = tmp_path / "runs"
+    done, unfinished, live = (
+        variant(finished_run, storage / name, top1) for name, top1 in [("a", 1), ("b", 0), ("c", 0)]
+    )
+    shutil.rmtree(unfinished / "model")
+    *_, sound, newest = sorted((unfinished / "checkpoints").iterdir())
+    (newest / "state.safetensors").write_bytes(b"damaged")
+    (done / "checkpoints" / newest.name / "notes.txt").write_text("mine")
+    linked = variant(finished_run, tmp_path / "elsewhere", 1)
+    (storage / "link").symlink_to(linked)
+
+    with lease.hold(Location.of(live)):
+        before = files_in(tmp_path)
+        planned = json.loads(cli("clean", "--dry-run", "--json")[1])
+        assert files_in(tmp_path) == before
+        status, out, listing = cli("clean", "--json")
+        gone = before.keys() - files_in(tmp_path).keys()
+    assert status == 0 and "a/checkpoints" in listing
+    assert json.loads(out)["freed"] == planned["bytes"] == sum(len(before[name]) for name in gone) > 0
+    assert all(name.startswith(("runs/a/checkpoints/", "runs/b/checkpoints/")) for name in gone)
+    assert list(files_in(done / "checkpoints")) == [f"{newest.name}/notes.txt"]
+    assert list((unfinished / "checkpoints").iterdir()) == [sound]
+
+    assert couplformer.load(done).config.classes == ["blue", "green", "red"]
+    train_here(small_recipe(shards, storage, "name=b", "train.epochs=4"))
+    torch.testing.assert_close(weights(unfinished), weights(finished_run), rtol=0, atol=0)
+
+
+def test_clean_removes_a_prepared_source_only_if_it_is_idle_and_can_be_made_again(cli, finished_run, photos, tmp_path):
+    def freed():
+        return json.loads(cli("clean", "--json")[1])["freed"]
+
+    source, storage = shutil.copytree(photos, tmp_path / "photos"), Location.of("runs")
+    data = open_data("photos", storage)
+    folder, fingerprint = data.folder.path, data.manifest.fingerprint
+    assert freed() == 0
+    del data
+    source.rename("moved")
+    assert freed() == 0
+    os.rename("moved", source)
+    (storage / "unfinished/run.json").write_json({"format_version": 1, "data_fingerprint": fingerprint})
+    assert freed() == 0
+    (storage / "unfinished").remove()
+    assert freed() > 0 and not folder.exists()
+    assert open_data(str(folder), storage).manifest.fingerprint == fingerprint  # as a sweep's trial names it
+
+
+def test_clean_asks_on_a_terminal(cli, finished_run, tmp_path, monkeypatch):
+    run, (keyboard, terminal) = variant(finished_run, tmp_path / "runs/a", 1), os.openpty()
+    with open(terminal) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        for answer, is_kept in ((b"\n", True), (b"y\n", False)):
+            os.write(keyboard, answer)
+            assert "[y/N]" in cli("clean")[2] and (run / "checkpoints").exists() == is_kept
+    os.close(keyboard)
+
+
+def test_clean_drops_only_blocks_that_have_long_been_idle(cli):
+    blocks = Location.of(os.environ["COUPLFORMER_CACHE"]) / "blocks"
+    for name in (old := f"{'a' * 24}-0.block", new := f"{'a' * 24}-1.block", "mine.block"):
+        (blocks / name).write(b"1234")
+    for name in (old, "mine.block"):
+        os.utime(blocks.path / name, (0, 0))
+    assert json.loads(cli("clean", "--json")[1])["freed"] == 4 and blocks.children() == [new, "mine.block"]
+
+
+@pytest.mark.slow
+def test_both_work_on_s3(cli, finished_run, bucket):
+    for name, content in (files := files_in(finished_run)).items():
+        (Location.of(bucket) / "run" / name).write(content)
+    sizes = []
+    for _ in range(2):
+        sizes.append(json.loads(cli("runs", "--storage", bucket, "--json")[1])[0]["bytes"])
+        assert cli("clean", "--storage", bucket)[0] == 0
+    kept = sum(len(content) for name, content in files.items() if not name.startswith("checkpoints"))
+    assert sizes == [sum(map(len, files.values())), kept]
