@@ -1,5 +1,14 @@
 """The error that a caller can fix."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class CouplformerError(ValueError):
     """A wrong argument or an unusable saved model. The message names the cause."""
+
+
+def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the closest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""

@@ -1,7 +1,4 @@
-"""From an RGB picture to a model's input, without augmentation.
-
-Exported models carry a copy of this file, so it imports nothing from the project.
-"""
+"""From an RGB picture to a model's input, without augmentation."""
 
 import math
 from dataclasses import dataclass

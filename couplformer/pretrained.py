@@ -1,5 +1,9 @@
 """timm's pretrained classifiers, described in the same way as our saved models."""
 
+import functools
+import logging
+import re
+
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
@@ -9,6 +13,8 @@ from couplformer.models import factory
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
 
+log = logging.getLogger(__name__)
+
 
 def is_pretrained_name(name: str) -> bool:
     return "/" not in name and ":" not in name and timm.is_model(name.split(".")[0])
@@ -16,6 +22,7 @@ def is_pretrained_name(name: str) -> bool:
 
 def load_pretrained(name: str) -> nn.Module:
     """The model in eval mode, with its `config`. ImageNet's classes are named by wnid."""
+    log.info("Loading %s; the first time, it is downloaded", name)
     try:
         model = factory.create(name, {}, pretrained=True)
     except CouplformerError:
@@ -39,3 +46,16 @@ def describe(name: str, model: nn.Module) -> ModelConfig:
     if not classes:
         raise CouplformerError(f"{name} has no classifier with known classes")
     return ModelConfig(name, {}, preprocessing, list(classes))
+
+
+def readable(label: str) -> str:
+    """An ImageNet wnid with what it stands for; any other name as it is."""
+    meaning = re.fullmatch(r"n\d{8}", label) and _meanings().get(label)
+    return f"{label} ({meaning.split(',')[0]})" if meaning else label
+
+
+@functools.cache
+def _meanings() -> dict[str, str]:
+    return ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True) | ImageNetInfo().label_descriptions(
+        as_dict=True
+    )

@@ -12,11 +12,10 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.holdout import choose_holdout
+from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
 from data_prep.manifest import ANNOTATION_COLUMNS, INDEX, Manifest
 
 Holdout = float | Literal["auto"]
-USUAL_HOLDOUT = 0.1
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
 
 

@@ -150,6 +150,12 @@ class Location:
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
 
+    def copy_from(self, folder: Path) -> list[str]:
+        """Write a local folder's files into this one; returns their names."""
+        for name in (names := sorted(os.listdir(folder))):
+            (self / name).write((folder / name).read_bytes())
+        return names
+
     def remove(self) -> None:
         """Delete this file or folder, if it exists."""
         if self.is_local and self.path.is_dir() and not self.path.is_symlink():

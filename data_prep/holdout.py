@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+USUAL_HOLDOUT = 0.1
+
 
 def choose_holdout(labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int) -> np.ndarray:
     """True for about `fraction` of each class. Samples of one group stay together, and no class is taken whole."""

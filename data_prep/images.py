@@ -1,6 +1,6 @@
-"""Bytes to an upright RGB picture. Training, `predict` and exported models all decode here.
+"""Bytes to an upright RGB picture. Training, `predict` and MLflow's models all decode here.
 
-Exported models carry a copy of this file, so it imports nothing from the project.
+MLflow's models carry a copy of this file, so it imports nothing from the project.
 """
 
 import io

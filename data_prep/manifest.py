@@ -51,6 +51,10 @@ class Manifest:
     masks: bool = False
     dropped_boxes: int = 0
 
+    def summary(self) -> dict[str, object]:
+        keys = ["classes", "splits", "skipped", "fingerprint", *["masks", "dropped_boxes"] * (self.task == "detection")]
+        return {key: getattr(self, key) for key in keys}
+
     def write(self, folder: Location) -> None:
         (folder / MANIFEST).write_json({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
 

@@ -3,30 +3,28 @@
 import contextlib
 import fcntl
 import hashlib
-import itertools
 import json
 import logging
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_prep import sources
+from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
-from data_prep.holdout import choose_holdout
+from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
+from data_prep.jobs import index_jobs, is_done, shard_jobs
 from data_prep.listing import Item, Listing, is_clutter
-from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
-from data_prep.writer import Part, ShardJob, parquet_bytes, read_part, run_job
+from data_prep.manifest import INDEX, MANIFEST, WORK, Manifest, is_prepared
+from data_prep.writer import Part, ShardJob, read_part, run_job
 
 log = logging.getLogger(__name__)
 
 SHARD_SAMPLES = 2048
-SHARD_BYTES = 96 << 20
 NAMES_SHOWN = 20
 
 JobRunner = Callable[[list[ShardJob]], Iterable[int]]
@@ -36,7 +34,7 @@ JobRunner = Callable[[list[ShardJob]], Iterable[int]]
 @dataclass(frozen=True)
 class PrepareOptions:
     layout: str | None = None
-    holdout: float = 0.1  # of a source that has neither `val` nor `test`
+    holdout: float = USUAL_HOLDOUT  # of a source that has neither `val` nor `test`
     seed: int = 0
     resize: int | None = None  # the short side; images are never enlarged
     shard_samples: int = SHARD_SAMPLES
@@ -78,9 +76,12 @@ def prepare(
         replaced = Manifest.read(out) if is_prepared(out) else None
         target = Location.of(work / "staged") if replaced else out
         parts = _parts_folder(work, f"{plan} {sources.signature(source, out)}", target)
-        jobs = _index_jobs(items, parts, options) if listing.in_place else _shard_jobs(items, target, parts, options)
+        if listing.in_place:
+            jobs = index_jobs(items, parts, options.resize)
+        else:
+            jobs = shard_jobs(items, target, parts, options.seed, options.shard_samples, options.resize)
         (work / "shards").write_text("\n".join(job.shard for job in jobs if job.out))
-        pending = [job for job in jobs if not _is_done(job)]
+        pending = [job for job in jobs if not is_done(job)]
         if len(pending) < len(jobs):
             log.info("Continuing: %d of %d shards are already written", len(jobs) - len(pending), len(jobs))
         for _ in run(pending):
@@ -92,7 +93,7 @@ def prepare(
             raise DataError("none of the images can be read")
         if replaced:
             _swap_in(target, out, replaced)
-        return _finish(listing, done, plan, has_own_val, out)
+        return write_description(listing, done, plan, has_own_val, out)
 
 
 @contextlib.contextmanager
@@ -145,16 +146,12 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
 
 def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -> str:
     digest = hashlib.sha256(
-        json.dumps([_labelling(listing), options.seed, options.resize, options.shard_samples]).encode()
+        json.dumps([labelling(listing), options.seed, options.resize, options.shard_samples]).encode()
     )
     for item in items:
         digest.update(f"{item.name}\0{item.label}\0{item.split}\0{item.size}\0{item.group}\n".encode())
         digest.update((item.annotation or "").encode())
     return digest.hexdigest()[:16]
-
-
-def _labelling(listing: Listing) -> list[object]:
-    return [*listing.classes, *([listing.objects[:2]] if listing.objects else [])]
 
 
 def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
@@ -190,50 +187,6 @@ def _swap_in(staged: Location, out: Location, replaced: Manifest) -> None:
             (out / name).write((staged / name).read())
 
 
-def _shard_jobs(items: list[Item], out: Location, parts: Path, options: PrepareOptions) -> list[ShardJob]:
-    jobs, key = [], 0
-    for number, split in enumerate(SPLITS):
-        members = [item for item in items if item.split == split]
-        # Sources are usually sorted by class; shuffled shards let a short stretch of them stand for the whole.
-        shuffled = [members[i] for i in np.random.default_rng([options.seed, number]).permutation(len(members))]
-        for shard, group in enumerate(_cut(shuffled, options.shard_samples)):
-            name = f"{split}-{shard:06d}.tar"
-            jobs.append(ShardJob(name, group, key, out, parts / f"{name}.parquet", options.resize))
-            key += len(group)
-    return jobs
-
-
-def _cut(items: list[Item], most: int) -> Iterator[list[Item]]:
-    group: list[Item] = []
-    size = 0
-    for item in items:
-        if group and (len(group) == most or size + item.size > SHARD_BYTES):
-            yield group
-            group, size = [], 0
-        group.append(item)
-        size += item.size
-    if group:
-        yield group
-
-
-def _index_jobs(items: list[Item], parts: Path, options: PrepareOptions) -> list[ShardJob]:
-    if options.resize:
-        raise DataError("WebDataset shards are indexed where they lie, so they cannot be resized")
-    jobs, key = [], 0
-    for number, (shard, group) in enumerate(itertools.groupby(items, key=lambda item: item.path)):
-        jobs.append(ShardJob(shard, list(group), key, None, parts / f"{number}.parquet"))
-        key += len(jobs[-1].items)
-    return jobs
-
-
-def _is_done(job: ShardJob) -> bool:
-    if not job.part.exists():
-        return False
-    part = read_part(job.part)
-    # A file that could not be read gets another try: it may only have lacked a permission.
-    return not part.unreadable and (job.out is None or (job.out / job.shard).size() == part.shard_bytes)
-
-
 def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:
     unreadable = sorted(line for part in parts for line in part.unreadable)
     if not unreadable:
@@ -248,51 +201,3 @@ def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:
         listed += f"\n  ... all are listed in {work / 'unreadable.txt'}"
     remedy = "Repair or remove them, or run `couplformer prepare` with --skip-unreadable."
     raise DataError(f"{len(unreadable)} file(s) cannot be read:{listed}\n{remedy}")
-
-
-def _finish(listing: Listing, parts: list[Part], plan: str, has_own_val: bool, out: Location) -> Manifest:
-    index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
-    stored = parquet_bytes(index)
-    (out / INDEX).write(stored)
-
-    levels = np.arange(256) / 255
-    shares = sum(part.histogram for part in parts if _is_training(part)) + np.zeros((3, 256))
-    shares = shares if shares.any() else sum(part.histogram for part in parts) + shares
-    shares /= shares.sum(1, keepdims=True)
-    mean = shares @ levels
-    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
-    counts = {row["values"]: row["counts"] for row in pc.value_counts(index["split"]).to_pylist()}
-    manifest = Manifest(
-        task="detection" if listing.objects else "classification",
-        classes=listing.classes,
-        splits={split: counts[split] for split in SPLITS if split in counts},
-        skipped=sum(len(part.unreadable) for part in parts),
-        holdout="val" in counts and not has_own_val,
-        mean=mean.round(5).tolist(),
-        std=std.clip(min=1 / 255).round(5).tolist(),
-        fingerprint=_fingerprint(listing, index),
-        plan=plan,
-        index_sha256=hashlib.sha256(stored).hexdigest(),
-        shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
-    )
-    if objects := listing.objects:
-        manifest = replace(
-            manifest, category_ids=objects.category_ids, masks=objects.masks, dropped_boxes=objects.dropped
-        )
-    manifest.write(out)
-    return manifest
-
-
-def _is_training(part: Part) -> bool:
-    return pc.any(pc.equal(part.rows["split"], "train")).as_py() or False
-
-
-def _fingerprint(listing: Listing, index: pa.Table) -> str:
-    """Of everything that training sees, and not of where the shards lie."""
-    digest = hashlib.sha256(json.dumps(_labelling(listing)).encode())
-    for column in ("split", "shard", "group"):
-        numbered = pc.index_in(index[column], pc.unique(index[column]))
-        digest.update(numbered.to_numpy().astype("<i8").tobytes())
-    for column in ("label", "size", "crc32", *(["json_crc32"] if listing.objects else [])):
-        digest.update(index[column].to_numpy().astype("<i8").tobytes())
-    return digest.hexdigest()[:16]

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> Output:
     from couplformer.hardware import choose_device
     from pipelines.runtime import analysis, attachments, tables
     from pipelines.runtime.data import open_data
-    from pipelines.runtime.models import open_model, read_picture
+    from pipelines.runtime.models import open_model, read_picture, short_names
     from pipelines.runtime.places import output_location, storage_location
 
     out, device = output_location(options.out), choose_device(options.device)
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> Output:
         analysis.at_size(open_model(text, options.storage, options.trust_code), size).to(device) for text in texts
     ]
     data = open_data(options.data, storage_location(options.storage))
-    names = analysis.short_names(texts)
+    names = short_names(texts)
     found = {
         name: analysis.analyse(model, data, options.split, options.images, options.batch_size, picture)
         for name, model in zip(names, models, strict=True)
@@ -65,9 +65,7 @@ def run(options: argparse.Namespace) -> Output:
     summaries = {name: summary(result.rows) for name, result in found.items()}
     with tempfile.TemporaryDirectory() as scratch:
         analysis.write_files(found, tuple(options.query), Path(scratch))
-        files = sorted(Path(scratch).iterdir())
-        for file in files:
-            (out / file.name).write(file.read_bytes())
+        files = out.copy_from(Path(scratch))
         for text, name in () if options.no_mlflow else zip(texts, names, strict=True):
             metrics = {f"analysis/{key}": value for key, value in summaries[name].items()}
             attachments.attach(text, options.storage, Path(scratch), "analysis", metrics)
@@ -76,9 +74,7 @@ def run(options: argparse.Namespace) -> Output:
     text = tables.markdown(
         [{key: f"{value:.3f}" if isinstance(value, float) else value for key, value in row.items()} for row in rows]
     )
-    return Output(
-        {"models": rows, "out": out.uri, "files": [file.name for file in files]}, f"{text}\n\nTable and figures: {out}"
-    )
+    return Output({"models": rows, "out": out.uri, "files": files}, f"{text}\n\nTable and figures: {out}")
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ def run(options: argparse.Namespace) -> Output:
             holder[key] = names.get(holder[key], holder[key])
 
         write_report(result, report := Path(scratch) / "report")
-        for file in report.iterdir() if out else ():
-            (out / file.name).write(file.read_bytes())
+        if out:
+            out.copy_from(report)
         if target:
             result["mlflow_run_id"] = benchmark_tracking.record(target, result, report)
     return Output(result, table(result))

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import errno
-import importlib
+import importlib.metadata
 import io
 import json
 import logging
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from pipelines.runtime.errors import RunFailedError, is_users_mistake, without_password
 from pipelines.runtime.import_path import search_last
+from pipelines.runtime.output import route_logs
 
 COMMANDS = (
     "prepare",
@@ -73,7 +74,12 @@ def run_as_script(file: str) -> None:
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     about = "Train, study and deploy vision transformers with coupled attention."
-    parser = argparse.ArgumentParser(prog="couplformer", description=about)
+    parser = argparse.ArgumentParser(
+        prog="couplformer",
+        description=about,
+        epilog="`couplformer COMMAND --help` has examples. Start with `couplformer train`.",
+    )
+    parser.add_argument("--version", action="version", version=f"couplformer {_version()}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = {}
     for name in COMMANDS:
@@ -86,6 +92,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         command.add_argument("--json", action="store_true", help="print the result as one JSON value")
         command.set_defaults(run=module.run)
     return parser, commands
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("couplformer")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 class _StandardError(logging.Handler):
@@ -101,10 +114,7 @@ def _set_up_process() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     for name, value in QUIET_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    for package in ("pipelines", "data_prep", "couplformer"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_StandardError()], False
-        logger.setLevel(logging.INFO)
+    route_logs(_StandardError())
     search_last(os.getcwd())  # for a user's own attention
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup

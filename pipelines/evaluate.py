@@ -36,14 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
-    from pipelines.runtime.analysis import short_names
     from pipelines.runtime.data import open_data
     from pipelines.runtime.evaluation import evaluate_model
-    from pipelines.runtime.models import classifier_only, open_model
+    from pipelines.runtime.models import classifier_only, open_model, short_names
     from pipelines.runtime.places import output_location, storage_location
 
     if options.int8 and options.workers:
         raise UsageError("--int8 scores in this process; leave out --workers")
+    if options.workers and options.device not in ("auto", "cpu", "cuda"):
+        raise UsageError("with --workers, Ray chooses each one's GPU; leave out --device")
     model, device = open_model(options.model, options.storage, options.trust_code), choose_device(options.device)
     if options.int8:
         model, device = optimize_for_inference(classifier_only(model, "--int8"), int8=True), choose_device("cpu")
@@ -65,6 +66,8 @@ def run(options: argparse.Namespace) -> Output:
         out = output_location(options.out or f"detections-{short_names([options.model])[0]}-{scores['split']}.json")
         out.write(json.dumps(scores.pop("detections")).encode())
         scores["out"], text = out.uri, f"{text}\nDetections: {out}"
+    elif options.out:
+        text += "\n--out is for a detector, so nothing was written there; see --review and --json."
     return Output(scores, text)
 
 

@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.places import output_location, storage_location
 
+    if options.split and not options.data:
+        raise UsageError("--split needs --data")
     out = output_location(options.out)
     if not out.name.lower().endswith(".onnx") or out.children():
         raise UsageError(f"--out must name an .onnx file, not {out}")

@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    if options.out and not options.out.lower().endswith(".csv"):
-        raise UsageError(f"--out must name a .csv file, not {options.out}")
+    arguments.check_csv(options.out)
     files = [file for text in options.images for file in _image_files(text)]
 
     from couplformer.hardware import choose_device
@@ -67,8 +66,10 @@ def _image_files(text: str) -> list[str]:
 
 
 def _line(row: dict[str, Any]) -> str:
+    from couplformer.pretrained import readable
+
     found = row["objects"] if "objects" in row else [row, *(one for one in row["top"] if one["label"] != row["label"])]
-    answers = ", ".join(f"{one['label']} {one['score']:.1%}" for one in found)
+    answers = ", ".join(f"{readable(one['label'])} {one['score']:.1%}" for one in found)
     return printable(f"{row['image']}: {answers or 'nothing'}")
 
 

@@ -41,11 +41,11 @@ def run(options: argparse.Namespace) -> Output:
     manifest = prepare_with_progress(input_text(options.source), out, chosen, options.workers)
     counts = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
     skipped = f" ({manifest.skipped} skipped)" if manifest.skipped else ""
-    value = {key: getattr(manifest, key) for key in ("classes", "splits", "skipped", "fingerprint")}
     if manifest.task == "detection":
-        value |= {"masks": manifest.masks, "dropped_boxes": manifest.dropped_boxes}
         skipped += ", with boxes" + " and masks" * manifest.masks
-    return Output(value | {"out": out.uri}, f"{counts} images in {len(manifest.classes)} classes{skipped}: {out}")
+    return Output(
+        manifest.summary() | {"out": out.uri}, f"{counts} images in {len(manifest.classes)} classes{skipped}: {out}"
+    )
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import Any
 
 from pipelines.runtime import arguments, tables
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.keys import as_text
 from pipelines.runtime.output import Output, printable, size_text
 
 Row = dict[str, Any]
@@ -34,8 +35,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime import inventory
     from pipelines.runtime.places import output_location, storage_location
 
-    if options.out and not options.out.lower().endswith(".csv"):
-        raise UsageError(f"--out must name a .csv file, not {options.out}")
+    arguments.check_csv(options.out)
     storage = storage_location(options.storage)
     runs = [run for run in inventory.read_runs(storage) if _is_wanted(run["name"], options.names)]
     if not runs:
@@ -71,8 +71,6 @@ def _rank(group: Row, metrics: list[str]) -> float:
 
 
 def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
-    from pipelines.runtime.inventory import as_text
-
     texts = [{key: as_text(value) for key, value in group["settings"].items()} for group in groups]
     usual = {key: Counter(own[key] for own in texts if key in own).most_common(1)[0][0] for key in keys}
     rows = []
@@ -91,13 +89,10 @@ def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
 
 
 def _score(score: Row | None, metric: str) -> str | None:
-    digits = 2 if metric.startswith("top") else 3
-    return score and " ± ".join(f"{value:.{digits}f}" for value in score.values() if value is not None)  # type: ignore[return-value]
+    return None if score is None else tables.score_text(metric, score["mean"], score["std"])
 
 
 def _flat(group: Row) -> Row:
-    from pipelines.runtime.inventory import as_text
-
     row = {"run": group["runs"][0], "runs": len(group["runs"]), "seeds": len(group["seeds"])}
     row |= {key: group[key] for key in ("data_fingerprint", "split", "bytes")} | {"status": ", ".join(group["status"])}
     for metric, score in group["scores"].items():

@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import logging
 
 from pipelines.runtime.output import Output
 
@@ -29,6 +30,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.sweeping.trials import list_trials
 
     sweep = load_sweep(options.sweep, options.overrides)
+    logging.getLogger("pipelines.sweep").info("Checking the trials")
     trials = list_trials(sweep)
     folder = sweep_folder(sweep, trials)
     if options.dry_run:

@@ -5,6 +5,13 @@ examples:
   couplformer train cifar10-small data.path=shards/cifar10 ray.workers=2
   couplformer train finetune data.path=photos/ 'data.image_size=[128, 512]'
   couplformer train my-recipe.yaml model.name=resnet18 train.lr=3e-4
+
+usual keys (docs/recipes.md has all):
+  name=  storage=  seed=  data.path=  data.image_size=  model.name=  model.init=
+  train.epochs=  train.batch_size=  train.lr=  ray.workers=  mlflow.uri=
+
+recipes:
+  quickstart  finetune  cifar10-fast  cifar10  cifar100  tiny-imagenet  imagenet  coco  and more
 """
 
 import argparse

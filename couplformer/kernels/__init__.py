@@ -34,10 +34,6 @@ FLAGS = (
 )
 
 
-def supported() -> bool:
-    return _has_avx2() and shutil.which("g++") is not None
-
-
 def _has_avx2() -> bool:
     return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
@@ -78,6 +74,7 @@ def _library() -> ctypes.CDLL | None:
     built = Path(os.environ.get("COUPLFORMER_CACHE") or usual).absolute() / "kernels" / f"{digest}.so"
     try:
         if not built.exists():
+            log.info("Building the CPU kernels, once")
             _build(built)
         return ctypes.CDLL(str(built))
     except (OSError, subprocess.CalledProcessError) as error:

@@ -1,23 +1,16 @@
 """Build any timm classifier from a name and arguments, with errors that name the mistake."""
 
-import difflib
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import timm
 import torch
 from torch import nn
 
-from couplformer.errors import CouplformerError
+from couplformer.errors import CouplformerError, nearest
 from couplformer.models.network import Couplformer
-
-
-def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that suggests the closest known word, or nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 def default_config(name: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
 
 
 def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> float:
-    """Linear warm-up, then a cosine or tenfold drops. Warm-up takes at most half of a run that was cut short."""
+    """Linear warm-up, then a cosine, a line or tenfold drops. Warm-up takes at most half of the run."""
     total = total_steps(settings, steps_per_epoch)
     warmup = round(settings.warmup_epochs * steps_per_epoch) if settings.warmup_steps is None else settings.warmup_steps
     warmup = min(warmup, total // 2)

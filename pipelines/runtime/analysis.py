@@ -1,6 +1,5 @@
 """A model's locality on a prepared set, and the files that show it."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,12 +66,6 @@ def analyse(
     maps = attention_maps(model, torch.from_numpy(preprocessing(picture))[None].to(next(model.parameters()).device))
     rows = locality_on(model, preprocessing, samples, images, batch_size)
     return Analysis(rows, min(images, len(samples)), (np.asarray(preprocessing.frame(picture)), maps))
-
-
-def short_names(texts: list[str]) -> list[str]:
-    """Each model's folder name, unless two would then be alike."""
-    names = [os.path.basename(text.rstrip("/").removesuffix("/model")) for text in texts]
-    return names if len(set(names)) == len(names) else texts
 
 
 def write_files(found: dict[str, Analysis], query: tuple[float, float], folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import argparse
 
+from pipelines.runtime.errors import UsageError
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -26,3 +28,9 @@ def add_inference(parser: argparse.ArgumentParser, batch_size: int = 64) -> None
         "--batch-size", type=positive, default=batch_size, help="images at a time (default: %(default)s)"
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def check_csv(out: str | None) -> None:
+    """Any other name might be that of an image or a model."""
+    if out and not out.lower().endswith(".csv"):
+        raise UsageError(f"--out must name a .csv file, not {out}")

@@ -1,7 +1,6 @@
 """Finding the MLflow run behind a MODEL argument, and adding later results to it."""
 
 import logging
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,11 +40,7 @@ def attach(model: str, storage: str | None, files: Path, folder: str, metrics: d
         if (target := training_run(model, storage)) is None or target.run_id is None:
             return
         client = tracking_store.open_client(target.uri)
-        from mlflow.entities import Metric
-
         client.log_artifacts(target.run_id, str(files), folder)
-        client.log_batch(
-            target.run_id, [Metric(key, value, int(1000 * time.time()), 0) for key, value in metrics.items()]
-        )
+        tracking_store.log_metrics(client, target.run_id, metrics)
     except Exception as error:
         log.warning("The result was not logged to the MLflow run of %s: %s", model, brief(error))

@@ -2,13 +2,13 @@
 
 import logging
 import re
-import time
 from pathlib import Path
 from typing import Any
 
 from pipelines.runtime import tracking_store
 from pipelines.runtime.attachments import Target, training_run
 from pipelines.runtime.errors import brief
+from pipelines.runtime.parent_run import PARENT_TAG
 from pipelines.runtime.places import storage_location
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,6 @@ def record(target: Target, result: dict[str, Any], report: Path) -> str | None:
 
 def _record(target: Target, result: dict[str, Any], report: Path) -> str:
     client = tracking_store.open_client(target.uri)
-    from mlflow.entities import Metric
     from mlflow.exceptions import MlflowException
 
     tags = {f"hardware.{key}": str(value) for key, value in result["hardware"].items()} | {
@@ -47,17 +46,17 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
     if target.run_id:
         try:
             experiment = client.get_run(target.run_id).info.experiment_id
-            tags["mlflow.parentRunId"] = target.run_id
+            tags[PARENT_TAG] = target.run_id
         except MlflowException:
             log.warning("The training run is not in this MLflow store, so the benchmark is recorded on its own")
     experiment = experiment or tracking_store.experiment_id(client, EXPERIMENT, target.storage)
     run_id = client.create_run(experiment, tags=tags, run_name="benchmark").info.run_id
-    status, now = "FAILED", int(1000 * time.time())
+    status = "FAILED"
     try:
-        client.log_batch(run_id, [Metric(name, value, now, 0) for name, value in benchmark_metrics(result).items()])
+        tracking_store.log_metrics(client, run_id, benchmark_metrics(result))
         client.log_artifacts(run_id, str(report))
-        if "mlflow.parentRunId" in tags:
-            client.set_tag(tags["mlflow.parentRunId"], "benchmark.latest", run_id)
+        if PARENT_TAG in tags:
+            client.set_tag(tags[PARENT_TAG], "benchmark.latest", run_id)
         status = "FINISHED"
     finally:
         client.set_terminated(run_id, status)

@@ -1,8 +1,6 @@
 """The runs in a storage, read from their folders alone, and grouped over seeds."""
 
-import json
 import logging
-import statistics
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +12,9 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from pipelines.runtime import lease
 from pipelines.runtime.errors import UsageError, brief
-from pipelines.runtime.keys import flatten, is_operational
+from pipelines.runtime.keys import as_text, flatten, is_operational
 from pipelines.runtime.records import read_record, runs_under
+from pipelines.runtime.tables import mean_and_spread
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +77,7 @@ def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
         scores = {}
         for metric in dict.fromkeys(metric for run in scored for metric in run["scores"]):
             values = [run["scores"][metric] for run in scored if metric in run["scores"]]
-            mean = statistics.fmean(values)
-            spread = (sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1)) ** 0.5
-            scores[metric] = {"mean": mean, "std": spread if len(values) > 1 else None}
+            scores[metric] = dict(zip(("mean", "std"), mean_and_spread(values), strict=True))
         yield {
             "runs": [run["name"] for run in group],
             "seeds": sorted(run["seed"] for run in scored),
@@ -91,7 +88,3 @@ def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
             "bytes": sum(run["bytes"] for run in group),
             "settings": {key: group[0]["settings"][key] for key in keys if key in group[0]["settings"]},
         }
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))

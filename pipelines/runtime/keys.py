@@ -1,5 +1,6 @@
 """Dotted recipe keys. This needs no torch, so that commands that only read run folders start at once."""
 
+import json
 from typing import Any
 
 # These may change while a run is under way: they alter where and how fast it runs, not what it computes.
@@ -28,3 +29,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def is_operational(key: str) -> bool:
     return any(key.startswith(known) if known.endswith(".") else key == known for known in OPERATIONAL)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

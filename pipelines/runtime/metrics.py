@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from couplformer.models.factory import nearest
+from couplformer.errors import nearest
 from couplformer.tasks.scores import score_names
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.recipe import Recipe

@@ -94,3 +94,9 @@ def _fetch_from_mlflow(text: str, storage: Location, scratch: Path) -> None:
             client.download_artifacts(tracking_store.run_id_in(text), f"model/{name}", str(scratch))
     except (MlflowException, OSError) as error:
         raise UsageError(f"{text} has no model in {where}: {error}") from error
+
+
+def short_names(texts: list[str]) -> list[str]:
+    """Each model's folder name, unless two would then be alike."""
+    names = [os.path.basename(text.rstrip("/").removesuffix("/model")) for text in texts]
+    return names if len(set(names)) == len(names) else texts

@@ -1,5 +1,6 @@
-"""What a command hands back."""
+"""What a command hands back, and where its messages go."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,3 +38,10 @@ def printable(text: str) -> str:
 def size_text(count: float) -> str:
     unit = min(3, max(0, (int(count).bit_length() - 1) // 10 - 1))
     return f"{count / 1024 ** (unit + 1):.1f} {'KMGT'[unit]}iB"
+
+
+def route_logs(handler: logging.Handler) -> None:
+    for package in ("pipelines", "data_prep", "couplformer"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)

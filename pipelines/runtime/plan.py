@@ -119,7 +119,7 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
 def _check_data(recipe: Recipe, manifest: Manifest) -> None:
     path, classes = recipe.data.path, len(manifest.classes)
     if manifest.task != recipe.task:
-        remedy = "coco or coco-small" if manifest.task == "detection" else "cifar10-small"
+        remedy = "coco or coco-small" if manifest.task == "detection" else "finetune"
         raise UsageError(f"{path} is data for {manifest.task}, and this recipe is for {recipe.task}; try {remedy}")
     if recipe.model.arguments.get("num_classes", classes) != classes:
         raise UsageError(f"the data has {classes} classes; remove model.num_classes")

@@ -23,7 +23,7 @@ def check_is_free_for(folder: Location, kind: str) -> None:
     # A run writes its recipe just before its record.
     expected = {"lease.json", *(["recipe.yaml"] if kind == "run" else [])}
     if read_record(folder, kind) is None and {name for name in folder.children() if name[0] != "."} - expected:
-        raise UsageError(f"{folder} holds files that are not a {kind}; choose another name=")
+        raise UsageError(f"{folder} holds files that are not a {kind}; add name=NEW_NAME to the command")
 
 
 def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:

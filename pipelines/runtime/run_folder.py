@@ -8,8 +8,9 @@ from data_prep.files import Location
 from pipelines.runtime.checkpoints import Checkpoints
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.recipe import Recipe, differences
-from pipelines.runtime.recipe_loading import parse_yaml, validate
+from pipelines.runtime.recipe_loading import validate
 from pipelines.runtime.records import KINDS, check_is_free_for, read_record
+from pipelines.runtime.yaml_files import parse_yaml
 
 RECORD = "run.json"
 
@@ -53,7 +54,9 @@ class RunFolder:
             changes = {"the data's fingerprint": (was, fingerprint)} | changes
         if changes:
             lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
-            raise UsageError(f"{self.location} holds a run with other settings:{lines}\nGive this one another name=.")
+            raise UsageError(
+                f"{self.location} holds a run with other settings:{lines}\nAdd name=NEW_NAME to start another."
+            )
 
     def start(self, recipe: Recipe, fingerprint: str) -> None:
         tree = recipe.model_dump(mode="json")

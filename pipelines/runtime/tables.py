@@ -2,7 +2,9 @@
 
 import csv
 import io
+import math
 import re
+import statistics
 from typing import Any
 
 from pipelines.runtime.output import printable
@@ -40,3 +42,13 @@ def as_csv(rows: list[Row]) -> str:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # the quotes tell a name like 007 from a number
     writer.writerows([map(inert, headings), *([inert(row.get(key)) for key in headings] for row in rows)])
     return text.getvalue()
+
+
+def mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
+    has_spread = len(values) > 1 and all(map(math.isfinite, values))
+    return statistics.mean(values) if values else None, statistics.stdev(values) if has_spread else None
+
+
+def score_text(metric: str, mean: float, spread: float | None, sign: str = "") -> str:
+    digits = 2 if metric.startswith("top") else 3
+    return f"{mean:{sign}.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")

@@ -18,7 +18,7 @@ import couplformer
 from data_prep.files import Location
 from pipelines.runtime import journal, tracking_store
 from pipelines.runtime.errors import UsageError, brief
-from pipelines.runtime.keys import is_operational
+from pipelines.runtime.keys import as_text, is_operational
 from pipelines.runtime.packaging import write_mlflow_model
 from pipelines.runtime.parent_run import correct_statuses
 from pipelines.runtime.plan import Plan
@@ -52,7 +52,7 @@ class Tracker:
         tags = {key: value for key, value in recipe.items() if key not in params and not key.startswith("mlflow.")}
         tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | _code_version()
         tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
-        entries = [Param(key, _text(value)) for key, value in params.items()]
+        entries = [Param(key, as_text(value)) for key, value in params.items()]
         try:
             for first in range(0, len(entries), BATCH_PARAMS):
                 self.client.log_batch(self.run_id, params=entries[first : first + BATCH_PARAMS])
@@ -139,18 +139,16 @@ class Tracker:
             self._has_sent_sheet = True
 
     def _send_review(self, names: list[str]) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            for name in (name for name in names if name[0] != "." and (self.run.review / name).is_file()):
-                Path(scratch, name).write_bytes((self.run.review / name).read())
-            self.client.log_artifacts(self.run_id, scratch, self.run.review.name)
+        tracking_store.log_files(self.client, self.run_id, self.run.review, names, self.run.review.name)
 
     def _send_tags(self, tags: dict[str, Any]) -> None:
-        new = {key: _text(value) for key, value in tags.items() if self._sent_tags.get(key) != _text(value)}
+        new = {key: as_text(value) for key, value in tags.items() if self._sent_tags.get(key) != as_text(value)}
         if new:
             self.client.log_batch(self.run_id, tags=[RunTag(key, value) for key, value in new.items()])
             self._sent_tags |= new
 
     def _send_outcome(self) -> None:
+        log.info("Logging the model to MLflow")
         with tempfile.TemporaryDirectory() as scratch:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
             (Path(scratch) / "result.json").write_bytes((self.plan.run / "result.json").read())
@@ -160,14 +158,8 @@ class Tracker:
         if step := (result := self.run.result() or {}).get("best_step"):
             scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
             best = {f"best/{key}": value for key, value in scored["metrics"].items() if key in result}
-            self.client.log_batch(
-                self.run_id, [Metric(*pair, int(1000 * scored["time"]), step) for pair in best.items()]
-            )
+            tracking_store.log_metrics(self.client, self.run_id, best, step)
             self._send_tags({"last_model": self.run.last_model.uri})
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _code_version() -> dict[str, str]:
@@ -178,7 +170,7 @@ def _code_version() -> dict[str, str]:
         if (root / ".git").exists():
             git = ["git", "-C", str(root)]
             commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL).strip()
-            facts["code.modified"] = _text(bool(subprocess.check_output([*git, "status", "--porcelain", "-uno"])))
+            facts["code.modified"] = as_text(bool(subprocess.check_output([*git, "status", "--porcelain", "-uno"])))
         else:
             origin = importlib.metadata.distribution("couplformer").read_text("direct_url.json")
             commit = json.loads(origin or "{}")["vcs_info"]["commit_id"]

@@ -7,7 +7,9 @@ import os
 import re
 import socket
 import sqlite3
+import tempfile
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
 
@@ -156,6 +158,23 @@ def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: 
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
     return client.create_run(experiment, run_name=name).info.run_id
+
+
+def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], step: int = 0) -> None:
+    from mlflow.entities import Metric
+
+    now = int(1000 * time.time())
+    client.log_batch(run_id, [Metric(key, value, now, step) for key, value in metrics.items()])
+
+
+def log_files(
+    client: "MlflowClient", run_id: str, folder: Location, names: list[str], under: str | None = None
+) -> None:
+    """Those of `names` that are files in `folder`, wherever that lies."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (name for name in names if name[0] != "." and (folder / name).is_file()):
+            Path(scratch, name).write_bytes((folder / name).read())
+        client.log_artifacts(run_id, scratch, under)
 
 
 def _follow_a_move(database: Location) -> None:

@@ -38,8 +38,8 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
     storage = storage_location(recipe.storage)
     uri = tracking_store.tracking_uri(recipe.mlflow.uri, storage)
     run = RunFolder(storage / str(recipe.name))
-    check_model(recipe)
     log.info("Run folder: %s", run.location)
+    check_model(recipe)
     with contextlib.ExitStack() as held:
         if needs_workers := run.result() is None:
             tracking_store.check_reachable(uri)

@@ -8,17 +8,11 @@ from pydantic import Field, ValidationError, model_validator
 
 from couplformer.training.settings import Settings
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.explaining import explain
 from pipelines.runtime.keys import flatten, is_operational
-from pipelines.runtime.recipe_loading import (
-    MAX_EXTENDS,
-    SHIPPED,
-    beside,
-    explain,
-    parse_overrides,
-    read_recipe,
-    read_yaml,
-    run_name,
-)
+from pipelines.runtime.overrides import parse_overrides
+from pipelines.runtime.recipe_loading import read_recipe, run_name
+from pipelines.runtime.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
 
 SWEEPS = SHIPPED / "sweeps"
 RECORD = "sweep.json"
@@ -122,9 +116,9 @@ def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, A
     if isinstance(tree.get("recipe"), str):
         tree["recipe"] = read_recipe(beside(folder, tree["recipe"]))[1]
     for key in ("set", "grid", "sample", "conditions", "report"):
-        tree[key] = _mapping(tree.get(key), key)
+        tree[key] = mapping(tree.get(key), key)
     tree["set"], tree["grid"] = flatten(tree["set"]), flatten(tree["grid"])
-    tree["conditions"] = {str(k): flatten(_mapping(v, f"conditions.{k}")) for k, v in tree["conditions"].items()}
+    tree["conditions"] = {str(k): flatten(mapping(v, f"conditions.{k}")) for k, v in tree["conditions"].items()}
     if "extends" in tree:
         base = _read(str(tree.pop("extends")), folder, depth - 1)[1]
         base.pop("name", None)
@@ -135,12 +129,6 @@ def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, A
         merged = {key: base[key] | tree[key] for key in ("set", "grid", "sample", "report")}
         tree = base | tree | merged | {"conditions": tree["conditions"] or base["conditions"]}
     return stem, tree
-
-
-def _mapping(value: Any, key: str) -> dict[Any, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise UsageError(f"{key} must hold keys and values, not {value!r}")
-    return value or {}
 
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -162,8 +150,8 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> None:
             raise UsageError("a condition is changed one key at a time: conditions.NAME.key=value")
         tree[section][name] = tree[section].get(name, {}) | {rest: value}
     elif rest:
-        tree[section] = _mapping(tree.get(section), section) | {rest: value}
+        tree[section] = mapping(tree.get(section), section) | {rest: value}
         if section in ("grid", "sample"):
             tree["set"].pop(rest, None)
     else:
-        tree[section] = _mapping(value, section) if section in ("grid", "sample", "report") else value
+        tree[section] = mapping(value, section) if section in ("grid", "sample", "report") else value

@@ -158,8 +158,7 @@ def _run_pending(
 def _publish(parent: ParentRun, sweep: Sweep, folder: Location, outcomes: list[report.Outcome]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         result = report.write_report(sweep, outcomes, Path(scratch))
-        for file in Path(scratch).iterdir():
-            (folder / file.name).write(file.read_bytes())
+        folder.copy_from(Path(scratch))
         with parent.if_mlflow_answers():
             parent.client.log_artifacts(parent.run_id, scratch)
     return result

@@ -5,7 +5,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from couplformer.analysis.figures import WIDTH, plain
-from pipelines.sweeping.report import Cell, as_text, mean_and_spread
+from pipelines.runtime.keys import as_text
+from pipelines.runtime.tables import mean_and_spread
+from pipelines.sweeping.report import Cell
 from pipelines.sweeping.trials import short_keys
 
 TITLES = {

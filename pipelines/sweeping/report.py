@@ -1,13 +1,13 @@
 """A sweep's results: mean and spread over seeds, the published figures beside them, and each switch's effect."""
 
 import json
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipelines.runtime import tables
-from pipelines.runtime.keys import is_operational
+from pipelines.runtime.keys import as_text, is_operational
+from pipelines.runtime.tables import mean_and_spread
 from pipelines.sweeping.definition import PublishedFigure, Sweep
 from pipelines.sweeping.trials import Trial, short_keys
 
@@ -45,14 +45,6 @@ class Cell:
     def status(self) -> str:
         statuses = [outcome.status for outcome in self.outcomes]
         return ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
-
-
-def mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
-    return statistics.mean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def cells_of(sweep: Sweep, outcomes: list[Outcome]) -> list[Cell]:
@@ -152,7 +144,6 @@ def _table(rows: list[Row], sweep: Sweep, sign: str) -> str:
             if not key.endswith("_std")
         }
         for metric in (metric for metric in sweep.report.metrics if row[metric] is not None):
-            digits, spread = 2 if metric.startswith("top") else 3, row[f"{metric}_std"]
-            line[metric] = f"{row[metric]:{sign}.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")
+            line[metric] = tables.score_text(metric, row[metric], row[f"{metric}_std"], sign)
         shown.append(line)
     return tables.markdown(shown)

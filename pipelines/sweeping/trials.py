@@ -13,9 +13,10 @@ import numpy as np
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.keys import flatten
 from pipelines.runtime.metrics import check_metric
+from pipelines.runtime.overrides import overridden
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import overridden, run_name, validate
+from pipelines.runtime.recipe_loading import run_name, validate
 from pipelines.sweeping.definition import Distribution, Sweep
 
 MAX_TRIALS = 10_000

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from couplformer.benchmark.arguments import fill_defaults
 from couplformer.benchmark.cases import Subject
-from couplformer.models.factory import nearest
+from couplformer.errors import nearest
+from couplformer.saved import CONFIG
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
 from pipelines.runtime import tracking_store
@@ -106,9 +107,8 @@ class Prepare(Command):
     def run(self, setting: Setting) -> Value:
         if not self.is_prepared:
             return super().run(setting)
-        manifest = Manifest.read(Location.of(self.options.source))
-        value = {key: getattr(manifest, key) for key in ("classes", "splits", "skipped", "fingerprint")}
-        (setting.folder / self.marker).write_json(value := value | {"out": self.options.source})
+        value = Manifest.read(Location.of(self.options.source)).summary() | {"out": self.options.source}
+        (setting.folder / self.marker).write_json(value)
         return value
 
     def output(self, folder: Location, value: Value, part: str | None) -> str:
@@ -126,7 +126,7 @@ class Evaluate(Command):
 
     def run(self, setting: Setting) -> Value:
         saved = saved_at(self.options.model)
-        if saved and (saved / "config.json").read_json()["task"] == "classification":
+        if saved and (saved / CONFIG).read_json()["task"] == "classification":
             self.options.review = setting.folder.uri
         (setting.folder / self.marker).write_json(value := super().run(setting))
         return value

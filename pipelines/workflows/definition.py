@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from couplformer.models.factory import nearest
+from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.keys import flatten
+from pipelines.runtime.overrides import overridden, parse_overrides
 from pipelines.runtime.places import storage_location
 from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import SHIPPED, overridden, parse_overrides, read_yaml, validate
+from pipelines.runtime.recipe_loading import validate
+from pipelines.runtime.yaml_files import SHIPPED, mapping, read_yaml
 
 WORKFLOWS = SHIPPED / "workflows"
 FILE_KEYS = ("name", "about", "storage", "mlflow", "ray", "set", "stages")
@@ -71,12 +73,12 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     stem, tree = read_yaml(name_or_path, WORKFLOWS, "workflow")
     if unknown := [str(key) for key in tree if key not in FILE_KEYS]:
         raise UsageError(f"{unknown[0]} is not a key of a workflow.{nearest(unknown[0], FILE_KEYS)}")
-    written = {str(name): _settings(str(name), given) for name, given in _mapping(tree, "stages").items()}
+    written = {str(name): _settings(str(name), given) for name, given in mapping(tree.get("stages"), "stages").items()}
     if not written:
         raise UsageError("the workflow has no stages")
 
     shared = flatten({key: tree[key] for key in ("name", "storage", "mlflow", "ray") if key in tree})
-    shared, typed = {"name": stem} | flatten(_mapping(tree, "set")) | shared, parse_overrides(overrides)
+    shared, typed = {"name": stem} | flatten(mapping(tree.get("set"), "set")) | shared, parse_overrides(overrides)
     for_one = {key: typed.pop(key) for key in list(typed) if key.startswith("stages.")}
     typed = flatten(typed)
     if "data.path" in typed:
@@ -98,12 +100,6 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     file = Path(name_or_path).expanduser()
     home = file.absolute().parent if file.is_file() else WORKFLOWS
     return Workflow(str(tree.get("about") or ""), common, _in_order(stages), home)
-
-
-def _mapping(tree: dict[str, Any], key: str) -> dict[Any, Any]:
-    if not isinstance(value := tree.get(key) or {}, dict):
-        raise UsageError(f"{key} must hold keys and values, not {value!r}")
-    return value
 
 
 def _without(settings: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from couplformer.models.factory import nearest
+from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
 from pipelines.runtime.capacity import capacity_at

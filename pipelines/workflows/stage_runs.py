@@ -1,11 +1,8 @@
 """MLflow runs for the stages that have none of their own. The driver writes them, so SQLite has one machine."""
 
-import tempfile
-import time
-from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric, RunTag
+from mlflow.entities import RunTag
 
 from pipelines.runtime import tracking_store
 from pipelines.runtime.benchmark_tracking import benchmark_metrics
@@ -30,8 +27,7 @@ class StageRuns:
             if error:
                 self.client.set_tag(run_id, "error", error[:1000])
                 return self.client.set_terminated(run_id, "FAILED")
-            now, metrics = int(1000 * time.time()), _metrics(entry.stage.kind, entry.record["value"])
-            self.client.log_batch(run_id, [Metric(key, value, now, 0) for key, value in metrics.items()])
+            tracking_store.log_metrics(self.client, run_id, _metrics(entry.stage.kind, entry.record["value"]))
             self._log_files(entry, run_id)
             self.client.set_terminated(run_id, "FINISHED")
             entry.update(tracked=True)
@@ -47,12 +43,8 @@ class StageRuns:
 
     def _log_files(self, entry: Entry, run_id: str) -> None:
         names = [entry.work.marker] if entry.stage.kind == "prepare" else entry.folder.children()
-        with tempfile.TemporaryDirectory() as scratch:
-            for name in (name for name in names if name[0] != "." and (entry.folder / name).is_file()):
-                Path(scratch, name).write_bytes((entry.folder / name).read())
-            self.client.log_artifacts(run_id, scratch)
-            if entry.stage.kind == "report":
-                self.client.log_artifacts(self.parent.run_id, scratch)
+        for target in (run_id, self.parent.run_id) if entry.stage.kind == "report" else (run_id,):
+            tracking_store.log_files(self.client, target, entry.folder, names)
 
 
 def _metrics(kind: str, value: dict[str, Any]) -> dict[str, float]:

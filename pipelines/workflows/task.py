@@ -9,6 +9,7 @@ from ray.util.queue import Queue
 
 from pipelines.runtime import cluster
 from pipelines.runtime.errors import NoRoomError, RunFailedError, describe, is_users_mistake
+from pipelines.runtime.output import route_logs
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,7 @@ class _Relay(logging.Handler):
 def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, Exception | None]:
     """Returns the stage's value, or why it failed."""
     cluster.enter_task(environment)
-    for package in ("pipelines", "data_prep", "couplformer"):
-        logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Relay(name, messages)], False
-        logger.setLevel(logging.INFO)
+    route_logs(_Relay(name, messages))
     log.info("started")
     try:
         import torch

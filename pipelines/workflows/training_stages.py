@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from couplformer.models.factory import nearest
+from couplformer.errors import nearest
 from couplformer.training.best import direction
 from data_prep.files import Location
 from pipelines.runtime import tracking_store
@@ -12,19 +12,23 @@ from pipelines.runtime.data import open_data
 from pipelines.runtime.errors import RunFailedError, UsageError
 from pipelines.runtime.job import Job
 from pipelines.runtime.keys import flatten, is_operational
+from pipelines.runtime.overrides import overridden
 from pipelines.runtime.parent_run import PARENT_TAG
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import beside, changed, overridden, read_recipe, validate
+from pipelines.runtime.recipe_loading import changed, read_recipe, validate
 from pipelines.runtime.run_folder import RunFolder
 from pipelines.runtime.user_code import UserCode
+from pipelines.runtime.yaml_files import beside
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.trials import Trial, list_trials
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import Demand, Setting, Value, Work
+
+NOT_ON_TEST = "`best` chooses between trials, which must not be done on test; set data.holdout"
 
 
 class Train(Work):
@@ -102,7 +106,7 @@ class Sweep(Work):
         trials = [Trial(trial.name, trial.axes, changed(trial.recipe, _links(setting))) for trial in self.trials]
         for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
             if "best" in self.parts and open_data(path, setting.folder.parent, holdout).scored_split != "val":
-                raise UsageError("`best` chooses between trials, which must not be done on test; set data.holdout")
+                raise UsageError(NOT_ON_TEST)
         tracking_store.wait_until_reachable(setting.tracking_uri, trials[0].recipe.ray.wait_minutes)
         result = run_sweep(self.sweep.model_copy(update={"name": setting.folder.name}), trials)
         if failed := [row for row in result["trials"] if row["status"] in ("failed", "unfinished")]:
@@ -115,7 +119,7 @@ class Sweep(Work):
     def _best(self, rows: list[Value]) -> str:
         """The first seed of the setting whose mean is best by the report's first metric."""
         if any(row["split"] != "val" for row in rows):
-            raise UsageError("`best` chooses between trials, which must not be done on test; set data.holdout")
+            raise UsageError(NOT_ON_TEST)
         metric, axes = self.sweep.report.metrics[0], {trial.name: inputs.digest(trial.axes) for trial in self.trials}
         cells: dict[str, list[Value]] = {}
         for row in [row for row in rows if row["status"] == "finished"] or rows:

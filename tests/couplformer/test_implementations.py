@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import subprocess
 import sys
 
@@ -18,7 +19,9 @@ from couplformer.benchmark.counting import kept_for_backward
 from couplformer.kernels import operators
 from couplformer.kernels.packed import PackedLinear
 
-needs_kernels = pytest.mark.skipif(not kernels.supported(), reason="the kernels need Linux, AVX2 and g++")
+needs_kernels = pytest.mark.skipif(
+    not (kernels._has_avx2() and shutil.which("g++")), reason="the kernels need Linux, AVX2 and g++"
+)
 ARGUMENTS = st.fixed_dictionaries(
     {
         "dim": st.sampled_from([48, 48, 24, 12]),

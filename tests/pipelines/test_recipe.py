@@ -5,7 +5,8 @@ from making import ROOT
 
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.plan import check_model
-from pipelines.runtime.recipe_loading import SHIPPED, load_recipe
+from pipelines.runtime.recipe_loading import load_recipe
+from pipelines.runtime.yaml_files import SHIPPED
 
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.yaml")), ids=lambda file: file.stem)
@@ -92,3 +93,8 @@ def test_the_published_values_hold_for_each_model(name, published, peer):
     train = recipe.train
     assert (train.lr, train.weight_decay, train.batch_size, train.epochs, train.warmup_epochs) == published
     assert (recipe.augment, train.optimizer) == (load_recipe(name).augment, "adamw")
+
+
+def test_a_model_of_another_family_drops_the_files_arguments():
+    assert load_recipe("imagenet", ["model.name=couplformer_small"]).model.arguments["scale"] == "paper"
+    assert load_recipe("imagenet", ["model.name=resnet18", "model.drop_rate=0.1"]).model.arguments == {"drop_rate": 0.1}

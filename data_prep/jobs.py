@@ -1,0 +1,61 @@
+"""A listing cut into one job per shard."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from data_prep.errors import DataError
+from data_prep.files import Location
+from data_prep.listing import Item
+from data_prep.manifest import SPLITS
+from data_prep.writer import ShardJob, read_part
+
+SHARD_BYTES = 96 << 20
+
+
+def shard_jobs(
+    items: list[Item], out: Location, parts: Path, seed: int, most: int, resize: int | None
+) -> list[ShardJob]:
+    jobs, key = [], 0
+    for number, split in enumerate(SPLITS):
+        members = [item for item in items if item.split == split]
+        # Sources are usually sorted by class; shuffled shards let a short stretch of them stand for the whole.
+        shuffled = [members[i] for i in np.random.default_rng([seed, number]).permutation(len(members))]
+        for shard, group in enumerate(_cut(shuffled, most)):
+            name = f"{split}-{shard:06d}.tar"
+            jobs.append(ShardJob(name, group, key, out, parts / f"{name}.parquet", resize))
+            key += len(group)
+    return jobs
+
+
+def _cut(items: list[Item], most: int) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        if group and (len(group) == most or size + item.size > SHARD_BYTES):
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += item.size
+    if group:
+        yield group
+
+
+def index_jobs(items: list[Item], parts: Path, resize: int | None) -> list[ShardJob]:
+    if resize:
+        raise DataError("WebDataset shards are indexed where they lie, so they cannot be resized")
+    jobs, key = [], 0
+    for number, (shard, group) in enumerate(itertools.groupby(items, key=lambda item: item.path)):
+        jobs.append(ShardJob(shard, list(group), key, None, parts / f"{number}.parquet"))
+        key += len(jobs[-1].items)
+    return jobs
+
+
+def is_done(job: ShardJob) -> bool:
+    if not job.part.exists():
+        return False
+    part = read_part(job.part)
+    # A file that could not be read gets another try: it may only have lacked a permission.
+    return not part.unreadable and (job.out is None or (job.out / job.shard).size() == part.shard_bytes)
