@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train ui test faults lint install
+.PHONY: train ui test e2e faults lint install
 
 train: install  ## the quick start; ARGS="RECIPE key=value" runs another
 	@$(BIN)/couplformer train $(ARGS)
@@ -11,7 +11,10 @@ ui: install
 	@$(BIN)/couplformer ui $(ARGS)
 
 test: install
-	$(BIN)/pytest -m 'not faults' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m 'not e2e and not faults' $(ARGS)
+
+e2e: install  ## whole commands on Ray, and the MLflow UI in Chromium
+	$(BIN)/pytest -m e2e $(ARGS)
 
 faults: install  ## the slow tests that break real clusters
 	$(BIN)/pytest -m faults $(ARGS)

@@ -1,13 +1,10 @@
 import json
-import signal
 import subprocess
 import sys
-import urllib.request
 import zipfile
 
 import pytest
-from making import BIN, ROOT, class_folders
-from servers import Watcher, free_port, running
+from making import ROOT, class_folders
 
 from pipelines.cli import COMMANDS
 
@@ -83,22 +80,6 @@ def test_each_command_is_a_script_whose_help_imports_nothing_heavy(command, tmp_
     done = subprocess.run(script, capture_output=True, text=True, cwd=tmp_path, check=True)
     assert f"  couplformer {command}" in done.stdout
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "ray", "mlflow", "numpy"}
-
-
-@pytest.mark.slow
-def test_the_ui_serves_the_storages_runs_and_stops_cleanly(finished_run):
-    port, run_id = free_port(), json.loads((finished_run / "result.json").read_text())["mlflow_run_id"]
-    with running([BIN / "couplformer", "ui", "--storage", finished_run.parent, "--port", port], port) as ui:
-        for path, expected in [
-            (f"api/2.0/mlflow/runs/get?run_id={run_id}", b"FINISHED"),
-            (f"get-artifact?run_uuid={run_id}&path=recipe.yaml", b"name: done"),
-        ]:
-            assert expected in urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}").read()
-        watcher = Watcher(ui)
-        watcher.look()
-        ui.send_signal(signal.SIGTERM)
-        assert ui.wait(30) == 0
-        watcher.until(lambda: not watcher.survivors(), 10)
 
 
 @pytest.mark.slow

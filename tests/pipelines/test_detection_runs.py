@@ -162,6 +162,7 @@ def test_mistakes(cli, arguments, cause, data, detector, shards, finished_run):
 
 
 @pytest.mark.slow
+@pytest.mark.e2e
 def test_two_workers_train_in_a_sweep_and_score_as_one_does(data, cli, detector, tmp_path):
     def command(*words):
         done = subprocess.run([BIN / "couplformer", *words, "--json"], capture_output=True, text=True, cwd=tmp_path)

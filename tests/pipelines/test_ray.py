@@ -69,6 +69,7 @@ def head(tmp_path_factory):
         yield submit, folder
 
 
+@pytest.mark.e2e
 def test_the_main_job_as_typed(head):
     submit, folder = head
     job = submit("--", "python", "pipelines/train.py")
@@ -78,6 +79,7 @@ def test_the_main_job_as_typed(head):
     assert "Starting Ray" not in job.stdout and "couplformer ui --storage" in job.stdout
 
 
+@pytest.mark.e2e
 def test_results_never_land_in_rays_copy_of_the_job(head, shards):
     submit, folder = head
     job = submit(
@@ -97,17 +99,20 @@ def test_results_never_land_in_rays_copy_of_the_job(head, shards):
     assert f"Run folder: {storage}/x" in job.stdout
 
 
+@pytest.mark.e2e
 def test_more_workers_than_the_cluster_can_hold_are_refused(head):
     job = head[0]("--", "python", "pipelines/train.py", "ray.workers=3", "name=many")
     assert job.returncode != 0 and "can hold at most 2" in job.stdout and "Traceback" not in job.stdout
 
 
+@pytest.mark.e2e
 def test_preparing_in_parallel_gives_the_same_bytes(photos, shards, tmp_path):
     command = [BIN / "couplformer", "prepare", photos, "--out", tmp_path, "--shard-samples", "10", "--workers", "2"]
     assert "Starting Ray" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert files_in(tmp_path) == files_in(shards)
 
 
+@pytest.mark.e2e
 def test_a_stopped_command_leaves_no_process_and_its_run_continues(shards, tmp_path):
     from mlflow import MlflowClient
 

@@ -179,6 +179,7 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.e2e
 def test_asha_ends_a_losing_ddp_trial_and_the_next_one_still_gets_its_cores(write, tmp_path):
     shutil.copy(ROOT / "examples/row_attention.py", tmp_path)
     settings = {

@@ -215,6 +215,7 @@ def test_the_drawn_lines_lead_from_each_stage_to_exactly_its_ancestors(choices):
 
 
 @pytest.mark.slow
+@pytest.mark.e2e
 def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_rest(write, tmp_path):
     (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, max_concurrent: 1}")
     stages = {

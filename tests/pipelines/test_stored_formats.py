@@ -1,0 +1,63 @@
+"""What users stored with a release must open in every later one. The files in `fixtures/` are never rewritten.
+
+A release that changes a format adds a folder beside the earlier ones. Each holds a prepared set, a finished run of it,
+and the pictures and logits that the release itself got from them.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from making import ROOT, read_back, train_here, weights
+
+import couplformer
+from pipelines.runtime.recipe_loading import load_recipe
+
+
+@pytest.fixture(params=sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def expected(stored):
+    return json.loads((stored / "expected.json").read_text())
+
+
+def test_the_shards_hold_what_they_held(stored):
+    found = {name: [label, int(pixels.sum())] for name, (label, pixels) in read_back(stored / "shards").items()}
+    assert found == expected(stored)["pictures"]
+
+
+@pytest.mark.parametrize("folder", ["runs/run", "runs/run/model", "runs/run/last"])
+def test_the_models_give_the_logits_that_they_gave(stored, folder):
+    from PIL import Image
+
+    model, pixels = couplformer.load(stored / folder), read_back(stored / "shards")
+    images = np.stack([model.config.preprocessing(Image.fromarray(pixels[name][1])) for name in sorted(pixels)])
+    was = expected(stored)["last" if folder.endswith("last") else "model"]
+    torch.testing.assert_close(
+        logits := model(torch.from_numpy(images)), torch.tensor(was["logits"]), rtol=0, atol=1e-4
+    )
+    assert model.config.decide(logits).tolist() == was["labels"]
+
+
+def test_the_run_is_listed_and_scores_as_it_did(stored, cli):
+    result = json.loads((stored / "runs/run/result.json").read_text())
+    [row] = json.loads(cli("runs", "--storage", stored / "runs", "--json")[1])
+    scores = json.loads(cli("evaluate", stored / "runs/run", "--data", stored / "shards", "--json")[1])
+    for key in ("top1", "eval_loss", "macro_f1"):
+        assert row["scores"][key]["mean"] == result[key] == pytest.approx(scores[key], abs=1e-4)
+
+
+def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
+    run = stored / "runs/run"
+    last = weights(run, "last")
+    (run / "result.json").unlink()
+    for folder in (run / "model", run / "last", max((run / "checkpoints").iterdir())):
+        shutil.rmtree(folder)
+    first_report = (segment := min((run / "journal").iterdir())).read_text()
+    train_here(load_recipe(str(run / "recipe.yaml"), [f"storage={run.parent}", f"data.path={stored / 'shards'}"]))
+    assert segment.read_text() == first_report  # it did not start again
+    torch.testing.assert_close(weights(run, "last"), last, rtol=0, atol=2e-4)
