@@ -15,6 +15,7 @@ from pipelines.sweeping.trials import list_trials
 
 COUNTS = {
     "fast-ablation": 8,
+    "fast-peers": 3,
     "heads": 72,
     "heads-small": 6,
     "augmentation": 48,
