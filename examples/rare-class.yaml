@@ -2,12 +2,11 @@
 # What the settings for a rare class are worth, on the table that rare_class.py writes. Its own table is of `val`, on
 # which all but `plain` make their choices: compare the trials with `evaluate --split test`.
 recipe: cifar10-small
-set: {train.epochs: 8}
+set: {train.epochs: 6}
 conditions:
   plain: {}
-  threshold: {train.keep_best: pr_auc, train.threshold: true}
   balanced: {train.keep_best: pr_auc, train.threshold: true, data.balanced: true}
   weights: {train.keep_best: pr_auc, train.threshold: true, train.class_weights: balanced}
-seeds: [0, 1, 2]
+seeds: [0, 1]
 report:
   metrics: [macro_f1, pr_auc, recall/airplane]

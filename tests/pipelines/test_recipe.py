@@ -1,8 +1,11 @@
 import re
 
 import pytest
+import timm
 from making import ROOT
 
+from couplformer.benchmark.counting import multiply_adds
+from couplformer.models.attention import CoupledAttention
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe_loading import load_recipe
@@ -98,3 +101,13 @@ def test_the_published_values_hold_for_each_model(name, published, peer):
 def test_a_model_of_another_family_drops_the_files_arguments():
     assert load_recipe("imagenet", ["model.name=couplformer_small"]).model.arguments["scale"] == "paper"
     assert load_recipe("imagenet", ["model.name=resnet18", "model.drop_rate=0.1"]).model.arguments == {"drop_rate": 0.1}
+
+
+@pytest.mark.parametrize("name", ["cifar10-fast", "cifar10-long"])
+def test_our_own_recipes_are_mostly_coupled_attention(name):
+    model = timm.create_model("couplformer_micro", **load_recipe(name).model.arguments).eval()
+    blocks, whole = [block for stage in model.stages for block in stage.blocks], multiply_adds(model, (3, 32, 32))
+    for stage in model.stages:
+        del stage.blocks[:]
+    assert all(type(block.attn) is CoupledAttention for block in blocks)
+    assert multiply_adds(model, (3, 32, 32)) < whole / 2
