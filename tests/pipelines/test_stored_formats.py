@@ -58,6 +58,8 @@ def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
     for folder in (run / "model", run / "last", max((run / "checkpoints").iterdir())):
         shutil.rmtree(folder)
     first_report = (segment := min((run / "journal").iterdir())).read_text()
-    train_here(load_recipe(str(run / "recipe.yaml"), [f"storage={run.parent}", f"data.path={stored / 'shards'}"]))
+    train_here(
+        load_recipe(str(run / "recipe.yaml"), ["name=run", f"storage={run.parent}", f"data.path={stored / 'shards'}"])
+    )
     assert segment.read_text() == first_report  # it did not start again
     torch.testing.assert_close(weights(run, "last"), last, rtol=0, atol=2e-4)

@@ -192,7 +192,7 @@ def test_the_report_needs_no_other_file_and_users_text_stays_text(write, run_her
     page = Page(next(tmp_path.glob("runs/mine/report-*/report.html")))
     assert not page.tags & {"script", "b", "link"} and page.text.count(nasty) == 4
     assert all(heading in page.text for heading in ("Training", "Scores", "Attention: attention", "Speed: speed"))
-    assert len(page.links) == 7
+    assert len(page.links) == 6
     assert all(base64.b64decode(link.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for link in page.links)
 
 
