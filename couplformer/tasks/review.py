@@ -12,7 +12,7 @@ from couplformer.tasks.scores import Answers
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHEET_WIDTH = 1200
+SHEET_WIDTH = 1350
 NARROWEST_CELL = 140
 GAP, LINE = 8, 16
 MATRIX_CLASSES = 30
