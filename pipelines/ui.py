@@ -47,9 +47,11 @@ def run(options: argparse.Namespace) -> Output:
     except (OSError, OverflowError) as error:
         raise UsageError(f"cannot listen on {options.host}:{options.port} ({error}); pass another --port") from error
 
-    url = f"http://{options.host}:{options.port}"
     log.info("Starting the MLflow UI")
-    correct_statuses(tracking_store.open_client(uri), storage)
+    correct_statuses(client := tracking_store.open_client(uri), storage)
+    # The UI's front page is for language models' traces, and has no link to training runs.
+    newest = max((experiment.experiment_id for experiment in client.search_experiments()), key=int, default="0")
+    url = f"http://{options.host}:{options.port}/#/experiments/{newest}/runs?workflowType=machine_learning"
     _serve(uri, options.host, options.port, url)
     return Output({"url": url}, "The MLflow UI has stopped.")
 

@@ -137,7 +137,7 @@ def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     try:
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
-            return client.create_experiment(name, artifacts)
+            return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
     except MlflowException as error:
         if error.error_code == "RESOURCE_ALREADY_EXISTS":
             return experiment_id(client, name, storage)

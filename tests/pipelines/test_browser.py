@@ -1,5 +1,6 @@
 """The MLflow UI in a real browser, on what a workflow and its sweep left there."""
 
+import itertools
 import json
 import re
 import shutil
@@ -13,7 +14,6 @@ from mlflow import MlflowClient
 from servers import Watcher, free_port, running
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-EXPANDER = "button[id^=expand-]"
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-quic", "--no-proxy-server"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.e2e, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
@@ -37,22 +37,26 @@ def test_runs_nest_and_their_curves_pictures_and_report_display(storage):
     ids = {run.info.run_name: run.info.run_id for run in found}
     trials, home = ["heads=1-seed=0", "heads=2-seed=0"], f"http://127.0.0.1:{port}/#"
     expect.set_options(timeout=90_000)
-    with running([BIN / "couplformer", "ui", "--storage", storage, "--port", port], port) as ui:
+    command = [BIN / "couplformer", "ui", "--storage", storage, "--port", port]
+    with running(command, port, stderr=subprocess.PIPE, text=True) as ui:
+        printed = next(line for line in ui.stderr if "http://" in line)
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
             page = browser.new_page(viewport={"width": 1500, "height": 900})
             page.set_default_timeout(90_000)
 
-            page.goto(f"{home}/experiments/1/runs")
-            expect(page.get_by_role("link", name="mine", exact=True)).to_be_visible()
-            for child in (re.compile("^study-"), trials[0]):
+            page.goto(re.search(r"http://\S+", printed)[0])
+            for parent, child in itertools.pairwise(re.compile(f"^{name}") for name in ("mine$", "study-", trials[0])):
+                cell = page.locator(".ag-cell", has=page.get_by_role("link", name=parent))
+                expect(cell).to_be_visible()
                 expect(page.get_by_role("link", name=child)).to_have_count(0)
-                page.locator(EXPANDER).first.click()
+                cell.locator("button").first.click()
+                page.screenshot(path=storage.parent / "runs.png")
                 expect(page.get_by_role("link", name=child)).to_be_visible()
 
             runs = json.dumps([ids[name] for name in trials])
             page.goto(f'{home}/metric?runs={runs}&metric="loss"&experiments=["1"]&plot_metric_keys=["loss"]')
-            expect(page.locator(".scatterlayer .trace")).to_have_count(2)
+            expect(page.locator(".js-plotly-plot").first.locator(".scatterlayer .trace")).to_have_count(2)
 
             page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}/artifacts/review/augmented.png")
             page.wait_for_function("[...document.images].some(image => image.naturalWidth > 1000)")
@@ -62,6 +66,7 @@ def test_runs_nest_and_their_curves_pictures_and_report_display(storage):
             report = page.frame_locator("iframe")
             expect(report.get_by_text("Two head counts.")).to_be_visible()
             assert report.locator("img").first.evaluate("image => image.naturalWidth") > 100
+            page.screenshot(path=storage.parent / "report.png")
 
         watcher = Watcher(ui)
         watcher.look()
