@@ -7,6 +7,5 @@ conditions:
   plain: {}
   balanced: {train.keep_best: pr_auc, train.threshold: true, data.balanced: true}
   weights: {train.keep_best: pr_auc, train.threshold: true, train.class_weights: balanced}
-seeds: [0, 1]
 report:
   metrics: [macro_f1, pr_auc, recall/airplane]
