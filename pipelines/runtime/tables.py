@@ -10,6 +10,7 @@ from typing import Any
 from pipelines.runtime.output import printable
 
 Row = dict[str, Any]
+WIDEST_COLUMN = 70  # one long cell should not make every line wrap
 
 
 def _headings(rows: list[Row]) -> list[str]:
@@ -21,7 +22,7 @@ def markdown(rows: list[Row]) -> str:
     columns = []
     for heading in _headings(rows):
         cells = [escaped(value) for value in (heading, *(row.get(heading) for row in rows))]
-        width = max(3, *map(len, cells))
+        width = min(WIDEST_COLUMN, max(3, *map(len, cells)))
         columns.append([cell.ljust(width) for cell in (cells[0], "-" * width, *cells[1:])])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
