@@ -1,6 +1,7 @@
 """The files in a run's `review/` folder, which MLflow also gets."""
 
 import io
+import os
 
 import numpy as np
 from PIL import Image
@@ -11,7 +12,7 @@ from couplformer.tasks.drawing import drawn
 from couplformer.tasks.scores import Answers, class_table
 from couplformer.training.loop import Batch
 from data_prep.dataset import Samples
-from data_prep.files import Location
+from data_prep.files import Location, cache_home
 from data_prep.images import decode
 from data_prep.loader import Transform
 from data_prep.reader import ShardReader
@@ -43,6 +44,8 @@ def write_augmented(folder: Location, config: ModelConfig, samples: Samples, tra
 def write_judgement(folder: Location, config: ModelConfig, samples: Samples, answers: Answers, cache: int) -> None:
     names, sources = config.classes, samples.source.to_pylist()
     (folder / "classes.csv").write(tables.as_csv(class_table(answers, names)).encode())
+    # A run leaves nothing in the home folder, where matplotlib would make its own.
+    os.environ.setdefault("MPLCONFIGDIR", str(cache_home() / "matplotlib"))
     review.confusion_figure(answers, names).savefig(png := io.BytesIO(), format="png", dpi=100)
     (folder / "confusion.png").write(png.getvalue())
 

@@ -56,7 +56,9 @@ def test_runs_nest_and_their_curves_pictures_and_report_display(storage):
 
             runs = json.dumps([ids[name] for name in trials])
             page.goto(f'{home}/metric?runs={runs}&metric="loss"&experiments=["1"]&plot_metric_keys=["loss"]')
-            expect(page.locator(".js-plotly-plot").first.locator(".scatterlayer .trace")).to_have_count(2)
+            expect(page.locator(".scatterlayer .js-line").nth(1)).to_be_attached()
+            for name in trials:
+                expect(page.get_by_text(f"{name} (loss)")).to_be_visible()
 
             page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}/artifacts/review/augmented.png")
             page.wait_for_function("[...document.images].some(image => image.naturalWidth > 1000)")
