@@ -56,7 +56,9 @@ def check_trainable(model: nn.Module, name: str, shape: tuple[int, int, int, int
         if grad_checkpointing:
             model.set_grad_checkpointing(True)  # type: ignore[operator]
         with torch.no_grad():
-            logits = model.train()(torch.zeros(images, channels, *((8, 8) if isinstance(model, Couplformer) else size)))
+            logits = model.train()(
+                torch.zeros(images, channels, *([2 * model.patch_size] * 2 if isinstance(model, Couplformer) else size))
+            )
     except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
         raise CouplformerError(f"{name} cannot train on {images} image(s) of {size[0]} x {size[1]}: {error}") from error
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2:

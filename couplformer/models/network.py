@@ -41,7 +41,7 @@ class Couplformer(nn.Module):
     """Takes (B, C, H, W) images of any size. Inside, and out of `forward_features`, grids are (B, H, W, C).
 
     `sizes` gives each image's own height and width in a batch that is padded at the bottom and right. An image's
-    features then do not depend on the rest of its batch.
+    features then do not depend on the rest of its batch, except through the `pooled` stem's batch norm in training.
 
     Args:
         dim: the first stage's width; each later stage doubles it.

@@ -127,16 +127,17 @@ class Trainer:
         return total
 
     def _update(self, lr: float) -> None:
+        # On its own, fused AdamW takes the scaler's verdict without waiting for the device.
+        optimizer: Any = optimisation.Together(self.optimizers) if len(self.optimizers) > 1 else self.optimizers[0]
         if self.settings.clip_grad:
-            for optimizer in self.optimizers:
-                self.scaler.unscale_(optimizer)
+            self.scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group.get("lr_scale", 1)
-            self.scaler.step(optimizer)
-            optimizer.zero_grad()
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1)
+        self.scaler.step(optimizer)
         self.scaler.update()
+        for each in self.optimizers:
+            each.zero_grad()
 
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
         """In float32, as `evaluate` and `predict` later run the saved model."""

@@ -1,6 +1,7 @@
 """The optimisers, their schedule, and the precision that they run in."""
 
 import math
+from typing import Any
 
 import torch
 from timm.optim import param_groups_layer_decay, param_groups_weight_decay
@@ -30,10 +31,25 @@ def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.opt
     return [adamw, Muon(for_muon, settings.lr)] if hidden else [adamw]
 
 
+class Together:
+    """Several optimisers as one, so that the loss scaler skips an overflowing step in all of them or in none."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
 def _hidden_weights(model: nn.Module) -> set[torch.Tensor]:
     """The matrices from features to features: not the first layer, the classifier, or a depthwise convolution."""
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    return {layer.weight for layer in layers[1:-1] if min(layer.weight.shape[:2]) > 1}
+    return {layer.weight for layer in layers[1:-1] if min(layer.weight.shape[:2]) > 1 and layer.weight.requires_grad}
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:

@@ -5,6 +5,7 @@
 #   RandAugment, erasing, mixup, label smoothing, and the `paper` scale.
 # Our choice, after Swin's recipe: the crops and flips, RandAugment's strength, the drop path and the clipping. Swin's
 #   also has CutMix, which the paper does not list. The model's shape is the default of the authors' code.
+#   Also ours: 2-D sine positions, and no decay on biases and norms.
 data:
   path: imagenet
   image_size: 224

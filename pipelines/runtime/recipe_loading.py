@@ -30,8 +30,8 @@ def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[
     named = str(tree.pop("extends"))
     base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)[1]
     base.pop("name", None)
-    if "model.name" in flatten(tree):  # another model takes other arguments
-        base.pop("model", None)
+    if "model.name" in flatten(tree) and isinstance(base.get("model"), dict):
+        base["model"] = _for_any_model(base["model"])
     return stem, overridden(base, tree)
 
 
@@ -43,15 +43,18 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     (stem, tree), changes = read_recipe(name_or_path), flatten(parse_overrides(overrides))
     model, family = tree.get("model"), _family(changes.get("model.name"))
     if isinstance(model, dict) and "name" in model and family and family != _family(model["name"]):
-        tree["model"] = {
-            key: model[key] for key in model.keys() & {"name", "init", "in_chans"}
-        }  # the rest would not fit
+        tree["model"] = _for_any_model(model)
     recipe = validate(overridden(tree, changes))
     if "name" in changes and recipe.name:
         return recipe
     before, after = _defaults() | flatten(tree), recipe.flat()
     changed = [key for key in changes if not is_operational(key) and before.get(key) != after.get(key)]
     return recipe.model_copy(update={"name": run_name(recipe.name or stem, {key: after.get(key) for key in changed})})
+
+
+def _for_any_model(model: dict[str, Any]) -> dict[str, Any]:
+    """Another model takes other arguments."""
+    return {key: value for key, value in model.items() if key in ("name", "init", "in_chans")}
 
 
 def _family(name: Any) -> str | None:

@@ -84,6 +84,15 @@ def test_muon_gets_the_hidden_matrices_and_adamw_the_rest():
         assert (parameter in muon, parameter in adamw) == (is_hidden, not is_hidden), name
 
 
+def test_an_fp16_overflow_in_one_optimiser_skips_the_step_in_both():
+    trainer = make_trainer(optimizer="muon", precision="fp16")
+    before = {key: value.clone() for key, value in trainer.model.state_dict().items()}
+    trainer.model.head.bias.register_hook(lambda gradient: gradient * float("nan"))
+    trainer.scaler = torch.amp.GradScaler("cpu", init_scale=1)  # so that nothing else overflows
+    trainer.train_step(next(Noise().between(0, 1)), 1e-2)
+    torch.testing.assert_close(dict(trainer.model.state_dict()), before, rtol=0, atol=0)
+
+
 def test_the_schedule_warms_up_then_follows_a_cosine():
     settings = TrainSettings(epochs=10, warmup_epochs=2, lr=1.0, min_lr=0.1)
     rates = [optimisation.learning_rate(settings, step, 10) for step in range(100)]
