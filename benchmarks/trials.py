@@ -48,7 +48,7 @@ def main() -> None:
     print("| trial | M multiply-adds | images/s | over the first |\n|---|---|---|---|")
     for name, macs, *_ in subjects:
         ratio = statistics.median(own / first for own, first in zip(speeds[name], speeds[subjects[0][0]], strict=True))
-        print(f"| {name} | {macs / 1e6:.1f} | {statistics.median(speeds[name]):.0f} | {ratio:.2f} |")
+        print(f"| {name} | {(macs or 0) / 1e6:.1f} | {statistics.median(speeds[name]):.0f} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":
