@@ -31,6 +31,13 @@ FLAGS = (
     "-fPIC",
     "-shared",
 )
+WIDE_FLAGS = ("-mavx512f", "-mavx512vl", "-mavx512vnni", "-mprefer-vector-width=256")
+
+
+def _flags() -> tuple[str, ...]:
+    """Like PyTorch's own operators, the products keep to AVX2 under ATEN_CPU_CAPABILITY=avx2."""
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get("avx512_vnni")
+    return FLAGS + WIDE_FLAGS if is_wide else FLAGS
 
 
 def _has_avx2() -> bool:
@@ -68,7 +75,7 @@ def _as_c(value: Tensor | int | float | None) -> object:
 def _library() -> ctypes.CDLL | None:
     if not _has_avx2():
         return None
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES) + repr(FLAGS).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES) + repr(_flags()).encode()).hexdigest()[:16]
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "couplformer"
     built = Path(os.environ.get("COUPLFORMER_CACHE") or usual).absolute() / "kernels" / f"{digest}.so"
     try:
@@ -88,5 +95,5 @@ def _build(target: Path) -> None:
         partial = Path(scratch) / target.name
         sources = [str(file) for file in SOURCES if file.suffix == ".cpp"]
         # g++, because its OpenMP runtime is the one that PyTorch has loaded: the two then share their threads.
-        subprocess.run(["g++", *FLAGS, *sources, "-o", str(partial)], check=True, capture_output=True, text=True)
+        subprocess.run(["g++", *_flags(), *sources, "-o", str(partial)], check=True, capture_output=True, text=True)
         partial.replace(target)

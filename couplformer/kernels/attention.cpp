@@ -67,7 +67,7 @@ extern "C" void mix(Int threads, const float* maps, const float* x, float* y, In
         const float* map = maps + (image * heads + head) * length * length;
         for_tiles(length, [&](Int first, auto rows) {
           Vec sums[decltype(rows)::value][decltype(vecs)::value];
-          product(map + first * map_row, map_row, map_step, source + c, from.along, length, sums, [] {});
+          product(map + first * map_row, map_row, map_step, source + c, from.along, length, sums);
           for (int r = 0; r < rows; ++r) {
             // A line's cells are too far apart for the processor to see the next line coming.
             __builtin_prefetch(source + from.between + (first + r) * from.along + c, 0, 2);
@@ -140,7 +140,7 @@ extern "C" void pooled_maps(Int threads, const float* q, const float* k, float* 
       for_tiles(length, [&](Int first, auto tile_rows) {
         for (Int m = 0; m < padded; m += LANES) {
           Vec sums[tile_rows][1];
-          product(q + start + first * lines.along, lines.along, lines.between, &keys[m], padded, lines.count, sums, [] {});
+          product(q + start + first * lines.along, lines.along, lines.between, &keys[m], padded, lines.count, sums);
           for (int r = 0; r < tile_rows; ++r) store(&scores[r * padded + m], sums[r][0]);
         }
         for (int r = 0; r < tile_rows; ++r) {

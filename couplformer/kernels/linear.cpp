@@ -6,6 +6,34 @@ constexpr Int PANEL = 2 * LANES;  // output channels; a panel holds their weight
 constexpr Int PANELS_PER_TASK = 6;
 constexpr Int MOST_ROWS = 16 * TILE_ROWS;
 
+// The widest vectors that this processor has, and `dot`: each sum takes four products of a byte and a weight.
+#ifdef __AVX512VNNI__
+using Wide = __m512;
+typedef int32_t Sums __attribute__((vector_size(64)));
+constexpr int PANELS_PER_TILE = 3, INT8_ROWS = TILE_ROWS;
+INLINE Wide wide(float value) { return _mm512_set1_ps(value); }
+INLINE Sums dot(Sums sums, const uint8_t* four, Sums weights) {
+  return (Sums)_mm512_dpbusd_epi32((__m512i)sums, _mm512_broadcastd_epi32(_mm_loadu_si32(four)), (__m512i)weights);
+}
+#else
+using Wide = Vec;
+typedef int32_t Sums __attribute__((vector_size(32)));
+constexpr int PANELS_PER_TILE = 1, INT8_ROWS = 4;
+INLINE Wide wide(float value) { return splat(value); }
+INLINE Sums dot(Sums sums, const uint8_t* four, Sums weights) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_broadcastd_epi32(_mm_loadu_si32(four)), (__m256i)weights);
+  return sums + (Sums)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+#endif
+constexpr int WIDE_LANES = sizeof(Wide) / sizeof(float), WIDES = PANEL / WIDE_LANES;
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
 struct Output {
   float* values;
   const float *bias, *residual;
@@ -36,12 +64,18 @@ INLINE void run(Int threads, Product shared, Int rows) {
       const Int top = task / groups * height, count = std::min(height, rows - top);
       if (top != taken) product.take_rows(taken = top, count);
       const Int left = task % groups * PANELS_PER_TASK, stride = ceil_div(64, ceil_div(count, Product::ROWS));
-      for (Int panel = left; panel < std::min(panels, left + PANELS_PER_TASK); ++panel) {
-        const char* next = reinterpret_cast<const char*>(shared.weights) + (panel + 1) % panels * PANEL * row_bytes;
-        for_tiles<Product::ROWS>(count, [&](Int first, auto tile_rows) {
-          product.template tile<tile_rows>(top, first, panel, [&] { __builtin_prefetch(next += stride, 0, 2); });
-        });
-      }
+      Int panel = left;
+      const auto take_panels = [&](auto together) {
+        for (; panel + together <= std::min(panels, left + PANELS_PER_TASK); panel += together) {
+          auto* next = reinterpret_cast<const char*>(shared.weights) + (panel + together) % panels * PANEL * row_bytes;
+          const auto prefetch = [&] { __builtin_prefetch(next += stride * together, 0, 2); };
+          for_tiles<Product::ROWS>(count, [&](Int first, auto tile_rows) {
+            product.template tile<tile_rows, together * WIDES>(top, first, panel, prefetch);
+          });
+        }
+      };
+      take_panels(std::integral_constant<int, PANELS_PER_TILE>());
+      if constexpr (PANELS_PER_TILE > 1) take_panels(std::integral_constant<int, 1>());
     }
   }
 }
@@ -51,6 +85,28 @@ INLINE T* scratch(Int count) {
   static thread_local std::vector<T> buffer;
   if (Int(buffer.size()) < count) buffer.resize(count);
   return buffer.data();
+}
+
+// Some rows by some adjacent panels, with the sums in registers. Each step takes four bytes of every row and channel.
+template <class Left, class Right, class Sum, int Rows, int Wides, class Add, class Prefetch>
+INLINE void multiply(const Left* rows, const Right* panels, Int depth, Sum (&out)[Rows][Wides], Add add, Prefetch prefetch) {
+  constexpr Int STEP = 4 / sizeof(Left);
+  Sum sums[Rows][Wides] = {};
+#pragma GCC unroll 4
+  for (Int k = 0; k < depth; k += STEP, rows += STEP, panels += STEP * PANEL) {
+    prefetch();
+    Sum right[Wides];
+#pragma GCC unroll 4
+    for (int v = 0; v < Wides; ++v) right[v] = read<Sum>(panels + v / WIDES * depth * PANEL + v % WIDES * WIDE_LANES * STEP);
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 4
+      for (int v = 0; v < Wides; ++v) sums[r][v] = add(sums[r][v], rows + r * depth, right[v]);
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 4
+    for (int v = 0; v < Wides; ++v) out[r][v] = sums[r][v];
 }
 
 // Weights are (width / PANEL, depth, PANEL).
@@ -73,19 +129,21 @@ struct FloatProduct {
     rows = normed;
   }
 
-  template <int Rows, class Prefetch>
+  template <int Rows, int Wides, class Prefetch>
   inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
-    Vec sums[Rows][2];
-    product(rows + first * depth, depth, 1, weights + panel * depth * PANEL, PANEL, depth, sums, prefetch);
+    Wide sums[Rows][Wides];
+    const auto add = [](Wide sum, const float* value, Wide weights) { return sum + wide(*value) * weights; };
+    multiply(rows + first * depth, weights + panel * depth * PANEL, depth, sums, add, prefetch);
     for (int r = 0; r < Rows; ++r)
-      for (int v = 0; v < 2; ++v) output.put(top + first + r, panel * PANEL + v * LANES, sums[r][v]);
+      for (Int c = 0; c < Wides * WIDE_LANES; c += LANES)
+        output.put(top + first + r, panel * PANEL + c, read<Vec>(reinterpret_cast<const float*>(sums[r]) + c));
   }
 };
 
 // Weights are (width / PANEL, depth / 4, PANEL, 4) and within +-63, so that a pair of products fits 16 bits.
 // Each row of x is spread over 0..255 by its own least and greatest value.
 struct Int8Product {
-  static constexpr Int ROWS = 4;
+  static constexpr Int ROWS = INT8_ROWS;
   const float* x;
   const int8_t* weights;
   const float *scales, *totals;  // per output channel: one step of its weights, and their sum
@@ -113,29 +171,14 @@ struct Int8Product {
     }
   }
 
-  template <int Rows, class Prefetch>
+  template <int Rows, int Wides, class Prefetch>
   inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
-    typedef int32_t Sums __attribute__((vector_size(32)));
-    Sums sums[Rows][2] = {};
-    const __m256i* right = reinterpret_cast<const __m256i*>(weights + panel * depth * PANEL);
-    const uint8_t* left = rows + first * depth;
-#pragma GCC unroll 2
-    for (Int k = 0; k < depth; k += 4, right += 2) {
-      prefetch();
-#pragma GCC unroll 4
-      for (int r = 0; r < Rows; ++r) {
-        const __m256i four = _mm256_broadcastd_epi32(_mm_loadu_si32(left + r * depth + k));
-#pragma GCC unroll 2
-        for (int v = 0; v < 2; ++v)
-          sums[r][v] += (Sums)_mm256_madd_epi16(_mm256_maddubs_epi16(four, _mm256_loadu_si256(right + v)), _mm256_set1_epi16(1));
-      }
-    }
-#pragma GCC unroll 4
+    Sums sums[Rows][Wides];
+    multiply(rows + first * depth, weights + panel * depth * PANEL, depth, sums, dot, prefetch);
     for (int r = 0; r < Rows; ++r)
-#pragma GCC unroll 2
-      for (int v = 0; v < 2; ++v) {
-        const Int column = panel * PANEL + v * LANES;
-        const Vec steps = _mm256_cvtepi32_ps((__m256i)sums[r][v]) * load(scales + column);
+      for (Int c = 0; c < Wides * WIDE_LANES; c += LANES) {
+        const Int column = panel * PANEL + c;
+        const Vec steps = _mm256_cvtepi32_ps(read<__m256i>(reinterpret_cast<const int32_t*>(sums[r]) + c)) * load(scales + column);
         output.put(top + first + r, column, steps * step[first + r] + load(totals + column) * least[first + r]);
       }
   }

@@ -98,14 +98,12 @@ INLINE void for_tiles(Int rows, Body body) {
   }
 }
 
-// out[r][v] = sum over k of a[r * a_row + k * a_step] * b[k * b_step + v * LANES ...]; `each_step` runs once per k.
-template <int Rows, int Vecs, class EachStep>
-INLINE void product(const float* a, Int a_row, Int a_step, const float* b, Int b_step, Int depth,
-                    Vec (&out)[Rows][Vecs], EachStep each_step) {
+// out[r][v] = sum over k of a[r * a_row + k * a_step] * b[k * b_step + v * LANES ...]
+template <int Rows, int Vecs>
+INLINE void product(const float* a, Int a_row, Int a_step, const float* b, Int b_step, Int depth, Vec (&out)[Rows][Vecs]) {
   Vec sums[Rows][Vecs] = {};
 #pragma GCC unroll 4
   for (Int k = 0; k < depth; ++k, a += a_step, b += b_step) {
-    each_step();
     Vec right[Vecs];
 #pragma GCC unroll 2
     for (int v = 0; v < Vecs; ++v) right[v] = load(b + v * LANES);
