@@ -12,7 +12,7 @@ from torchvision.models.detection.roi_heads import project_masks_on_boxes
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks import average_precision
 from couplformer.tasks.detection import in_original_pixels
-from couplformer.training.detection_batches import targets
+from couplformer.tasks.detection_batches import targets
 from data_prep.dataset import PreparedSet
 from data_prep.images import decode
 from data_prep.reader import ShardReader

@@ -12,3 +12,8 @@ def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise CouplformerError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

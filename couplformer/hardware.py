@@ -1,6 +1,7 @@
 """The device that a model runs on, and its memory."""
 
 import ctypes
+import logging
 import os
 import platform
 import re
@@ -11,6 +12,8 @@ import torch
 
 from couplformer.errors import CouplformerError
 
+log = logging.getLogger(__name__)
+
 
 def choose_device(text: str) -> torch.device:
     if text == "auto":
@@ -18,9 +21,19 @@ def choose_device(text: str) -> torch.device:
     try:
         device = torch.device(text)
         torch.empty(0, device=device)
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # or pinning memory would open the first GPU too
     except (RuntimeError, AssertionError) as error:
         raise CouplformerError(f"cannot use the device {text!r}: {str(error).splitlines()[0]}") from error
     return device
+
+
+def usable_gpus() -> int:
+    """`device_count` also counts the cards whose driver is too old for this PyTorch."""
+    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
+        log.warning("The GPUs are left out: this PyTorch needs a driver for CUDA %s", torch.version.cuda)
+        return 0
+    return count
 
 
 def keep_freed_memory() -> None:
@@ -46,7 +59,13 @@ def process_memory(field: str) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "bad_alloc", "Failed to allocate memory", "could not create a primitive$")
+    signs: tuple[str, ...] = (
+        "can't allocate memory",
+        "bad_alloc",
+        "Failed to allocate memory",
+        "could not create a primitive$",
+    )
+    signs += ("out of memory", "ALLOC_FAILED")  # CUDA's, NCCL's and cuBLAS's own errors
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search("|".join(signs), str(error)))
 
 

@@ -1,14 +1,14 @@
 """`optimize_for_inference`: the same float32 function, in the fastest form that we have for the device."""
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from couplformer import kernels
 from couplformer.errors import CouplformerError
-from couplformer.kernels.packed import PANEL, PackedLinear
+from couplformer.kernels.packed import NO_STATE, PANEL, PackedLinear
 from couplformer.models import layers, lean
 from couplformer.models.network import Couplformer, Sizes
 
@@ -46,8 +46,14 @@ class Frozen(nn.Module):
     def __init__(self, model: nn.Module, dynamic: bool | None = None) -> None:
         super().__init__()
         self.model: Any = torch.compile(model, dynamic=dynamic)
-        self.config = getattr(model, "config", None)
         self.eval()
+
+    def __getattr__(self, name: str) -> Any:
+        """The model's other attributes and methods, as on a CPU. Only `forward` is compiled."""
+        return super().__getattr__(name) if name == "model" or name[0] == "_" else getattr(self.model, name)
+
+    def _save_to_state_dict(self, *arguments: object) -> NoReturn:
+        raise CouplformerError(NO_STATE)
 
     def forward(self, *arguments: Any, **named: Any) -> Any:
         from torch._inductor import config

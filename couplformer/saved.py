@@ -55,8 +55,12 @@ class ModelConfig:
 
     @classmethod
     def read(cls, file: Path) -> "ModelConfig":
+        return cls.from_json(file.read_bytes(), file)
+
+    @classmethod
+    def from_json(cls, content: bytes | str, file: object) -> "ModelConfig":
         try:
-            stored = json.loads(file.read_bytes())
+            stored = json.loads(content)
             version = stored.pop("format_version")
             if version == FORMAT_VERSION:
                 return cls(**stored | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
@@ -128,11 +132,12 @@ def attach_config(model: nn.Module, config: ModelConfig) -> nn.Module:
     steps = config.preprocessing
     model.config = config  # type: ignore[assignment]
     model.pretrained_cfg = model.default_cfg = {  # type: ignore[assignment]
-        **getattr(model, "pretrained_cfg", {}),
+        **{key: value for key, value in getattr(model, "pretrained_cfg", {}).items() if not key.startswith("test_")},
         "input_size": (steps.channels, *steps.size),
         "mean": steps.mean,
         "std": steps.std,
         "crop_pct": steps.crop_pct,
+        "crop_mode": {"squash": "squash", "pad": "border"}.get(steps.fit, "center"),
         "interpolation": steps.interpolation,
         "num_classes": len(config.classes),
         "label_names": config.classes,

@@ -10,6 +10,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,11 +20,16 @@ from data_prep.files import Location, cache_home
 
 BLOCK = 1 << 20
 DEFAULT_LIMIT = 20 << 30
+BLOCK_FILE = re.compile(r"[0-9a-f]{24}-\d+\.block")
+
+
+def blocks_folder() -> Path:
+    return cache_home() / "blocks"
 
 
 class BlockCache:
     def __init__(self, limit: int) -> None:
-        self.folder, self.limit = cache_home() / "blocks", limit
+        self.folder, self.limit = blocks_folder(), limit
         self.start_epoch()
 
     def start_epoch(self) -> None:

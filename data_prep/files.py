@@ -21,6 +21,7 @@ T = TypeVar("T")
 SCHEMES = ("s3", "gs", "http", "https")
 RETRY_PAUSES = (0.2, 0.8, 3.0)
 TIMEOUT_SECONDS = 30
+PARTIAL_NAME = r"\.[0-9a-f]{32}\.partial"  # what a killed `write` leaves behind
 
 
 @dataclass(frozen=True)

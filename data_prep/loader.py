@@ -1,5 +1,6 @@
 """One rank's batches: the order, the reader and a transform, behind a `DataLoader`."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,25 +40,29 @@ class _Batches(Dataset):
             pictures = map(decode, self.reader.read(rows))  # lazily: large photographs are shrunk one at a time
             labels = self.reader.labels(rows)
         except DataError as error:
-            return error  # raised by `_load`; `DataLoader` would bury the message under a traceback
+            return error  # raised by `_raising`; `DataLoader` would bury the message under a traceback
         return self.transform(pictures, labels, positions)
 
-    def _load(self, numbers: range) -> Iterator[Any]:
+    def _loader(self, numbers: range, is_reused: bool = False) -> DataLoader:
         processes = min(self.options.processes, len(numbers))
         # The S3 and HTTP clients keep threads, which do not survive a fork.
         start_method = "spawn" if self.reader.is_remote else "fork"
-        loader = DataLoader(
-            self,
+        return DataLoader(
+            copy.copy(self),  # which does not hold the loader, so its processes end once that is dropped
             batch_size=None,
             sampler=numbers,
             num_workers=processes,
             pin_memory=self.options.pin_memory,
             multiprocessing_context=start_method if processes else None,
+            persistent_workers=is_reused and processes > 0 and start_method == "spawn",  # each takes seconds to start
         )
-        for batch in loader:
-            if isinstance(batch, DataError):
-                raise batch
-            yield batch
+
+
+def _raising(loader: DataLoader) -> Iterator[Any]:
+    for batch in loader:
+        if isinstance(batch, DataError):
+            raise batch
+        yield batch
 
 
 class TrainingBatches(_Batches):
@@ -88,7 +93,7 @@ class TrainingBatches(_Batches):
         return self._make(self._order[step_in_epoch, slots].tolist(), positions)
 
     def between(self, start: int, stop: int) -> Iterator[Any]:
-        return self._load(range(start, stop))
+        return _raising(self._loader(range(start, stop)))
 
 
 class EvaluationBatches(_Batches):
@@ -99,6 +104,7 @@ class EvaluationBatches(_Batches):
     ) -> None:
         super().__init__(samples, transform, options)
         self.batches = order.evaluation_batches(len(samples), batch_size, options.rank, options.ranks)
+        self._passes = self._loader(range(len(self)), is_reused=True)
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -107,4 +113,4 @@ class EvaluationBatches(_Batches):
         return self._make(list(self.batches[number]), np.array(self.batches[number]))
 
     def __iter__(self) -> Iterator[Any]:
-        return self._load(range(len(self)))
+        return _raising(self._passes)

@@ -18,13 +18,15 @@ def main() -> None:
     parser.add_argument("cifar10", type=Path)
     parser.add_argument("table", type=Path)
     options = parser.parse_args()
+    rows = [("path", "label", "split")]
+    for split, (folder, first, stop) in SHIPS.items():
+        for label, fewer in (("ship", 1), ("airplane", RATIO)):
+            if not (pictures := options.cifar10 / folder / label).is_dir():
+                parser.error(f"{pictures} is not a folder")
+            files = sorted(pictures.resolve().iterdir())
+            rows += [(str(file), label, split) for file in files[first // fewer : stop // fewer]]
     with options.table.open("x", newline="") as table:
-        writer = csv.writer(table)
-        writer.writerow(["path", "label", "split"])
-        for split, (folder, first, stop) in SHIPS.items():
-            for label, fewer in (("ship", 1), ("airplane", RATIO)):
-                files = sorted((options.cifar10 / folder / label).resolve().iterdir())
-                writer.writerows([file, label, split] for file in files[first // fewer : stop // fewer])
+        csv.writer(table).writerows(rows)
 
 
 if __name__ == "__main__":

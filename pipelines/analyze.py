@@ -46,16 +46,15 @@ def run(options: argparse.Namespace) -> Output:
     from couplformer.hardware import choose_device
     from pipelines.runtime import analysis, attachments, tables
     from pipelines.runtime.data import open_data
-    from pipelines.runtime.models import open_model, read_picture, short_names
+    from pipelines.runtime.models import open_given, short_names
     from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.prediction import read_picture
 
     out, device = output_location(options.out), choose_device(options.device)
     picture = read_picture(options.picture) if options.picture else None
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = options.size and (options.size[0], options.size[-1])
-    models = [
-        analysis.at_size(open_model(text, options.storage, options.trust_code), size).to(device) for text in texts
-    ]
+    models = [analysis.at_size(open_given(options, text), size).to(device) for text in texts]
     data = open_data(options.data, storage_location(options.storage))
     names = short_names(texts)
     found = {
@@ -68,7 +67,7 @@ def run(options: argparse.Namespace) -> Output:
         files = out.copy_from(Path(scratch))
         for text, name in () if options.no_mlflow else zip(texts, names, strict=True):
             metrics = {f"analysis/{key}": value for key, value in summaries[name].items()}
-            attachments.attach(text, options.storage, Path(scratch), "analysis", metrics)
+            attachments.attach(text, options.storage, options.mlflow_uri, Path(scratch), "analysis", metrics)
 
     rows = [{"model": name, "images": found[name].images} | summaries[name] for name in names]
     text = tables.markdown(

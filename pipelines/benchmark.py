@@ -22,13 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     assert package is not None and package.origin is not None
     runpy.run_path(str(Path(package.origin).parent / "benchmark" / "arguments.py"))["add_arguments"](parser)
     arguments.add_storage(parser)
-    parser.add_argument(
-        "--mlflow-uri", help="(default: the given run's, else $MLFLOW_TRACKING_URI, else the storage's)"
-    )
+    arguments.add_mlflow_uri(parser)
     parser.add_argument("--no-mlflow", action="store_true", help="do not record the result")
 
 
 def run(options: argparse.Namespace) -> Output:
+    from couplformer.benchmark.cases import split_modes
     from couplformer.benchmark.report import table, write_report
     from couplformer.benchmark.suite import run_benchmark
     from pipelines.runtime import benchmark_tracking, models
@@ -38,11 +37,14 @@ def run(options: argparse.Namespace) -> Output:
     if out and out.is_local:
         out.path.mkdir(parents=True, exist_ok=True)  # fail now, and not after the timing
     with tempfile.TemporaryDirectory() as scratch:
-        given = [text.rpartition("@")[0] or text for text in options.models]
+        given = [split_modes(text)[0] for text in options.models]
         target = (
             None if options.no_mlflow else benchmark_tracking.find_target(given, options.storage, options.mlflow_uri)
         )
-        local = {text: models.local_copy(text, options.storage, Path(scratch) / str(n)) for n, text in enumerate(given)}
+        local = {
+            text: models.local_copy(text, Path(scratch) / str(n), options.storage, options.mlflow_uri)
+            for n, text in enumerate(given)
+        }
         options.models = [text.replace(name, local[name], 1) for text, name in zip(options.models, given, strict=True)]
         options.baseline = local.get(options.baseline, options.baseline)
         result = run_benchmark(options)

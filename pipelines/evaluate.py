@@ -23,7 +23,10 @@ KINDS = ("precision", "recall")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("--data", required=True, metavar="DIR", help="a prepared set, or a source to prepare")
-    parser.add_argument("--split", help="train, val, test or all (default: val, else test, else all)")
+    parser.add_argument(
+        "--split",
+        help="train, val, test or all (default: val, else test; all of a new source without splits)",
+    )
     parser.add_argument(
         "--int8", action="store_true", help="score optimize_for_inference(model, int8=True), on the CPU"
     )
@@ -34,20 +37,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
+    arguments.check_out(options.out, ".json")
+    if options.int8 and (options.workers or options.device not in ("auto", "cpu")):
+        raise UsageError("--int8 scores on the CPU, in this process; leave out --workers and --device")
+    if options.workers and options.device not in ("auto", "cpu", "cuda"):
+        raise UsageError("with --workers, Ray chooses each one's GPU; leave out --device")
+
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
     from pipelines.runtime.data import open_data
     from pipelines.runtime.evaluation import evaluate_model
-    from pipelines.runtime.models import classifier_only, open_model, short_names
+    from pipelines.runtime.models import classifier_only, open_given, short_names
     from pipelines.runtime.places import output_location, storage_location
 
-    if options.int8 and options.workers:
-        raise UsageError("--int8 scores in this process; leave out --workers")
-    if options.workers and options.device not in ("auto", "cpu", "cuda"):
-        raise UsageError("with --workers, Ray chooses each one's GPU; leave out --device")
-    model, device = open_model(options.model, options.storage, options.trust_code), choose_device(options.device)
+    model, device = (
+        open_given(options, options.model),
+        choose_device("cpu" if options.int8 or options.workers else options.device),
+    )
     if options.int8:
-        model, device = optimize_for_inference(classifier_only(model, "--int8"), int8=True), choose_device("cpu")
+        model = optimize_for_inference(classifier_only(model, "--int8"), int8=True)
     review = options.review and output_location(options.review)
     if review:
         classifier_only(model, "--review")
@@ -80,9 +88,9 @@ def _on_workers(options: argparse.Namespace, data: Any, review: Any) -> dict[str
     from pipelines.runtime.places import storage_location
     from pipelines.runtime.recipe import RaySettings
 
-    asked, model = RaySettings(workers=options.workers), models.model_place(options.model)
-    asked = asked.model_copy(update={"gpu": False}) if options.device == "cpu" else asked
-    passed = {key: getattr(options, key) for key in ("split", "batch_size", "trust_code")}
+    asked = RaySettings(workers=options.workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
+    model = models.model_place(options.model)
+    passed = {key: getattr(options, key) for key in ("split", "batch_size", "trust_code", "mlflow_uri")}
     passed |= {"storage": storage_location(options.storage).uri, "review": review}
     work = functools.partial(evaluate_worker, model, models.model_code(model), data.folder, passed)
     with cluster.joined(None):

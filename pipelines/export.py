@@ -39,9 +39,9 @@ def run(options: argparse.Namespace) -> Output:
     from couplformer import onnx_export
     from couplformer.saved import config_of
     from pipelines.runtime.data import open_data
-    from pipelines.runtime.models import classifier_only, open_model
+    from pipelines.runtime.models import classifier_only, open_given
 
-    model = classifier_only(open_model(options.model, options.storage, options.trust_code), "export")
+    model = classifier_only(open_given(options, options.model), "export")
     data = options.data and open_data(options.data, storage_location(options.storage))
     config = config_of(model)
     log.info("Tracing %s", config.name)

@@ -26,19 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    arguments.check_csv(options.out)
+    arguments.check_out(options.out, ".csv")
     files = [file for text in options.images for file in _image_files(text)]
 
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
     from pipelines.runtime import prediction
-    from pipelines.runtime.models import open_model
+    from pipelines.runtime.models import open_given
     from pipelines.runtime.places import output_location
 
     table = options.out and output_location(options.out)
     if table and table.is_local:
         table.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
-    model = open_model(options.model, options.storage, options.trust_code).to(choose_device(options.device))
+    model = open_given(options, options.model).to(choose_device(options.device))
     if config_of(model).task == "classification":
         rows, notes = prediction.classify(model, files, options.batch_size, options.top), []
     else:

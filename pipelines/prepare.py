@@ -3,7 +3,7 @@
 examples:
   couplformer prepare photos/ --out shards/photos
   couplformer prepare labels.csv --out s3://bucket/inspection --resize 512
-  couplformer prepare cifar10 --out shards/cifar10   (also cifar100, mnist, fashion-mnist, digits)
+  couplformer prepare cifar10 --out shards/cifar10   # also cifar100, mnist, fashion-mnist, digits
 """
 
 import argparse

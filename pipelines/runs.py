@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime import inventory
     from pipelines.runtime.places import output_location, storage_location
 
-    arguments.check_csv(options.out)
+    arguments.check_out(options.out, ".csv")
     storage = storage_location(options.storage)
     runs = [run for run in inventory.read_runs(storage) if _is_wanted(run["name"], options.names)]
     if not runs:

@@ -56,13 +56,13 @@ def run(options: argparse.Namespace) -> Output:
 def _how_to_open(uri: str, storage: str) -> str:
     from pipelines.runtime import tracking_store
 
-    if uri.startswith(("http://", "https://")):
+    if tracking_store.is_server(uri):
         return without_password(uri)
     beside_python = os.path.join(os.path.dirname(sys.executable), "couplformer")
     program = beside_python if not shutil.which("couplformer") and os.path.exists(beside_python) else "couplformer"
     if (database := tracking_store.database_file(uri)) and database.uri == f"{storage}/{tracking_store.DATABASE}":
         return shlex.join([program, "ui", "--storage", storage])
-    return shlex.join([program, "ui", "--uri", without_password(uri)])
+    return shlex.join([program, "ui", "--mlflow-uri", without_password(uri)])
 
 
 if __name__ == "__main__":

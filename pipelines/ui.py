@@ -25,19 +25,19 @@ log = logging.getLogger("pipelines.ui")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_storage(parser)
-    parser.add_argument("--uri", help="another MLflow database (default: $MLFLOW_TRACKING_URI, else the storage's)")
+    arguments.add_mlflow_uri(parser)
     parser.add_argument("--host", default="127.0.0.1", help="the UI has no login (default: this machine only)")
     parser.add_argument("--port", type=arguments.positive, default=5000, help="(default: 5000)")
 
 
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime import tracking_store
-    from pipelines.runtime.parent_run import correct_statuses
     from pipelines.runtime.places import storage_location
+    from pipelines.runtime.statuses import correct_statuses
 
     storage = storage_location(options.storage)
-    uri = tracking_store.tracking_uri(options.uri, storage)
-    if uri.startswith(("http://", "https://")):
+    uri = tracking_store.tracking_uri(options.mlflow_uri, storage)
+    if tracking_store.is_server(uri):
         url = without_password(uri)
         return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {url}")
     if (database := tracking_store.database_file(uri)) and not database.is_file():

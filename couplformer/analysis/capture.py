@@ -79,7 +79,8 @@ def summary(rows: list[Row]) -> dict[str, float]:
 def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
     check_analysable(model)
     with contextlib.ExitStack() as undo:
-        undo.callback(model.train, model.training)
+        for part in model.modules():  # one by one, since frozen norms stay in eval mode during training
+            undo.callback(setattr, part, "training", part.training)
         hooks = _our_hooks(model, receive) if isinstance(model, Couplformer) else _vit_hooks(model, images, receive)
         for module, hook in hooks:
             undo.enter_context(module.register_forward_pre_hook(hook))

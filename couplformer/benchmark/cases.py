@@ -20,9 +20,15 @@ from couplformer.benchmark.arguments import MODES
 from couplformer.errors import CouplformerError
 from couplformer.inference import Frozen, optimize_for_inference
 from couplformer.models import Couplformer, factory
+from couplformer.precision import DTYPES, autocast
 
-DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU_MODES = ("onnx", "int8", "onnx-int8")
+
+
+def split_modes(text: str) -> tuple[str, str]:
+    """The model, and `@mode,...` or nothing. A folder may have an @ in its name."""
+    label, at, modes = text.rpartition("@")
+    return (label, at + modes) if at and not os.path.exists(text) else (text, "")
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,8 @@ class Subject:
     @classmethod
     def parse(cls, text: str, usual_modes: list[str], trust_code: bool = False) -> "Subject":
         """From `NAME[,argument=value...][@mode,...]`. Of a saved model, only the architecture is used."""
-        label, modes = text, usual_modes
-        if "@" in text and not os.path.exists(text):
-            label, _, listed = text.rpartition("@")
-            modes = listed.split(",")
+        label, suffix = split_modes(text)
+        modes = suffix[1:].split(",") if suffix else usual_modes
         if unknown := set(modes) - set(MODES):
             raise CouplformerError(f"there is no mode {min(unknown)!r}; choose from {', '.join(MODES)}")
         if os.path.exists(label) or "/" in label.partition(",")[0]:
@@ -79,7 +83,7 @@ class Case:
         return torch.randn(self.batch, channels, *self.size, device=self.device)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, DTYPES[self.precision], enabled=self.precision != "fp32")
+        return autocast(DTYPES[self.precision], self.device)
 
     def prepare(self, scratch: Path) -> Callable[[], object]:
         """`scratch` keeps exported files from one process to the next."""

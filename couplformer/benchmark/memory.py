@@ -28,11 +28,16 @@ def measure_memory(case: Case, scratch: Path, limit: int | None) -> Memory:
     """`limit` is in bytes, beyond what the imports take."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # import torch once, not once per case
+    others = set(multiprocessing.active_children())
     with ProcessPoolExecutor(1, context) as pool:
         try:
             return pool.submit(_measure, case, scratch, limit, torch.get_num_threads()).result()
         except BrokenProcessPool:
             raise RuntimeError("its process died, perhaps for lack of memory") from None
+        except KeyboardInterrupt:  # leaving the pool would wait for the case, which can take minutes
+            for process in set(multiprocessing.active_children()) - others:
+                process.kill()
+            raise
 
 
 def _measure(case: Case, scratch: Path, limit: int | None, threads: int) -> Memory:

@@ -10,6 +10,7 @@ from couplformer.kernels import call, takes
 
 PANEL = 16  # as in linear.cpp
 INT8_LIMIT = 63
+NO_STATE = "an optimised copy has no state_dict; save the original model"
 
 
 class PackedLinear(nn.Module):
@@ -57,7 +58,7 @@ class PackedLinear(nn.Module):
         )
 
     def _save_to_state_dict(self, *arguments: object) -> NoReturn:
-        raise CouplformerError("an optimised copy has no state_dict; save the original model")
+        raise CouplformerError(NO_STATE)
 
     def extra_repr(self) -> str:
         return f"{self.depth} -> {self.width}, {self.panels.dtype}, norm={self.eps >= 0}"

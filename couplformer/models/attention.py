@@ -10,15 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from couplformer.errors import CouplformerError
+from couplformer.errors import CouplformerError, check_choice
 
 MERGES = ("pool", "concat")
 SCALES = ("length", "paper")
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise CouplformerError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def coupled_attention(

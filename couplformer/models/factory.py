@@ -12,6 +12,8 @@ from torch import nn
 from couplformer.errors import CouplformerError, nearest
 from couplformer.models.network import Couplformer
 
+FROM_THE_DATA = ("num_classes", "img_size")
+
 
 def default_config(name: str) -> dict[str, Any]:
     """timm's record of the model's input size, normalisation and classes."""
@@ -47,6 +49,12 @@ def create(name: str, arguments: Mapping[str, Any], pretrained: bool = False) ->
 def resolved_arguments(model: nn.Module, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument of one of our models, so that a later change of defaults cannot alter a saved one."""
     return dict(model.arguments if isinstance(model, Couplformer) else given)
+
+
+def default_arguments(name: str) -> dict[str, Any]:
+    """Of one of our models, less those that follow from the data; nothing for timm's."""
+    parameters = inspect.signature(Couplformer).parameters if name.startswith("couplformer_") else {}
+    return {key: one.default for key, one in parameters.items() if key not in FROM_THE_DATA}
 
 
 def check_trainable(model: nn.Module, name: str, shape: tuple[int, int, int, int], grad_checkpointing: bool) -> None:

@@ -10,9 +10,9 @@ from timm.models._features import feature_take_indices  # what timm's own models
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from couplformer.errors import CouplformerError
+from couplformer.errors import CouplformerError, check_choice
 from couplformer.models import embedding, grids, layers
-from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention, check_choice
+from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention
 from couplformer.models.custom import BUILT_IN, attention_class
 
 Sizes = Tensor | Sequence[Sequence[int]] | None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from couplformer import precision
 from couplformer.training import checkpoint, draws, optimisation
 from couplformer.training.best import Best, direction
 from couplformer.training.meter import DivergedError, Meter
@@ -64,7 +65,7 @@ class Trainer:
         self._enter_training()
         if settings.grad_checkpointing:
             self.model.set_grad_checkpointing(True)  # type: ignore[operator]
-        self.dtype = optimisation.compute_dtype(settings.precision, world.device)
+        self.dtype = precision.compute_dtype(settings.precision, world.device)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.optimizers = optimisation.make_optimizers(self.model, settings)
         self.parallel = _parallel(self.model, world) if world.size > 1 else None
@@ -117,7 +118,7 @@ class Trainer:
         for piece in pieces:
             postpone = self.parallel is not None and piece is not pieces[-1]
             with self.parallel.no_sync() if postpone and self.parallel else contextlib.nullcontext():
-                with optimisation.autocast(self.dtype, self.world.device):
+                with precision.autocast(self.dtype, self.world.device):
                     loss = self.task.loss(self.runner, on_device(piece, self.world.device)) / self.settings.batch_size
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
@@ -139,6 +140,7 @@ class Trainer:
         for each in self.optimizers:
             each.zero_grad()
 
+    @precision.without_tf32()
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
         """In float32, as `evaluate` and `predict` later run the saved model."""
         self.world.share_buffers(self.model)

@@ -1,4 +1,4 @@
-"""The optimisers, their schedule, and the precision that they run in."""
+"""The optimisers and their schedule."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch import nn
 from couplformer.training.muon import Muon
 from couplformer.training.settings import TrainSettings
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DETECTORS_OUTPUTS = ("rpn.head.cls_logits.", "rpn.head.bbox_pred.", "roi_heads.box_predictor.")
 
 
 def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.optim.Optimizer]:
@@ -47,9 +47,12 @@ class Together:
 
 
 def _hidden_weights(model: nn.Module) -> set[torch.Tensor]:
-    """The matrices from features to features: not the first layer, the classifier, or a depthwise convolution."""
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    return {layer.weight for layer in layers[1:-1] if min(layer.weight.shape[:2]) > 1 and layer.weight.requires_grad}
+    """The matrices from features to features: not the first layer, the outputs, or a depthwise convolution."""
+    layers = [
+        (f"{name}.", part.weight) for name, part in model.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)
+    ]
+    inner = (weight for name, weight in layers[1:-1] if not name.startswith(DETECTORS_OUTPUTS))
+    return {weight for weight in inner if min(weight.shape[:2]) > 1 and weight.requires_grad}
 
 
 def total_steps(settings: TrainSettings, steps_per_epoch: int) -> int:
@@ -71,16 +74,3 @@ def learning_rate(settings: TrainSettings, step: int, steps_per_epoch: int) -> f
     done = (step - warmup) / (total - warmup)
     remaining = 1 - done if settings.schedule == "linear" else 0.5 * (1 + math.cos(math.pi * done))
     return settings.min_lr + (settings.lr - settings.min_lr) * remaining
-
-
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision != "auto":
-        return DTYPES[precision]
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-
-def autocast(dtype: torch.dtype, device: torch.device) -> torch.autocast:
-    enabled = dtype != torch.float32
-    return torch.autocast(device.type if enabled else "cpu", dtype if enabled else None, enabled=enabled)

@@ -15,6 +15,7 @@ from couplformer.analysis.capture import Row, attention_maps, check_analysable, 
 from couplformer.analysis.maps import Maps
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import attach_config, config_of
+from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.images import decode
 from data_prep.reader import ShardReader
@@ -42,10 +43,19 @@ def at_size(model: nn.Module, size: tuple[int, int] | None) -> nn.Module:
 
 
 def locality_on(
-    model: nn.Module, preprocessing: Preprocessing, samples: Samples, images: int, batch_size: int
+    model: nn.Module,
+    preprocessing: Preprocessing,
+    samples: Samples,
+    images: int,
+    batch_size: int,
+    cache_bytes: int = DEFAULT_LIMIT,
 ) -> list[Row]:
     """Over `images` of the samples, spread evenly, since someone else's shards may be sorted by class."""
-    count, reader, device = min(images, len(samples)), ShardReader(samples), next(model.parameters()).device
+    count, reader, device = (
+        min(images, len(samples)),
+        ShardReader(samples, cache_bytes),
+        next(model.parameters()).device,
+    )
     chosen = (np.arange(count) * len(samples) // count).tolist()
 
     def batches() -> Iterator[torch.Tensor]:

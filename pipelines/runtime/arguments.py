@@ -1,6 +1,7 @@
 """Command-line arguments that several commands take."""
 
 import argparse
+import os
 
 from pipelines.runtime.errors import UsageError
 
@@ -17,6 +18,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--trust-code", action="store_true", help="let the model import the attention class that it names"
     )
     add_storage(parser)
+    add_mlflow_uri(parser)
+
+
+def add_mlflow_uri(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mlflow-uri",
+        metavar="URI",
+        help="MLflow's server or database (default: a run folder's own, else $MLFLOW_TRACKING_URI, else the storage's)",
+    )
 
 
 def add_storage(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +40,7 @@ def add_inference(parser: argparse.ArgumentParser, batch_size: int = 64) -> None
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 
-def check_csv(out: str | None) -> None:
+def check_out(out: str | None, suffix: str) -> None:
     """Any other name might be that of an image or a model."""
-    if out and not out.lower().endswith(".csv"):
-        raise UsageError(f"--out must name a .csv file, not {out}")
+    if out and (not out.lower().endswith(suffix) or os.path.isdir(out)):
+        raise UsageError(f"--out must name a {suffix} file, not {out}")

@@ -34,10 +34,12 @@ def training_run(model: str, storage: str | None, uri: str | None = None) -> Tar
     return Target(uri, run.location.parent, run.record().get("mlflow_run_id"))
 
 
-def attach(model: str, storage: str | None, files: Path, folder: str, metrics: dict[str, float]) -> None:
+def attach(
+    model: str, storage: str | None, uri: str | None, files: Path, folder: str, metrics: dict[str, float]
+) -> None:
     """Does nothing for a model without a run. A store that fails does not cost the user the result."""
     try:
-        if (target := training_run(model, storage)) is None or target.run_id is None:
+        if (target := training_run(model, storage, uri)) is None or target.run_id is None:
             return
         client = tracking_store.open_client(target.uri)
         client.log_artifacts(target.run_id, str(files), folder)

@@ -1,20 +1,24 @@
-"""A benchmark as an MLflow run; under the training run, if it measured one."""
+"""A benchmark as an MLflow run of its own, and on the training run of each model that it measured."""
 
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from data_prep.files import Location
 from pipelines.runtime import tracking_store
 from pipelines.runtime.attachments import Target, training_run
 from pipelines.runtime.errors import brief
-from pipelines.runtime.parent_run import PARENT_TAG
 from pipelines.runtime.places import storage_location
+from pipelines.runtime.statuses import PARENT_TAG
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 log = logging.getLogger(__name__)
 
 EXPERIMENT = "couplformer"
-MEASURES = ("median_ms", "p95_ms", "images_per_second", "speedup", "peak_memory_mib", "kept_mib_per_image")
+OWN_MEASURES = ("median_ms", "p95_ms", "images_per_second", "peak_memory_mib", "kept_mib_per_image")
 
 
 def find_target(models: list[str], storage: str | None, uri: str | None) -> Target:
@@ -55,19 +59,49 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
     try:
         tracking_store.log_metrics(client, run_id, benchmark_metrics(result))
         client.log_artifacts(run_id, str(report))
-        if PARENT_TAG in tags:
-            client.set_tag(tags[PARENT_TAG], "benchmark.latest", run_id)
+        show_on_training_runs(client, run_id, result, Location.of(report), target.storage)
         status = "FINISHED"
     finally:
         client.set_terminated(run_id, status)
     return run_id
 
 
+def show_on_training_runs(
+    client: "MlflowClient", run_id: str, result: dict[str, Any], report: Location, storage: Location
+) -> None:
+    """Speed then stands beside accuracy in MLflow's tables. `run_id` is the benchmark's own run."""
+    from mlflow.exceptions import MlflowException
+
+    for model in dict.fromkeys(row["model"] for row in result["rows"]):
+        if (trained := training_run(model, storage.uri, client.tracking_uri)) is None or trained.run_id is None:
+            continue
+        own = [row for row in result["rows"] if row["model"] == model]
+        # A speed-up means nothing away from its baseline.
+        metrics = {f"speed/{name}": value for row in own for name, value in _measures(row, OWN_MEASURES).items()}
+        try:
+            client.set_tag(trained.run_id, "benchmark.latest", run_id)
+        except MlflowException as error:
+            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                raise
+            continue  # it is in another store, or was deleted
+        tracking_store.log_metrics(client, trained.run_id, metrics)
+        tracking_store.log_files(client, trained.run_id, report, report.children(), f"benchmark-{run_id[:8]}")
+
+
 def benchmark_metrics(result: dict[str, Any]) -> dict[str, float]:
-    return {_name(row, key): row[key] for row in result["rows"] for key in MEASURES if row.get(key)}
+    return {
+        f"{_legal(row['model'])}/{name}": value
+        for row in result["rows"]
+        for name, value in _measures(row, (*OWN_MEASURES, "speedup")).items()
+    }
 
 
-def _name(row: dict[str, Any], measure: str) -> str:
+def _measures(row: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
+    return {
+        "{mode}-{precision}/{batch}x{height}x{width}/{}".format(key, **row): row[key] for key in keys if row.get(key)
+    }
+
+
+def _legal(model: str) -> str:
     """MLflow allows few characters in a metric's name, and reads it as a path."""
-    model = re.sub(r"[^\w-]+", "_", row["model"], flags=re.ASCII).strip("_")[-120:] or "model"
-    return "{}/{mode}-{precision}/{batch}x{height}x{width}/{}".format(model, measure, **row)
+    return re.sub(r"[^\w-]+", "_", model, flags=re.ASCII).strip("_")[-120:] or "model"

@@ -33,9 +33,9 @@ def capacity_at(address: str | None) -> Capacity:
     """Of the cluster that this process has joined, or of the private one that it would start."""
     if not cluster.is_private(address):
         return cluster_capacity()
-    import torch
+    from couplformer.hardware import usable_gpus
 
-    this_machine = [NodeGroup(cluster.local_cpus(), torch.cuda.device_count(), 1)]
+    this_machine = [NodeGroup(cluster.local_cpus(), usable_gpus(), 1)]
     return Capacity(this_machine, this_machine)
 
 

@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from data_prep import sources
+from data_prep.cache import BLOCK_FILE, blocks_folder
 from data_prep.errors import DataError
-from data_prep.files import Location, cache_home
+from data_prep.files import PARTIAL_NAME, Location
 from data_prep.manifest import INDEX, MANIFEST, Manifest
 from pipelines.runtime import lease
 from pipelines.runtime.checkpoints import MARKER, STATE, Checkpoints
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.prepared_sources import PREPARED_SOURCES, if_unused, source_of
-from pipelines.runtime.records import folders_under, read_record
+from pipelines.runtime.records import CHECKPOINTS, RESULT, folders_under, read_record
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FILE = re.compile(rf"step-(\d+)/({re.escape(STATE)}|{MARKER}|\.[0-9a-f]{{32}}\.partial)")
-BLOCK_FILE = re.compile(r"[0-9a-f]{24}-\d+\.block")
+CHECKPOINT_FILE = re.compile(rf"step-(\d+)/({re.escape(STATE)}|{MARKER}|{PARTIAL_NAME})")
 BLOCK_IDLE_HOURS = 24
 
 Files = dict[str, int]  # a path within the folder -> its size
@@ -56,13 +56,13 @@ def find_waste(storage: Location) -> list[Waste]:
     for kind, folder in folders_under(storage):
         homes += [folder] * (kind == "workflow")
         with _skipped_if_damaged(folder):
-            if kind == "run" and _is_inside(folder / "checkpoints", storage) and not _is_live(folder, storage):
+            if kind == "run" and _is_inside(folder / CHECKPOINTS, storage) and not _is_live(folder, storage):
                 found.append(_of_run(folder, storage))
     for folder in (home / PREPARED_SOURCES / name for home in homes for name in (home / PREPARED_SOURCES).children()):
         with _skipped_if_damaged(folder):
             if _is_inside(folder, storage) and (source := source_of(folder)) and (folder / MANIFEST).is_file():
                 found.append(_of_prepared_source(folder, source, storage))
-    blocks = Location.of(cache_home() / "blocks")
+    blocks = Location.of(blocks_folder())
     what = f"copies of remote shards, unused for {BLOCK_IDLE_HOURS} hours"
     found.append(Waste(blocks, what, _idle_blocks(blocks), lambda: contextlib.nullcontext(_idle_blocks(blocks))))
     return [waste for waste in found if waste.files]
@@ -89,12 +89,12 @@ def _is_live(folder: Location, storage: Location) -> bool:
 
 
 def _is_finished(run: Location) -> bool:
-    return all((run / name).is_file() for name in ("result.json", "model/config.json", "model/model.safetensors"))
+    return all((run / name).is_file() for name in (RESULT, "model/config.json", "model/model.safetensors"))
 
 
 def _of_run(run: Location, storage: Location) -> Waste:
     read_record(run, "run")  # a later format may keep other things there
-    checkpoints = Checkpoints(run / "checkpoints")
+    checkpoints = Checkpoints(run / CHECKPOINTS)
 
     def unneeded() -> Files:
         kept = 0 if _is_finished(run) else checkpoints.newest_good()
@@ -131,7 +131,7 @@ def _is_needed(fingerprint: str, storage: Location) -> bool:
     for kind, folder in folders_under(storage):
         if kind != "run" and lease.holder(folder):
             return True
-        is_unfinished = kind == "run" and not (folder / "result.json").is_file()
+        is_unfinished = kind == "run" and not (folder / RESULT).is_file()
         if is_unfinished and (read_record(folder, kind) or {})["data_fingerprint"] == fingerprint:
             return True
     return False

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from couplformer.precision import without_tf32
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.average_precision import results_file
 from couplformer.tasks.classification import Classification
 from couplformer.tasks.detection import Detection
+from couplformer.tasks.detection_batches import DetectionEvaluation
 from couplformer.training.augmentation import EvaluationTransform
-from couplformer.training.detection_batches import DetectionEvaluation
 from couplformer.training.loop import Batch, on_device
 from couplformer.training.world import World
 from data_prep.cache import DEFAULT_LIMIT
@@ -32,6 +33,7 @@ from pipelines.runtime.user_code import UserCode
 log = logging.getLogger(__name__)
 
 
+@without_tf32()
 def evaluate_model(
     model: nn.Module,
     data: PreparedSet,
@@ -39,6 +41,7 @@ def evaluate_model(
     batch_size: int,
     device: torch.device,
     review: Location | None = None,
+    cpus: int | None = None,
 ) -> dict[str, Any]:
     """For a detector, `detections` is also there, in the form of COCO's results file."""
     config, manifest, world = config_of(model), data.manifest, World.current(device)
@@ -48,7 +51,7 @@ def evaluate_model(
     samples, steps, model = data.split(split), config.preprocessing, model.to(device)
     if config.task == "classification":
         samples = _with_models_labels(samples, manifest.classes, config.classes)
-        batches = _batches(samples, EvaluationTransform(steps), batch_size, world)
+        batches = _batches(samples, EvaluationTransform(steps), batch_size, world, cpus)
         judge = Classification(model, steps, classes=config.classes, threshold=config.threshold)
         scores = judge.evaluate(batches, world)
         if review and judge.answers:
@@ -56,7 +59,7 @@ def evaluate_model(
         return scores | {"split": split}
 
     task = Detection(model, steps, _datas_labels(config.classes, manifest.classes), manifest.masks)
-    scores = task.evaluate(_batches(samples, DetectionEvaluation(steps), 1, world), world)
+    scores = task.evaluate(_batches(samples, DetectionEvaluation(steps), 1, world, cpus), world)
     return scores | {"split": split, "detections": results_file(task.scored, manifest.category_ids or [])}
 
 
@@ -65,13 +68,17 @@ def evaluate_worker(
 ) -> dict[str, Any]:
     torch.set_num_threads(cpus)
     code.install()
-    opened = open_model(model, options["storage"], options["trust_code"])
-    return evaluate_model(opened, PreparedSet(data), options["split"], options["batch_size"], device, options["review"])
+    opened = open_model(model, options["storage"], options["trust_code"], options["mlflow_uri"])
+    return evaluate_model(
+        opened, PreparedSet(data), options["split"], options["batch_size"], device, options["review"], cpus
+    )
 
 
-def _batches(samples: Samples, transform: Transform, batch_size: int, world: World) -> Iterator[Batch]:
+def _batches(
+    samples: Samples, transform: Transform, batch_size: int, world: World, cpus: int | None
+) -> Iterator[Batch]:
     on_gpu, done = world.device.type == "cuda", 0
-    processes = min(12, local_cpus() // world.size - 1) if on_gpu else 0
+    processes = min(12, (cpus or local_cpus()) - 1) if on_gpu else 0
     options = LoaderOptions(world.rank, world.size, max(0, processes), on_gpu)
     with progress(len(samples)) as update:
         for batch in EvaluationBatches(samples, transform, batch_size, options):

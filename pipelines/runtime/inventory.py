@@ -13,7 +13,7 @@ from data_prep.files import Location
 from pipelines.runtime import lease
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.keys import as_text, flatten, is_operational
-from pipelines.runtime.records import read_record, runs_under
+from pipelines.runtime.records import LEASE, RECIPE, RESULT, read_record, runs_under
 from pipelines.runtime.tables import mean_and_spread
 
 log = logging.getLogger(__name__)
@@ -33,9 +33,9 @@ def read_runs(storage: Location) -> list[Row]:
 def _read(folder: Location, storage: Location) -> Row | None:
     try:
         record, sizes = read_record(folder, "run") or {}, folder.file_sizes()
-        recipe = flatten(yaml.load((folder / "recipe.yaml").read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-        result = (folder / "result.json").read_json() if "result.json" in sizes else {}
-        if "lease.json" in sizes and lease.holder(folder):
+        recipe = flatten(yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        result = (folder / RESULT).read_json() if RESULT in sizes else {}
+        if LEASE in sizes and lease.holder(folder):
             status = "running"
         else:
             status = "unfinished" if not result else "stopped early" if result["stopped_early"] else "finished"

@@ -17,6 +17,7 @@ import psutil
 from data_prep.errors import DataError
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.records import LEASE
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ EXPIRY_SECONDS = 60
 def holder(folder: Location) -> dict[str, Any] | None:
     """The lease's content, if the process that wrote it is alive."""
     try:
-        lease = (folder / "lease.json").read_json()
+        lease = (folder / LEASE).read_json()
     except FileNotFoundError:
         return None
     if lease["host"] != _host():
@@ -43,7 +44,7 @@ def holder(folder: Location) -> dict[str, Any] | None:
 def owner(folder: Location) -> str | None:
     """The id of whoever took the lease last, alive or not."""
     try:
-        return (folder / "lease.json").read_json()["id"]
+        return (folder / LEASE).read_json()["id"]
     except FileNotFoundError:
         return None
 
@@ -59,7 +60,7 @@ def wait_for_expiry(folder: Location) -> None:
 
 @contextlib.contextmanager
 def hold(folder: Location) -> Iterator[None]:
-    file = folder / "lease.json"
+    file = folder / LEASE
     ours = {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time(), "id": uuid.uuid4().hex}
     ours["taken"] = time.time()
 

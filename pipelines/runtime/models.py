@@ -1,27 +1,29 @@
 """What a MODEL argument names: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
 
+import argparse
+import hashlib
 import os
 import tempfile
 from pathlib import Path
 
-from PIL import Image
 from torch import nn
 
 import couplformer
 from couplformer.pretrained import is_pretrained_name, load_pretrained
 from couplformer.saved import CONFIG, WEIGHTS, config_of
 from data_prep.files import Location
-from data_prep.images import UnreadableImageError, decode
 from pipelines.runtime import tracking_store
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.places import input_text, storage_location
 from pipelines.runtime.user_code import UserCode
 
 
-def open_model(text: str, storage: str | None = None, trust_code: bool = False) -> nn.Module:
-    """The model in eval mode, with its `config`."""
+def open_model(
+    text: str, storage: str | None = None, trust_code: bool = False, mlflow_uri: str | None = None
+) -> nn.Module:
+    """The model in eval mode, with its `config`. `storage` and `mlflow_uri` say where to look for `runs:/ID`."""
     with tempfile.TemporaryDirectory() as scratch:
-        local = local_copy(text, storage, Path(scratch))
+        local = local_copy(text, Path(scratch), storage, mlflow_uri)
         return (
             load_pretrained(text)
             if not os.path.exists(local) and is_pretrained_name(text)
@@ -29,13 +31,22 @@ def open_model(text: str, storage: str | None = None, trust_code: bool = False) 
         )
 
 
+def open_given(options: argparse.Namespace, text: str) -> nn.Module:
+    """With the options of `arguments.add_model`."""
+    return open_model(text, options.storage, options.trust_code, options.mlflow_uri)
+
+
 def model_place(text: str) -> str:
     """`text` in a form that means the same in any process."""
-    if text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text)):
-        return text
-    if model_folder(location := Location.of(input_text(text))) is None:
-        raise UsageError(f"{location} is not a finished run or a model folder")
-    return location.uri
+    if _is_folder(place := absolute(text)) and saved_at(place) is None:
+        raise UsageError(f"{place} is not a finished run or a model folder")
+    return place
+
+
+def absolute(text: str) -> str:
+    """Like `model_place`, for a model that may be gone."""
+    is_name = text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text))
+    return text if is_name else Location.of(input_text(text)).uri
 
 
 def model_folder(location: Location) -> Location | None:
@@ -44,7 +55,17 @@ def model_folder(location: Location) -> Location | None:
 
 def saved_at(place: str) -> Location | None:
     """The model folder for what `model_place` returned; none for a timm name or an MLflow run."""
-    return model_folder(Location(place)) if place.startswith("/") or "://" in place else None
+    return model_folder(Location(place)) if _is_folder(place) else None
+
+
+def _is_folder(place: str) -> bool:
+    return place.startswith("/") or "://" in place
+
+
+def model_fingerprint(place: str) -> str:
+    if (folder := saved_at(place)) is None:
+        return place  # a timm name and an MLflow run do not change
+    return hashlib.sha256(b"".join((folder / name).read() for name in (CONFIG, WEIGHTS))).hexdigest()
 
 
 def model_code(place: str) -> UserCode:
@@ -59,17 +80,10 @@ def classifier_only(model: nn.Module, command: str) -> nn.Module:
     return model
 
 
-def read_picture(file: str) -> Image.Image:
-    try:
-        return decode(Path(file).read_bytes())
-    except (UnreadableImageError, OSError) as error:
-        raise UsageError(f"{file} cannot be read: {error}") from error
-
-
-def local_copy(text: str, storage: str | None, scratch: Path) -> str:
+def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | None) -> str:
     """A path for what `text` names, fetched into `scratch` if need be. A timm name comes back as it is."""
     if text.startswith("runs:/"):
-        _fetch_from_mlflow(text, storage_location(storage), scratch)
+        _fetch_from_mlflow(text, tracking_store.tracking_uri(mlflow_uri, storage_location(storage)), scratch)
         return str(scratch)
     if (location := Location.of(input_text(text))).is_local:
         return location.uri if "://" in text else os.path.expanduser(input_text(text))
@@ -80,11 +94,12 @@ def local_copy(text: str, storage: str | None, scratch: Path) -> str:
     return str(scratch)
 
 
-def _fetch_from_mlflow(text: str, storage: Location, scratch: Path) -> None:
-    uri = tracking_store.tracking_uri(None, storage)
+def _fetch_from_mlflow(text: str, uri: str, scratch: Path) -> None:
     where = without_password(uri)
     if (database := tracking_store.database_file(uri)) and not database.is_file():
-        raise UsageError(f"there is no MLflow store at {where}; pass --storage or set MLFLOW_TRACKING_URI")
+        raise UsageError(
+            f"there is no MLflow store at {where}; pass --storage or --mlflow-uri, or in a recipe mlflow.uri"
+        )
     client = tracking_store.open_client(uri)
     from mlflow.exceptions import MlflowException
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pipelines.runtime.capacity import Capacity, NodeGroup
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.recipe import RaySettings
+from pipelines.runtime.recipe import RaySettings, Recipe
 
 CPU_WORKERS_PER_NODE = 8
 CPUS_PER_GPU = 12
-SMALLEST_USEFUL_SLICE = 16
+SMALLEST_USEFUL_SLICE = 16  # of a classifier's batch; on fewer images, batch norm's statistics are mostly noise
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,12 @@ class Placement:
         return sum(fits * node.count for fits, node in zip(per_node, nodes, strict=True))
 
 
-def place(settings: RaySettings, batch_size: int, capacity: Capacity) -> Placement:
+def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
+    per_gpu = SMALLEST_USEFUL_SLICE if recipe.task == "classification" else 1
+    return place(recipe.ray, recipe.train.batch_size, capacity, per_gpu)
+
+
+def place(settings: RaySettings, batch_size: int, capacity: Capacity, least_per_gpu: int = 1) -> Placement:
     """By default all GPUs, else all cores. What the cluster can never hold is refused."""
     has_gpus = any(node.gpus and node.count for node in capacity.at_most)
     gpu = has_gpus if settings.gpu == "auto" else settings.gpu
@@ -40,7 +45,8 @@ def place(settings: RaySettings, batch_size: int, capacity: Capacity) -> Placeme
     nodes = nodes or [NodeGroup(usable[0].cpus, usable[0].gpus, 1)]
 
     most = (batch_size + 1) // 2  # a worker takes at least one pair
-    workers = settings.workers or min(most, _default_workers(nodes, gpu, settings.cpus_per_worker, batch_size))
+    useful = min(most, max(1, batch_size // least_per_gpu)) if gpu else most
+    workers = settings.workers or min(useful, _default_workers(nodes, gpu, settings.cpus_per_worker, batch_size))
     placement = Placement(workers, settings.cpus_per_worker or _default_cpus(nodes, usable, gpu, workers), gpu)
     if (room := placement.room_in(capacity.at_most)) < workers:
         raise UsageError(f"the recipe asks for {placement}, but the cluster can hold at most {room}; lower ray.workers")

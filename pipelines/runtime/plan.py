@@ -51,7 +51,7 @@ def check_model(recipe: Recipe) -> None:
         check_metric(recipe.train.keep_best, recipe)
     config = _config(recipe, ["one", "other"], (0.0,) * 3, (1.0,) * 3, masks=True)
     model = saved.build(config)
-    if recipe.model.init:
+    if recipe.model.init and not starting.noted_origin(recipe):
         starting_weights(starting.source_model(recipe), model, config.classes)
     if recipe.analysis.track:
         check_analysable(model)

@@ -8,6 +8,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ import torch
 from PIL import Image
 from torch import nn
 
+from couplformer.precision import without_tf32
 from couplformer.saved import config_of
 from couplformer.tasks.average_precision import encoded_mask
 from couplformer.tasks.detection import Detection
 from couplformer.tasks.drawing import drawn
 from data_prep.files import Location
+from data_prep.images import UnreadableImageError, decode
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.models import read_picture
 from pipelines.runtime.output import printable
 from pipelines.runtime.progress import progress
 
@@ -31,6 +33,7 @@ QUIET_FILES = 10
 BOX = ("x", "y", "width", "height")
 
 
+@without_tf32()
 def classify(model: nn.Module, files: list[str], batch_size: int, top: int) -> list[dict[str, Any]]:
     """`label` is the model's decision. With a threshold it need not be the likeliest class, which `top` starts with."""
     config, device = config_of(model), next(model.parameters()).device
@@ -66,6 +69,7 @@ def _pictures(files: list[str], rows: list[dict[str, Any]]) -> Iterator[tuple[di
                 update(len(rows), f"looked at {len(rows)}/{len(files)} images")
 
 
+@without_tf32()
 def detect(model: nn.Module, files: list[str], min_score: float, out: Location) -> list[dict[str, Any]]:
     config = config_of(model)
     rows: list[dict[str, Any]] = []
@@ -80,6 +84,7 @@ def detect(model: nn.Module, files: list[str], min_score: float, out: Location) 
         objects = [
             one
             | {"label": config.classes[one["label"]]}
+            | ({"category_id": config.category_ids[one["label"]]} if config.category_ids else {})
             | ({"mask": encoded_mask(one, *picture.size)} if "mask" in one else {})
             for one in found
         ]
@@ -97,3 +102,10 @@ def flat_rows(row: dict[str, Any]) -> list[dict[str, Any]]:
         for one in row.get("objects", ())
     ]
     return boxes or [line]
+
+
+def read_picture(file: str) -> Image.Image:
+    try:
+        return decode(Path(file).read_bytes())
+    except (UnreadableImageError, OSError) as error:
+        raise UsageError(f"{file} cannot be read: {error}") from error

@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Iterator
 
 from data_prep.files import Location
+from pipelines.runtime.errors import UsageError
 
 PREPARED_SOURCES = ".data"
+FORMAT_VERSION = 1
 
 
 def note_of(folder: Location) -> Location:
@@ -17,14 +19,17 @@ def note_of(folder: Location) -> Location:
 
 
 def source_of(folder: Location) -> str | None:
-    is_noted = folder.parent.name == PREPARED_SOURCES and note_of(folder).is_file()
-    return note_of(folder).read_json()["source"] if is_noted else None
+    if folder.parent.name != PREPARED_SOURCES or not note_of(folder).is_file():
+        return None
+    if (version := (note := note_of(folder).read_json()).get("format_version")) != FORMAT_VERSION:
+        raise UsageError(f"{note_of(folder)} has format {version}; this version reads {FORMAT_VERSION}")
+    return note["source"]
 
 
 def note_source(folder: Location, source: str) -> None:
     if not note_of(folder).is_file():
         with contextlib.suppress(OSError, UnicodeError):  # without a note, `clean` only leaves the set alone
-            note_of(folder).write_json({"source": source})
+            note_of(folder).write_json({"format_version": FORMAT_VERSION, "source": source})
 
 
 def mark_in_use(folder: Location, user: object) -> None:

@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from couplformer.models import factory
 from couplformer.saved import LOADER_ARGUMENTS
 from couplformer.training.settings import AugmentSettings, DetectionSettings, Settings, TrainSettings
 from pipelines.runtime.keys import flatten, is_operational
+from pipelines.runtime.records import ARTIFACTS
 
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
 CLASSIFICATION_ONLY = (
@@ -34,6 +36,10 @@ class DataSettings(Settings):
     balanced: bool = False
     loader_workers: int | None = Field(default=None, ge=0)
     cache_gb: float = Field(default=20.0, ge=0)
+
+    @property
+    def cache_bytes(self) -> int:
+        return int(self.cache_gb * 2**30)
 
 
 class ModelSettings(Settings):
@@ -103,8 +109,8 @@ class Recipe(Settings):
     def _one_folder(cls, name: str | None) -> str | None:
         if name is None:
             return None
-        if not name or name.startswith((".", "mlflow.", "mlartifacts")) or "/" in name or not name.isprintable():
-            raise ValueError("must be one folder name that does not start with '.', 'mlflow.' or 'mlartifacts'")
+        if not name or name.startswith((".", "mlflow.", ARTIFACTS)) or "/" in name or not name.isprintable():
+            raise ValueError(f"must be one folder name that does not start with '.', 'mlflow.' or '{ARTIFACTS}'")
         if len(name.encode()) > 200:
             raise ValueError("must be at most 200 bytes long")
         return name
@@ -139,6 +145,8 @@ class Recipe(Settings):
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """The keys that change what is computed, with their old and new values."""
-    before, after = (recipe.flat() | {"data.fit": recipe.data.fit or "crop"} for recipe in (old, new))
+    # A run may be older than one of its model's arguments.
+    defaults = flatten(factory.default_arguments(old.model.name), "model.") if old.model.name == new.model.name else {}
+    before, after = defaults | old.flat(), defaults | new.flat()
     changed = (key for key in sorted(before | after) if before.get(key) != after.get(key))
     return {key: (before.get(key), after.get(key)) for key in changed if not is_operational(key)}

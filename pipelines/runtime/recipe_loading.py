@@ -17,6 +17,7 @@ from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.yaml_files import MAX_EXTENDS, SHIPPED, beside, read_yaml
 
 NAME_LENGTH = 80
+FOR_ANY_MODEL = ("name", "init", "in_chans")
 
 
 def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
@@ -30,31 +31,30 @@ def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[
     named = str(tree.pop("extends"))
     base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)[1]
     base.pop("name", None)
-    if "model.name" in flatten(tree) and isinstance(base.get("model"), dict):
-        base["model"] = _for_any_model(base["model"])
-    return stem, overridden(base, tree)
+    return stem, laid_over(base, tree)
+
+
+def laid_over(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's keys with `changes`. A model of another family takes other arguments, so it drops the old ones."""
+    tree = overridden({}, tree)
+    model, family = tree.get("model"), _family(flatten(changes).get("model.name"))
+    if isinstance(model, dict) and "name" in model and family and family != _family(model["name"]):
+        tree["model"] = {key: value for key, value in model.items() if key in FOR_ANY_MODEL}
+    return overridden(tree, changes)
 
 
 def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    return validate(overridden(recipe.model_dump(), changes))
+    return validate(overridden(recipe.model_dump(exclude_unset=True), changes))
 
 
 def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     (stem, tree), changes = read_recipe(name_or_path), flatten(parse_overrides(overrides))
-    model, family = tree.get("model"), _family(changes.get("model.name"))
-    if isinstance(model, dict) and "name" in model and family and family != _family(model["name"]):
-        tree["model"] = _for_any_model(model)
-    recipe = validate(overridden(tree, changes))
+    recipe = validate(laid_over(tree, changes))
     if "name" in changes and recipe.name:
         return recipe
     before, after = _defaults() | flatten(tree), recipe.flat()
     changed = [key for key in changes if not is_operational(key) and before.get(key) != after.get(key)]
     return recipe.model_copy(update={"name": run_name(recipe.name or stem, {key: after.get(key) for key in changed})})
-
-
-def _for_any_model(model: dict[str, Any]) -> dict[str, Any]:
-    """Another model takes other arguments."""
-    return {key: value for key, value in model.items() if key in ("name", "init", "in_chans")}
 
 
 def _family(name: Any) -> str | None:
@@ -69,7 +69,7 @@ def _defaults() -> dict[str, Any]:
 def run_name(base: str, varied: dict[str, Any]) -> str:
     """`base`, plus what was overridden. A digest keeps names apart where that had to be shortened."""
     exact = "".join(f"-{key}={_brief(value)}" for key, value in sorted(varied.items()))
-    short = "".join(f"-{key}={_brief(value).rstrip('/').rsplit('/')[-1]}" for key, value in sorted(varied.items()))
+    short = "".join(f"-{key}={_brief(value).rsplit('/')[-1]}" for key, value in sorted(varied.items()))
     short = re.sub(r"[^\w.,=+-]", "_", short, flags=re.ASCII)[:NAME_LENGTH]
     digest = "" if short == exact else "-" + hashlib.sha256(exact.encode(errors="replace")).hexdigest()[:6]
     return base.lstrip(".") + short + digest
@@ -78,7 +78,8 @@ def run_name(base: str, varied: dict[str, Any]) -> str:
 def _brief(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(_brief, value))
-    return value if isinstance(value, str) else json.dumps(value)
+    # `photos`, `photos/` and `./photos` are the same run.
+    return value.removeprefix("./").rstrip("/") if isinstance(value, str) else json.dumps(value)
 
 
 def validate(tree: dict[str, Any]) -> Recipe:

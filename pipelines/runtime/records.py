@@ -7,11 +7,20 @@ from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
 
 KINDS = {"run": 1, "sweep": 1, "workflow": 1}  # with their format versions
+ARTIFACTS = "mlartifacts"
+LEASE = "lease.json"
+RECIPE = "recipe.yaml"
+RESULT = "result.json"
+CHECKPOINTS = "checkpoints"
+
+
+def record_name(kind: str) -> str:
+    return f"{kind}.json"
 
 
 def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
     try:
-        record = (folder / f"{kind}.json").read_json()
+        record = (folder / record_name(kind)).read_json()
     except (FileNotFoundError, NotADirectoryError):
         return None
     if (version := record.get("format_version")) != KINDS[kind]:
@@ -21,7 +30,7 @@ def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
 
 def check_is_free_for(folder: Location, kind: str) -> None:
     # A run writes its recipe just before its record.
-    expected = {"lease.json", *(["recipe.yaml"] if kind == "run" else [])}
+    expected = {LEASE, *([RECIPE] if kind == "run" else [])}
     if read_record(folder, kind) is None and {name for name in folder.children() if name[0] != "."} - expected:
         raise UsageError(f"{folder} holds files that are not a {kind}; add name=NEW_NAME to the command")
 
@@ -30,9 +39,9 @@ def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:
     """The runs, sweeps and workflows in `folder` and in each other, with their kinds."""
     for name in folder.children():
         child = folder / name
-        if name[0] == "." or name == "mlartifacts" or child.is_file():
+        if name[0] == "." or name == ARTIFACTS or child.is_file():
             continue
-        if kind := next((kind for kind in KINDS if (child / f"{kind}.json").is_file()), None):
+        if kind := next((kind for kind in KINDS if (child / record_name(kind)).is_file()), None):
             yield kind, child
             if kind != "run":
                 yield from folders_under(child)

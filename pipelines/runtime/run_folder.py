@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import yaml
-
 from data_prep.files import Location
 from pipelines.runtime.checkpoints import Checkpoints
 from pipelines.runtime.errors import UsageError, without_password
+from pipelines.runtime.models import model_fingerprint
 from pipelines.runtime.recipe import Recipe, differences
 from pipelines.runtime.recipe_loading import validate
-from pipelines.runtime.records import KINDS, check_is_free_for, read_record
-from pipelines.runtime.yaml_files import parse_yaml
+from pipelines.runtime.records import CHECKPOINTS, KINDS, RECIPE, RESULT, check_is_free_for, read_record, record_name
+from pipelines.runtime.yaml_files import as_yaml, parse_yaml
 
-RECORD = "run.json"
+RECORD = record_name("run")
 
 
 class RunFolder:
@@ -24,7 +23,8 @@ class RunFolder:
         self.stop_request = location / "stop"  # while this file exists, the run ends early at its next report
         self.save_request = location / "save"  # the run saves a checkpoint after its next step, and removes this
         self.starting_weights = location / "init.safetensors"  # from `model.init`, until the run has finished
-        self.checkpoints = Checkpoints(location / "checkpoints")
+        self.origin = location / "init.json"  # what `model.init` was
+        self.checkpoints = Checkpoints(location / CHECKPOINTS)
 
     def exists(self) -> bool:
         return (self.location / RECORD).is_file()
@@ -40,7 +40,7 @@ class RunFolder:
         (self.location / RECORD).write_json(self.record() | facts)
 
     def recipe(self) -> Recipe:
-        file = self.location / "recipe.yaml"
+        file = self.location / RECIPE
         return validate(parse_yaml(file.read(), file))
 
     def check_matches(self, recipe: Recipe, fingerprint: str) -> None:
@@ -50,6 +50,8 @@ class RunFolder:
         was = self.record()["data_fingerprint"]
         changes = differences(self.recipe(), recipe)
         changes.pop("data.path", None)  # the same data may have moved
+        if "model.init" in changes and self._started_from(recipe.model.init):
+            del changes["model.init"]
         if was != fingerprint:
             changes = {"the data's fingerprint": (was, fingerprint)} | changes
         if changes:
@@ -58,18 +60,22 @@ class RunFolder:
                 f"{self.location} holds a run with other settings:{lines}\nAdd name=NEW_NAME to start another."
             )
 
+    def _started_from(self, place: str | None) -> bool:
+        return bool(
+            place and self.origin.is_file() and self.origin.read_json()["fingerprint"] == model_fingerprint(place)
+        )
+
     def start(self, recipe: Recipe, fingerprint: str) -> None:
         tree = recipe.model_dump(mode="json")
         if recipe.mlflow.uri and without_password(recipe.mlflow.uri) != recipe.mlflow.uri:
             tree["mlflow"]["uri"] = None  # a password is not stored
-        text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-        (self.location / "recipe.yaml").write(text.encode())
+        (self.location / RECIPE).write(as_yaml(tree))
         if not self.exists():
             (self.location / RECORD).write_json({"format_version": KINDS["run"], "data_fingerprint": fingerprint})
 
     def result(self) -> dict[str, Any] | None:
-        file = self.location / "result.json"
+        file = self.location / RESULT
         return file.read_json() if file.is_file() else None
 
     def write_result(self, result: dict[str, Any]) -> None:
-        (self.location / "result.json").write_json(result)
+        (self.location / RESULT).write_json(result)

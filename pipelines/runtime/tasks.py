@@ -8,8 +8,8 @@ from torch import nn
 from couplformer.saved import ModelConfig
 from couplformer.tasks.classification import Classification
 from couplformer.tasks.detection import Detection
+from couplformer.tasks.detection_batches import DetectionEvaluation, DetectionTraining
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
-from couplformer.training.detection_batches import DetectionEvaluation, DetectionTraining
 from couplformer.training.loop import Task
 from data_prep import order
 from data_prep.dataset import Samples

@@ -20,10 +20,11 @@ from pipelines.runtime import journal, tracking_store
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.keys import as_text, is_operational
 from pipelines.runtime.packaging import write_mlflow_model
-from pipelines.runtime.parent_run import correct_statuses
 from pipelines.runtime.plan import Plan
+from pipelines.runtime.records import RECIPE, RESULT
 from pipelines.runtime.review import AUGMENTED
 from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.statuses import correct_statuses
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Tracker:
             for first in range(0, len(entries), BATCH_PARAMS):
                 self.client.log_batch(self.run_id, params=entries[first : first + BATCH_PARAMS])
             self._send_tags(tags)
-            self.client.log_text(self.run_id, (self.plan.run / "recipe.yaml").read().decode(), "recipe.yaml")
+            self.client.log_text(self.run_id, (self.plan.run / RECIPE).read().decode(), RECIPE)
         except Exception as error:  # artifact stores raise their own clients' errors
             raise UsageError(f"MLflow refused the run's settings: {brief(error)}") from error
         self.client.update_run(self.run_id, status="RUNNING")
@@ -151,7 +152,7 @@ class Tracker:
         log.info("Logging the model to MLflow")
         with tempfile.TemporaryDirectory() as scratch:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
-            (Path(scratch) / "result.json").write_bytes((self.plan.run / "result.json").read())
+            (Path(scratch) / RESULT).write_bytes((self.plan.run / RESULT).read())
             self.client.log_artifacts(self.run_id, scratch)
         self._send_review(self.run.review.children())
         # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.

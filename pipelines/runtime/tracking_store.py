@@ -1,12 +1,10 @@
 """Opening an MLflow store: SQLite under `storage`, or any tracking server."""
 
-import contextlib
 import fcntl
 import logging
 import os
 import re
 import socket
-import sqlite3
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +13,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError, brief, without_password
+from pipelines.runtime.moved_store import follow_a_move
 from pipelines.runtime.places import output_location
+from pipelines.runtime.records import ARTIFACTS
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DATABASE = "mlflow.db"
-ARTIFACTS = "mlartifacts"
 PROBE_SECONDS = 5
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 
@@ -41,8 +40,8 @@ def tracking_uri(asked: str | None, storage: Location) -> str:
     return uri or _sqlite(storage / DATABASE)
 
 
-def use_by_default(uri: str) -> None:
-    os.environ["MLFLOW_TRACKING_URI"] = uri
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://", "databricks"))
 
 
 def run_id_in(model: str) -> str:
@@ -118,7 +117,7 @@ def _client(uri: str) -> "MlflowClient":
         with open(database.path.with_name(f".{database.name}.lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # processes that create the schema at the same time crash
             client = MlflowClient(uri)
-            _follow_a_move(database)
+            follow_a_move(database.path)
             return client
     except Exception as error:
         raise UsageError(f"cannot open the MLflow store {without_password(uri)}: {brief(error)}") from error
@@ -130,9 +129,8 @@ def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     database = database_file(client.tracking_uri)
     # Without a place of their own, a database's artifacts would go under the current folder.
     place = Location.of(database.path.with_name(ARTIFACTS)) if database else storage / ARTIFACTS
-    is_server = client.tracking_uri.startswith(("http", "databricks"))
-    artifacts = None if is_server else place.path.as_uri() if place.is_local else place.uri
-    if name == "Default" and not is_server:
+    artifacts = None if is_server(client.tracking_uri) else place.path.as_uri() if place.is_local else place.uri
+    if name == "Default" and artifacts:
         raise UsageError("MLflow's Default experiment keeps its files under the current folder; set mlflow.experiment")
     try:
         experiment = client.get_experiment_by_name(name)
@@ -175,18 +173,6 @@ def log_files(
         for name in (name for name in names if name[0] != "." and (folder / name).is_file()):
             Path(scratch, name).write_bytes((folder / name).read())
         client.log_artifacts(run_id, scratch, under)
-
-
-def _follow_a_move(database: Location) -> None:
-    """MLflow stores absolute paths. After a move or a copy, point them at the artifacts that came along."""
-    if not (folder := database.path.with_name(ARTIFACTS)).is_dir():
-        return
-    with contextlib.closing(sqlite3.connect(database.path, timeout=30)) as connection, connection:
-        query = "SELECT DISTINCT artifact_location AS place FROM experiments WHERE place LIKE ? AND place != ?"
-        for (old,) in connection.execute(query, [f"file://%/{ARTIFACTS}", folder.as_uri()]).fetchall():
-            for table in ("experiments", "runs", "logged_models"):
-                column = "artifact_uri" if table == "runs" else "artifact_location"
-                connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, folder.as_uri()])
 
 
 def database_file(uri: str) -> Location | None:

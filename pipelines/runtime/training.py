@@ -12,11 +12,11 @@ import safetensors.torch
 
 from couplformer.saved import plain_tensors
 from data_prep.errors import DataError
-from pipelines.runtime import cluster, journal, lease, sharing, stopping, tracking_store
+from pipelines.runtime import cluster, journal, lease, sharing, starting, stopping, tracking_store
 from pipelines.runtime.capacity import capacity_at
 from pipelines.runtime.data import open_data
 from pipelines.runtime.launch import WorkerLostError, train_on_ray
-from pipelines.runtime.placement import place
+from pipelines.runtime.placement import place_run
 from pipelines.runtime.places import storage_location
 from pipelines.runtime.plan import Plan, check_model, make_plan
 from pipelines.runtime.progress import TrainingProgress, progress
@@ -45,7 +45,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
             tracking_store.check_reachable(uri)
             if launcher is None:
                 held.enter_context(cluster.joined(recipe.ray.address))
-                placement = place(recipe.ray, recipe.train.batch_size, capacity_at(recipe.ray.address))
+                placement = place_run(recipe, capacity_at(recipe.ray.address))
                 sharing.check_storage(storage)
 
         data = open_data(recipe.data.path, storage, recipe.data.holdout, recipe.ray.address)
@@ -64,6 +64,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         run.start(plan.recipe, plan.fingerprint)
         if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
             run.starting_weights.write(safetensors.torch.save(plain_tensors(plan.starting_weights())))
+            starting.note_origin(run, plan.recipe)
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
             if launcher is not None:
@@ -100,9 +101,9 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
 def _train_with_retries(
     plan: Plan, launcher: Launcher, watch: Watcher | None, on_interrupt: Callable[[], None]
 ) -> dict[str, Any]:
-    failures, failed_at = 0, 0
+    checkpoints, failures = RunFolder(plan.run).checkpoints, 0
+    step = checkpoints.newest_good()
     while True:
-        step = RunFolder(plan.run).checkpoints.newest_good()
         journal.rewind(plan.run, step)
         if step:
             log.info("Continuing from step %d of %d", step, plan.steps)
@@ -116,7 +117,8 @@ def _train_with_retries(
             raise
         except WorkerLostError as error:
             # A long run on spot instances loses many workers; only losses without progress between them add up.
-            failures, failed_at = 1 if step > failed_at else failures + 1, step
+            started_at, step = step, checkpoints.newest_good()
+            failures = 1 if step > started_at else failures + 1
             if failures > plan.recipe.ray.max_failures:
                 raise
             log.warning(

@@ -74,7 +74,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
             model.load_state_dict(trainer.best.weights)
             scores = trainer.evaluate(scored)
     _write_model(run.model, trainer, plan, scores)
-    if isinstance(parts.task, Classification) and parts.task.answers and scored:
+    if isinstance(parts.task, Classification) and parts.task.answers and scored is not None:
         review.write_judgement(run.review, plan.config, scored.reader.samples, parts.task.answers, cache)
     return scores | outcome
 
@@ -91,7 +91,9 @@ def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
 
     def probe(model: torch.nn.Module) -> dict[str, float]:
         batch_size = min(16, recipe.train.micro_batch_size or 16)
-        rows = locality_on(model, plan.config.preprocessing, samples, recipe.analysis.images, batch_size)
+        rows = locality_on(
+            model, plan.config.preprocessing, samples, recipe.analysis.images, batch_size, recipe.data.cache_bytes
+        )
         by_layer = {
             f"{name}/layer_{layer:02d}": statistics.mean(row[name] for row in rows if row["layer"] == layer)
             for name in ("mad", "entropy")
@@ -111,7 +113,7 @@ def _batches(
     # On the CPU a loader process would only take cores from the model, unless it waits on a network.
     if processes is None:
         processes = max(1, cpus - 1) if on_gpu else int(not samples.shards[0].location.is_local)
-    options = LoaderOptions(world.rank, world.size, processes, on_gpu, int(recipe.data.cache_gb * 2**30))
+    options = LoaderOptions(world.rank, world.size, processes, on_gpu, recipe.data.cache_bytes)
 
     training = TrainingBatches(samples, parts.training, recipe.train.batch_size, recipe.seed, options, parts.sampler)
     if plan.scored_split is None:

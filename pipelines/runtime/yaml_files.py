@@ -1,4 +1,4 @@
-"""Finding and reading the YAML of recipes, sweeps and workflows."""
+"""Finding, reading and writing the YAML of recipes, sweeps and workflows."""
 
 import re
 from pathlib import Path
@@ -23,9 +23,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789.")
-)
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would read as a number."""
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), list("-+0123456789.")
+    )
+
+
+def as_yaml(tree: dict[str, Any]) -> bytes:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
 
 
 def parse_yaml(text: str | bytes, where: object) -> Any:

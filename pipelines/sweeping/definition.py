@@ -12,10 +12,11 @@ from pipelines.runtime.explaining import explain
 from pipelines.runtime.keys import flatten, is_operational
 from pipelines.runtime.overrides import parse_overrides
 from pipelines.runtime.recipe_loading import read_recipe, run_name
+from pipelines.runtime.records import record_name
 from pipelines.runtime.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
 
 SWEEPS = SHIPPED / "sweeps"
-RECORD = "sweep.json"
+RECORD = record_name("sweep")
 # Keys that do not change what the trials compute, and so stay out of the sweep's name
 PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
 

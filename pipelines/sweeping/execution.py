@@ -15,13 +15,14 @@ from pipelines.runtime.data import open_data
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.job import Job
 from pipelines.runtime.metrics import check_metric
-from pipelines.runtime.parent_run import PARENT_TAG, ParentRun
+from pipelines.runtime.parent_run import ParentRun
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.places import storage_location
 from pipelines.runtime.plan import Plan, make_plan
 from pipelines.runtime.recipe_loading import changed
 from pipelines.runtime.records import check_is_free_for
 from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.statuses import PARENT_TAG
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.trials import Trial, for_each_trial

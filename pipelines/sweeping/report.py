@@ -75,10 +75,10 @@ def effects(sweep: Sweep, outcomes: list[Outcome]) -> list[Row]:
     for key in sweep.report.effects:
         pairs: dict[str, dict[bool, Outcome]] = {}
         for outcome in (outcome for outcome in outcomes if outcome.status == "finished"):
-            rest = {
-                other: value for other, value in outcome.settings.items() if other != key and not is_operational(other)
-            }
-            pairs.setdefault(json.dumps(rest, sort_keys=True), {})[bool(outcome.settings[key])] = outcome
+            # As it was given: resolved, it follows from the kind of crop.
+            settings = outcome.settings | {"data.crop_pct": outcome.trial.recipe.data.crop_pct}
+            rest = {other: value for other, value in settings.items() if other != key and not is_operational(other)}
+            pairs.setdefault(json.dumps(rest, sort_keys=True), {})[bool(settings.get(key))] = outcome
         points: dict[str, list[dict[bool, Outcome]]] = {}
         for pair in (pair for pair in pairs.values() if len(pair) == 2):
             point = {axis: value for axis, value in pair[True].trial.axes.items() if axis in sweep.grid and axis != key}

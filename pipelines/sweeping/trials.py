@@ -13,10 +13,9 @@ import numpy as np
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.keys import flatten
 from pipelines.runtime.metrics import check_metric
-from pipelines.runtime.overrides import overridden
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import run_name, validate
+from pipelines.runtime.recipe_loading import laid_over, run_name, validate
 from pipelines.sweeping.definition import Distribution, Sweep
 
 MAX_TRIALS = 10_000
@@ -36,6 +35,8 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
     varied = [*sweep.grid, *sweep.sample, *(key for changes in sweep.conditions.values() for key in flatten(changes))]
     if shared := [key for key in varied if key in SHARED_KEYS]:
         raise UsageError(f"{shared[0]} cannot vary between trials" + "; use `seeds`" * (shared[0] == "seed"))
+    if "seed" in sweep.set:
+        raise UsageError(f"a sweep's trials take their seed from `seeds`; write seeds: [{sweep.set['seed']}]")
     if twice := [key for key in (*sweep.grid, *sweep.sample) if varied.count(key) > 1 or key in sweep.set]:
         raise UsageError(f"{twice[0]} is an axis, and is also given in `set`, a condition or another axis")
     conditions, samples = sweep.conditions or {"": {}}, range(sweep.samples if sweep.sample else 1)
@@ -50,9 +51,9 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         name = _name(condition, values, seed)
         if name in cells and not sweep.sample:  # random draws may repeat; then they are run once
             raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
-        tree = overridden({}, sweep.recipe)
+        tree = sweep.recipe
         for changes in (sweep.set, conditions[condition], values, {"seed": seed, "name": name}):
-            tree = overridden(tree, changes)
+            tree = laid_over(tree, changes)
         cells[name] = ({"condition": condition} if condition else {}) | values, tree
 
     trials, checked = [], set()

@@ -6,15 +6,14 @@ import re
 from typing import Any, NoReturn
 
 from couplformer.benchmark.arguments import fill_defaults
-from couplformer.benchmark.cases import Subject
+from couplformer.benchmark.cases import Subject, split_modes
 from couplformer.errors import nearest
 from couplformer.saved import CONFIG
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
-from pipelines.runtime import tracking_store
 from pipelines.runtime.capacity import Capacity
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.models import model_code, saved_at
+from pipelines.runtime.models import model_code, model_fingerprint, saved_at
 from pipelines.runtime.placement import Placement, place
 from pipelines.runtime.user_code import UserCode
 from pipelines.workflows import inputs
@@ -55,7 +54,7 @@ class Command(Work):
 
     def identity(self) -> Any:
         data = self.options.data and inputs.data_fingerprint(self.options.data, self.storage)
-        models = [inputs.model_fingerprint(model) for model in self.models]
+        models = [model_fingerprint(model) for model in self.models]
         return self.given | {"data": data, "model": models, "code": list(map(inputs.code_fingerprint, self.code))}
 
     def local_inputs(self) -> dict[str, str]:
@@ -76,10 +75,9 @@ class Command(Work):
     def run(self, setting: Setting) -> Value:
         for code in self.code:
             code.install()
-        if any(model.startswith("runs:/") for model in self.models):
-            tracking_store.use_by_default(setting.tracking_uri)
         out = setting.folder / self.out if self.out else setting.folder
         options = vars(self.options) | {"out": out.uri, "storage": self.storage.uri, "no_mlflow": True}
+        options["mlflow_uri"] = setting.tracking_uri
         return importlib.import_module(f"pipelines.{self.command}").run(argparse.Namespace(**options)).value
 
 
@@ -168,34 +166,35 @@ class Benchmark(Command):
     def place_models(self) -> list[str]:
         saved, texts = [], []
         for text in self.options.models:
-            label, at, modes = text.rpartition("@") if "@" in text else (text, "", "")
-            if label == inputs.PENDING or "/" in label.partition(",")[0] or Location.of(label).children():
+            label, modes = split_modes(text)
+            if inputs.is_pending(label) or "/" in label.partition(",")[0] or Location.of(label).children():
                 saved.append(label := inputs.model_place(label))
             else:
                 self.named.append(text)
-            texts.append(label + at + modes)
+            texts.append(label + modes)
         self.options.models = texts
         return saved
 
     def check(self) -> None:
         fill_defaults(options := argparse.Namespace(**vars(self.options)))
         for text in self.options.models:
-            label, _, modes = text.rpartition("@") if "@" in text else (text, "", "eager")
-            subject = Subject.parse(f"{'couplformer_micro' if label in self.models else label}@{modes}", options.modes)
+            label, modes = split_modes(text)
+            subject = Subject.parse(("couplformer_micro" if label in self.models else label) + modes, options.modes)
             if label not in self.models:
                 subject.build(subject.size)
 
     def identity(self) -> Any:
         texts = self.options.models
         for model in self.models:
-            texts = [text.replace(model, inputs.model_fingerprint(model), 1) for text in texts]
+            texts = [text.replace(model, model_fingerprint(model), 1) for text in texts]
         where = {"device": self.options.device, "gpu": self.ray.gpu}
         return self.given | where | {"models": texts, "code": list(map(inputs.code_fingerprint, self.code))}
 
     def demand(self, capacity: Capacity) -> Demand:
         """All of a node's cores: timings need it to be quiet."""
-        cores = max(node.cpus for node in capacity.at_most if node.count)
-        return Demand(Placement(1, cores, self.one_worker(capacity).gpu), in_task=True)
+        gpu = self.one_worker(capacity).gpu
+        cores = max(node.cpus for node in capacity.at_most if node.count and (node.gpus or not gpu))
+        return Demand(Placement(1, cores, gpu), in_task=True, needs_quiet=True)
 
 
 def _words(parser: argparse.ArgumentParser, settings: dict[str, Any]) -> list[str]:

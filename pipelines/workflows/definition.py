@@ -9,6 +9,7 @@ from typing import Any
 
 from couplformer.errors import nearest
 from data_prep.files import Location
+from pipelines.runtime import tracking_store
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.keys import flatten
 from pipelines.runtime.overrides import overridden, parse_overrides
@@ -18,7 +19,8 @@ from pipelines.runtime.recipe_loading import validate
 from pipelines.runtime.yaml_files import SHIPPED, mapping, read_yaml
 
 WORKFLOWS = SHIPPED / "workflows"
-FILE_KEYS = ("name", "about", "storage", "mlflow", "ray", "set", "stages")
+COMMON_KEYS = ("name", "storage", "mlflow", "ray")
+FILE_KEYS = (*COMMON_KEYS, "about", "set", "stages")
 KINDS = ("prepare", "train", "sweep", "evaluate", "analyze", "benchmark", "export", "report")
 WHOLE_WORKFLOW = ("name", "storage", "ray.address", "mlflow.uri", "mlflow.experiment")
 # ${stage}, or ${sweep.best} or ${sweep.TRIAL}. A benchmark's modes may follow.
@@ -67,6 +69,10 @@ class Workflow:
     def folder(self) -> Location:
         return storage_location(self.common.storage) / str(self.common.name)
 
+    @property
+    def tracking_uri(self) -> str:
+        return tracking_store.tracking_uri(self.common.mlflow.uri, self.folder.parent)
+
 
 def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     """An override is `stages.NAME.key`, or a recipe key, which then holds in every train and sweep stage."""
@@ -77,13 +83,18 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     if not written:
         raise UsageError("the workflow has no stages")
 
-    shared = flatten({key: tree[key] for key in ("name", "storage", "mlflow", "ray") if key in tree})
+    shared = flatten({key: tree[key] for key in COMMON_KEYS if key in tree})
     shared, typed = {"name": stem} | flatten(mapping(tree.get("set"), "set")) | shared, parse_overrides(overrides)
     for_one = {key: typed.pop(key) for key in list(typed) if key.startswith("stages.")}
     typed = flatten(typed)
     if "data.path" in typed:
         for_one = {f"stages.{_only_source(written)}.source": typed.pop("data.path")} | for_one
-    common = validate(overridden({"data": {"path": "-"}}, shared | typed))
+    # The other keys are checked by the stages, against their own recipes.
+    everywhere = {key: value for key, value in (shared | typed).items() if key.partition(".")[0] in COMMON_KEYS}
+    common = validate(overridden({"data": {"path": "-"}}, everywhere))
+    trains = any(settings["run"] in ("train", "sweep") for settings in written.values())
+    if not trains and (unused := _without(typed, list(everywhere))):
+        raise UsageError(f"{min(unused)} would be for train and sweep stages, and this workflow has none")
 
     for name, settings in written.items():
         if settings["run"] in ("train", "sweep"):

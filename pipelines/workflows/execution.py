@@ -38,8 +38,7 @@ def summary(ledger: Ledger, states: dict[str, str], errors: dict[str, str]) -> d
 
 
 def run_workflow(workflow: Workflow, forced: Collection[str] = ()) -> dict[str, Any]:
-    folder, common = workflow.folder, workflow.common
-    uri = tracking_store.tracking_uri(common.mlflow.uri, folder.parent)
+    folder, common, uri = workflow.folder, workflow.common, workflow.tracking_uri
     ledger = open_ledger(workflow, forced)
     states, left = ledger.survey()
     log.info("Workflow folder: %s", folder)

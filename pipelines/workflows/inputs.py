@@ -4,7 +4,6 @@ import hashlib
 import json
 from typing import Any
 
-from couplformer.saved import CONFIG, WEIGHTS
 from data_prep import sources
 from data_prep.files import Location
 from data_prep.manifest import Manifest, is_prepared
@@ -13,7 +12,11 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.places import input_text
 from pipelines.runtime.user_code import UserCode
 
-PENDING = "\0"  # stands for the output of a stage that has not run yet
+PENDING = "\0"  # before a reference whose stage has not run yet
+
+
+def is_pending(text: str | None) -> bool:
+    return bool(text and text.startswith(PENDING))
 
 
 def digest(value: Any) -> str:
@@ -23,7 +26,7 @@ def digest(value: Any) -> str:
 def data_place(text: Any) -> str:
     if not isinstance(text, str):
         raise UsageError(f"{text!r} is not a path")
-    if text == PENDING:
+    if is_pending(text):
         return text
     location = Location.of(text := input_text(text))
     return location.uri if is_prepared(location) else sources.resolve(text)
@@ -35,13 +38,7 @@ def data_fingerprint(place: str, storage: Location) -> str:
 
 
 def model_place(text: str) -> str:
-    return text if text == PENDING else models.model_place(text)
-
-
-def model_fingerprint(place: str) -> str:
-    if (folder := models.saved_at(place)) is None:
-        return place  # a timm name and an MLflow run do not change
-    return digest([hashlib.sha256((folder / name).read()).hexdigest() for name in (CONFIG, WEIGHTS)])
+    return text if is_pending(text) else models.model_place(text)
 
 
 def code_fingerprint(code: UserCode) -> dict[str, str]:

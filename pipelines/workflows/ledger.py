@@ -78,7 +78,8 @@ class Ledger:
         file = self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
         entry = Entry(stage, work, file, file.read_json() if file.is_file() else {"attempt": 1})
         is_forced = stage.name in self.forced and entry.record.get("forced_in") != self.round
-        if "value" in entry.record and (is_forced or not (entry.folder / work.marker).is_file()):
+        is_lost = "value" in entry.record and not (entry.folder / work.marker).is_file()
+        if is_lost or (is_forced and entry.folder.children()):
             entry.record = {"attempt": entry.record["attempt"] + 1}
         if is_forced:
             entry.record["forced_in"] = self.round
@@ -100,12 +101,12 @@ class Ledger:
             except Exception as error:
                 if not is_users_mistake(error):
                     raise
-                problems.append(f"stage {name}: {error}".replace(inputs.PENDING, "..."))
+                problems.append(f"stage {name}: {error}".replace(inputs.PENDING, ""))
         if problems:
             raise UsageError("\n".join(problems))
         return states, left
 
     def _place_of(self, reference: Reference) -> str:
         if (entry := self.done.get(reference.stage)) is None:
-            return inputs.PENDING
+            return f"{inputs.PENDING}${{{'.'.join(filter(None, (reference.stage, reference.part)))}}}"
         return entry.work.output(entry.folder, entry.record["value"], reference.part)

@@ -85,6 +85,8 @@ class Scheduler:
 
     def _fits(self, demand: Demand, nodes: list[NodeGroup]) -> bool:
         """Ray would queue the stage too, but its time limit is not meant for waiting behind its neighbours."""
+        if any(demand.disturbs(task.demand) or task.demand.disturbs(demand) for task in self.running.values()):
+            return False
         totals = [sum(getattr(node, kind) * node.count for node in nodes) for kind in ("cpus", "gpus")]
         used = [sum(task.demand.totals[kind] for task in self.running.values()) for kind in (0, 1)]
         return all(not (a and b) or a + b <= c for a, b, c in zip(used, demand.totals, totals, strict=True))

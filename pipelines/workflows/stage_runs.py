@@ -5,8 +5,9 @@ from typing import Any
 from mlflow.entities import RunTag
 
 from pipelines.runtime import tracking_store
-from pipelines.runtime.benchmark_tracking import benchmark_metrics
-from pipelines.runtime.parent_run import PARENT_TAG, ParentRun
+from pipelines.runtime.benchmark_tracking import benchmark_metrics, show_on_training_runs
+from pipelines.runtime.parent_run import ParentRun
+from pipelines.runtime.statuses import PARENT_TAG
 from pipelines.workflows.ledger import Entry
 
 
@@ -27,8 +28,11 @@ class StageRuns:
             if error:
                 self.client.set_tag(run_id, "error", error[:1000])
                 return self.client.set_terminated(run_id, "FAILED")
-            tracking_store.log_metrics(self.client, run_id, _metrics(entry.stage.kind, entry.record["value"]))
+            value = entry.record["value"]
+            tracking_store.log_metrics(self.client, run_id, _metrics(entry.stage.kind, value))
             self._log_files(entry, run_id)
+            if entry.stage.kind == "benchmark":
+                show_on_training_runs(self.client, run_id, value, entry.folder, entry.folder.parent.parent)
             self.client.set_terminated(run_id, "FINISHED")
             entry.update(tracked=True)
 

@@ -12,13 +12,14 @@ from pipelines.runtime.data import open_data
 from pipelines.runtime.errors import RunFailedError, UsageError
 from pipelines.runtime.job import Job
 from pipelines.runtime.keys import flatten, is_operational
-from pipelines.runtime.overrides import overridden
-from pipelines.runtime.parent_run import PARENT_TAG
-from pipelines.runtime.placement import Placement, place
+from pipelines.runtime.models import model_fingerprint
+from pipelines.runtime.placement import Placement, place_run
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import changed, read_recipe, validate
+from pipelines.runtime.recipe_loading import changed, laid_over, read_recipe, validate
+from pipelines.runtime.records import record_name
 from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.statuses import PARENT_TAG
 from pipelines.runtime.user_code import UserCode
 from pipelines.runtime.yaml_files import beside
 from pipelines.sweeping.definition import sweep_with
@@ -39,18 +40,18 @@ class Train(Work):
         base = settings.pop("recipe", {})
         if not isinstance(base, dict):
             base = read_recipe(beside(workflow.home, str(base)))[1]
-        self.recipe = _placed(validate(overridden(overridden({}, base), settings)), workflow)
+        self.recipe = _placed(validate(laid_over(base, settings)), workflow)
         self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
 
     def check(self) -> None:
-        if self.recipe.model.init != inputs.PENDING:  # otherwise its architecture is not known yet
+        if not inputs.is_pending(self.recipe.model.init):  # otherwise its architecture is not known yet
             check_model(self.recipe)
 
     def identity(self) -> Any:
         return _identity(self.recipe, inputs.data_fingerprint(self.recipe.data.path, self.storage), self.code)
 
     def demand(self, capacity: Capacity) -> Demand:
-        placement = place(self.recipe.ray, self.recipe.train.batch_size, capacity)
+        placement = place_run(self.recipe, capacity)
         return Demand(placement, in_task=placement.workers == 1 and capacity.is_one_node)
 
     def run(self, setting: Setting) -> Value:
@@ -62,7 +63,7 @@ class Train(Work):
 
 
 class Sweep(Work):
-    marker = "sweep.json"
+    marker = record_name("sweep")
     tracks_itself = True
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow, parts: set[str]) -> None:
@@ -79,7 +80,7 @@ class Sweep(Work):
             raise UsageError(f"it has no trial {min(unknown)!r}.{nearest(min(unknown), names)}")
 
     def check(self) -> None:
-        list_trials(self.sweep, all(trial.recipe.model.init != inputs.PENDING for trial in self.trials))
+        list_trials(self.sweep, not any(inputs.is_pending(trial.recipe.model.init) for trial in self.trials))
 
     def identity(self) -> Any:
         """Without the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
@@ -90,7 +91,9 @@ class Sweep(Work):
             given = _identity(trial.recipe, data[trial.recipe.data.path], UserCode())
             conditions[trial.axes.get("condition", "")] = {key: given[key] for key in given.keys() - axes}
         code = {name: inputs.code_fingerprint(code) for name, code in self.code.items() if code.files}
-        return [conditions, sorted(axes), sorted(data.values()), code, self.sweep.asha and self.sweep.asha.model_dump()]
+        starts = sorted(map(model_fingerprint, {recipe.model.init for recipe in recipes if recipe.model.init}))
+        asha = self.sweep.asha and self.sweep.asha.model_dump(exclude_defaults=True)
+        return [conditions, sorted(axes), sorted(data.values()), starts, code, asha]
 
     def extent(self) -> Any:
         return [[trial.name for trial in self.trials], self.sweep.report.model_dump_json(exclude_defaults=True)]
@@ -135,6 +138,7 @@ class Sweep(Work):
 def _placed(recipe: Recipe, workflow: Workflow) -> Recipe:
     """With places that mean the same in any process."""
     common = {"storage": workflow.folder.uri, "mlflow.experiment": workflow.common.mlflow.experiment}
+    common["mlflow.uri"] = workflow.tracking_uri
     common |= {"model.init": inputs.model_place(recipe.model.init)} if recipe.model.init else {}
     return changed(recipe, common | {"data.path": inputs.data_place(recipe.data.path)})
 
@@ -147,5 +151,5 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     """Defaults are left out, so that a release with a new key finds the old stages."""
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
-    computed |= {"model.init": inputs.model_fingerprint(recipe.model.init)} if recipe.model.init else {}
+    computed |= {"model.init": model_fingerprint(recipe.model.init)} if recipe.model.init else {}
     return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}

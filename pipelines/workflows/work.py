@@ -14,6 +14,11 @@ Value = dict[str, Any]  # what the stage's command prints with --json
 class Demand:
     placement: Placement
     in_task: bool  # otherwise the stage's own task only drives workers, and stays on the workflow's node
+    needs_quiet: bool = False
+
+    def disturbs(self, other: "Demand") -> bool:
+        """Ray keeps others off the cores that a stage has asked for, but not those that ask for none."""
+        return other.needs_quiet and not any(self.totals)
 
     @property
     def totals(self) -> tuple[int, int]:

@@ -114,3 +114,11 @@ def test_a_subclass_that_attends_differently_is_not_measured_as_its_parent():
     model.stages[0].blocks[0].attn = Doubled(64, 4)
     with pytest.raises(couplformer.CouplformerError, match="method of its own"):
         measure_locality(model, [torch.randn(1, 3, 8, 8)])
+
+
+def test_frozen_norms_stay_frozen_through_a_measurement():
+    model = timm.create_model("couplformer_micro", stem="pooled", depths=1).train()
+    model.stem.eval()
+    before = [part.training for part in model.modules()]
+    measure_locality(model, [torch.randn(2, 3, 16, 16)])
+    assert [part.training for part in model.modules()] == before

@@ -10,8 +10,8 @@ from couplformer.models.detector import Backbone, Detector
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks import average_precision
 from couplformer.tasks.detection import Detection
+from couplformer.tasks.detection_batches import DetectionTraining
 from couplformer.training import optimisation
-from couplformer.training.detection_batches import DetectionTraining
 from couplformer.training.settings import TrainSettings
 
 SMALL = {"dim": 16, "depths": [1, 1, 1, 1], "heads": 2}
@@ -114,3 +114,13 @@ def test_the_rate_drops_tenfold_after_27_and_33_of_36_epochs():
     recipe = TrainSettings(epochs=36, lr=1, warmup_steps=500, lr_drops=[0.75, 0.916667])
     steps = [249, 27 * 7330 - 1, 27 * 7330, 33 * 7330 - 1, 33 * 7330]
     assert [optimisation.learning_rate(recipe, step, 7330) for step in steps] == [0.5, 1, 0.1, 0.1, 0.01]
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_muon_leaves_a_detectors_outputs_to_adamw(masks):
+    model = Detector("couplformer_micro", {"dim": 16, "depths": 1}, 3, masks=masks, channels=16)
+    muon = optimisation.make_optimizers(model, TrainSettings(optimizer="muon"))[1]
+    taken = {weight for group in muon.param_groups for weight in group["params"]}
+    names = [name for name, weight in model.named_parameters() if weight in taken]
+    assert "roi_heads.box_head.fc6.weight" in names
+    assert not [name for name in names if any(output in name for output in ("logits", "bbox_pred", "cls_score"))]

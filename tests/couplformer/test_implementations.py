@@ -1,6 +1,8 @@
 """The lean form, the CPU kernels and the optimised copy, each against the plain form in float64."""
 
 import copy
+import functools
+import itertools
 import os
 import shutil
 import subprocess
@@ -16,8 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from couplformer import CouplformerError, kernels, optimize_for_inference
 from couplformer.benchmark.counting import kept_for_backward
+from couplformer.inference import Frozen
 from couplformer.kernels import operators
 from couplformer.kernels.packed import PackedLinear
+from couplformer.precision import without_tf32
 
 needs_kernels = pytest.mark.skipif(
     not (kernels._has_avx2() and shutil.which("g++")), reason="the kernels need Linux, AVX2 and g++"
@@ -266,7 +270,7 @@ def test_bf16_stays_close_and_its_products_are_16_bit(device):
 @pytest.mark.gpu
 def test_the_optimised_copy_on_a_gpu():
     (model, oracle), images = pair(), torch.randn(4, 3, 32, 40)
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.no_grad(), without_tf32():
         logits = optimize_for_inference(model.cuda())(images.cuda())
     torch.testing.assert_close(logits.cpu().double(), oracle(images.double()), rtol=0, atol=1e-4)
 
@@ -288,3 +292,24 @@ def test_the_optimised_copy_keeps_hooks_and_pruning(monkeypatch):
     prune.l1_unstructured(model.stages[1].blocks[0].mlp.fc1, "weight", 0.5)
     model.stages[0].blocks[0].register_forward_hook(lambda module, inputs, out: out - out.mean(0))
     torch.testing.assert_close(optimize_for_inference(model)(images), model(images), rtol=0, atol=1e-4)
+
+
+@pytest.mark.skipif(kernels._flags() == kernels.FLAGS or not shutil.which("g++"), reason="needs AVX-512 and g++")
+def test_avx2_and_avx512_products_agree_bit_for_bit(monkeypatch):
+    torch.manual_seed(0)
+    cases = [
+        (PackedLinear(torch.nn.Linear(48, 16 * panels), torch.nn.LayerNorm(48), int8), torch.randn(rows, 48))
+        for panels, rows, int8 in itertools.product(range(1, 12), (1, 5, 13, 200), (False, True))
+    ]
+    wide = [layer(x, gelu=True) for layer, x in cases]
+    monkeypatch.setattr(kernels, "_flags", lambda: kernels.FLAGS)
+    monkeypatch.setattr(kernels, "_library", functools.cache(kernels._library.__wrapped__))
+    torch.testing.assert_close([layer(x, gelu=True) for layer, x in cases], wide, rtol=0, atol=0)
+
+
+def test_the_compiled_copy_has_the_models_attributes_and_no_state():
+    frozen, images = Frozen(model := pair()[0].eval()), torch.randn(1, 3, 16, 16)
+    assert frozen.num_classes == 10 and not hasattr(frozen, "config") and not frozen.training
+    assert torch.equal(frozen.forward_features(images), model.forward_features(images))
+    with pytest.raises(CouplformerError, match="save the original"):
+        frozen.state_dict()

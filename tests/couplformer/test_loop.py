@@ -123,3 +123,10 @@ def test_a_step_on_a_gpu_never_waits_for_it(compile_model):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(losses).isfinite().all()
+
+
+def test_scoring_turns_tf32_off_and_back_on():
+    trainer, seen = make_trainer(), []
+    trainer.model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    trainer.evaluate(Noise().between(0, 1))
+    assert seen == [False] and torch.backends.cudnn.allow_tf32

@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from data_prep import cache, files
 from data_prep.dataset import PreparedSet
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
-from data_prep.loader import LoaderOptions, TrainingBatches
+from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.preparation import PrepareOptions, prepare
 
 TRANSFORM = EvaluationTransform(Preprocessing((16, 16), (0.5,) * 3, (0.5,) * 3))
@@ -51,6 +52,18 @@ def test_preparing_to_s3_and_streaming_from_it(photos, shards, bucket):
 def test_loader_processes_stream_from_s3(photos, bucket):
     prepare(photos, f"{bucket}/set")
     assert torch.equal(epochs(f"{bucket}/set", processes=1), epochs(f"{bucket}/set"))
+
+
+@pytest.mark.slow
+def test_scoring_remote_shards_keeps_its_loader_processes_until_it_is_dropped(shards):
+    with web_server(shards) as server:
+        samples, others = PreparedSet(server.url).split("test"), set(multiprocessing.active_children())
+        batches = EvaluationBatches(samples, TRANSFORM, 4, LoaderOptions(processes=1))
+        first, [process] = [batch["images"] for batch in batches], set(multiprocessing.active_children()) - others
+        torch.testing.assert_close([batch["images"] for batch in batches], first, rtol=0, atol=0)
+        assert sum(map(len, first)) == 15 and set(multiprocessing.active_children()) - others == {process}
+        del batches
+        assert not process.is_alive()
 
 
 def test_foreign_shards_on_s3_are_indexed_in_place(shards, bucket, tmp_path):

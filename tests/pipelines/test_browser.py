@@ -22,7 +22,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.e2e, pytest.mark.skipif(not CHROMIUM
 @pytest.fixture
 def storage(photos, tmp_path):
     study = {"run": "sweep", "sweep": "heads.yaml", "data.path": "${data}", "data.holdout": 0.25}
-    stages = {"data": {"run": "prepare", "source": str(photos)}, "study": study, "report": {"run": "report"}}
+    speed = {"run": "benchmark", "models": ["${study.heads=1-seed=0}@eager"], "no_memory": True, "repeats": 1}
+    stages = {"data": {"run": "prepare", "source": str(photos)}, "study": study, "speed": speed}
+    stages["report"] = {"run": "report"}
     (tmp_path / "heads.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, max_concurrent: 1}")
     (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"about": "Two head counts.", "stages": stages}))
     done = subprocess.run([BIN / "couplformer", "workflow", "mine.yaml", *SMALL], cwd=tmp_path, capture_output=True)
@@ -30,7 +32,7 @@ def storage(photos, tmp_path):
     return tmp_path / "runs"
 
 
-def test_runs_nest_and_their_curves_pictures_and_report_display(storage):
+def test_runs_nest_and_their_curves_pictures_speeds_and_report_display(storage):
     from playwright.sync_api import expect, sync_playwright
 
     port, found = free_port(), MlflowClient(f"sqlite:///{storage}/mlflow.db").search_runs(["1"])
@@ -63,6 +65,11 @@ def test_runs_nest_and_their_curves_pictures_and_report_display(storage):
             page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}/artifacts/review/augmented.png")
             page.wait_for_function("[...document.images].some(image => image.naturalWidth > 1000)")
             expect(page.get_by_text("model", exact=True).first).to_be_visible()
+            expect(
+                page.get_by_text(f"benchmark-{next(ids[name] for name in ids if 'speed' in name)[:8]}")
+            ).to_be_visible()
+            page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}")
+            expect(page.get_by_text(re.compile("^speed/eager-fp32/.*/images_per_second"))).to_be_attached()
 
             page.goto(f"{home}/experiments/1/runs/{ids['mine']}/artifacts/report.html")
             report = page.frame_locator("iframe")

@@ -61,6 +61,8 @@ def test_predict_labels_files_and_folders(cli, finished_run, photos):
         ("prepare empty --out out", "no images found"),
         ("evaluate empty --data digits", "not a run or model folder"),
         ("predict empty missing.png", "missing.png does not exist"),
+        ("evaluate resnet18 --data digits --out model.safetensors", "must name a .json file"),
+        ("evaluate resnet18 --data digits --int8 --device cuda", "--int8 scores on the CPU"),
         ("benchmark couplformer_tiyn", "Did you mean couplformer_tiny?"),
         ("benchmark couplformer_micro@fast", "no mode 'fast'"),
         ("export empty --out model.txt", "must name an .onnx file"),

@@ -2,8 +2,9 @@ import pytest
 
 from pipelines.runtime.capacity import Capacity, NodeGroup
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.placement import Placement, place
+from pipelines.runtime.placement import Placement, place, place_run
 from pipelines.runtime.recipe import RaySettings
+from pipelines.runtime.recipe_loading import load_recipe
 
 HEAD, GPU_NODE = NodeGroup(4, 0, 1), NodeGroup(96, 8, 1)
 AUTOSCALING = Capacity([HEAD], [HEAD, NodeGroup(96, 8, 4)])
@@ -41,3 +42,10 @@ def test_all_gpus_else_all_cores(settings, capacity, expected):
 def test_what_can_never_run_is_refused(settings, batch, capacity, message):
     with pytest.raises(UsageError, match=message):
         place(RaySettings(**settings), batch, capacity)
+
+
+@pytest.mark.parametrize(
+    ("words", "workers"), [(["finetune"], 2), (["finetune", "ray.workers=8"], 8), (["cifar10"], 8), (["coco"], 8)]
+)
+def test_by_default_a_classifier_gets_16_images_on_each_gpu(words, workers):
+    assert place_run(load_recipe(words[0], words[1:]), fixed(GPU_NODE)).workers == workers

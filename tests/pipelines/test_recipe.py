@@ -68,6 +68,7 @@ def test_a_runs_name_shows_what_was_changed():
     assert name("seed=1") == "quickstart-seed=1"
     assert name("seed=0", "ray.workers=2", "storage=x", "train.micro_batch_size=2") == "quickstart"
     assert name("train.lr=1e-2", "seed=1") == name("seed=1", "train.lr=0.01")
+    assert {name(f"data.path={path}") for path in ("photos", "photos/", "./photos")} == {"quickstart-data.path=photos"}
     assert name("data.path=a/x") != name("data.path=b/x") and "/" not in name("data.path=a/x")
 
 

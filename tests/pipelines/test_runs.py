@@ -10,10 +10,13 @@ from mlflow import MlflowClient
 
 import couplformer
 from data_prep.files import Location
-from pipelines.runtime import lease
+from pipelines.runtime import lease, tracking_store
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.launch import WorkerLostError
 from pipelines.runtime.recipe_loading import load_recipe
 from pipelines.runtime.run_folder import Checkpoints
+from pipelines.runtime.training import run_training
+from pipelines.runtime.worker import train_worker
 
 NOISY = ["model.drop_path_rate=0.2", "augment.crop=true", "train.log_every=1", "train.checkpoint_minutes=0"]
 
@@ -158,3 +161,70 @@ def test_a_run_on_s3_continues_and_is_evaluated_from_there(photos, storage, buck
     result = train_here(recipe)
     out = cli("evaluate", f"{bucket}/runs/run", "--data", photos, "--storage", f"{bucket}/runs", "--json")[1]
     assert json.loads(out)["eval_loss"] == pytest.approx(result["eval_loss"], rel=1e-5)
+
+
+def test_a_name_that_looks_like_a_number_is_read_back_as_text(shards, storage):
+    recipe = small_recipe(shards, storage, "name=1e-3", "mlflow.tags.lr=3e-4")
+    assert train_here(recipe) == train_here(recipe)
+    assert load_recipe(str(storage / "1e-3/recipe.yaml")).mlflow.tags == {"lr": "3e-4"}
+
+
+def test_a_run_from_before_a_models_argument_existed_is_still_the_same_run(finished_run, shards, storage):
+    file = shutil.copytree(finished_run, storage / "run") / "recipe.yaml"
+    file.write_text(older := file.read_text().replace("  local: false\n", ""))
+    assert "local" not in older and train_here(small_recipe(shards, storage, "train.epochs=4"))["count"] == 15
+    with pytest.raises(UsageError, match="model.local: False -> True"):
+        train_here(small_recipe(shards, storage, "train.epochs=4", "model.local=true"))
+
+
+def test_a_run_continues_after_the_model_that_it_started_from_has_moved_or_gone(
+    finished_run, shards, storage, monkeypatch
+):
+    def recipe(start, *more):
+        return small_recipe(shards, storage, f"model.init={storage / start}", *more)
+
+    shutil.copytree(finished_run / "model", storage / "start")
+    train_here(recipe("start", "name=straight"))
+    with monkeypatch.context() as patch:
+        interrupt(recipe("start"), patch, at_step=12)
+    (storage / "start").rename(storage / "moved")
+    train_here(recipe("start"))
+    torch.testing.assert_close(weights(storage / "run"), weights(storage / "straight"), rtol=0, atol=0)
+    assert train_here(recipe("moved")) == train_here(recipe("start"))
+    with pytest.raises(UsageError, match="model.init: "):
+        train_here(recipe("straight"))
+
+
+def test_a_model_to_start_from_is_looked_for_in_the_recipes_store(finished_run, shards, tmp_path, cli):
+    model = "runs:/" + json.loads((finished_run / "result.json").read_text())["mlflow_run_id"]
+    uri = f"sqlite:///{finished_run.parent}/mlflow.db"
+    assert train_here(small_recipe(shards, tmp_path, f"model.init={model}", f"mlflow.uri={uri}"))["count"] == 15
+    status, _, error = cli("evaluate", model, "--data", shards)
+    assert status == 2 and "--mlflow-uri" in error
+    assert cli("evaluate", model, "--data", shards, "--mlflow-uri", uri)[0] == 0
+
+
+def test_another_experiments_artifacts_are_left_where_they_are(finished_run, tmp_path):
+    copy, theirs = shutil.copytree(finished_run.parent, tmp_path / "copy"), (tmp_path / "other/mlartifacts").as_uri()
+    client = MlflowClient(uri := f"sqlite:///{copy}/mlflow.db")
+    run_id = client.create_run(client.create_experiment("theirs", theirs)).info.run_id
+    assert tracking_store.open_client(uri).get_run(run_id).info.artifact_uri.startswith(theirs)
+
+
+def test_only_losses_with_no_checkpoint_between_them_add_up(shards, storage, monkeypatch):
+    starts = []
+
+    def launcher(plan, step):
+        starts.append(step)
+        if len(starts) == 1:
+            raise WorkerLostError("at once")
+        return train_worker(plan, step, "cpu", 1)
+
+    def lost_once(self, step, *arguments, save=Checkpoints.save):
+        save(self, step, *arguments)
+        if step == 6:
+            raise WorkerLostError("after an epoch")
+
+    monkeypatch.setattr(Checkpoints, "save", lost_once)
+    assert run_training(small_recipe(shards, storage, "ray.max_failures=1"), launcher)["steps"] == 12
+    assert starts == [0, 0, 6]

@@ -1,7 +1,7 @@
 """What users stored with a release must open in every later one. The files in `fixtures/` are never rewritten.
 
 A release that changes a format adds a folder beside the earlier ones. Each holds a prepared set, a finished run of it,
-and the pictures and logits that the release itself got from them.
+a finished workflow with a sweep, and the pictures and logits that the release itself got from them.
 """
 
 import json
@@ -45,7 +45,7 @@ def test_the_models_give_the_logits_that_they_gave(stored, folder):
 
 def test_the_run_is_listed_and_scores_as_it_did(stored, cli):
     result = json.loads((stored / "runs/run/result.json").read_text())
-    [row] = json.loads(cli("runs", "--storage", stored / "runs", "--json")[1])
+    [row] = json.loads(cli("runs", "run", "--storage", stored / "runs", "--json")[1])
     scores = json.loads(cli("evaluate", stored / "runs/run", "--data", stored / "shards", "--json")[1])
     for key in ("top1", "eval_loss", "macro_f1"):
         assert row["scores"][key]["mean"] == result[key] == pytest.approx(scores[key], abs=1e-4)
@@ -63,3 +63,12 @@ def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
     )
     assert segment.read_text() == first_report  # it did not start again
     torch.testing.assert_close(weights(run, "last"), last, rtol=0, atol=2e-4)
+
+
+def test_the_workflow_and_its_sweep_need_not_run_again(stored, cli, monkeypatch):
+    monkeypatch.chdir(stored)
+    status, out, error = cli("workflow", "flow.yaml", "--json")
+    assert status == 0, error
+    assert {row["run"]: row["status"] for row in json.loads(out)["stages"]} == dict.fromkeys(
+        ["prepare", "sweep", "train", "evaluate"], "cached"
+    )

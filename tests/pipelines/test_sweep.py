@@ -8,7 +8,10 @@ import yaml
 from making import BIN, ROOT, SMALL, files_in
 from mlflow import MlflowClient
 
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
 from pipelines.runtime import tables
+from pipelines.runtime.plan import make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import SWEEPS, load_sweep
 from pipelines.sweeping.trials import list_trials
@@ -82,6 +85,7 @@ def test_sampled_axes_repeat_and_extend(write):
         ({"grid": {"train.epoch": [1]}}, "Did you mean train.epochs?"),
         ({"gird": {}}, "Did you mean grid?"),
         ({"grid": {"seed": [1, 2]}}, "use `seeds`"),
+        ({"set": {"seed": 3}}, "write seeds: [3]"),
         ({"grid": {"train.lr": [0.1, 0.1]}}, "repeats a value"),
         ({"grid": {"train.batch_size": [8, 99]}}, "larger than the 48 training images"),
         ({"asha": {}}, "must not be done on test"),
@@ -104,6 +108,26 @@ def test_a_dry_run_lists_the_trials(cli, write, tmp_path):
     ]
     assert [(row["model.heads"], row["seed"]) for row in listed] == [(1, 0), (2, 0), (1, 1), (2, 1)]
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_model_of_another_family_drops_the_recipes_arguments(write):
+    ours, theirs = list_trials(load_sweep(write(grid={"model.name": ["couplformer_micro", "test_resnet"]})))
+    assert (ours.recipe.model.arguments["dim"], theirs.recipe.model.arguments) == (16, {})
+
+
+@pytest.mark.parametrize("switch", [{"model.drop_path_rate": 0.1}, {"augment.crop": "resized"}], ids=str)
+def test_an_effect_is_found_for_a_key_that_is_left_out_or_that_others_follow_from(write, shards, switch):
+    conditions = {"off": {"model.name": "test_resnet"}, "on": {"model.name": "test_resnet"} | switch}
+    sweep = load_sweep(write(conditions=conditions, report={"effects": list(switch)}))
+    outcomes = [
+        report.Outcome(
+            trial,
+            make_plan(trial.recipe, Location.of("."), PreparedSet(shards)).recipe.flat(),
+            {"top1": top1, "stopped_early": False},
+        )
+        for trial, top1 in zip(list_trials(sweep), (50, 53), strict=True)
+    ]
+    assert [(row["pairs"], row["top1"]) for row in report.effects(sweep, outcomes)] == [(1, 3)]
 
 
 def test_means_spreads_effects_and_published_figures(tmp_path):

@@ -151,6 +151,39 @@ def test_overrides_reach_the_stages(write, shards):
     assert found == [[2, 2, 1], [3, 7, 1]]
 
 
+def test_an_override_is_checked_against_each_stages_own_recipe(write, cli):
+    file = write({"set": {}}, model=TRAIN | {"train.keep_best": "top1"})
+    assert cli("workflow", file, "train.patience=3", "--dry-run")[0] == 0
+    assert "Did you mean train.patience?" in cli("workflow", file, "train.patiense=3", "--dry-run")[2]
+    assert "this workflow has none" in cli("workflow", write({"set": {}}), "train.epochs=3", "--dry-run")[2]
+
+
+def test_a_sweep_may_vary_the_model_that_it_starts_from(write, shards, finished_run, tmp_path, cli):
+    (tmp_path / "s.yaml").write_text("{recipe: quickstart}")
+    sweep = {"run": "sweep", "sweep": "s.yaml", "data.path": str(shards)}
+    file = write(a=TRAIN, b=TRAIN | {"seed": 1}, s=sweep | {"grid.model.init": ["${a}", "${b}"]})
+    assert cli("workflow", file, "--dry-run")[0] == 0
+    start = shutil.copytree(finished_run / "model", tmp_path / "start")
+    before = folder_of(file := write(s=sweep | {"grid.model.init": [str(start)]}), "s")
+    (start / "config.json").write_text((start / "config.json").read_text().replace("blue", "navy"))
+    assert folder_of(file, "s") != before
+
+
+def test_force_also_restarts_a_stage_that_has_only_begun(write):
+    workflow = load_workflow(file := write())
+    (begun := folder_of(file, "data")).path.mkdir(parents=True)
+    (begun / "half").write(b"")
+    ledger, stage = Ledger(workflow, ["data"]), workflow.stages["data"]
+    assert folder_of(file, "data") == begun != ledger.entry_of(stage, ledger.work_of(stage)).folder
+
+
+def test_a_benchmark_asks_for_a_node_that_exists_and_for_quiet(write):
+    ledger = Ledger(load_workflow(write({"set": {}}, speed={"run": "benchmark", "models": ["resnet18"]})))
+    nodes = [NodeGroup(64, 0, 1), NodeGroup(16, 1, 1)]
+    data, speed = (ledger.work_of(stage).demand(Capacity(nodes, nodes)) for stage in ledger.workflow.stages.values())
+    assert speed.totals == (16, 1) and data.disturbs(speed) and not speed.disturbs(data)
+
+
 def test_the_best_trial_is_chosen_by_its_mean_over_seeds_and_never_on_test(write, tmp_path):
     (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, seeds: [0, 1]}")
     workflow = load_workflow(write(s={"run": "sweep", "sweep": "s.yaml"}))
