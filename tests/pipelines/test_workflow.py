@@ -66,6 +66,12 @@ def test_shipped_workflows_are_valid(file, cli, tmp_path, monkeypatch):
     assert states[0] == "new" and states[-1] == "waits" and not list(tmp_path.iterdir())
 
 
+def test_what_is_shipped_can_share_one_storage():
+    names = [load_workflow(file.stem).common.name for file in WORKFLOWS.glob("*.yaml")]
+    names += [file.stem for file in WORKFLOWS.parent.rglob("*.yaml") if file.parent != WORKFLOWS]
+    assert len(names) == len(set(names)) > 30
+
+
 @pytest.mark.parametrize(
     ("stages", "cause"),
     [

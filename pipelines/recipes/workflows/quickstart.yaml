@@ -1,5 +1,6 @@
 # couplformer workflow quickstart
 # A few minutes on any CPU, with nothing to download.
+name: quickstart-workflow  # `couplformer train` has the folder `quickstart`
 about: Coupled attention beside its full-attention twin, on scikit-learn's handwritten digits.
 ray: {workers: 1, cpus_per_worker: 1}  # so that the two models train side by side
 stages:
