@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> Output:
 
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
+    from couplformer.saved import config_of
     from pipelines.runtime.data import open_data
     from pipelines.runtime.evaluation import evaluate_model
     from pipelines.runtime.models import classifier_only, open_given, short_names
@@ -66,9 +67,8 @@ def run(options: argparse.Namespace) -> Output:
         scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
     text = str(score_line(scores))
-    if names := [key.removeprefix("recall/") for key in scores if key.startswith("recall/")]:
-        rows = [{"class": name} | {kind: f"{scores[f'{kind}/{name}']:.3f}" for kind in KINDS} for name in names]
-        text = f"{tables.markdown(rows)}\n\n{text}"
+    if any(key.startswith("recall/") for key in scores):
+        text = f"{_class_table(scores, config_of(model).classes)}\n\n{text}"
     text += f"\nReview: {review}" if review else ""
     if "detections" in scores:
         out = output_location(options.out or f"detections-{short_names([options.model])[0]}-{scores['split']}.json")
@@ -77,6 +77,15 @@ def run(options: argparse.Namespace) -> Output:
     elif options.out:
         text += "\n--out is for a detector, so nothing was written there; see --review and --json."
     return Output(scores, text)
+
+
+def _class_table(scores: dict[str, Any], classes: list[str]) -> str:
+    from couplformer.tasks.scores import metric_names
+
+    names = zip(classes, metric_names(classes), strict=True)
+    return tables.markdown(
+        [{"class": name} | {kind: f"{scores[f'{kind}/{key}']:.3f}" for kind in KINDS} for name, key in names]
+    )
 
 
 def _on_workers(options: argparse.Namespace, data: Any, review: Any) -> dict[str, Any]:

@@ -50,6 +50,10 @@ def run(options: argparse.Namespace) -> Output:
     lines.insert(-1, f"Review: {folder / 'review'}")
     if scores := score_line(result):
         lines.insert(0, scores)
+    if result.get("out_of_patience"):
+        lines.insert(
+            0, f"Ended early: no better {recipe.train.keep_best} in train.patience={recipe.train.patience} scores"
+        )
     return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))
 
 

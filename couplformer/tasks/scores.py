@@ -82,17 +82,17 @@ def summary(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
         scores["pr_auc"] = float(np.mean([row["pr_auc"] for row in ranked]))
     if answers.threshold is not None:
         scores["threshold"] = answers.threshold
-    for name, row in zip(_metric_names(classes), table, strict=False):
+    for name, row in zip(metric_names(classes), table, strict=False):
         scores |= {f"precision/{name}": row["precision"], f"recall/{name}": row["recall"]}
     return scores | {"count": count}
 
 
 def score_names(classes: Sequence[str]) -> list[str]:
-    by_class = [f"{kind}/{name}" for name in _metric_names(classes) for kind in ("precision", "recall")]
+    by_class = [f"{kind}/{name}" for name in metric_names(classes) for kind in ("precision", "recall")]
     return ["top1", "top5", "eval_loss", "macro_f1", *["pr_auc"] * (len(classes) <= RANKED_CLASSES), *by_class]
 
 
-def _metric_names(classes: Sequence[str]) -> list[str]:
+def metric_names(classes: Sequence[str]) -> list[str]:
     """Trackers take few signs in a name. If that would make two alike, all get their label's number."""
     if len(classes) > NAMED_CLASSES:
         return []

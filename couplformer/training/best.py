@@ -18,10 +18,12 @@ class Best:
     merit: float | None = None  # the metric times its direction
     step: int = 0
     scores_since: int = 0
+    loss: float = math.inf
     weights: dict[str, Tensor] = field(default_factory=dict)
 
-    def is_beaten_by(self, merit: float) -> bool:
-        return not math.isnan(merit) and (self.merit is None or merit > self.merit)
-
-    def take(self, model: nn.Module, step: int, merit: float) -> None:
-        self.merit, self.step, self.scores_since, self.weights = merit, step, 0, plain_tensors(model.state_dict())
+    def consider(self, model: nn.Module, step: int, merit: float, loss: float) -> None:
+        """On few images scores often tie. The lower loss then wins, but only a better score restarts the count."""
+        is_better = not math.isnan(merit) and (self.merit is None or merit > self.merit)
+        self.scores_since = 0 if is_better else self.scores_since + 1
+        if is_better or (merit == self.merit and loss < self.loss):
+            self.merit, self.step, self.loss, self.weights = merit, step, loss, plain_tensors(model.state_dict())

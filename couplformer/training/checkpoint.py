@@ -22,7 +22,7 @@ def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradSc
     about = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
     if best.weights:
         tensors |= {f"best/{key}": value for key, value in best.weights.items()}
-        about["best"] = {"merit": best.merit, "step": best.step, "scores_since": best.scores_since}
+        about["best"] = {"merit": best.merit, "step": best.step, "scores_since": best.scores_since, "loss": best.loss}
     return safetensors.torch.save(plain_tensors(tensors), metadata={"couplformer": json.dumps(about)})
 
 

@@ -156,10 +156,7 @@ class Trainer:
         if (metric := self.settings.keep_best) is None:
             return
         merit = self.world.first_ranks(lambda: direction(metric, self.settings.best_mode) * scores[metric])
-        if self.best.is_beaten_by(merit):
-            self.best.take(self.model, self.step, merit)
-        else:
-            self.best.scores_since += 1
+        self.best.consider(self.model, self.step, merit, self.world.first_ranks(lambda: scores.get("eval_loss", 0.0)))
 
     def _enter_training(self) -> None:
         self.model.train()

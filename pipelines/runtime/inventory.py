@@ -59,11 +59,17 @@ def varying_keys(runs: list[Row]) -> list[str]:
     for key in sorted({key for run in runs for key in run["settings"]}):
         values: dict[str, set[str]] = {}
         for run in runs:
-            within = run["data_fingerprint"] if key in OF_THE_DATA else ""
-            values.setdefault(within, set()).add(as_text(run["settings"].get(key)))
+            values.setdefault(_compared_within(key, run), set()).add(as_text(run["settings"].get(key)))
         if any(len(found) > 1 for found in values.values()):
             keys.append(key)
     return keys
+
+
+def _compared_within(key: str, run: Row) -> str:
+    """Other data has other statistics, and another model other arguments; neither is worth listing."""
+    if key.startswith("model.") and key not in ("model.name", "model.init"):
+        return run["settings"].get("model.name", "")
+    return run["data_fingerprint"] if key in OF_THE_DATA else ""
 
 
 def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:

@@ -19,8 +19,8 @@ TRAINED_FOR = ("channels", "smallest_anchor")
 
 def source_model(recipe: Recipe) -> nn.Module:
     """An attention class of the model's own is trusted if the recipe names one too."""
-    place = model_place(str(recipe.model.init))
-    return _opened(place, recipe.storage, "attention" in recipe.model.arguments, recipe.mlflow.uri, _version(place))
+    place, storage = model_place(str(recipe.model.init)), storage_location(recipe.storage).uri
+    return _opened(place, storage, "attention" in recipe.model.arguments, recipe.mlflow.uri, _version(place))
 
 
 def note_origin(run: RunFolder, recipe: Recipe) -> None:
@@ -64,7 +64,5 @@ def _version(place: str) -> float | None:
 
 
 @functools.lru_cache(maxsize=1)  # checking, planning and starting a run each need it
-def _opened(
-    place: str, storage: str | None, trust_code: bool, mlflow_uri: str | None, version: float | None
-) -> nn.Module:
+def _opened(place: str, storage: str, trust_code: bool, mlflow_uri: str | None, version: float | None) -> nn.Module:
     return open_model(place, storage, trust_code, mlflow_uri)

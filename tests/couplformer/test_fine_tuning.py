@@ -97,7 +97,7 @@ def test_class_weights_follow_each_label_of_a_mixed_image():
 
 def scripted(values, **settings):
     trainer = make_trainer(epochs=len(values), keep_best="made_up", **settings)
-    trainer.probe = lambda _: {"made_up": values[trainer.step // Noise.steps_per_epoch - 1]}
+    trainer.probe = lambda _: {"made_up": values[trainer.step // Noise.steps_per_epoch - 1], "eval_loss": 1}
     return trainer
 
 
@@ -113,3 +113,14 @@ def test_the_best_model_and_the_patience_survive_a_restart(mode, sign, resumed_a
     for trainer in (straight, resumed):
         assert (trainer.step, trainer.best.step, trainer.is_out_of_patience) == (16, 8, True)
         torch.testing.assert_close(trainer.best.weights, dict(at_best.model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("resumed_at", [4, 8, 12])
+def test_of_equal_scores_the_lower_loss_wins_but_buys_no_patience(resumed_at):
+    losses = [0.9, 0.5, 0.7, 0.6, 0.1]
+    straight, resumed = (scripted(losses, patience=3) for _ in range(2))
+    for trainer in (straight, resumed):
+        trainer.probe = lambda model, loss=trainer.probe: {"made_up": 1, "eval_loss": loss(model)["made_up"]}
+    resumed.restore(fit(straight).states[resumed_at])
+    resumed.fit(Noise(), None, Record())
+    assert [(trainer.step, trainer.best.step) for trainer in (straight, resumed)] == [(16, 8)] * 2

@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -44,8 +45,11 @@ def tuned(strips, finished_run, tmp_path_factory):
 def test_the_best_and_the_last_model_are_kept_and_score_as_recorded(tuned, strips, cli):
     run, result = tuned
     scored = [entry for entry in journal.entries_after(Location.of(run), 0) if "macro_f1" in entry["metrics"]]
-    best = max(scored, key=lambda entry: entry["metrics"]["macro_f1"])
-    assert (result["best_step"], result["steps"]) == (best["step"], best["step"] + 2 * 6)
+    reached = max(scored, key=lambda entry: entry["metrics"]["macro_f1"])
+    best = max(scored, key=lambda entry: (entry["metrics"]["macro_f1"], -entry["metrics"]["eval_loss"]))
+    assert (result["best_step"], result["steps"]) == (best["step"], reached["step"] + 2 * 6)
+    assert "Ended early: no better macro_f1" in cli("train", run / "recipe.yaml")[1]
+    assert re.search(rf"\| =bad +\| {result['precision/_bad']:.3f}", cli("evaluate", run, "--data", strips)[1])
     assert result["out_of_patience"] and not result["stopped_early"] and result["macro_f1"] > 0.6
     for model, expected in ((run, best["metrics"]), (run / "last", scored[-1]["metrics"])):
         scores = json.loads(cli("evaluate", model, "--data", strips, "--json", "--review", "seen")[1])
@@ -80,7 +84,6 @@ def test_predict_applies_the_threshold_and_writes_text_as_text(tuned, strips, cl
     assert np.mean([row["label"].lstrip("'") in row["image"].split("/") for row in rows]) == pytest.approx(
         result["top1"] / 100
     )
-    assert any(row["label"] != row["top1_label"] for row in rows)
 
 
 @pytest.mark.slow
@@ -88,12 +91,19 @@ def test_exported_models_decide_as_predict_does(tuned, strips, cli, tmp_path):
     import mlflow
 
     run, result = tuned
+    run = shutil.copytree(run.parent / f"mlartifacts/{result['mlflow_run_id']}/artifacts/model", tmp_path / "model")
+    # The chosen threshold may decide as the largest logit does. One that halves the images cannot.
+    answers = json.loads(cli("predict", run, strips / "val", "--json")[1])
+    threshold = np.median([row["score"] if row["label"] == "=bad" else 1 - row["score"] for row in answers])
+    (run / "config.json").write_text(
+        json.dumps(json.loads((run / "config.json").read_text()) | {"threshold": threshold})
+    )
     rows, config = json.loads(cli("predict", run, strips / "val", "--json")[1]), couplformer.load(run).config
     files = [open(row["image"], "rb").read() for row in rows]  # noqa: SIM115
     assert cli("export", run, "--out", "model.onnx")[0] == 0
     images = np.stack([config.preprocessing(decode(file)) for file in files])
     [labels] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["labels"], {"images": images})
-    served = mlflow.pyfunc.load_model(f"{run.parent}/mlartifacts/{result['mlflow_run_id']}/artifacts/model")
+    served = mlflow.pyfunc.load_model(str(run))
     assert [config.classes[label] for label in labels] == [row["label"] for row in rows]
     assert served.predict(files)["label"].tolist() == [row["label"] for row in rows]
 

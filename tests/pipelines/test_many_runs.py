@@ -48,6 +48,15 @@ def test_runs_shows_what_differs_and_averages_over_seeds(cli, finished_run, tmp_
     assert cli("runs", "--sort", "f2")[0] == 2
 
 
+def test_runs_does_not_list_the_arguments_that_another_model_lacks(cli, finished_run, tmp_path):
+    variant(finished_run, tmp_path / "runs/ours", 90.0)
+    file = variant(finished_run, tmp_path / "runs/theirs", 80.0) / "recipe.yaml"
+    recipe = yaml.safe_load(file.read_text())
+    file.write_text(yaml.safe_dump(recipe | {"model": {"name": "resnet18", "init": None}}))
+    settings = [group["settings"] for group in json.loads(cli("runs", "--json")[1])]
+    assert settings == [{"model.name": "couplformer_micro"}, {"model.name": "resnet18"}]
+
+
 def test_runs_imports_nothing_heavy(finished_run):
     program = "import sys; from pipelines.cli import main; main(sys.argv[1:]); print(*sys.modules)"
     out = subprocess.check_output([sys.executable, "-c", program, "runs", "--storage", finished_run.parent], text=True)
