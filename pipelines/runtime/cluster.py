@@ -24,6 +24,8 @@ LOCAL_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    # Ray Train would ask another cluster's dashboard, or delay a short run's end by 12 s while it looks for ours.
+    "RAY_API_SERVER_ADDRESS": "no-dashboard://",
 }
 # Nobody reads a private cluster's statistics or streams its logs, and gathering them takes cores from the workers.
 IDLE_MONITORS = {

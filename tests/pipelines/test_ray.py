@@ -3,6 +3,8 @@
 import ipaddress
 import json
 import os
+import select
+import socket
 import subprocess
 
 import psutil
@@ -27,10 +29,12 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     command += ["ray.workers=2", "ray.gpu=false", "train.micro_batch_size=3"]
     # The command has to keep Ray and MLflow quiet by itself.
     bare = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "MLFLOW_", "GLOO_"))}
-    with open(tmp_path / "log", "w") as log:
+    with open(tmp_path / "log", "w") as log, socket.create_server(("127.0.0.1", 0)) as other_dashboard:
+        bare["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{other_dashboard.getsockname()[1]}"
         process = psutil.Popen(command, cwd=folder, env=bare | {"HOME": str(home)}, stdout=subprocess.PIPE, stderr=log)
         watcher = Watcher(process)
         watcher.until(lambda: process.poll() is not None)
+        assert not select.select([other_dashboard], [], [], 0)[0]
     log = (tmp_path / "log").read_text()
     assert process.returncode == 0, log
     assert "on 2 workers" in log and "images/s" in log and "\x1b" not in log
