@@ -12,7 +12,7 @@ from typing import Any
 
 from pipelines.runtime import arguments, tables
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.output import Output, printable
+from pipelines.runtime.output import Output, counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> Output:
         notes.append(f"{unreadable} of the {len(rows)} images could not be read")
     if table:
         table.write(tables.as_csv([line for row in rows for line in prediction.flat_rows(row)]).encode())
-        lines = [f"{len(lines)} images: {table}"]
+        lines = [f"{counted(len(lines), 'image')}: {table}"]
     return Output(rows, "\n".join(lines + notes), 2 if unreadable else 0)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from pipelines.runtime import arguments, tables
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.keys import as_text
-from pipelines.runtime.output import Output, printable, size_text
+from pipelines.runtime.output import Output, counted, printable, size_text
 
 Row = dict[str, Any]
 USUAL_SCORES = ("top1", "macro_f1", "box_ap", "mask_ap")
@@ -48,7 +48,8 @@ def run(options: argparse.Namespace) -> Output:
     # Scores on other images do not compare, so each data set, hold-out and split is ranked by itself.
     groups.sort(key=lambda group: (_scored_on(group), _rank(group, metrics[:1] if options.sort else metrics)))
 
-    text = _table(groups, keys, metrics) + f"\n\n{len(runs)} runs, {size_text(sum(run['bytes'] for run in runs))}"
+    text = _table(groups, keys, metrics) + f"\n\n{counted(len(runs), 'run')}, "
+    text += size_text(sum(run["bytes"] for run in runs))
     if options.out:
         (out := output_location(options.out)).write(tables.as_csv(list(map(_flat, groups))).encode())
         text += f"; written to {out}"

@@ -11,7 +11,7 @@ examples:
 import argparse
 import logging
 
-from pipelines.runtime.output import Output
+from pipelines.runtime.output import Output, counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +39,8 @@ def run(options: argparse.Namespace) -> Output:
             stored = RunFolder(folder / trial.name)
             status = "finished" if stored.result() else "started" if stored.exists() else "new"
             rows.append({"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": status})
-        return Output(
-            {"sweep": folder.uri, "trials": rows}, f"{tables.markdown(rows)}\n\n{len(rows)} trials in {folder}"
-        )
+        text = f"{tables.markdown(rows)}\n\n{counted(len(rows), 'trial')} in {folder}"
+        return Output({"sweep": folder.uri, "trials": rows}, text)
 
     result = run_sweep(sweep, trials)
     text = f"{result.pop('text')}\n\nTables and plot: {folder}"

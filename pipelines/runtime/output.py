@@ -35,6 +35,10 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def size_text(count: float) -> str:
     unit = min(3, max(0, (int(count).bit_length() - 1) // 10 - 1))
     return f"{count / 1024 ** (unit + 1):.1f} {'KMGT'[unit]}iB"
