@@ -13,6 +13,7 @@ import numpy as np
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.keys import flatten
 from pipelines.runtime.metrics import check_metric
+from pipelines.runtime.overrides import overridden
 from pipelines.runtime.plan import check_model
 from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.recipe_loading import laid_over, run_name, validate
@@ -51,9 +52,10 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         name = _name(condition, values, seed)
         if name in cells and not sweep.sample:  # random draws may repeat; then they are run once
             raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
-        tree = sweep.recipe
+        own: dict[str, Any] = {}
         for changes in (sweep.set, conditions[condition], values, {"seed": seed, "name": name}):
-            tree = laid_over(tree, changes)
+            own = overridden(own, changes)
+        tree = laid_over(sweep.recipe, own)
         cells[name] = ({"condition": condition} if condition else {}) | values, tree
 
     trials, checked = [], set()

@@ -110,15 +110,20 @@ def test_a_dry_run_lists_the_trials(cli, write, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_model_of_another_family_drops_the_recipes_arguments(write):
-    ours, theirs = list_trials(load_sweep(write(grid={"model.name": ["couplformer_micro", "test_resnet"]})))
-    assert (ours.recipe.model.arguments["dim"], theirs.recipe.model.arguments) == (16, {})
+def test_a_model_of_another_family_drops_the_recipes_arguments_and_keeps_the_sweeps(tmp_path):
+    sweep = {"recipe": "cifar10-small", "conditions": {"deep": {"model.drop_path_rate": 0.2}}}
+    sweep["grid"] = {"model.name": ["couplformer_micro", "test_resnet"]}
+    (file := tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
+    trials = list_trials(load_sweep(str(file), ["model.drop_rate=0.1"]))
+    ours, theirs = (trial.recipe.model.arguments for trial in trials)
+    assert theirs == {"drop_path_rate": 0.2, "drop_rate": 0.1} and ours == theirs | {"dim": 96, "stem": "conv"}
 
 
 @pytest.mark.parametrize("switch", [{"model.drop_path_rate": 0.1}, {"augment.crop": "resized"}], ids=str)
-def test_an_effect_is_found_for_a_key_that_is_left_out_or_that_others_follow_from(write, shards, switch):
-    conditions = {"off": {"model.name": "test_resnet"}, "on": {"model.name": "test_resnet"} | switch}
-    sweep = load_sweep(write(conditions=conditions, report={"effects": list(switch)}))
+def test_an_effect_is_found_for_a_key_that_is_left_out_or_that_others_follow_from(tmp_path, shards, switch):
+    written = {"recipe": "quickstart", "conditions": {"off": {}, "on": switch}, "report": {"effects": list(switch)}}
+    (file := tmp_path / "s.yaml").write_text(yaml.safe_dump(written))
+    sweep = load_sweep(str(file), ["model.name=test_resnet", "data.image_size=32"])
     outcomes = [
         report.Outcome(
             trial,
