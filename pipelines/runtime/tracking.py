@@ -53,6 +53,8 @@ class Tracker:
         tags = {key: value for key, value in recipe.items() if key not in params and not key.startswith("mlflow.")}
         tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | _code_version()
         tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
+        if "model.init" in self.client.get_run(self.run_id).data.params:
+            del params["model.init"]  # the model may have moved since
         entries = [Param(key, as_text(value)) for key, value in params.items()]
         try:
             for first in range(0, len(entries), BATCH_PARAMS):

@@ -64,6 +64,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         run.start(plan.recipe, plan.fingerprint)
         if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
             run.starting_weights.write(safetensors.torch.save(plain_tensors(plan.starting_weights())))
+        if plan.recipe.model.init and not starting.noted_origin(plan.recipe):  # at first, and after it has moved
             starting.note_origin(run, plan.recipe)
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:

@@ -181,16 +181,19 @@ def test_a_run_continues_after_the_model_that_it_started_from_has_moved_or_gone(
     finished_run, shards, storage, monkeypatch
 ):
     def recipe(start, *more):
-        return small_recipe(shards, storage, f"model.init={storage / start}", *more)
+        return small_recipe(shards, storage, f"model.init={storage / start}", "train.epochs=4", *more)
 
     shutil.copytree(finished_run / "model", storage / "start")
     train_here(recipe("start", "name=straight"))
     with monkeypatch.context() as patch:
         interrupt(recipe("start"), patch, at_step=12)
     (storage / "start").rename(storage / "moved")
-    train_here(recipe("start"))
+    for start, step in (("start", 18), ("moved", 24)):
+        with monkeypatch.context() as patch:
+            interrupt(recipe(start), patch, at_step=step)
+    shutil.rmtree(storage / "moved")
+    train_here(recipe("moved"))
     torch.testing.assert_close(weights(storage / "run"), weights(storage / "straight"), rtol=0, atol=0)
-    assert train_here(recipe("moved")) == train_here(recipe("start"))
     with pytest.raises(UsageError, match="model.init: "):
         train_here(recipe("straight"))
 
