@@ -19,6 +19,7 @@ from pipelines.runtime.recipe import Recipe
 from pipelines.runtime.recipe_loading import changed, laid_over, read_recipe, validate
 from pipelines.runtime.records import record_name
 from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.starting import TRAINED_FOR
 from pipelines.runtime.statuses import PARENT_TAG
 from pipelines.runtime.user_code import UserCode
 from pipelines.runtime.yaml_files import beside
@@ -91,7 +92,8 @@ class Sweep(Work):
             given = _identity(trial.recipe, data[trial.recipe.data.path], UserCode())
             conditions[trial.axes.get("condition", "")] = {key: given[key] for key in given.keys() - axes}
         code = {name: inputs.code_fingerprint(code) for name, code in self.code.items() if code.files}
-        starts = sorted(map(model_fingerprint, {recipe.model.init for recipe in recipes if recipe.model.init}))
+        places = {recipe.model.init for recipe in recipes if recipe.model.init}
+        starts = sorted(set(map(model_fingerprint, places)) - places)  # a folder's weights can change, a name's cannot
         asha = self.sweep.asha and self.sweep.asha.model_dump(exclude_defaults=True)
         return [conditions, sorted(axes), sorted(data.values()), starts, code, asha]
 
@@ -151,5 +153,8 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     """Defaults are left out, so that a release with a new key finds the old stages."""
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
-    computed |= {"model.init": model_fingerprint(recipe.model.init)} if recipe.model.init else {}
+    if recipe.model.init:  # where even a default counts, since it replaces that model's value
+        insisted = recipe.detection.model_dump(include=set(TRAINED_FOR), exclude_unset=True)
+        computed |= flatten({"detection": insisted}) if insisted else {}
+        computed["model.init"] = model_fingerprint(recipe.model.init)
     return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}

@@ -137,6 +137,13 @@ def test_more_values_and_seeds_extend_a_sweep_in_its_folder(write, shards, tmp_p
     file = write(s={"run": "sweep", "sweep": "s.yaml", "data.path": str(shards)})
     more = folder_of(file, "s", "stages.s.grid.model.heads=[4, 2]", "stages.s.seeds=[3, 4]")
     assert folder_of(file, "s") == more != folder_of(file, "s", "train.lr=1")
+    starts = [f"stages.s.grid.model.init=[{names}]" for names in ("resnet18", "resnet18, resnet50")]
+    assert folder_of(file, "s", starts[0]) == folder_of(file, "s", starts[1])
+
+
+def test_a_default_that_replaces_the_starting_models_value_changes_the_key(write, shards):
+    file = write(d={"run": "train", "recipe": "coco", "data.path": str(shards), "model.init": "resnet18"})
+    assert folder_of(file, "d") != folder_of(file, "d", "stages.d.detection.channels=256")
 
 
 def test_a_benchmark_is_keyed_by_the_users_code_and_by_the_device(write, tmp_path, monkeypatch):
