@@ -29,7 +29,7 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In training, oneDNN's product. On AMD processors it is a quarter faster than the one that `F.linear` calls."""
+    """In training, oneDNN's product. On an AMD processor with AVX-512 it beats the one that `F.linear` calls."""
     is_large = x.numel() >= FEWEST_ROWS * x.shape[-1] and weight.dtype == x.dtype and weight.shape[1] == x.shape[-1]
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if any(ctx.needs_input_grad) and is_large and has_onednn:

@@ -172,6 +172,8 @@ def _start_private(scratch: Path) -> None:
         ray.init(
             "local",
             num_cpus=local_cpus(),
+            # Ray would also count cards whose driver is too old for PyTorch.
+            num_gpus=0 if (torch := sys.modules.get("torch")) and not torch.cuda.is_available() else None,
             include_dashboard=False,
             object_store_memory=256 << 20,  # batches never pass through it
             log_to_driver=False,

@@ -128,7 +128,8 @@ def test_a_run_waits_for_the_autoscalers_gpus_and_never_takes_the_cpus(cluster, 
     before = file.read_text()
     file.write_text(yaml.safe_dump(config | {"provider": {"type": "local"}}))  # nothing here can start a node
     try:
-        status = cluster.command(log := tmp_path / "log", "train", "name=gpus", "ray.wait_minutes=0.1").wait(200)
+        words = ["train", "name=gpus", "train.batch_size=128", "ray.wait_minutes=0.1"]
+        status = cluster.command(log := tmp_path / "log", *words).wait(200)
     finally:
         file.write_text(before)
     assert status == 2 and "Waiting for 8 workers with 1 GPU and 12 CPU cores each" in log.read_text()
