@@ -138,9 +138,12 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
         held = np.flatnonzero(choose_holdout(labels, groups, options.holdout, options.seed))
         for number in held:
             items[number] = items[number]._replace(split="val")
-        log.info(
-            "The source has no val or test split, so %d of its %d images are held out as val", len(held), len(items)
-        )
+        if len(held):
+            log.info(
+                "The source has no val or test split, so %d of its %d images are held out as val", len(held), len(items)
+            )
+        else:
+            log.warning("The source has no val or test split, and holding any out would leave a class with no images")
     return items
 
 

@@ -4,6 +4,7 @@ import argparse
 import ast
 import hashlib
 import itertools
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from couplformer.errors import CouplformerError
 from couplformer.inference import Frozen, optimize_for_inference
 from couplformer.models import Couplformer, factory
 from couplformer.precision import DTYPES, autocast
+
+log = logging.getLogger(__name__)
 
 CPU_MODES = ("onnx", "int8", "onnx-int8")
 
@@ -108,20 +111,24 @@ class Case:
 
 def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device: torch.device) -> list[list[Case]]:
     """The cases of one group share their input, and are timed in turn."""
-    if device.type != "cpu" and (wrong := {mode for subject in subjects for mode in subject.modes} & set(CPU_MODES)):
+    modes = {mode for subject in subjects for mode in subject.modes}
+    if device.type != "cpu" and (wrong := modes & set(CPU_MODES)):
         raise CouplformerError(f"the mode {min(wrong)} runs on the CPU; pass --device cpu or choose other --modes")
     if device.type not in ("cpu", "cuda"):
         raise CouplformerError("the benchmark can time only cpu and cuda devices")
+    only_fp32 = modes & {*CPU_MODES, "optimized"} if device.type == "cpu" else set()
+    if only_fp32 and "fp32" not in options.precisions:
+        if only_fp32 == modes:
+            raise CouplformerError("those modes take only fp32 input; add it to --precisions")
+        log.warning("Left out %s: on the CPU that needs fp32 among --precisions", ", ".join(sorted(only_fp32)))
     groups = []
     for size, batch in itertools.product(options.sizes or [subjects[0].size], options.batch_sizes):
         cases = [
             Case(subject, mode, size, batch, precision, device)
             for subject in subjects
             for mode, precision in itertools.product(subject.modes, options.precisions)
-            if precision == "fp32" or not (mode in CPU_MODES or (mode == "optimized" and device.type == "cpu"))
+            if precision == "fp32" or mode not in only_fp32
         ]
-        if not cases:
-            raise CouplformerError("those modes take only fp32 input; add it to --precisions")
         groups.append(cases)
     return groups
 

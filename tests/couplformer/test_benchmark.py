@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 import timm
@@ -8,8 +9,9 @@ import torch
 
 from couplformer.benchmark import timing
 from couplformer.benchmark.arguments import PRESETS
-from couplformer.benchmark.cases import Subject
+from couplformer.benchmark.cases import Subject, groups_of_cases
 from couplformer.benchmark.counting import kept_for_backward, multiply_adds
+from couplformer.errors import CouplformerError
 
 
 def test_calls_are_warmed_up_then_interleaved_and_one_may_run_out_of_memory(monkeypatch):
@@ -37,6 +39,19 @@ def test_multiply_adds_are_the_known_ones(name, gmacs):
 def test_kept_memory_counts_each_activation_once_and_no_weight():
     model = torch.nn.Sequential(torch.nn.Linear(10, 20), torch.nn.ReLU(), torch.nn.Linear(20, 5))
     assert kept_for_backward(model, torch.randn(3, 10)) == 3 * (10 + 20) * 4
+
+
+def test_a_mode_that_needs_fp32_is_not_left_out_silently(caplog):
+    def rows(modes, *precisions):
+        options = Namespace(sizes=[(32, 32)], batch_sizes=[1], precisions=precisions)
+        (cases,) = groups_of_cases([Subject.parse("couplformer_micro", modes)], options, torch.device("cpu"))
+        return {(case.mode, case.precision) for case in cases}
+
+    assert rows(["eager", "optimized"], "fp32", "bf16") == {("eager", "fp32"), ("eager", "bf16"), ("optimized", "fp32")}
+    assert "Left out" not in caplog.text
+    assert rows(["eager", "optimized"], "bf16") == {("eager", "bf16")} and "Left out optimized" in caplog.text
+    with pytest.raises(CouplformerError, match="only fp32"):
+        rows(["optimized", "onnx"], "bf16")
 
 
 def test_models_take_arguments_and_modes():

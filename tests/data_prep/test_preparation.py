@@ -134,6 +134,11 @@ def test_a_group_never_straddles_a_holdout_and_no_class_leaves_training(rows, se
         assert len({is_held for is_held, other in zip(held, groups, strict=True) if other == group}) == 1
 
 
+def test_a_source_too_small_for_a_holdout_says_why(tmp_path, caplog):
+    assert prepare(class_folders(tmp_path / "source", per_class=1), tmp_path / "out").splits == {"train": 3}
+    assert "would leave a class with no images" in caplog.text
+
+
 def test_a_failed_overwrite_keeps_the_old_set(shards, tmp_path):
     out, source = shutil.copytree(shards, tmp_path / "out"), class_folders(tmp_path / "source")
     (source / "red" / "empty.png").touch()
