@@ -25,7 +25,8 @@ LOCAL_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     # Ray Train would ask another cluster's dashboard, or delay a short run's end by 12 s while it looks for ours.
-    "RAY_API_SERVER_ADDRESS": "no-dashboard://",
+    # A URL without a host fails before any name is looked up.
+    "RAY_API_SERVER_ADDRESS": "http:///no-dashboard",
 }
 # Nobody reads a private cluster's statistics or streams its logs, and gathering them takes cores from the workers.
 IDLE_MONITORS = {

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from making import BIN, ROOT, SMALL, files_in, small_recipe, train_here, weights
-from servers import Watcher, free_port, ray_environment, running, wait_until
+from servers import Watcher, free_port, noting_lookups, ray_environment, running, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +29,7 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     command += ["ray.workers=2", "ray.gpu=false", "train.micro_batch_size=3"]
     # The command has to keep Ray and MLflow quiet by itself.
     bare = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "MLFLOW_", "GLOO_"))}
+    bare |= noting_lookups(tmp_path / "lookups")
     with open(tmp_path / "log", "w") as log, socket.create_server(("127.0.0.1", 0)) as other_dashboard:
         bare["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{other_dashboard.getsockname()[1]}"
         process = psutil.Popen(command, cwd=folder, env=bare | {"HOME": str(home)}, stdout=subprocess.PIPE, stderr=log)
@@ -40,6 +41,7 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     assert "on 2 workers" in log and "images/s" in log and "\x1b" not in log
     assert len(watcher.family) > 5 and watcher.survivors() == []
     assert watcher.peers and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in watcher.peers)
+    assert set((tmp_path / "lookups").read_text().split()) <= {"127.0.0.1", "localhost", socket.gethostname()}
     assert list(home.iterdir()) == []
 
     two, one = json.load(process.stdout), train_here(small_recipe(shards, folder / "runs", "name=one", *overrides))

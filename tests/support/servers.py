@@ -72,6 +72,20 @@ def with_tmpfs(folder, size):
     return ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"', str(folder)]
 
 
+def noting_lookups(file):
+    """Variables under which every Python process adds each host that it looks up to `file`."""
+    (folder := file.with_suffix(".site")).mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import sys\n"
+        "def note(event, arguments):\n"
+        "    if event in ('socket.getaddrinfo', 'socket.gethostbyname', 'socket.gethostbyaddr') and arguments[0]:\n"
+        f"        with open({str(file)!r}, 'a') as notes:\n"
+        "            print(arguments[0], file=notes)\n"
+        "sys.addaudithook(note)\n"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
 class Watcher:
     """Notes every process that a command starts, and every address that they connect to."""
 
@@ -82,7 +96,9 @@ class Watcher:
         with contextlib.suppress(psutil.Error):
             self.family |= {self.process, *self.process.children(recursive=True)}
         ids = {member.pid for member in self.family}
-        self.peers |= {link.raddr.ip for link in psutil.net_connections() if link.pid in ids and link.raddr}
+        remote = [link.raddr for link in psutil.net_connections() if link.pid in ids and link.raddr]
+        # A name lookup is too brief to be seen reliably here: `noting_lookups` is for those.
+        self.peers |= {address.ip for address in remote if address.port != 53}
 
     def until(self, condition, seconds=300):
         def looked():
