@@ -10,7 +10,10 @@ from data_prep.images import MAX_PIXELS
 
 
 def clean_object(annotation: dict[str, Any], label: int, width: int, height: int) -> dict[str, Any] | None:
-    """None for a box with no area inside the image, which would turn a loss into NaN. Raises ValueError."""
+    """Convert one annotation to its stored form, or raise ValueError if it is malformed.
+
+    Returns None for a box with no area inside the image, which would turn a loss into NaN.
+    """
     if width * height > MAX_PIXELS:
         raise ValueError(f"its image has more than the limit of {MAX_PIXELS:,} pixels")
     mask = _mask(annotation.get("segmentation"), width, height)
@@ -19,13 +22,16 @@ def clean_object(annotation: dict[str, Any], label: int, width: int, height: int
         return None
     if not isinstance(box, list) or len(box) != 4 or None in box:
         raise ValueError(f"a box is [x, y, width, height], not {box!r}")
-    x, y, across, down = box = [float(value) for value in box]
+    box = [float(value) for value in box]
+    x, y, box_width, box_height = box
     is_finite = all(map(math.isfinite, box))
-    if not is_finite or min(x + across, width) <= max(x, 0) or min(y + down, height) <= max(y, 0):
+    if not is_finite or min(x + box_width, width) <= max(x, 0) or min(y + box_height, height) <= max(y, 0):
         return None
-    area = float(annotation.get("area") or (rle.area(mask) if mask else across * down))
+    area = float(annotation.get("area") or (rle.area(mask) if mask else box_width * box_height))
     cleaned = {"label": label, "box": box, "area": area, "crowd": is_crowd(annotation)}
-    return cleaned | ({"mask": mask["counts"].decode()} if mask else {})
+    if mask:
+        cleaned["mask"] = mask["counts"].decode()
+    return cleaned
 
 
 def is_crowd(annotation: dict[str, Any]) -> bool:
@@ -33,13 +39,14 @@ def is_crowd(annotation: dict[str, Any]) -> bool:
 
 
 def _mask(segmentation: Any, width: int, height: int) -> dict[str, Any] | None:
-    """As a compressed RLE, made as pycocotools makes it when it scores."""
+    """Convert polygons or run lengths to a compressed RLE, as pycocotools does when it scores."""
     if not segmentation:
         return None
     if isinstance(segmentation, list):
         outlines = segmentation if isinstance(segmentation[0], list) else [segmentation]
         # pycocotools would take two points for a box, and allocates by the length of the outline.
-        limit, points = 4 * max(width, height), [np.array(one, float).ravel() for one in outlines]
+        limit = 4 * max(width, height)
+        points = [np.array(one, float).ravel() for one in outlines]
         polygons = [one.clip(-limit, limit).tolist() for one in points if len(one) >= 6 and np.isfinite(one).all()]
         return rle.merge(rle.frPyObjects(polygons, height, width)) if polygons else None
 
@@ -53,11 +60,15 @@ def _mask(segmentation: Any, width: int, height: int) -> dict[str, Any] | None:
 
 
 def _runs(text: str) -> list[int]:
-    """COCO's string form: five bits a letter, signed, and from the fourth run on as the change since two runs ago."""
+    """Decode the run lengths in COCO's string form.
+
+    A letter holds five bits. Numbers are signed, and from the fourth run on they are the change since two runs ago.
+    """
     runs: list[int] = []
     value = shift = 0
     for code in (ord(letter) - 48 for letter in text):
-        value, shift = value | (code & 31) << shift, shift + 5
+        value |= (code & 31) << shift
+        shift += 5
         if not code & 32:
             value -= (code & 16) << (shift - 4)
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))

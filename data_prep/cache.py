@@ -29,31 +29,37 @@ def blocks_folder() -> Path:
 
 class BlockCache:
     def __init__(self, limit: int) -> None:
-        self.folder, self.limit = blocks_folder(), limit
+        self.folder = blocks_folder()
+        self.limit = limit
         self.start_epoch()
 
     def start_epoch(self) -> None:
-        """From now on, blocks that were last used before this moment may be evicted."""
-        self._epoch_start, self._is_full = time.time_ns(), False
+        """Allow the blocks that were last used before this moment to be evicted."""
+        self._epoch_start = time.time_ns()
+        self._is_full = False
 
     def read(self, shard: Shard, version: str, offset: int, size: int, refresh: bool = False) -> bytes:
+        """Read a range of a shard through the cache. With `refresh`, fetch its blocks again."""
         # Without ranges the server sends whole shards, so those are the blocks.
         block = BLOCK if _serves_ranges(shard.location) else shard.size
         prefix = hashlib.sha256(f"{version} {shard.location} {block}".encode()).hexdigest()[:24]
         pieces = []
         for start in range(offset - offset % block, offset + size, block):
-            first, stop = max(offset, start), min(offset + size, start + block)
+            first = max(offset, start)
+            stop = min(offset + size, start + block)
             file = self.folder / f"{prefix}-{start // block}.block"
             piece = None if refresh else _read_cached(file, first - start, stop - first)
             if piece is None and self._fill(file, shard, start, min(block, shard.size - start), refresh):
                 piece = _read_cached(file, first - start, stop - first)
             if piece is None:
                 piece = shard.location.read_range(first, stop - first)
-                piece = piece if len(piece) <= stop - first else piece[first:stop]
+                if len(piece) > stop - first:  # the server ignored the range and sent the whole shard
+                    piece = piece[first:stop]
             pieces.append(piece)
         return b"".join(pieces)
 
     def _fill(self, file: Path, shard: Shard, start: int, size: int, refresh: bool) -> bool:
+        """Fetch one block into the cache. Returns False if there is no room for it."""
         if self._is_full or size > self.limit:
             return False
         incoming = file.with_suffix(".incoming")

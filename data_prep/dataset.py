@@ -46,8 +46,9 @@ class Samples:
 
 
 class PreparedSet:
-    """`holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own.
+    """The manifest and the index of a prepared set, from which its splits are read.
 
+    `holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own.
     `auto` takes a tenth if there is no `val` at all.
     """
 
@@ -62,7 +63,9 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
         self.index = pq.ParquetFile(pa.BufferReader(stored)).read()
         self.counts = dict(self.manifest.splits)
-        self.holdout = USUAL_HOLDOUT * ("val" not in self.counts) if holdout == "auto" else holdout
+        if holdout == "auto":
+            holdout = 0.0 if "val" in self.counts else USUAL_HOLDOUT
+        self.holdout = holdout
         if self.holdout:
             self._hold_out(self.holdout)
 
@@ -86,7 +89,7 @@ class PreparedSet:
         return next((name for name in ("val", "test") if name in self.counts), None)
 
     def split(self, name: str) -> Samples:
-        """One split's samples, or with `all`, every sample."""
+        """Return one split's samples, or every sample if `name` is `all`."""
         if name != "all" and name not in self.counts:
             raise DataError(f"{self.folder} has no {name!r} split; it has {', '.join(self.counts)} (or use 'all')")
         rows = self.index if name == "all" else self.index.filter(pc.equal(self.index["split"], name))

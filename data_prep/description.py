@@ -15,20 +15,20 @@ from data_prep.writer import Part, parquet_bytes
 
 
 def labelling(listing: Listing) -> list[object]:
-    return [*listing.classes, *([listing.objects[:2]] if listing.objects else [])]
+    """Return what gives the labels their meaning, in the form that fingerprints hash."""
+    meaning: list[object] = list(listing.classes)
+    if listing.objects:
+        meaning.append((listing.objects.category_ids, listing.objects.masks))
+    return meaning
 
 
 def write_description(listing: Listing, parts: list[Part], plan: str, has_own_val: bool, out: Location) -> Manifest:
+    """Write the index, and then the manifest, which marks the set as finished."""
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
 
-    levels = np.arange(256) / 255
-    shares = sum(part.histogram for part in parts if _is_training(part)) + np.zeros((3, 256))
-    shares = shares if shares.any() else sum(part.histogram for part in parts) + shares
-    shares /= shares.sum(1, keepdims=True)
-    mean = shares @ levels
-    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    mean, std = _channel_statistics(parts)
     counts = {row["values"]: row["counts"] for row in pc.value_counts(index["split"]).to_pylist()}
     manifest = Manifest(
         task="detection" if listing.objects else "classification",
@@ -51,16 +51,29 @@ def write_description(listing: Listing, parts: list[Part], plan: str, has_own_va
     return manifest
 
 
+def _channel_statistics(parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
+    """Compute each channel's mean and standard deviation over the training images, or over all if there are none."""
+    training = [part for part in parts if _is_training(part)]
+    histogram = np.sum([part.histogram for part in training or parts], axis=0, dtype=np.float64)
+    shares = histogram / histogram.sum(1, keepdims=True)
+    levels = np.arange(256) / 255
+    mean = shares @ levels
+    return mean, np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+
+
 def _is_training(part: Part) -> bool:
     return pc.any(pc.equal(part.rows["split"], "train")).as_py() or False
 
 
 def _fingerprint(listing: Listing, index: pa.Table) -> str:
-    """Of everything that training sees, and not of where the shards lie."""
+    """Hash everything that training sees. Where the shards lie is left out."""
     digest = hashlib.sha256(json.dumps(labelling(listing)).encode())
     for column in ("split", "shard", "group"):
         numbered = pc.index_in(index[column], pc.unique(index[column]))
         digest.update(numbered.to_numpy().astype("<i8").tobytes())
-    for column in ("label", "size", "crc32", *(["json_crc32"] if listing.objects else [])):
+    content_columns = ["label", "size", "crc32"]
+    if listing.objects:
+        content_columns.append("json_crc32")
+    for column in content_columns:
         digest.update(index[column].to_numpy().astype("<i8").tobytes())
     return digest.hexdigest()[:16]

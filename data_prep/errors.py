@@ -6,4 +6,4 @@ class DataError(ValueError):
 
 
 class UnreachableError(DataError):
-    """A remote store did not answer, or refused. It may pass."""
+    """A remote store did not answer, or refused. Trying again later may succeed."""

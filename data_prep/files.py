@@ -71,7 +71,7 @@ class Location:
         return Path(self.uri)
 
     def size(self) -> int | None:
-        """The file's length, or None if there is no such file."""
+        """Return the file's length in bytes, or None if there is no such file."""
         if self.is_local:
             return self.path.stat().st_size if self.path.is_file() else None
         if self.is_http:
@@ -85,14 +85,14 @@ class Location:
         return self.size() is not None
 
     def children(self) -> list[str]:
-        """Sorted names in this folder; none if it is missing."""
+        """List the names in this folder, sorted. A missing folder has none."""
         if self.is_local:
             return sorted(os.listdir(self.uri)) if self.path.is_dir() else []
         selector = arrow.FileSelector(self._key, allow_not_found=True)
         return sorted(info.base_name for info in self._retry(lambda: self._store.get_file_info(selector)))
 
     def file_sizes(self) -> dict[str, int]:
-        """Of every file under this folder, by its path from here. Links are not followed."""
+        """Map the relative path of every file under this folder to its size. Links are not followed."""
         if not self.is_local:
             selector = arrow.FileSelector(self._key, allow_not_found=True, recursive=True)
             found = self._retry(lambda: self._store.get_file_info(selector))
@@ -112,7 +112,7 @@ class Location:
         return self._retry(lambda: self._store.open_input_file(self._key).read())
 
     def read_range(self, offset: int, size: int) -> bytes:
-        """Up to `size` bytes. A web server that ignores ranges sends the whole file: see `serves_ranges`."""
+        """Read up to `size` bytes. A web server that ignores ranges sends the whole file: see `serves_ranges`."""
         if self.is_local:
             descriptor = os.open(self.uri, os.O_RDONLY)  # called per sample, so without a buffered file object
             try:
@@ -153,7 +153,8 @@ class Location:
 
     def copy_from(self, folder: Path) -> list[str]:
         """Write a local folder's files into this one; returns their names."""
-        for name in (names := sorted(os.listdir(folder))):
+        names = sorted(os.listdir(folder))
+        for name in names:
             (self / name).write((folder / name).read_bytes())
         return names
 
@@ -185,6 +186,7 @@ class Location:
         return _s3(self._key.split("/")[0], os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"))
 
     def _retry(self, action: Callable[[], T]) -> T:
+        """Call a remote store, and call it again after each pause while it fails."""
         from aiohttp import ClientError
 
         pauses = iter(RETRY_PAUSES)
@@ -202,7 +204,7 @@ class Location:
 
 
 def cache_home() -> Path:
-    """Where this machine keeps what can be fetched or made again."""
+    """Return the folder where this machine keeps what can be fetched or made again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "couplformer"
     return Path(os.environ.get("COUPLFORMER_CACHE") or default).absolute()
 

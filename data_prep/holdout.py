@@ -8,11 +8,15 @@ USUAL_HOLDOUT = 0.1
 
 
 def choose_holdout(labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int) -> np.ndarray:
-    """True for about `fraction` of each class. Samples of one group stay together, and no class is taken whole."""
+    """Return a mask that is true for about `fraction` of each class.
+
+    The samples of one group stay together, and no class is taken whole.
+    """
     units: dict[str | int, list[int]] = {}
     for sample, group in enumerate(groups):
         units.setdefault(group or sample, []).append(sample)
-    members, label_of = list(units.values()), labels.tolist()
+    members = list(units.values())
+    label_of = labels.tolist()
     totals = np.bincount(labels).tolist()
     wanted = [max(1, round(total * fraction)) if fraction else 0 for total in totals]
     taken = [0] * len(totals)
@@ -24,8 +28,12 @@ def choose_holdout(labels: np.ndarray, groups: Sequence[str | None], fraction: f
             counts[label_of[sample]] = counts.get(label_of[sample], 0) + 1
         if any(taken[label] + count >= totals[label] for label, count in counts.items()):
             return
-        gain = sum(abs(wanted[c] - taken[c]) - abs(wanted[c] - taken[c] - count) for c, count in counts.items())
-        if gain > 0 if only_if_closer else any(wanted[label] and not taken[label] for label in counts):
+        if only_if_closer:
+            gain = sum(abs(wanted[c] - taken[c]) - abs(wanted[c] - taken[c] - count) for c, count in counts.items())
+            is_wanted = gain > 0
+        else:
+            is_wanted = any(wanted[label] and not taken[label] for label in counts)
+        if is_wanted:
             held[unit] = True
             for label, count in counts.items():
                 taken[label] += count

@@ -66,7 +66,10 @@ def decode(data: bytes) -> Image.Image:
 
 
 def _bare_png(data: bytes) -> Image.Image | None:
-    """A PNG that is only a header and one block of 8-bit RGB. For small images, parsing costs more than inflating."""
+    """Decode a PNG that is only a header and one block of 8-bit RGB, or return None for any other file.
+
+    For small images, parsing costs more than inflating.
+    """
     if len(data) < _BARE_PNG.size:
         return None
     start, width, height, kind, length, chunk = _BARE_PNG.unpack_from(data)

@@ -59,7 +59,7 @@ class Listing:
 
 
 def is_clutter(name: str) -> bool:
-    """Hidden files, and what operating systems and notebooks leave behind."""
+    """Tell whether a name is that of a hidden file, or of one that operating systems and notebooks leave behind."""
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
@@ -77,7 +77,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path | str, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every file at any depth, in sorted order. Links are followed, but not round a loop."""
+    """Yield every file at any depth, in sorted order. Links are followed, but not round a loop."""
     if (real := os.path.realpath(folder)) in _above:
         return
     with os.scandir(folder) as found:
@@ -98,15 +98,16 @@ def file_item(path: str, name: str, label: int, split: str | None, group: str | 
 
 
 def printable(name: str) -> str:
-    """A file name as valid Unicode; Linux allows any bytes."""
+    """Return a file name as valid Unicode. Linux allows any bytes in a name."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def spool_pixels(pixels: np.ndarray, labels: Iterable[int], name: str, split: str | None, work: Path) -> list[Item]:
-    """Items for an array of images. They go to a file, so that any worker can read its own."""
+    """Write an array of images to a file, so that any worker can read its own, and return their items."""
     file = work / f"{name}.pixels"
     np.ascontiguousarray(pixels, dtype=np.uint8).tofile(file)
-    shape, path = pixels.shape[1:], str(file)
+    shape = pixels.shape[1:]
+    path = str(file)
     size = math.prod(shape)
     return [
         Item(f"{name}[{number}]", int(label), split, path, number * size, size, shape)
@@ -115,13 +116,13 @@ def spool_pixels(pixels: np.ndarray, labels: Iterable[int], name: str, split: st
 
 
 def split_in_name(name: str) -> str | None:
-    """The split that a name such as `imagenet-validation-0003.tar` mentions; the last mention wins."""
+    """Find the split that a name such as `imagenet-validation-0003.tar` mentions. The last mention wins."""
     words = re.findall("[a-z]+", name.lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def numbered_classes(items: list[Item], names: list[str] | None) -> list[str]:
-    """The classes of a source that numbers them itself. Its numbers are kept, gaps included."""
+    """Return the class names of a source that numbers its classes itself. Its numbers are kept, gaps included."""
     limit = len(names) if names else MAX_CLASSES
     if wrong := next((item for item in items if not 0 <= item.label < limit), None):
         raise DataError(f"{wrong.name} has the label {wrong.label}; labels must lie between 0 and {limit - 1}")

@@ -33,7 +33,9 @@ class LoaderOptions:
 
 class _Batches(Dataset):
     def __init__(self, samples: Samples, transform: Transform, options: LoaderOptions) -> None:
-        self.reader, self.transform, self.options = ShardReader(samples, options.cache_bytes), transform, options
+        self.reader = ShardReader(samples, options.cache_bytes)
+        self.transform = transform
+        self.options = options
 
     def _make(self, rows: Sequence[int], positions: np.ndarray) -> Any:
         try:
@@ -59,6 +61,7 @@ class _Batches(Dataset):
 
 
 def _raising(loader: DataLoader) -> Iterator[Any]:
+    """Yield a loader's batches, and raise any error that a loader process returned in place of one."""
     for batch in loader:
         if isinstance(batch, DataError):
             raise batch
@@ -78,9 +81,12 @@ class TrainingBatches(_Batches):
         sampler: order.Sampler = order.lane_sampler,
     ) -> None:
         super().__init__(samples, transform, options)
-        self.batch_size, self.seed, self.sampler = batch_size, seed, sampler
+        self.batch_size = batch_size
+        self.seed = seed
+        self.sampler = sampler
         self.steps_per_epoch = order.steps_per_epoch(len(samples), batch_size)
-        self._epoch, self._order = -1, np.empty(0)
+        self._epoch = -1
+        self._order = np.empty(0)
 
     def __getitem__(self, step: int) -> Any:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
@@ -93,6 +99,7 @@ class TrainingBatches(_Batches):
         return self._make(self._order[step_in_epoch, slots].tolist(), positions)
 
     def between(self, start: int, stop: int) -> Iterator[Any]:
+        """Iterate over the batches of the steps from `start` up to, but not including, `stop`."""
         return _raising(self._loader(range(start, stop)))
 
 

@@ -52,7 +52,10 @@ class Manifest:
     dropped_boxes: int = 0
 
     def summary(self) -> dict[str, object]:
-        keys = ["classes", "splits", "skipped", "fingerprint", *["masks", "dropped_boxes"] * (self.task == "detection")]
+        """Return what `prepare --json` prints."""
+        keys = ["classes", "splits", "skipped", "fingerprint"]
+        if self.task == "detection":
+            keys += ["masks", "dropped_boxes"]
         return {key: getattr(self, key) for key in keys}
 
     def write(self, folder: Location) -> None:
@@ -75,10 +78,10 @@ class Manifest:
 
 
 def is_prepared(folder: Location) -> bool:
-    """Whether the folder has our manifest. Other tools also write files of that name."""
+    """Tell whether the folder has our manifest. Other tools also write files of that name."""
     return (folder / MANIFEST).is_file() and FORMAT.encode() in (folder / MANIFEST).read()
 
 
 def is_output(folder: Location) -> bool:
-    """Whether `prepare` has written here, to the end or not."""
+    """Tell whether `prepare` has written here, to the end or not."""
     return is_prepared(folder) or (folder.is_local and (folder.path / WORK).is_dir())

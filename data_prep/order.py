@@ -18,7 +18,7 @@ Sampler = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
 
 
 def share(batch_size: int, part: int, parts: int) -> slice:
-    """One of `parts` adjacent slices of a batch. They differ by at most a pair, and never split a pair."""
+    """Return one of `parts` adjacent slices of a batch. They differ by at most a pair, and never split a pair."""
     pairs = (batch_size + 1) // 2
     return slice(2 * (pairs * part // parts), min(batch_size, 2 * (pairs * (part + 1) // parts)))
 
@@ -87,11 +87,13 @@ def steps_per_epoch(samples: int, batch_size: int) -> int:
 def epoch_order(
     shard_of: np.ndarray, seed: int, epoch: int, batch_size: int, sampler: Sampler = lane_sampler
 ) -> np.ndarray:
-    steps_per_epoch(len(shard_of), batch_size)
+    """Return the sample numbers of one epoch, as a (steps, global batch) array."""
+    steps_per_epoch(len(shard_of), batch_size)  # refuses a batch that is larger than the set
     return sampler(shard_of, batch_size, np.random.default_rng([seed, epoch]))
 
 
 def evaluation_batches(samples: int, batch_size: int, rank: int, ranks: int) -> list[range]:
-    """This rank's batches. Over all ranks each sample appears exactly once, so a rank may have none."""
-    start, stop = samples * rank // ranks, samples * (rank + 1) // ranks
+    """Return this rank's batches. Over all ranks each sample appears exactly once, so a rank may have none."""
+    start = samples * rank // ranks
+    stop = samples * (rank + 1) // ranks
     return [range(first, min(stop, first + batch_size)) for first in range(start, stop, batch_size)]

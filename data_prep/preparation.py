@@ -59,7 +59,8 @@ def prepare(
     run: JobRunner = run_here,
 ) -> Manifest:
     """Write `source` as shards in `out`. After an interruption, the same call does only what is left."""
-    source, out = sources.resolve(source), Location.of(out)
+    source = sources.resolve(source)
+    out = Location.of(out)
     if source == out.uri or source.startswith(f"{out}/"):
         raise DataError(f"the source lies in the output folder {out}; choose another one")
     with _work_folder(out) as work:
@@ -98,7 +99,7 @@ def prepare(
 
 @contextlib.contextmanager
 def _work_folder(out: Location) -> Iterator[Path]:
-    """Scratch space that outlives a failure, and that only one process at a time may use."""
+    """Lock and yield a scratch folder, which is kept after a failure so that the next attempt can continue."""
     if out.is_local:
         work = out.path / WORK
     else:
@@ -126,6 +127,7 @@ def _work_folder(out: Location) -> Iterator[Path]:
 
 
 def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
+    """Give every item a split, and hold some out as `val` if the source has only training images."""
     unnamed = [item.name for item in listing.items if item.split is None]
     if 0 < len(unnamed) < len(listing.items):
         log.warning(
@@ -134,7 +136,8 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
     items = [item if item.split else item._replace(split="train") for item in listing.items]
     listing.items.clear()  # one copy of a long list is enough
     if options.holdout and all(item.split == "train" for item in items):
-        labels, groups = np.array([item.label for item in items]), [item.group for item in items]
+        labels = np.array([item.label for item in items])
+        groups = [item.group for item in items]
         held = np.flatnonzero(choose_holdout(labels, groups, options.holdout, options.seed))
         for number in held:
             items[number] = items[number]._replace(split="val")
@@ -148,6 +151,7 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
 
 
 def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -> str:
+    """Hash the listing and the options, to recognise the same `prepare` when it is repeated."""
     digest = hashlib.sha256(
         json.dumps([labelling(listing), options.seed, options.resize, options.shard_samples]).encode()
     )
@@ -158,6 +162,7 @@ def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -
 
 
 def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
+    """Return the manifest in `out` if that set is whole and is what was asked for. Refuse any other."""
     manifest = Manifest.read(out)
     edited_since = out.is_local and sources.last_change(source, out) > (out / MANIFEST).path.stat().st_mtime_ns
     if manifest.plan != plan or edited_since:
@@ -170,17 +175,19 @@ def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
 
 
 def _parts_folder(work: Path, version: str, target: Location) -> Path:
-    """The folder for finished jobs. What an attempt with other input left is removed."""
+    """Return the folder for finished jobs, after removing what an attempt with other input left."""
     parts = work / "parts" / hashlib.sha256(version.encode()).hexdigest()[:16]
     if not parts.exists():
-        for name in (work / "shards").read_text().split() if (work / "shards").exists() else []:
-            (target / name).remove()
+        if (work / "shards").exists():
+            for name in (work / "shards").read_text().split():
+                (target / name).remove()
         shutil.rmtree(work / "parts", ignore_errors=True)
         parts.mkdir(parents=True)
     return parts
 
 
 def _swap_in(staged: Location, out: Location, replaced: Manifest) -> None:
+    """Replace the files of a finished set by the staged shards."""
     for name in [MANIFEST, INDEX, *(name for name in replaced.shards if "/" not in name)]:
         (out / name).remove()
     for name in filter(lambda name: not is_clutter(name), staged.children()):

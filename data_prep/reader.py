@@ -25,11 +25,12 @@ class ShardReader:
         self._checked: set[int] = set()
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
+        """Return the encoded image of each row."""
         samples = self.samples
         return self._read_all(rows, samples.offset[rows], samples.size[rows], samples.crc32[rows])
 
     def labels(self, rows: Sequence[int]) -> Any:
-        """An array of class numbers; for detection, each image's annotation."""
+        """Return an array of class numbers, or for detection each image's annotation."""
         if self.samples.annotations is None:
             return self.samples.label[rows].astype(np.int64)
         return [json.loads(text) for text in self._read_all(rows, *self.samples.annotations[rows].T)]
@@ -43,7 +44,8 @@ class ShardReader:
 
     def _read_one(self, row: int, offset: int, size: int, crc32: int) -> bytes:
         samples = self.samples
-        shard = samples.shards[number := int(samples.shard[row])]
+        number = int(samples.shard[row])
+        shard = samples.shards[number]
         if number not in self._checked:
             _check_length(shard)
             self._checked.add(number)

@@ -43,8 +43,9 @@ class Part:
 
 
 def run_job(job: ShardJob) -> int:
-    """Returns the number of images looked at."""
-    rows, unreadable = [], []
+    """Check the job's images, write its shard and its rows of the index, and return the number of images."""
+    rows = []
+    unreadable = []
     histogram = np.zeros(3 * 256, dtype=np.int64)
     tar = None if job.out is None else _Tar()
     read = _foreign_reader(job.shard) if tar is None else _read_file
@@ -55,15 +56,28 @@ def run_job(job: ShardJob) -> int:
             unreadable.append(f"{item.name}: {error}")
             continue
         key = f"{number:09d}"
-        offset, annotation = item.offset, {}
+        offset = item.offset
+        annotation = {}
         if tar is not None:
             offset = tar.add(key, suffix, data)
             annotation = tar.add_labels(key, item)
         else:
             data = read(item)
         histogram += picture.histogram()
-        row = (key, item.split, job.shard, offset, len(data), zlib.crc32(data), *picture.size, item.label, item.name)
-        rows.append(dict(zip(INDEX_SCHEMA.names, (*row, item.group), strict=True)) | annotation)
+        row = {
+            "key": key,
+            "split": item.split,
+            "shard": job.shard,
+            "offset": offset,
+            "size": len(data),
+            "crc32": zlib.crc32(data),
+            "width": picture.width,
+            "height": picture.height,
+            "label": item.label,
+            "source": item.name,
+            "group": item.group,
+        }
+        rows.append(row | annotation)
 
     if tar is not None and job.out is not None and rows:
         (job.out / job.shard).write(tar.finish())
@@ -96,13 +110,13 @@ class _Tar:
         self.writer = TarWriter(self.buffer, encoder=False, mtime=0)
 
     def add(self, key: str, suffix: str, data: bytes) -> int:
-        """Returns the offset of the bytes."""
+        """Add one member, and return the offset of its bytes."""
         offset = self.writer.tarstream.offset + tarfile.BLOCKSIZE
         self.writer.write({"__key__": key, suffix: data})
         return offset
 
     def add_labels(self, key: str, item: Item) -> dict[str, int]:
-        """Returns what the index has to say of them."""
+        """Add a sample's label members, and return the index columns that locate its annotation, if it has one."""
         about = json.dumps({"source": item.name} | json.loads(item.annotation or "{}")).encode()
         if item.annotation is None:
             self.add(key, "cls", str(item.label).encode())
@@ -133,10 +147,11 @@ def _foreign_reader(shard: str) -> Callable[[Item], bytes]:
 
 
 def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, str, Image.Image]:
-    """The bytes to store, their suffix, and the picture that they decode to."""
+    """Return the bytes to store, their suffix, and the picture that they decode to."""
     if item.raw_shape is None:
         image = open_image(data)
-        suffix, picture = _KEPT_AS.get(image.format or ""), upright_rgb(image)
+        suffix = _KEPT_AS.get(image.format or "")
+        picture = upright_rgb(image)
         if item.annotation and picture.size != (annotated := _annotated_size(item.annotation)):
             if image.size != annotated:
                 raise UnreadableImageError(
@@ -146,7 +161,8 @@ def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, st
             data, suffix, picture = _encode(upright_rgb(image), "jpg" if suffix == "jpg" else "png")
     else:
         pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
-        suffix, picture = None, Image.fromarray(np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 else pixels)
+        suffix = None
+        picture = Image.fromarray(np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 else pixels)
     if resize and min(picture.size) > resize:
         width, height = (max(1, round(side * resize / min(picture.size))) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)

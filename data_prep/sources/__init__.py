@@ -44,7 +44,7 @@ MAX_NESTING = 8
 
 
 def resolve(source: str | Path) -> str:
-    """A data set's name, a URI, or an absolute path that exists. A local file wins over a name."""
+    """Return a source as a data set's name, a URI, or an absolute path that exists. A local file wins over a name."""
     if str(source) in NAMED and not os.path.exists(source):
         return str(source)
     location = Location.of(source)
@@ -85,7 +85,8 @@ def _locate(path: Path, work: Path, asked: str | None) -> tuple[Path, str]:
             return path, layout
         if archives.is_archive(path) and not has_unpacked:
             log.info("Unpacking %s", path)
-            path, has_unpacked = archives.unpack(path, work), True
+            path = archives.unpack(path, work)
+            has_unpacked = True
         elif path.is_dir() and (inner := _only_content(path, asked)):
             path = inner
         else:
@@ -96,29 +97,32 @@ def _locate(path: Path, work: Path, asked: str | None) -> tuple[Path, str]:
 
 
 def _only_content(folder: Path, asked: str | None) -> Path | None:
-    """The table, archive or folder in `folder` that holds the data, if it is clear which."""
+    """Find the table, archive or folder in `folder` that holds the data, if it is clear which."""
     content = entries(folder)
-    if asked in (None, "csv") and (
-        tables := [file for file in content if table.matches(file) and table.has_header(file)]
-    ):
+    if asked in (None, "csv"):
+        tables = table.tables_in(folder)
         if len(tables) > 1:
-            raise DataError(
-                f"{folder} has several tables ({', '.join(file.name for file in tables)}); give one of them"
-            )
-        return tables[0]
+            names = ", ".join(file.name for file in tables)
+            raise DataError(f"{folder} has several tables ({names}); give one of them")
+        if tables:
+            return tables[0]
     inside = folders.image_folders(folder) or subfolders(folder) or list(filter(archives.is_archive, content))
     if len(inside) != 1 or inside[0].name.lower() in SPLIT_NAMES:
         return None
-    is_a_class = inside[0].is_dir() and any(is_image_name(file.name) for file in entries(inside[0]))
-    return (
-        None
-        if is_a_class and not (any(map(table.matches, entries(inside[0]))) or coco.matches(inside[0]))
-        else inside[0]
-    )
+    return None if _is_class_folder(inside[0]) else inside[0]
+
+
+def _is_class_folder(path: Path) -> bool:
+    """Tell whether a folder holds images, and no table or COCO file that labels them."""
+    if not path.is_dir():
+        return False
+    content = entries(path)
+    has_images = any(is_image_name(file.name) for file in content)
+    return has_images and not any(map(table.matches, content)) and not coco.matches(path)
 
 
 def signature(source: str, out: Location) -> str:
-    """Changes whenever a file of the source does. `out` is left out, in case it lies inside the source."""
+    """Hash the names, sizes and times of the source's files. `out` is left out, in case it lies inside the source."""
     digest = hashlib.sha256(os.fsencode(source))
     for path, size, modified in _file_states(source, out):
         digest.update(os.fsencode(f"{path}\0{size}\0{modified}\n"))
@@ -126,6 +130,7 @@ def signature(source: str, out: Location) -> str:
 
 
 def last_change(source: str, out: Location) -> int:
+    """Return the time, in nanoseconds, at which a file of the source was last modified."""
     return max((modified for _, _, modified in _file_states(source, out)), default=0)
 
 
@@ -140,8 +145,9 @@ def _file_states(source: str, out: Location) -> Iterator[tuple[str, int, int]]:
         paths = [source, *table.listed_files(location.path)]
     elif location.path.is_file() and coco.matches(location.path):
         paths = [source, *filter(is_image_name, files_under(coco.root_of(location.path)))]
-    own_output = f"{out}/" if not source.startswith(f"{out}/") else "\0"
+    source_is_in_out = source.startswith(f"{out}/")
     for path in paths:
-        if not path.startswith(own_output) and os.path.exists(path):
+        is_own_output = path.startswith(f"{out}/") and not source_is_in_out
+        if not is_own_output and os.path.exists(path):
             status = os.stat(path)
             yield path, status.st_size, status.st_mtime_ns

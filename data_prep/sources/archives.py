@@ -33,6 +33,7 @@ def check_expansion(file: Path, expanded: int) -> None:
 
 @contextlib.contextmanager
 def naming_damage(file: object) -> Iterator[None]:
+    """Turn the errors of a damaged archive into a DataError that names the file."""
     try:
         yield
     except _DAMAGE as error:
@@ -40,7 +41,7 @@ def naming_damage(file: object) -> Iterator[None]:
 
 
 def tar_members(tar: tarfile.TarFile, name: object) -> Iterator[tarfile.TarInfo]:
-    """Like iterating, but it keeps no list, and a tar that was cut at a header does not end silently."""
+    """Yield a tar's members without keeping a list of them, and raise if the tar was cut at a header."""
     while member := tar.next():
         yield member
         tar.members.clear()  # type: ignore[attr-defined]
@@ -51,7 +52,7 @@ def tar_members(tar: tarfile.TarFile, name: object) -> Iterator[tarfile.TarInfo]
 
 
 def unpack(archive: Path, work: Path) -> Path:
-    """The folder with the archive's content. A finished one is reused after an interruption."""
+    """Unpack an archive under `work` and return the folder. A finished one is reused after an interruption."""
     status = archive.stat()
     folder = work / f"unpacked-{status.st_size}-{status.st_mtime_ns}"
     if folder.exists():
@@ -59,9 +60,10 @@ def unpack(archive: Path, work: Path) -> Path:
     partial = work / "unpacking"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
+    extract = _unzip if archive.suffix.lower() == ".zip" else _untar
     with naming_damage(archive):
         try:
-            (_unzip if archive.suffix.lower() == ".zip" else _untar)(archive, partial)
+            extract(archive, partial)
         except (FileExistsError, IsADirectoryError, NotADirectoryError, FileNotFoundError) as error:
             raise DataError(f"{archive} has members whose names clash or dangle: {error}") from error
     return partial.rename(folder)
@@ -84,7 +86,7 @@ def _unzip(archive: Path, folder: Path) -> None:
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without saying so."""
+    """Decode a member's name. macOS and Linux write UTF-8 names without saying so."""
     with contextlib.suppress(UnicodeError):
         if not member.flag_bits & 0x800:
             return member.filename.encode("cp437").decode()

@@ -31,12 +31,16 @@ def read(root: Path, work: Path) -> Listing:
         raise DataError(f"{root} holds no CIFAR batches")
     if missing := [name for name in (meta, *_VARIANTS[meta]) if not (root / name).is_file()]:
         raise DataError(f"{root} is an incomplete CIFAR folder: it lacks {', '.join(missing)}")
-    file, items = root / meta, []
+    file = root / meta
+    items = []
     try:
         classes = file.read_text().split() if meta.endswith(".txt") else _class_names(_parse(file))
         for name, split in _VARIANTS[meta].items():
             file = root / name
-            pixels, labels = _binary(file, 1 if "batch" in name else 2) if file.suffix else _python(_parse(file))
+            if file.suffix == ".bin":
+                pixels, labels = _binary(file, label_bytes=1 if "batch" in name else 2)
+            else:
+                pixels, labels = _python(_parse(file))
             if len(labels) != len(pixels) or not all(0 <= label < len(classes) for label in labels):
                 raise ValueError("its labels do not fit its images and classes")
             items += spool_pixels(pixels.reshape(-1, *SHAPE), labels, name, split, work)
@@ -46,6 +50,8 @@ def read(root: Path, work: Path) -> Listing:
 
 
 def _variant(root: Path) -> str | None:
+    """Tell which of the four layouts a folder has, by the name of its file of class names."""
+
     def present(meta: str) -> int:
         return sum((root / name).is_file() for name in (meta, *_VARIANTS[meta]))
 
@@ -54,7 +60,7 @@ def _variant(root: Path) -> str | None:
 
 
 def _binary(file: Path, label_bytes: int) -> tuple[np.ndarray, list[int]]:
-    """Each record is its label (CIFAR-100: coarse, then fine) and its pixels."""
+    """Read a binary batch, in which each record is a label (CIFAR-100: coarse, then fine) and its pixels."""
     records = np.fromfile(file, dtype=np.uint8).reshape(-1, label_bytes + PIXELS)
     return records[:, label_bytes:], records[:, label_bytes - 1].tolist()
 

@@ -43,7 +43,8 @@ def read(path: Path, work: Path) -> Listing:
 
     contents = {split: _load(file) for split, file in by_split.items()}
     names = _categories({by_split[split]: content for split, content in contents.items()})
-    labels, counts = {category: label for label, category in enumerate(names)}, Counter[str]()
+    labels = {category: label for label, category in enumerate(names)}
+    counts = Counter[str]()
     images: list[Item] = []
     for split, file in by_split.items():
         try:
@@ -54,19 +55,21 @@ def read(path: Path, work: Path) -> Listing:
     if not counts["objects"]:
         raise DataError(f"{path} has no image with a usable box")
 
-    has_masks, bare = 2 * counts["masks"] >= counts["objects"], counts["objects"] - counts["masks"]
-    notes = {
-        f"Dropped {counts['degenerate']} box(es) with no area inside their image": counts["degenerate"],
-        f"Left out {counts['orphans']} annotation(s) of images that are not listed": counts["orphans"],
-        f"{bare} object(s) have no mask, so their boxes stand in for one": has_masks and bare,
-        f"Only {counts['masks']} of {counts['objects']} objects have a mask, so masks are not used": (
-            not has_masks and counts["masks"]
-        ),
-    }
+    has_masks = 2 * counts["masks"] >= counts["objects"]
     objects = Objects(list(names), has_masks, counts["degenerate"])
-    return Listing(
-        list(names.values()), images, warnings=[note for note, holds in notes.items() if holds], objects=objects
-    )
+    return Listing(list(names.values()), images, warnings=list(_warnings(counts, has_masks)), objects=objects)
+
+
+def _warnings(counts: Counter[str], has_masks: bool) -> Iterator[str]:
+    if counts["degenerate"]:
+        yield f"Dropped {counts['degenerate']} box(es) with no area inside their image"
+    if counts["orphans"]:
+        yield f"Left out {counts['orphans']} annotation(s) of images that are not listed"
+    without_mask = counts["objects"] - counts["masks"]
+    if has_masks and without_mask:
+        yield f"{without_mask} object(s) have no mask, so their boxes stand in for one"
+    if not has_masks and counts["masks"]:
+        yield f"Only {counts['masks']} of {counts['objects']} objects have a mask, so masks are not used"
 
 
 def _annotation_files(path: Path) -> list[Path]:
@@ -83,7 +86,7 @@ def _annotation_files(path: Path) -> list[Path]:
 
 
 def _is_coco(file: Path) -> bool:
-    """Without parsing it, which for COCO's training split takes gigabytes."""
+    """Look for COCO's keys in a file without parsing it, which for COCO's training split takes gigabytes."""
     if not file.is_file() or not file.stat().st_size:
         return False
     with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -107,13 +110,14 @@ def _load(file: Path) -> dict[str, Any]:
 
 
 def _categories(contents: dict[Path, dict[str, Any]]) -> dict[int, str]:
-    """Names by id, in the order of the ids."""
+    """Return the categories' names by id, in the order of the ids."""
     names: dict[int, str] = {}
     for file, content in contents.items():
         for category in content["categories"]:
             if not isinstance(category, dict) or not re.fullmatch(r"-?\d+", str(category.get("id"))):
                 raise DataError(f"{file}: a category needs a whole number as its id, unlike {category!r}")
-            number, name = int(category["id"]), str(category.get("name", category["id"]))
+            number = int(category["id"])
+            name = str(category.get("name", category["id"]))
             if names.setdefault(number, name) != name:
                 raise DataError(f"{file} calls category {number} {name!r}, which elsewhere is {names[number]!r}")
     uses = Counter(names.values())
@@ -123,21 +127,27 @@ def _categories(contents: dict[Path, dict[str, Any]]) -> dict[int, str]:
 def _images(
     content: dict[str, Any], file: Path, root: Path, split: str | None, labels: dict[int, int], counts: Counter[str]
 ) -> Iterator[Item]:
+    """Yield an item for each image of one file, and add to `counts` what became of its annotations."""
     of_image: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
     if len(of_image) < len(content["images"]):
         raise DataError(f"{file} gives the same id to several images")
     for annotation in content["annotations"]:
-        counts["orphans"] += str(annotation["image_id"]) not in of_image
-        of_image.get(str(annotation["image_id"]), []).append(annotation)
+        image_id = str(annotation["image_id"])
+        if image_id in of_image:
+            of_image[image_id].append(annotation)
+        else:
+            counts["orphans"] += 1
 
-    folders, label_of = _image_folders(file, root, split), {str(category): label for category, label in labels.items()}
+    folders = _image_folders(file, root, split)
+    label_of = {str(category): label for category, label in labels.items()}
     images = sorted(content["images"], key=lambda image: image["file_name"])
     paths = [_locate(image["file_name"].replace("\\", "/"), folders) for image in images]
     if not any(map(os.path.isfile, paths)):
         log.warning("Left out %s: none of its %d images is in %s", file, len(paths), folders[0])
         return
-    if (most := Counter(paths).most_common(1)[0])[1] > 1:
-        raise DataError(f"{file} has several images that lead to {most[0]}")
+    commonest, uses = Counter(paths).most_common(1)[0]
+    if uses > 1:
+        raise DataError(f"{file} has several images that lead to {commonest}")
     # CVAT marks every painted mask as a crowd, and crowds are not trained on. In COCO itself 1% are.
     if 2 * sum(is_crowd(annotation) for annotation in content["annotations"]) > len(content["annotations"]):
         log.warning("Most annotations in %s are marked as crowds; they are all taken as single objects", file)
@@ -154,16 +164,22 @@ def _images(
                 cleaned = clean_object(annotation, label, width, height)
             except ValueError as error:
                 raise DataError(f"{file}, annotation {annotation.get('id')} of {image['file_name']}: {error}") from None
-            counts.update(["degenerate"] if cleaned is None else ["objects", *["masks"] * ("mask" in cleaned)])
-            objects += [cleaned] if cleaned else []
+            if cleaned is None:
+                counts["degenerate"] += 1
+                continue
+            objects.append(cleaned)
+            counts["objects"] += 1
+            if "mask" in cleaned:
+                counts["masks"] += 1
         about = {"image_id": image["id"], "width": width, "height": height, "objects": objects}
         item = file_item(path, os.path.relpath(path, root), 0, split)
         yield item._replace(annotation=json.dumps(about, separators=(",", ":")))
 
 
 def _image_folders(file: Path, root: Path, split: str | None) -> list[Path]:
-    """Where COCO, CVAT, Label Studio, Roboflow and FiftyOne put the images, the most specific place first."""
-    part, parents = file.stem.removeprefix("instances_"), dict.fromkeys([root_of(file), root])
+    """List where COCO, CVAT, Label Studio, Roboflow and FiftyOne put the images, the most specific place first."""
+    part = file.stem.removeprefix("instances_")
+    parents = dict.fromkeys([root_of(file), root])
     inner = (part, f"images/{part}", "", "images", "data")
     usual = [folder for parent in parents for name in inner if (folder := parent / name).is_dir()]
     split = split or split_in_name(file.name)
@@ -171,7 +187,7 @@ def _image_folders(file: Path, root: Path, split: str | None) -> list[Path]:
 
 
 def _locate(name: str, folders: list[Path]) -> str:
-    """Tools also write the path that the image had on their own machine."""
+    """Find an image by its path, or else by its file name: tools also write the path on their own machine."""
     places = (os.path.join(folder, form) for form in (name, os.path.basename(name)) for folder in folders)
     return os.path.normpath(next(filter(os.path.isfile, places), os.path.join(folders[0], name)))
 

@@ -12,10 +12,11 @@ TIMEOUT_SECONDS = 20
 
 
 def fetch(name: str) -> Path:
-    """The folder with the original files. torchvision's data set classes are not built: they would unpickle."""
+    """Download the original files and return their folder. torchvision's data set classes would unpickle them."""
     from torchvision import datasets
 
-    known, folder = getattr(datasets, NAMES[name]), cache_home() / "downloads" / name
+    known = getattr(datasets, NAMES[name])
+    folder = cache_home() / "downloads" / name
     if hasattr(known, "mirrors"):
         files = [(file, md5, [mirror + file for mirror in known.mirrors]) for file, md5 in known.resources]
     else:
@@ -31,10 +32,11 @@ def fetch(name: str) -> Path:
 
 
 def _download(urls: list[str], file: Path, md5: str) -> str | None:
-    """Returns why it failed, if it did. A good file that is already there is kept."""
+    """Try each address in turn, and return the reason if all fail. A good file that is already there is kept."""
     from torchvision.datasets.utils import download_url
 
-    reason, usual_timeout = None, socket.getdefaulttimeout()
+    reason = None
+    usual_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(TIMEOUT_SECONDS)
     try:
         for url in urls:

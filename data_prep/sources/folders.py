@@ -11,7 +11,6 @@ from data_prep.images import FORMATS
 from data_prep.listing import (
     SPLIT_NAMES,
     Listing,
-    entries,
     file_item,
     files_under,
     is_image_name,
@@ -26,19 +25,23 @@ _UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3",
 
 
 def image_folders(parent: Path) -> list[Path]:
-    """The folders in `parent` with an image at some depth. Our own output may lie beside them."""
+    """List the folders in `parent` with an image at some depth, except those that `prepare` wrote."""
     folders = (folder for folder in subfolders(parent) if not is_output(Location.of(folder)))
     return [folder for folder in folders if any(map(_is_image, files_under(folder)))]
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    """The folders named as splits. `seg_train` and the like count only if all are such: `goods train` is a class."""
+    """Find the folders named as splits.
+
+    `seg_train` and the like count only if all the folders are named so: `goods train` is a class.
+    """
     folders = image_folders(root)
     loosely = [split_in_name(folder.name) for folder in folders]
     all_are_splits = all(loosely) and len(set(loosely)) > 1
     found: dict[str, Path] = {}
     for folder, loose in zip(folders, loosely, strict=True):
-        if split := loose if all_are_splits else SPLIT_NAMES.get(folder.name.lower()):
+        split = loose if all_are_splits else SPLIT_NAMES.get(folder.name.lower())
+        if split:
             if split in found:
                 raise DataError(f"{found[split]} and {folder} would both be the {split} split; merge or rename them")
             inside = image_folders(folder)
@@ -48,7 +51,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
 
 
 def matches(root: Path) -> bool:
-    """Whether there is more than one class. A folder of images with a table beside it is left to the table."""
+    """Tell whether there is more than one class. A folder of images with a table beside it is left to the table."""
     if not root.is_dir():
         return False
     splits = _split_folders(root).values()
@@ -67,9 +70,13 @@ def read(root: Path, work: Path) -> Listing:
     left_out: list[str] = []
     for split, parent in parents.items():
         for folder in image_folders(parent):
-            images = found[split, printable(folder.name)] = []
+            images = []
             for path in files_under(folder):
-                (images if _is_image(path) else left_out).append(path)
+                if _is_image(path):
+                    images.append(path)
+                else:
+                    left_out.append(path)
+            found[split, printable(folder.name)] = images
     if not found:
         raise DataError(f"no images found in class folders under {root}; expected {root / '<class>' / '<image>'}")
 
@@ -85,7 +92,7 @@ def read(root: Path, work: Path) -> Listing:
     for paths, why in ((left_out, "are not images"), (sorted(unlabelled), "are images outside any class folder")):
         if paths:
             listing.warnings.append(f"Left out {len(paths)} file(s) that {why}, such as {printable(paths[0][prefix:])}")
-    if tables := [file.name for file in entries(root) if table.matches(file) and table.has_header(file)]:
+    if tables := [file.name for file in table.tables_in(root)]:
         listing.warnings.append(f"Labels were taken from the folders; to use {tables[0]}, give that as the source")
     if len(classes) == 1:
         listing.warnings.append(f"There is only one class, {classes[0]!r}")
@@ -102,7 +109,7 @@ def _is_loose(path: Path) -> bool:
 
 
 def _is_image(path: str) -> bool:
-    """By name if it claims to be one, so that a damaged image is reported; otherwise by content."""
+    """Recognise an image by its name, so that a damaged one is reported, or else by its content."""
     if is_image_name(path) or os.path.splitext(path)[1].lower() in _UNSUPPORTED_IMAGES:
         return True
     if not os.path.isfile(path):

@@ -48,6 +48,7 @@ def read(path: Path | Location, work: Path) -> Listing:
 
 
 def shards_at(root: Location) -> list[Location]:
+    """List the tars at `root`: the file itself, or those in the folder and in its folders named as splits."""
     if root.name.endswith(".tar") and root.is_file():
         return [root]
     names = [name for name in root.children() if not is_clutter(name)]
@@ -82,7 +83,7 @@ def _samples(shard: Location, name: str) -> Iterator[Item]:
 
 
 def _key(member: tarfile.TarInfo) -> str:
-    """WebDataset's rule: everything up to the first dot of the file's name."""
+    """Return a member's sample key, by WebDataset's rule: everything up to the first dot of the file's name."""
     folder, slash, name = member.name.rpartition("/")
     return folder + slash + name.partition(".")[0]
 
@@ -96,7 +97,7 @@ def _class_names(root: Location) -> list[str] | None:
 
 
 def _is_sorted_by_class(labels: np.ndarray) -> bool:
-    """Whether neighbours share their label far more often than they would by chance."""
+    """Tell whether neighbours share their label far more often than they would by chance."""
     if len(labels) < 8:
         return False
     chance = ((np.bincount(labels) / len(labels)) ** 2).sum()

@@ -23,16 +23,20 @@ def matches(path: Path) -> bool:
 
 def read(path: Path, work: Path) -> Listing:
     root = path if path.is_dir() else path.parent
-    files, items, is_fashion = _files(root, path), [], False
+    files = _files(root, path)
+    items = []
+    is_fashion = False
     for split in ("train", "test"):
         if (split, "images") not in files and (split, "labels") not in files:
             continue
         if (split, "images") not in files or (split, "labels") not in files:
             raise DataError(f"{root} needs both the images and the labels IDX file of the {split} split")
-        images, labels = _array(files[split, "images"], 3), _array(files[split, "labels"], 1)
+        images = _array(files[split, "images"], 3)
+        labels = _array(files[split, "labels"], 1)
         if len(images) != len(labels):
             raise DataError(f"{files[split, 'labels']} has {len(labels)} labels for {len(images)} images")
-        is_fashion |= labels[:10].tolist() == FASHION_STARTS[split]
+        if labels[:10].tolist() == FASHION_STARTS[split]:
+            is_fashion = True
         items += spool_pixels(images, labels, split, split, work)
     if not items:
         raise DataError(f"{root} holds no IDX files such as train-images-idx3-ubyte")

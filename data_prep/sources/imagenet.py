@@ -13,7 +13,9 @@ from data_prep.errors import DataError
 from data_prep.listing import Item, Listing, file_item, files_under, is_clutter, is_image_name, subfolders
 from data_prep.sources.archives import naming_damage, tar_members, unpack
 
-TRAIN_TAR, VAL_TAR, DEVKIT = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12"
+TRAIN_TAR = "ILSVRC2012_img_train.tar"
+VAL_TAR = "ILSVRC2012_img_val.tar"
+DEVKIT = "ILSVRC2012_devkit_t12"
 SOLUTION = "LOC_val_solution.csv"
 
 
@@ -57,13 +59,13 @@ def _training(root: Path, images: Path) -> Iterator[tuple[str, Item]]:
         for folder in subfolders(images / "train"):
             for file in filter(is_image_name, files_under(folder)):
                 yield folder.name, file_item(file, f"train/{folder.name}/{Path(file).name}", 0, "train")
-    elif (file_ := root / TRAIN_TAR).is_file():
-        with naming_damage(file_), tarfile.open(file_, "r:") as outer:
-            for member in tar_members(outer, file_):
+    elif (train_tar := root / TRAIN_TAR).is_file():
+        with naming_damage(train_tar), tarfile.open(train_tar, "r:") as outer:
+            for member in tar_members(outer, train_tar):
                 if member.name.endswith(".tar"):  # one tar per class, read where it lies
                     wnid = Path(member.name).stem
                     with tarfile.open(fileobj=outer.extractfile(member), mode="r:") as inner:
-                        for item in _images_in(inner, file_, f"train/{wnid}", member.offset_data):
+                        for item in _images_in(inner, train_tar, f"train/{wnid}", member.offset_data):
                             yield wnid, item
 
 
@@ -84,7 +86,7 @@ def _images_in(tar: tarfile.TarFile, file: Path, folder: str, start: int) -> Ite
 
 
 def _validation_labels(root: Path, images: Path, work: Path) -> dict[str, str]:
-    """An image's name, without its suffix -> its wnid."""
+    """Map each validation image's name, without its suffix, to its wnid."""
     is_kaggle = images.parts[-2:] == ("Data", "CLS-LOC")
     for folder in (root, *(images.parents[1:3] if is_kaggle else ())):
         if (folder / SOLUTION).is_file():
@@ -103,7 +105,7 @@ def _validation_labels(root: Path, images: Path, work: Path) -> dict[str, str]:
 
 
 def _from_devkit(devkit: Path) -> dict[str, str]:
-    """The devkit numbers the classes in an order of its own."""
+    """Read the validation labels from the devkit, which numbers the classes in an order of its own."""
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError
 

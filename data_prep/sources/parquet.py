@@ -30,7 +30,7 @@ def read(path: Path, work: Path) -> Listing:
     root = path if path.is_dir() else path.parent
     files = [Path(file) for file in files_under(root) if _is_parquet(file)] if path.is_dir() else [path]
     files = [file for file in files if not is_output(Location.of(file.parent))]
-    if len({file.parents[bool(split_in_name(file.parent.name))] for file in files}) > 1:
+    if len({_set_folder(file) for file in files}) > 1:
         raise DataError(f"{root} has Parquet files in several folders, which may be different sets; give one of them")
     labelled: list[tuple[Any, Item]] = []
     names: list[str] | None = None
@@ -67,11 +67,18 @@ def read(path: Path, work: Path) -> Listing:
     return Listing(classes, items, warnings=[f"Left out {left_out} image(s) without a label"] if left_out else [])
 
 
+def _set_folder(file: Path) -> Path:
+    """Return the folder of the set that a file belongs to: its own, or the one above if its own names a split."""
+    return file.parent.parent if split_in_name(file.parent.name) else file.parent
+
+
 def _is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet") and not name.startswith(".")
 
 
 def _columns(schema: pa.Schema, file: Path) -> tuple[str, str]:
+    """Choose the column of images and the column of labels."""
+
     def holds_bytes(kind: pa.DataType) -> bool:
         return kind in (pa.binary(), pa.large_binary()) or (
             pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
@@ -99,7 +106,9 @@ def _spool(
 ) -> Iterator[tuple[Any, Item]]:
     """Copy the images out in one pass, since Parquet cannot give a single row cheaply."""
     check_expansion(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
-    split, start, row = split_in_name(name) or split_in_name(file.parent.name), spool.tell(), 0
+    split = split_in_name(name) or split_in_name(file.parent.name)
+    start = spool.tell()
+    row = 0
     for batch in table.iter_batches(ROWS_AT_A_TIME, columns=columns):
         for image, label in zip(*(batch[column].to_pylist() for column in columns), strict=True):
             content, original = (image["bytes"], image.get("path")) if isinstance(image, dict) else (image, None)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.errors import DataError
-from data_prep.listing import SPLIT_NAMES, Item, Listing, file_item, is_clutter, is_image_name
+from data_prep.listing import SPLIT_NAMES, Item, Listing, entries, file_item, is_clutter, is_image_name
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 DELIMITERS = ",;\t|"
@@ -32,7 +32,12 @@ def matches(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in SUFFIXES
 
 
-def has_header(file: Path) -> bool:
+def tables_in(folder: Path) -> list[Path]:
+    """List the files in a folder that are tables with a path and a label column."""
+    return [file for file in entries(folder) if matches(file) and _has_header(file)]
+
+
+def _has_header(file: Path) -> bool:
     with open(file, "rb") as opened:
         start = opened.read(1 << 16)
     return _find_header(_decode(start, errors="ignore")) is not None
@@ -51,13 +56,15 @@ def read(file: Path, work: Path) -> Listing:
             raise DataError(f"{where}: the label {row['label']!r} is a spreadsheet error or holds a control character")
         if "split" in row and row["split"].lower() not in SPLIT_NAMES:
             raise DataError(f"{where}: the split {row['split']!r} is none of train, val and test")
-        split, name = SPLIT_NAMES.get(row.get("split", "").lower()), row["path"].replace("\\", "/")
+        split = SPLIT_NAMES.get(row.get("split", "").lower())
+        name = row["path"].replace("\\", "/")
         label, group = (unicodedata.normalize("NFC", row.get(column, "")) for column in ("label", "group"))
         item = file_item(_locate(file.parent, name), name, 0, split, group or None)
         first_line, first_label, first = items.setdefault(item.path, (line, label, item))
         if (first_label, first.split) != (label, split):
             raise DataError(f"{where}: {name} is also on line {first_line}, with another label or split")
-        repeats += first_line != line
+        if first_line != line:
+            repeats += 1
     if not items:
         raise DataError(f"{file} lists no images")
 
@@ -76,6 +83,7 @@ def listed_files(file: Path) -> Iterator[str]:
 
 
 def _rows(file: Path) -> Iterator[tuple[int, Row]]:
+    """Yield each row that lists an image, with its line number."""
     text = _decode(file.read_bytes())
     found = _find_header(text) or _guess_headless(text)
     if found is None:
@@ -108,7 +116,7 @@ def _is_clutter_path(path: str) -> bool:
 
 
 def _decode(content: bytes, errors: str = "strict") -> str:
-    """UTF-8 or UTF-16, else the Windows code page that Excel's plain "CSV" uses."""
+    """Decode UTF-8 or UTF-16, or else the Windows code page that Excel's plain "CSV" uses."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace")
     if b"\0" in content[:2]:
@@ -133,7 +141,7 @@ def _first_rows(text: str) -> Iterator[tuple[str, int, list[str]]]:
 
 
 def _find_header(text: str) -> tuple[str, int, list[str]] | None:
-    """The delimiter, the number of rows up to and including the header, and the header."""
+    """Return the delimiter, the number of rows up to and including the header, and the header."""
     for delimiter, number, cells in _first_rows(text):
         if {"path", "label"} <= _columns(cells).keys():
             return delimiter, number + 1, cells
@@ -141,7 +149,7 @@ def _find_header(text: str) -> tuple[str, int, list[str]] | None:
 
 
 def _guess_headless(text: str) -> tuple[str, int, list[str]] | None:
-    """Two columns, of which one holds image names, need no header."""
+    """Make up a header for a table of two columns, of which one holds image names."""
     for delimiter, number, cells in _first_rows(text):
         kinds = ["path" if is_image_name(_clean(cell)) else "label" for cell in cells]
         if number == 0 and sorted(kinds) == ["label", "path"]:
@@ -164,7 +172,7 @@ def _clean(cell: str) -> str:
 
 
 def _locate(folder: Path, name: str) -> str:
-    """macOS spells accents in file names differently from a spreadsheet."""
+    """Find a listed file. macOS spells accents in file names differently from a spreadsheet."""
     if name.isascii():
         return os.path.normpath(os.path.join(folder, name))
     spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
@@ -173,7 +181,7 @@ def _locate(folder: Path, name: str) -> str:
 
 
 def _class_names(labels: set[str]) -> dict[str, str]:
-    """Each label as written -> its class, in class order. Numbers sort as numbers, and `1.0` is `1`."""
+    """Map each label as written to its class, in class order. Numbers sort as numbers, and `1.0` is `1`."""
     numbers = {label: _whole_number(label) for label in labels}
     if None in numbers.values():
         return {label: label for label in sorted(labels)}
@@ -181,7 +189,10 @@ def _class_names(labels: set[str]) -> dict[str, str]:
 
 
 def _whole_number(label: str) -> str | None:
-    """In plain digits. Leading zeros stay, since `007` may be a code; `1,000` is ambiguous, and so stays text."""
+    """Write a label in plain digits, or return None if it is not a whole number.
+
+    Leading zeros stay, since `007` may be a code. `1,000` is ambiguous, and so stays text.
+    """
     label = unicodedata.normalize("NFKC", label)
     if found := re.fullmatch(r"(-?[0-9]{1,18})([.,]0{1,2})?", label):
         return found[1]
@@ -194,13 +205,13 @@ def _warnings(classes: list[str], items: list[Item], repeats: int) -> Iterator[s
         yield f"{repeats} row(s) repeat an earlier one and were counted once"
     spellings: dict[str, list[str]] = {}
     for name in classes:
-        spellings.setdefault(
-            " ".join(unicodedata.normalize("NFKC", name).casefold().split()).lstrip("0").rstrip(".,;"), []
-        ).append(name)
+        simplified = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).lstrip("0").rstrip(".,;")
+        spellings.setdefault(simplified, []).append(name)
     for alike in spellings.values():
         if len(alike) > 1:
             yield f"The labels {' and '.join(map(repr, alike))} look alike but are separate classes"
-    if 0 < len(words := [name for name in classes if not _whole_number(name)]) < len(classes) / 2:
+    words = [name for name in classes if not _whole_number(name)]
+    if 0 < len(words) < len(classes) / 2:
         yield f"Most labels are numbers, but {words[0]!r} is not; it is a class of its own"
     splits_of: dict[str, set[str | None]] = {}
     for item in items:

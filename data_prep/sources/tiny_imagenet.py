@@ -27,6 +27,8 @@ def read(root: Path, work: Path) -> Listing:
     found += [(paths.pop(name, str(root / "val/images" / name)), wnid, "val") for name, wnid in validation.items()]
     items = [file_item(file, os.path.relpath(file, root), labels[wnid], split) for file, wnid, split in found]
 
-    unlabelled = len(paths) + (sum(map(is_image_name, files_under(root / "test"))) if (root / "test").is_dir() else 0)
+    unlabelled = len(paths)
+    if (root / "test").is_dir():
+        unlabelled += sum(map(is_image_name, files_under(root / "test")))
     warnings = [f"Left out {unlabelled} image(s) without labels (the test images have none)"] if unlabelled else []
     return Listing(list(labels), items, warnings=warnings)
