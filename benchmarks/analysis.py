@@ -18,13 +18,15 @@ CPU = torch.device("cpu")
 
 
 def calls() -> list[Callable[[], object]]:
-    model, images = timm.create_model("couplformer_tiny").eval().requires_grad_(False), torch.randn(1, 3, 800, 1332)
+    model = timm.create_model("couplformer_tiny").eval().requires_grad_(False)
+    images = torch.randn(1, 3, 800, 1332)
     return [lambda: model(images), lambda: measure_locality(model, [images])]
 
 
 def extra_mib(number: int) -> float:
-    """The peak, less what the process held before the call."""
-    call, before = calls()[number], process_memory("VmRSS") or 0
+    """Measure the peak memory of one call, less what the process held before it."""
+    call = calls()[number]
+    before = process_memory("VmRSS") or 0
     call()
     return (peak_memory(CPU) - before) / 2**20
 

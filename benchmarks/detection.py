@@ -33,26 +33,25 @@ from pipelines.runtime.recipe_loading import load_recipe
 from pipelines.runtime.tasks import task_parts
 
 BACKBONES = ("couplformer_tiny", "swin_tiny_patch4_window7_224")
-HEIGHT, WIDTH = 800, 1333
+HEIGHT = 800
+WIDTH = 1333
 
 
 class Subject:
     current: "Subject"  # this process's
 
     def __init__(self, name: str, path: str) -> None:
-        data, self.device = PreparedSet(path), choose_device("auto")
+        data = PreparedSet(path)
+        self.device = choose_device("auto")
         plan = make_plan(load_recipe("coco", [f"model.name={name}", "train.batch_size=1"]), Location.of("."), data)
         torch.manual_seed(0)
         self.model: Any = saved.build(plan.config)
         task = task_parts(plan.recipe, plan.config, self.model, data.split("train")).task
         self.trainer = Trainer(task, plan.recipe.train, World(self.device), 0)
         reader = ShardReader(data.split("train"))
-        image = torch.frombuffer(
-            bytearray(decode(reader.read([0])[0]).resize((WIDTH, HEIGHT)).tobytes()), dtype=torch.uint8
-        )
-        sample = {"images": image.view(HEIGHT, WIDTH, 3)} | targets(
-            reader.labels([0])[0], WIDTH, HEIGHT, data.manifest.masks
-        )
+        picture = decode(reader.read([0])[0]).resize((WIDTH, HEIGHT))
+        image = torch.frombuffer(bytearray(picture.tobytes()), dtype=torch.uint8).view(HEIGHT, WIDTH, 3)
+        sample = {"images": image} | targets(reader.labels([0])[0], WIDTH, HEIGHT, data.manifest.masks)
         self.batch = {kind: [values] for kind, values in sample.items()}
         keep_freed_memory()  # as a run's worker does
         Subject.current = self
@@ -72,8 +71,9 @@ def step() -> dict[str, float]:
 
 
 def backbone() -> dict[str, float]:
-    """Forward and backward, up to the pyramid."""
-    subject, kept = Subject.current, {}
+    """Time the backbone's forward and backward pass, and count the memory that it keeps between them."""
+    subject = Subject.current
+    kept = {}
     weights = {parameter.data_ptr() for parameter in subject.model.parameters()}
     images = F.pad(torch.randn(1, 3, HEIGHT, WIDTH), (0, -WIDTH % PADDED_TO, 0, -HEIGHT % PADDED_TO)).to(subject.device)
 

@@ -21,10 +21,13 @@ MASK_SIDE = 28  # what the mask head predicts
 
 
 def round_trip(folder: str | Path, split: str, size: tuple[int, int]) -> dict[str, float]:
-    data, framing = PreparedSet(folder), Preprocessing(size, (0,) * 3, (1,) * 3, interpolation="bilinear", fit="within")
-    reader, scored = ShardReader(data.split(split)), []
+    data = PreparedSet(folder)
+    preprocessing = Preprocessing(size, (0,) * 3, (1,) * 3, interpolation="bilinear", fit="within")
+    reader = ShardReader(data.split(split))
+    scored = []
     for row in range(len(reader.samples)):
-        (truth,), (width, height) = reader.labels([row]), framing.frame(decode(reader.read([row])[0])).size
+        truth = reader.labels([row])[0]
+        width, height = preprocessing.frame(decode(reader.read([row])[0])).size
         objects = targets(truth, width, height, data.manifest.masks)
         objects["scores"] = torch.ones(len(objects["boxes"]))
         if "masks" in objects:

@@ -25,7 +25,8 @@ from couplformer.training.settings import AugmentSettings
 from data_prep.dataset import PreparedSet
 from data_prep.loader import TrainingBatches
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 RAND_AUGMENT = "rand-m9-mstd0.5-inc1"
 
 
@@ -72,10 +73,12 @@ def main() -> None:
         end = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
         policy = transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10)
         for name, middle in (("crop and flip", []), ("crop, flip and AutoAugment", [policy])):
-            settings, transform = AugmentSettings(auto_augment=bool(middle)), transforms.Compose(start + middle + end)
+            settings = AugmentSettings(auto_augment=bool(middle))
+            transform = transforms.Compose(start + middle + end)
             compare(f"CIFAR, {name}", [ours(data, 32, 128, settings), stock(data, 128, transform)], 12, options.repeats)
     if options.imagenet:
-        data, settings = PreparedSet(options.imagenet), AugmentSettings(rand_augment=RAND_AUGMENT, erase=0.25)
+        data = PreparedSet(options.imagenet)
+        settings = AugmentSettings(rand_augment=RAND_AUGMENT, erase=0.25)
         transform = timm.data.create_transform(
             224, is_training=True, auto_augment=RAND_AUGMENT, interpolation="bicubic", re_prob=0.25, re_mode="pixel"
         )

@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import timm
@@ -32,7 +33,8 @@ REPORT_SECONDS = 2  # oftener than by default, so that a round can be short
 def bare_step(name: str) -> Callable[[], None]:
     model = timm.create_model(name)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    images, labels = torch.randn(BATCH, 3, 32, 32), torch.randint(10, (BATCH,))
+    images = torch.randn(BATCH, 3, 32, 32)
+    labels = torch.randint(10, (BATCH,))
 
     def step() -> None:
         F.cross_entropy(model(images), labels).backward()
@@ -44,7 +46,8 @@ def bare_step(name: str) -> Callable[[], None]:
 
 def bare_speed(step: Callable[[], None], seconds: float) -> float:
     step()
-    steps, started = 0, time.perf_counter()
+    steps = 0
+    started = time.perf_counter()
     while time.perf_counter() - started < seconds:
         step()
         steps += 1
@@ -52,9 +55,10 @@ def bare_speed(step: Callable[[], None], seconds: float) -> float:
 
 
 def command_speed(run: Location, seconds: float) -> float:
-    """By the clock, between reports, so that everything the run does is counted."""
+    """Measure the run's images per second by the clock between its reports, so that all it does is counted."""
     time.sleep(SETTLE_SECONDS)
-    since, entries = time.time(), []  # type: ignore[var-annotated]
+    since = time.time()
+    entries: list[dict[str, Any]] = []
     time.sleep(seconds)
     while len(entries) < 2 or entries[-1]["time"] - entries[0]["time"] < seconds:
         time.sleep(1)
@@ -78,8 +82,12 @@ def compare(data: str, name: str, rounds: int, seconds: float) -> list[tuple[flo
     step = bare_step(name)
     every = max(1, round(REPORT_SECONDS * bare_speed(step, 0.1) / BATCH))
     with tempfile.TemporaryDirectory() as storage:
-        words = [f"data.path={data}", f"model.name={name}", f"storage={storage}", "name=run", "augment.crop=true"]
-        words += [
+        words = [
+            f"data.path={data}",
+            f"model.name={name}",
+            f"storage={storage}",
+            "name=run",
+            "augment.crop=true",
             "augment.flip=true",
             f"train.batch_size={BATCH}",
             f"train.log_every={every}",
@@ -89,7 +97,8 @@ def compare(data: str, name: str, rounds: int, seconds: float) -> list[tuple[flo
         program = Path(sys.executable).with_name("couplformer")
         command = psutil.Popen([program, "train", *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         try:
-            run, pairs = Location.of(storage) / "run", []
+            run = Location.of(storage) / "run"
+            pairs = []
             while len(journal.entries_after(run, 0)) < 2:
                 if command.poll() is not None:
                     raise SystemExit(f"this failed: couplformer train {' '.join(words)}")

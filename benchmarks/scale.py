@@ -5,7 +5,6 @@ python benchmarks/scale.py /tmp/scale --samples 125000 250000 500000
 
 import argparse
 import contextlib
-import io
 import os
 import shutil
 import subprocess
@@ -27,21 +26,20 @@ CLASSES = 1000
 
 
 def make_source(root: Path, samples: int) -> None:
-    """Class folders of 32 x 32 noise. The files of a class are hard links, which spares the disk and not `prepare`."""
+    """Write class folders of 32 x 32 noise. A class's files are hard links, which spares the disk, not `prepare`."""
     for label in range(CLASSES):
-        (folder := root / f"class-{label:04d}").mkdir(parents=True)
-        buffer = io.BytesIO()
-        Image.fromarray(np.random.default_rng(label).integers(256, size=(32, 32, 3), dtype=np.uint8)).save(
-            buffer, "PNG"
-        )
-        (folder / "0.png").write_bytes(buffer.getvalue())
+        folder = root / f"class-{label:04d}"
+        folder.mkdir(parents=True)
+        noise = np.random.default_rng(label).integers(256, size=(32, 32, 3), dtype=np.uint8)
+        Image.fromarray(noise).save(folder / "0.png")
         for number in range(1, samples // CLASSES):
             os.link(folder / "0.png", folder / f"{number}.png")
 
 
 def timed_prepare(source: Path, out: Path) -> tuple[float, float]:
-    """Seconds, and the most MiB that any one of its processes held."""
-    started, peak = time.perf_counter(), 0
+    """Run `prepare`, and return its seconds and the most MiB that any one of its processes held."""
+    started = time.perf_counter()
+    peak = 0
     command = [Path(sys.executable).with_name("couplformer"), "prepare", source, "--out", out]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
@@ -55,7 +53,7 @@ def timed_prepare(source: Path, out: Path) -> tuple[float, float]:
 
 
 def first_batch_seconds(out: Path, step: int) -> float:
-    """From opening the set to holding that step's batch of 1,024."""
+    """Measure the time from opening the set to holding that step's batch of 1,024."""
     started = time.perf_counter()
     transform = TrainingTransform(AugmentSettings(), Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3), seed=0)
     next(TrainingBatches(PreparedSet(out).split("train"), transform, 1024, seed=0).between(step, step + 1))
@@ -70,7 +68,8 @@ def main() -> None:
     print("| samples | prepare, s | ms per sample | largest process, MiB | first batch, s |\n|---|---|---|---|---|")
     for samples in options.samples:
         options.scratch.mkdir()
-        source, out = options.scratch / "source", options.scratch / "shards"
+        source = options.scratch / "source"
+        out = options.scratch / "shards"
         make_source(source, samples)
         seconds, memory = timed_prepare(source, out)
         wait = max(first_batch_seconds(out, step) for step in (0, 333, 123_456))

@@ -32,9 +32,12 @@ def main() -> None:
     keep_freed_memory()  # as a run's worker does
     subjects = []
     for trial in list_trials(load_sweep(options.sweep, options.overrides)):
-        data, recipe = PreparedSet(trial.recipe.data.path), trial.recipe
-        config, samples = make_plan(recipe, Location.of("."), data).config, data.split("train")
-        macs = multiply_adds((model := saved.build(config)).eval(), (3, *config.preprocessing.size))
+        data = PreparedSet(trial.recipe.data.path)
+        recipe = trial.recipe
+        config = make_plan(recipe, Location.of("."), data).config
+        samples = data.split("train")
+        model = saved.build(config)
+        macs = multiply_adds(model.eval(), (3, *config.preprocessing.size))
         parts = task_parts(recipe, config, model, samples)
         batch = TrainingBatches(samples, parts.training, recipe.train.batch_size, 0)[0]
         subjects.append((trial.name, macs, Trainer(parts.task, recipe.train, World(torch.device("cpu")), 0), batch))

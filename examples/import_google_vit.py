@@ -36,7 +36,8 @@ def as_timm(theirs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for kind in ("weight", "bias"):
         state |= {f"{ours}.{kind}": theirs[f"{other}.{kind}"] for ours, other in OUTSIDE_BLOCKS.items()}
         for number in range(12):
-            block, layer = f"blocks.{number}", f"vit.encoder.layer.{number}"
+            block = f"blocks.{number}"
+            layer = f"vit.encoder.layer.{number}"
             state |= {f"{block}.{ours}.{kind}": theirs[f"{layer}.{other}.{kind}"] for ours, other in IN_A_BLOCK.items()}
             parts = [theirs[f"{layer}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
             state[f"{block}.attn.qkv.{kind}"] = torch.cat(parts)
@@ -53,4 +54,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1])) if len(sys.argv) == 2 else sys.exit(__doc__)
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

@@ -29,6 +29,7 @@ Policy = Callable[[Image.Image], Image.Image]
 
 
 def crop_kind(settings: AugmentSettings, size: tuple[int, int]) -> str:
+    """Decide how training crops: `pad`, `resized` or `none`."""
     if settings.crop is True:
         return "pad" if max(size) <= SMALL_SIDE else "resized"
     return settings.crop or "none"
@@ -44,10 +45,12 @@ class EvaluationTransform:
 
 
 class TrainingTransform:
-    """Crop, flip, the policies, erasing, then mixing: timm's order."""
+    """Augments a batch in timm's order: crop, flip, the policies, erasing, then mixing."""
 
     def __init__(self, settings: AugmentSettings, preprocessing: Preprocessing, seed: int) -> None:
-        self.settings, self.preprocessing, self.seed = settings, preprocessing, seed
+        self.settings = settings
+        self.preprocessing = preprocessing
+        self.seed = seed
         self.policies = _policies(settings, preprocessing)
 
     def __call__(self, pictures: Iterable[Image.Image], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
@@ -68,15 +71,18 @@ class TrainingTransform:
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
     def _cropped(self, pictures: Iterable[Image.Image], positions: np.ndarray) -> Iterator[Image.Image]:
-        settings, frame = self.settings, self.preprocessing.frame
+        settings = self.settings
+        frame = self.preprocessing.frame
         kind = crop_kind(settings, self.preprocessing.size)
         randoms = draws.uniforms(self.seed, "crop", positions, CROP_DRAWS if kind == "resized" else 2).tolist()
         for picture, drawn in zip(pictures, randoms, strict=True):
             if kind == "resized":
                 whole = picture if self.preprocessing.fit == "crop" else frame(picture)
                 yield resized_crop(whole, self.preprocessing.size, settings.crop_min_area, drawn)
+            elif kind == "pad":
+                yield shifted(frame(picture), settings.crop_padding, drawn)
             else:
-                yield shifted(frame(picture), settings.crop_padding, drawn) if kind == "pad" else frame(picture)
+                yield frame(picture)
 
     def _erase(self, images: np.ndarray, positions: np.ndarray) -> None:
         """Fill a rectangle with noise that has the data's mean and spread."""
@@ -85,9 +91,12 @@ class TrainingTransform:
         chosen = np.flatnonzero(draws.uniforms(self.seed, "erase", positions, 1)[:, 0] < self.settings.erase)
         for number, key in zip(chosen, draws.keys(self.seed, "erased", positions[chosen]), strict=True):
             generator = np.random.default_rng(key)
-            area, ratio = height * width * generator.uniform(*ERASED_AREA), ERASED_RATIO ** generator.uniform(-1, 1)
-            rows, columns = min(height, round(math.sqrt(area * ratio))), min(width, round(math.sqrt(area / ratio)))
-            top, left = generator.integers(height - rows + 1), generator.integers(width - columns + 1)
+            area = height * width * generator.uniform(*ERASED_AREA)
+            ratio = ERASED_RATIO ** generator.uniform(-1, 1)
+            rows = min(height, round(math.sqrt(area * ratio)))
+            columns = min(width, round(math.sqrt(area / ratio)))
+            top = generator.integers(height - rows + 1)
+            left = generator.integers(width - columns + 1)
             noise = generator.standard_normal((rows, columns, len(mean)), dtype=np.float32)
             images[number, top : top + rows, left : left + columns] = (noise * std + mean).clip(0, 255)
 
@@ -95,15 +104,17 @@ class TrainingTransform:
 def _policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:
     policies: dict[str, Policy] = {}
     fill = preprocessing.fill
-    if name := settings.auto_augment:
-        name = name if isinstance(name, str) else "cifar10" if max(preprocessing.size) <= SMALL_SIDE else "imagenet"
+    if settings.auto_augment:
+        usual = "cifar10" if max(preprocessing.size) <= SMALL_SIDE else "imagenet"
+        name = settings.auto_augment if isinstance(settings.auto_augment, str) else usual
         policies["auto_augment"] = v2.AutoAugment(v2.AutoAugmentPolicy(name), fill=fill)
     if asked := settings.rand_augment:
         shape = {"translate_const": int(0.45 * min(preprocessing.size)), "interpolation": preprocessing.resampling}
         config = asked if isinstance(asked, str) else "rand-m9-mstd0.5-inc1"
         policies["rand_augment"] = rand_augment_transform(config, shape | {"img_mean": fill})
     if settings.color_jitter:
-        policies["color_jitter"] = v2.ColorJitter(*[settings.color_jitter] * 3)
+        strength = settings.color_jitter
+        policies["color_jitter"] = v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength)
     return policies
 
 
@@ -112,7 +123,10 @@ def _flipped(picture: Image.Image, flip: bool) -> Image.Image:
 
 
 def _seeded(policy: Policy, pictures: Iterable[Image.Image], keys: list[int]) -> Iterator[Image.Image]:
-    """The libraries' policies draw from the global generators: torchvision's from torch, timm's from the other two."""
+    """Apply a policy to each picture, seeded by the picture's key.
+
+    The libraries' policies draw from the global generators: torchvision's from torch, timm's from Python and NumPy.
+    """
     for picture, key in zip(pictures, keys, strict=True):
         if isinstance(policy, torch.nn.Module):
             torch.default_generator.manual_seed(key)
@@ -124,13 +138,15 @@ def _seeded(policy: Policy, pictures: Iterable[Image.Image], keys: list[int]) ->
 
 @contextlib.contextmanager
 def _global_generators_restored() -> Iterator[None]:
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+        torch.set_rng_state(torch_state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _stack(pictures: Iterable[Image.Image], size: tuple[int, int]) -> np.ndarray:

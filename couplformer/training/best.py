@@ -9,7 +9,7 @@ from couplformer.saved import plain_tensors
 
 
 def direction(metric: str, mode: str = "auto") -> int:
-    """1 if more is better, and -1 if less is."""
+    """Return 1 if a higher value of the metric is better, and -1 if a lower one is."""
     return -1 if mode == "min" or (mode == "auto" and metric.endswith("loss")) else 1
 
 
@@ -22,8 +22,14 @@ class Best:
     weights: dict[str, Tensor] = field(default_factory=dict)
 
     def consider(self, model: nn.Module, step: int, merit: float, loss: float) -> None:
-        """On few images scores often tie. The lower loss then wins, but only a better score restarts the count."""
+        """Keep a copy of the model's weights if it is the best so far.
+
+        On few images scores often tie. The lower loss then wins, but only a better score restarts `scores_since`.
+        """
         is_better = not math.isnan(merit) and (self.merit is None or merit > self.merit)
         self.scores_since = 0 if is_better else self.scores_since + 1
         if is_better or (merit == self.merit and loss < self.loss):
-            self.merit, self.step, self.loss, self.weights = merit, step, loss, plain_tensors(model.state_dict())
+            self.merit = merit
+            self.step = step
+            self.loss = loss
+            self.weights = plain_tensors(model.state_dict())

@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 
 
 def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int, best: Best) -> bytes:
+    """Serialise the model, its optimisers, the loss scaler, the step and the best weights so far."""
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
     states = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
     for name, parameter in model.named_parameters():
@@ -29,7 +30,7 @@ def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradSc
 def restore(
     data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler
 ) -> tuple[int, Best]:
-    """Returns the number of steps that were done, and the best model among them."""
+    """Load a checkpoint in place. Returns the number of steps that were done, and the best model among them."""
     try:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         about = json.loads(header["__metadata__"]["couplformer"])

@@ -13,7 +13,7 @@ RATIO = 4 / 3
 
 
 def shifted(picture: Image.Image, padding: int, drawn: list[float]) -> Image.Image:
-    """The same as padding with black and cropping back to size."""
+    """Shift a picture by up to `padding` pixels, which is the same as padding it with black and cropping it back."""
     left, top = (int(share * (2 * padding + 1)) - padding for share in drawn)
     return picture.crop((left, top, left + picture.width, top + picture.height))
 
@@ -26,16 +26,18 @@ def resized_crop(picture: Image.Image, size: tuple[int, int], min_area: float, d
 
 
 def crop_box(size: tuple[int, int], aspect: float, min_area: float, drawn: list[float]) -> tuple[int, int, int, int]:
-    """Inception's crop: a random share of the area, within 3:4 and 4:3 of the target's aspect ratio."""
+    """Choose Inception's crop: a random share of the area, within 3:4 and 4:3 of the target's aspect ratio."""
     full_width, full_height = size
     for area_draw, ratio_draw in zip(drawn[2::2], drawn[3::2], strict=True):
         area = full_width * full_height * (min_area + (1 - min_area) * area_draw)
         ratio = aspect * RATIO ** (2 * ratio_draw - 1)
-        width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        width = round(math.sqrt(area * ratio))
+        height = round(math.sqrt(area / ratio))
         if 0 < width <= full_width and 0 < height <= full_height:
             break
     else:
         width = max(1, min(full_width, round(full_height * aspect * RATIO)))
         height = max(1, min(full_height, round(full_width / aspect * RATIO)))
-    left, top = int(drawn[0] * (full_width - width + 1)), int(drawn[1] * (full_height - height + 1))
+    left = int(drawn[0] * (full_width - width + 1))
+    top = int(drawn[1] * (full_height - height + 1))
     return left, top, left + width, top + height

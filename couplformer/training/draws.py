@@ -6,19 +6,19 @@ import numpy as np
 
 
 def keys(seed: int, purpose: str, positions: np.ndarray) -> np.ndarray:
-    """One well-mixed uint64 per position. Each purpose has a stream of its own."""
+    """Return one well-mixed uint64 per position. Each purpose has a stream of its own."""
     stream = _scramble(_scramble(np.array([seed], dtype=np.uint64)) + np.uint64(zlib.crc32(purpose.encode())))
     return _scramble(stream + _scramble(positions.astype(np.uint64)))
 
 
 def uniforms(seed: int, purpose: str, positions: np.ndarray, count: int) -> np.ndarray:
-    """(positions, count) numbers in [0, 1)."""
+    """Return a (positions, count) array of numbers in [0, 1)."""
     bits = _scramble(keys(seed, purpose, positions)[:, None] + np.arange(count, dtype=np.uint64))
     return (bits >> np.uint64(11)) / 2.0**53
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
+    """Mix the bits of each number with SplitMix64's output function."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

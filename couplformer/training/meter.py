@@ -17,7 +17,8 @@ T = TypeVar("T")
 class DivergedError(CouplformerError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(f"{what} stopped being finite at step {step}; try a lower train.lr, or train.precision=fp32")
-        self.what, self.step = what, step
+        self.what = what
+        self.step = step
 
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return DivergedError, (self.what, self.step)
@@ -25,12 +26,14 @@ class DivergedError(CouplformerError):
 
 class Meter:
     def __init__(self, world: World, batch_size: int) -> None:
-        self.world, self.batch_size = world, batch_size
+        self.world = world
+        self.batch_size = batch_size
         self.restart()
 
     def restart(self) -> None:
         self.losses: list[Tensor] = []
-        self.waited, self.since = 0.0, time.perf_counter()
+        self.waited = 0.0
+        self.since = time.perf_counter()
 
     def timed(self, batches: Iterable[T]) -> Iterator[T]:
         """Pass `batches` on, counting the time spent waiting for each."""
@@ -41,12 +44,14 @@ class Meter:
             asked = time.perf_counter()
 
     def read(self, step: int) -> dict[str, float]:
-        """Every rank must call this at the same step."""
+        """Return the loss, speed and memory since `restart`. Every rank must call this at the same step."""
         waited = torch.tensor(self.waited / self.world.size, device=self.world.device)
         sums = self.world.sum(torch.stack([*self.losses, waited])).cpu()
-        losses, seconds = sums[:-1], time.perf_counter() - self.since
+        losses = sums[:-1]
+        seconds = time.perf_counter() - self.since
         if not losses.isfinite().all():
-            raise DivergedError("the loss", step - len(losses) + 1 + int(losses.isfinite().int().argmin()))
+            first_step = step - len(losses) + 1
+            raise DivergedError("the loss", first_step + int(losses.isfinite().int().argmin()))
         return {
             "loss": float(losses.mean()),
             "images_per_second": len(losses) * self.batch_size / seconds,

@@ -13,8 +13,10 @@ def mix_pairs(
 ) -> dict[str, np.ndarray]:
     """Mix `images` in place. Returns each sample's second label and its own label's weight; an odd one out is kept."""
     firsts = np.arange(0, len(labels) - 1, 2)
-    other_labels, weights = labels.copy(), np.ones(len(labels), dtype=np.float32)
-    other_labels[firsts], other_labels[firsts + 1] = labels[firsts + 1], labels[firsts]
+    other_labels = labels.copy()
+    weights = np.ones(len(labels), dtype=np.float32)
+    other_labels[firsts] = labels[firsts + 1]
+    other_labels[firsts + 1] = labels[firsts]
 
     mixed, prefers_cutmix = (draws.uniforms(seed, "mix", positions[firsts], 2) < (settings.mix_probability, 0.5)).T
     keys = {name: draws.keys(seed, name, positions[firsts]) for name in ("mixup", "cutmix")}
@@ -37,7 +39,8 @@ def _cutmix(pair: np.ndarray, alpha: float, generator: np.random.Generator) -> f
     side = math.sqrt(1 - generator.beta(alpha, alpha))
     box = []
     for length in pair.shape[1:3]:
-        centre, half = generator.integers(length), int(length * side) // 2
+        centre = generator.integers(length)
+        half = int(length * side) // 2
         box.append(slice(max(0, centre - half), centre + half))
     patches = pair[:, box[0], box[1]]
     patches[:] = patches[::-1].copy()

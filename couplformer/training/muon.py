@@ -34,7 +34,8 @@ class Muon(torch.optim.Optimizer):
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-        momenta, gradients = [self.state[weight]["momentum"] for weight in weights], [w.grad for w in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients = [w.grad for w in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         ahead = torch.stack(torch._foreach_lerp(gradients, momenta, MOMENTUM))  # Nesterov's look-ahead
         updates = orthogonalised(ahead.flatten(2))
@@ -44,11 +45,13 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Each of a stack of matrices with its singular values moved close to 1, by Newton-Schulz iteration."""
+    """Move the singular values of each matrix in a stack close to 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x, (a, b, c) = x.bfloat16() if x.is_cuda else x, POLYNOMIAL
+    if x.is_cuda:
+        x = x.bfloat16()
+    a, b, c = POLYNOMIAL
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
