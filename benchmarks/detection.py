@@ -28,9 +28,9 @@ from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.images import decode
 from data_prep.reader import ShardReader
-from pipelines.runtime.plan import make_plan
-from pipelines.runtime.recipe_loading import load_recipe
-from pipelines.runtime.tasks import task_parts
+from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.tasks.parts import task_parts
+from pipelines.runtime.training.plan import make_plan
 
 BACKBONES = ("couplformer_tiny", "swin_tiny_patch4_window7_224")
 HEIGHT = 800

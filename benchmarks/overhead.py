@@ -23,7 +23,7 @@ import torch.nn.functional as F
 
 import couplformer  # noqa: F401 - registers the models
 from data_prep.files import Location
-from pipelines.runtime import journal
+from pipelines.runtime.storage import journal
 
 BATCH = 128
 SETTLE_SECONDS = 1  # for Ray's timers to catch up after a suspension

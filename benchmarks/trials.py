@@ -17,8 +17,8 @@ from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.loader import TrainingBatches
-from pipelines.runtime.plan import make_plan
-from pipelines.runtime.tasks import task_parts
+from pipelines.runtime.tasks.parts import task_parts
+from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.trials import list_trials
 

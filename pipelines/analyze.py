@@ -9,9 +9,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from pipelines.runtime import arguments
+from pipelines.runtime.console import arguments
+from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.output import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,30 +44,32 @@ def run(options: argparse.Namespace) -> Output:
 
     from couplformer.analysis.capture import summary
     from couplformer.hardware import choose_device
-    from pipelines.runtime import analysis, attachments, tables
-    from pipelines.runtime.data import open_data
-    from pipelines.runtime.models import open_given, short_names
+    from pipelines.runtime.console import tables
+    from pipelines.runtime.inputs.data import open_data
+    from pipelines.runtime.inputs.models import open_given, short_names
     from pipelines.runtime.places import output_location, storage_location
-    from pipelines.runtime.prediction import read_picture
+    from pipelines.runtime.scoring import locality
+    from pipelines.runtime.tasks.prediction import read_picture
+    from pipelines.runtime.tracking import results
 
     out, device = output_location(options.out), choose_device(options.device)
     picture = read_picture(options.picture) if options.picture else None
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = options.size and (options.size[0], options.size[-1])
-    models = [analysis.at_size(open_given(options, text), size).to(device) for text in texts]
+    models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
     data = open_data(options.data, storage_location(options.storage))
     names = short_names(texts)
     found = {
-        name: analysis.analyse(model, data, options.split, options.images, options.batch_size, picture)
+        name: locality.analyse(model, data, options.split, options.images, options.batch_size, picture)
         for name, model in zip(names, models, strict=True)
     }
     summaries = {name: summary(result.rows) for name, result in found.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        analysis.write_files(found, tuple(options.query), Path(scratch))
+        locality.write_files(found, tuple(options.query), Path(scratch))
         files = out.copy_from(Path(scratch))
         for text, name in () if options.no_mlflow else zip(texts, names, strict=True):
             metrics = {f"analysis/{key}": value for key, value in summaries[name].items()}
-            attachments.attach(text, options.storage, options.mlflow_uri, Path(scratch), "analysis", metrics)
+            results.attach(text, options.storage, options.mlflow_uri, Path(scratch), "analysis", metrics)
 
     rows = [{"model": name, "images": found[name].images} | summaries[name] for name in names]
     text = tables.markdown(

@@ -12,8 +12,8 @@ import runpy
 import tempfile
 from pathlib import Path
 
-from pipelines.runtime import arguments
-from pipelines.runtime.output import Output
+from pipelines.runtime.console import arguments
+from pipelines.runtime.console.output import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,17 +30,16 @@ def run(options: argparse.Namespace) -> Output:
     from couplformer.benchmark.cases import split_modes
     from couplformer.benchmark.report import table, write_report
     from couplformer.benchmark.suite import run_benchmark
-    from pipelines.runtime import benchmark_tracking, models
+    from pipelines.runtime.inputs import models
     from pipelines.runtime.places import output_location
+    from pipelines.runtime.tracking import results
 
     out = options.out and output_location(options.out)
     if out and out.is_local:
         out.path.mkdir(parents=True, exist_ok=True)  # fail now, and not after the timing
     with tempfile.TemporaryDirectory() as scratch:
         given = [split_modes(text)[0] for text in options.models]
-        target = (
-            None if options.no_mlflow else benchmark_tracking.find_target(given, options.storage, options.mlflow_uri)
-        )
+        target = None if options.no_mlflow else results.find_target(given, options.storage, options.mlflow_uri)
         local = {
             text: models.local_copy(text, Path(scratch) / str(n), options.storage, options.mlflow_uri)
             for n, text in enumerate(given)
@@ -56,7 +55,7 @@ def run(options: argparse.Namespace) -> Output:
         if out:
             out.copy_from(report)
         if target:
-            result["mlflow_run_id"] = benchmark_tracking.record(target, result, report)
+            result["mlflow_run_id"] = results.record(target, result, report)
     return Output(result, table(result))
 
 

@@ -12,8 +12,8 @@ import argparse
 import logging
 import sys
 
-from pipelines.runtime import arguments, tables
-from pipelines.runtime.output import Output, size_text
+from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console.output import Output, size_text
 
 log = logging.getLogger("pipelines.clean")
 
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime.cleaning import find_waste
     from pipelines.runtime.places import storage_location
+    from pipelines.runtime.storage.cleaning import find_waste
 
     storage = storage_location(options.storage)
     found = {waste.folder.uri: waste for waste in find_waste(storage)}

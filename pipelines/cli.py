@@ -13,9 +13,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from pipelines.runtime.console.output import route_logs
 from pipelines.runtime.errors import RunFailedError, is_users_mistake, without_password
 from pipelines.runtime.import_path import search_last
-from pipelines.runtime.output import route_logs
 
 COMMANDS = (
     "prepare",

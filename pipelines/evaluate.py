@@ -13,9 +13,9 @@ import json
 import logging
 from typing import Any
 
-from pipelines.runtime import arguments, tables
+from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console.output import Output, score_line
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.output import Output, score_line
 
 KINDS = ("precision", "recall")
 
@@ -46,10 +46,10 @@ def run(options: argparse.Namespace) -> Output:
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
-    from pipelines.runtime.data import open_data
-    from pipelines.runtime.evaluation import evaluate_model
-    from pipelines.runtime.models import classifier_only, open_given, short_names
+    from pipelines.runtime.inputs.data import open_data
+    from pipelines.runtime.inputs.models import classifier_only, open_given, short_names
     from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.scoring.evaluation import evaluate_model
 
     model, device = (
         open_given(options, options.model),
@@ -89,23 +89,24 @@ def _class_table(scores: dict[str, Any], classes: list[str]) -> str:
 
 
 def _on_workers(options: argparse.Namespace, data: Any, review: Any) -> dict[str, Any]:
-    from pipelines.runtime import cluster, models, sharing
-    from pipelines.runtime.capacity import capacity_at
-    from pipelines.runtime.evaluation import evaluate_worker
-    from pipelines.runtime.launch import on_workers
-    from pipelines.runtime.placement import place
+    from pipelines.runtime.cluster import connection, shared_paths
+    from pipelines.runtime.cluster.capacity import capacity_at
+    from pipelines.runtime.cluster.placement import place
+    from pipelines.runtime.cluster.ray_train import on_workers
+    from pipelines.runtime.config.recipe import RaySettings
+    from pipelines.runtime.inputs import models
     from pipelines.runtime.places import storage_location
-    from pipelines.runtime.recipe import RaySettings
+    from pipelines.runtime.scoring.evaluation import evaluate_worker
 
     asked = RaySettings(workers=options.workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
     model = models.model_place(options.model)
     passed = {key: getattr(options, key) for key in ("split", "batch_size", "trust_code", "mlflow_uri")}
     passed |= {"storage": storage_location(options.storage).uri, "review": review}
     work = functools.partial(evaluate_worker, model, models.model_code(model), data.folder, passed)
-    with cluster.joined(None):
+    with connection.joined(None):
         placement = place(asked, 2 * options.workers, capacity_at(None))
-        with cluster.connected(None):
-            sharing.check_data(data)
+        with connection.connected(None):
+            shared_paths.check_data(data)
             logging.getLogger("pipelines.evaluate").info("Scoring on %s", placement)
             return on_workers(work, placement, asked.wait_minutes)
 

@@ -12,9 +12,9 @@ import logging
 import math
 from typing import Any
 
-from pipelines.runtime import arguments
+from pipelines.runtime.console import arguments
+from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
-from pipelines.runtime.output import Output
 
 log = logging.getLogger("pipelines.export")
 
@@ -38,8 +38,8 @@ def run(options: argparse.Namespace) -> Output:
 
     from couplformer import onnx_export
     from couplformer.saved import config_of
-    from pipelines.runtime.data import open_data
-    from pipelines.runtime.models import classifier_only, open_given
+    from pipelines.runtime.inputs.data import open_data
+    from pipelines.runtime.inputs.models import classifier_only, open_given
 
     model = classifier_only(open_given(options, options.model), "export")
     data = options.data and open_data(options.data, storage_location(options.storage))
@@ -72,7 +72,7 @@ def _scores(model: Any, content: bytes, data: Any, split: str | None) -> dict[st
     import torch
 
     from couplformer.onnx_export import OnnxModel
-    from pipelines.runtime.evaluation import evaluate_model
+    from pipelines.runtime.scoring.evaluation import evaluate_model
 
     own, theirs = (
         evaluate_model(m, data, split, 64, torch.device("cpu")) for m in (OnnxModel(content, model.config), model)

@@ -10,9 +10,9 @@ import argparse
 import os
 from typing import Any
 
-from pipelines.runtime import arguments, tables
+from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console.output import Output, counted, printable
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.output import Output, counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +31,9 @@ def run(options: argparse.Namespace) -> Output:
 
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
-    from pipelines.runtime import prediction
-    from pipelines.runtime.models import open_given
+    from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.places import output_location
+    from pipelines.runtime.tasks import prediction
 
     table = options.out and output_location(options.out)
     if table and table.is_local:

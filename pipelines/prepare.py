@@ -8,8 +8,8 @@ examples:
 
 import argparse
 
-from pipelines.runtime.arguments import positive
-from pipelines.runtime.output import Output
+from pipelines.runtime.console.arguments import positive
+from pipelines.runtime.console.output import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> Output:
     from dataclasses import fields
 
     from data_prep.preparation import PrepareOptions
-    from pipelines.runtime.data import prepare_with_progress
+    from pipelines.runtime.inputs.data import prepare_with_progress
     from pipelines.runtime.places import input_text, output_location
 
     out = output_location(options.out)

@@ -12,10 +12,10 @@ import math
 from collections import Counter
 from typing import Any
 
-from pipelines.runtime import arguments, tables
+from pipelines.runtime.config.keys import as_text
+from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console.output import Output, counted, printable, size_text
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.keys import as_text
-from pipelines.runtime.output import Output, counted, printable, size_text
 
 Row = dict[str, Any]
 USUAL_SCORES = ("top1", "macro_f1", "box_ap", "mask_ap")
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime import inventory
     from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.storage import inventory
 
     arguments.check_out(options.out, ".csv")
     storage = storage_location(options.storage)

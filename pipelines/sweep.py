@@ -11,7 +11,7 @@ examples:
 import argparse
 import logging
 
-from pipelines.runtime.output import Output, counted
+from pipelines.runtime.console.output import Output, counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime import tables
-    from pipelines.runtime.run_folder import RunFolder
+    from pipelines.runtime.console import tables
+    from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.sweeping.definition import load_sweep
     from pipelines.sweeping.execution import run_sweep, sweep_folder
     from pipelines.sweeping.trials import list_trials

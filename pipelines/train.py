@@ -20,8 +20,8 @@ import shlex
 import shutil
 import sys
 
+from pipelines.runtime.console.output import Output, score_line
 from pipelines.runtime.errors import without_password
-from pipelines.runtime.output import Output, score_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime import tracking_store
+    from pipelines.runtime.config.loading import load_recipe
     from pipelines.runtime.places import storage_location
-    from pipelines.runtime.recipe_loading import load_recipe
-    from pipelines.runtime.training import run_training
+    from pipelines.runtime.tracking.client import tracking_uri
+    from pipelines.runtime.training.driver import run_training
 
     words = list(options.words)
     names_recipe = words and ("=" not in words[0] or os.path.isfile(words[0]))
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> Output:
     result = run_training(recipe)
 
     storage = storage_location(recipe.storage)
-    folder, uri = storage / str(recipe.name), tracking_store.tracking_uri(recipe.mlflow.uri, storage)
+    folder, uri = storage / str(recipe.name), tracking_uri(recipe.mlflow.uri, storage)
     lines = [f"Model:  {folder / 'model'}", f"MLflow: {_how_to_open(uri, storage.uri)}"]
     if "best_step" in result:
         lines[0] += f" (the best by {recipe.train.keep_best}, from step {result['best_step']} of {result['steps']})"
@@ -58,13 +58,13 @@ def run(options: argparse.Namespace) -> Output:
 
 
 def _how_to_open(uri: str, storage: str) -> str:
-    from pipelines.runtime import tracking_store
+    from pipelines.runtime.tracking.client import DATABASE, database_file, is_server
 
-    if tracking_store.is_server(uri):
+    if is_server(uri):
         return without_password(uri)
     beside_python = os.path.join(os.path.dirname(sys.executable), "couplformer")
     program = beside_python if not shutil.which("couplformer") and os.path.exists(beside_python) else "couplformer"
-    if (database := tracking_store.database_file(uri)) and database.uri == f"{storage}/{tracking_store.DATABASE}":
+    if (database := database_file(uri)) and database.uri == f"{storage}/{DATABASE}":
         return shlex.join([program, "ui", "--storage", storage])
     return shlex.join([program, "ui", "--mlflow-uri", without_password(uri)])
 

@@ -16,9 +16,9 @@ import sys
 import tempfile
 import time
 
-from pipelines.runtime import arguments
+from pipelines.runtime.console import arguments
+from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError, without_password
-from pipelines.runtime.output import Output
 
 log = logging.getLogger("pipelines.ui")
 
@@ -31,16 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime import tracking_store
     from pipelines.runtime.places import storage_location
-    from pipelines.runtime.statuses import correct_statuses
+    from pipelines.runtime.tracking.client import database_file, is_server, open_client, tracking_uri
+    from pipelines.runtime.tracking.statuses import correct_statuses
 
     storage = storage_location(options.storage)
-    uri = tracking_store.tracking_uri(options.mlflow_uri, storage)
-    if tracking_store.is_server(uri):
+    uri = tracking_uri(options.mlflow_uri, storage)
+    if is_server(uri):
         url = without_password(uri)
         return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {url}")
-    if (database := tracking_store.database_file(uri)) and not database.is_file():
+    if (database := database_file(uri)) and not database.is_file():
         raise UsageError(f"there are no runs yet: {database} does not exist. Train one, or pass --storage.")
     try:
         socket.create_server((options.host, options.port)).close()
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> Output:
         raise UsageError(f"cannot listen on {options.host}:{options.port} ({error}); pass another --port") from error
 
     log.info("Starting the MLflow UI")
-    correct_statuses(client := tracking_store.open_client(uri), storage)
+    correct_statuses(client := open_client(uri), storage)
     # The UI's front page is for language models' traces, and has no link to training runs.
     newest = max((experiment.experiment_id for experiment in client.search_experiments()), key=int, default="0")
     url = f"http://{options.host}:{options.port}/#/experiments/{newest}/runs?workflowType=machine_learning"

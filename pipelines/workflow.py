@@ -10,7 +10,7 @@ examples:
 
 import argparse
 
-from pipelines.runtime.output import Output
+from pipelines.runtime.console.output import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from data_prep.files import Location
 
 STORAGE_VARIABLE = "COUPLFORMER_STORAGE"
+ARTIFACTS = "mlartifacts"  # MLflow's files, in the storage beside the runs
 
 
 def in_rays_temporary_copy() -> bool:

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, model_validator
 
 from couplformer.training.settings import Settings
+from pipelines.runtime.config.keys import flatten, is_operational
+from pipelines.runtime.config.loading import read_recipe, run_name
+from pipelines.runtime.config.messages import explain
+from pipelines.runtime.config.overrides import parse_overrides
+from pipelines.runtime.config.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.explaining import explain
-from pipelines.runtime.keys import flatten, is_operational
-from pipelines.runtime.overrides import parse_overrides
-from pipelines.runtime.recipe_loading import read_recipe, run_name
-from pipelines.runtime.records import record_name
-from pipelines.runtime.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
+from pipelines.runtime.storage.records import record_name
 
 SWEEPS = SHIPPED / "sweeps"
 RECORD = record_name("sweep")

@@ -9,20 +9,22 @@ from typing import Any
 
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
-from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
-from pipelines.runtime.capacity import Capacity, capacity_at
-from pipelines.runtime.data import open_data
+from pipelines.runtime.cluster import connection, shared_paths
+from pipelines.runtime.cluster.capacity import Capacity, capacity_at
+from pipelines.runtime.cluster.placement import Placement, place
+from pipelines.runtime.config.loading import changed
+from pipelines.runtime.config.metrics import check_metric
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.job import Job
-from pipelines.runtime.metrics import check_metric
-from pipelines.runtime.parent_run import ParentRun
-from pipelines.runtime.placement import Placement, place
+from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.places import storage_location
-from pipelines.runtime.plan import Plan, make_plan
-from pipelines.runtime.recipe_loading import changed
-from pipelines.runtime.records import check_is_free_for
-from pipelines.runtime.run_folder import RunFolder
-from pipelines.runtime.statuses import PARENT_TAG
+from pipelines.runtime.storage import lease
+from pipelines.runtime.storage.records import check_is_free_for
+from pipelines.runtime.storage.run_folder import RunFolder, save_now
+from pipelines.runtime.tracking.client import check_reachable, database_file, tracking_uri
+from pipelines.runtime.tracking.parent_run import ParentRun
+from pipelines.runtime.tracking.statuses import PARENT_TAG
+from pipelines.runtime.training.job import Job
+from pipelines.runtime.training.plan import Plan, make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.trials import Trial, for_each_trial
@@ -37,22 +39,22 @@ def sweep_folder(sweep: Sweep, trials: list[Trial]) -> Location:
 
 def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
     folder, shared = sweep_folder(sweep, trials), trials[0].recipe
-    uri = tracking_store.tracking_uri(shared.mlflow.uri, folder.parent)
+    uri = tracking_uri(shared.mlflow.uri, folder.parent)
     check_is_free_for(folder, "sweep")
     log.info("Sweep folder: %s", folder)
-    tracking_store.check_reachable(uri)
+    check_reachable(uri)
     pending = [trial for trial in trials if not RunFolder(folder / trial.name).is_done()]
 
     with contextlib.ExitStack() as held:
         if pending:
-            held.enter_context(cluster.joined(shared.ray.address))
+            held.enter_context(connection.joined(shared.ray.address))
             capacity = capacity_at(shared.ray.address)
             placements, at_once = place_trials(sweep, pending, capacity)
             # SQLite must not be written from several machines, so there each trial is tracked from this one.
-            tracked_here = tracking_store.database_file(uri) is not None and not capacity.is_one_node
+            tracked_here = database_file(uri) is not None and not capacity.is_one_node
             if tracked_here and sweep.gpus_per_trial < 1:
                 raise UsageError("on several nodes, trials can share a GPU only with a server as mlflow.uri")
-            sharing.check_storage(folder.parent)
+            shared_paths.check_storage(folder.parent)
         plans = _plans(sweep, trials, folder)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
@@ -61,12 +63,12 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
             if pending:
                 log.info("Running %d of %d trials, %d at a time", len(pending), len(trials), at_once)
                 links = {"mlflow.uri": uri, f"mlflow.tags.{PARENT_TAG}": parent.run_id}
-                with cluster.connected(shared.ray.address):
+                with connection.connected(shared.ray.address):
                     try:
                         failures = _run_pending(sweep, plans, placements, links, at_once, tracked_here)
                     except KeyboardInterrupt:
                         parent.end("KILLED")
-                        stopping.save_now(RunFolder(folder / trial.name) for trial in pending)
+                        save_now(RunFolder(folder / trial.name) for trial in pending)
                         raise
             outcomes = [
                 report.Outcome(
@@ -121,7 +123,7 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
 
     @functools.cache
     def data_at(path: str, holdout: Holdout) -> PreparedSet:
-        sharing.check_data(data := open_data(path, folder.parent, holdout, trials[0].recipe.ray.address))
+        shared_paths.check_data(data := open_data(path, folder.parent, holdout, trials[0].recipe.ray.address))
         return data
 
     def add(name: str) -> None:

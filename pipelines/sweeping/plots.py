@@ -5,8 +5,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from couplformer.analysis.figures import WIDTH, plain
-from pipelines.runtime.keys import as_text
-from pipelines.runtime.tables import mean_and_spread
+from pipelines.runtime.config.keys import as_text
+from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.sweeping.report import Cell
 from pipelines.sweeping.trials import short_keys
 

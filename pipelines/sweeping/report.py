@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipelines.runtime import tables
-from pipelines.runtime.keys import as_text, is_operational
-from pipelines.runtime.tables import mean_and_spread
+from pipelines.runtime.config.keys import as_text, is_operational
+from pipelines.runtime.console import tables
+from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.sweeping.definition import PublishedFigure, Sweep
 from pipelines.sweeping.trials import Trial, short_keys
 

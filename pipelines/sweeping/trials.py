@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.loading import laid_over, run_name, validate
+from pipelines.runtime.config.metrics import check_metric
+from pipelines.runtime.config.overrides import overridden
+from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
-from pipelines.runtime.keys import flatten
-from pipelines.runtime.metrics import check_metric
-from pipelines.runtime.overrides import overridden
-from pipelines.runtime.plan import check_model
-from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import laid_over, run_name, validate
+from pipelines.runtime.training.plan import check_model
 from pipelines.sweeping.definition import Distribution, Sweep
 
 MAX_TRIALS = 10_000

@@ -10,11 +10,11 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
 from couplformer.training.best import direction
-from pipelines.runtime import cluster
+from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.errors import NoRoomError, describe
-from pipelines.runtime.job import Job
-from pipelines.runtime.journal import Entry
-from pipelines.runtime.sharing import not_shared
+from pipelines.runtime.storage.journal import Entry
+from pipelines.runtime.training.job import Job
 from pipelines.sweeping.definition import RECORD, Sweep
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]
     settings = next(iter(jobs.values())).recipe.ray
     follower = _Follower(len(jobs), settings.wait_minutes)
     needs = {name: _resources(job, sweep.gpus_per_trial) for name, job in jobs.items()}
-    function = tune.with_parameters(_run_trial, jobs=jobs, environment=cluster.carried_environment())
+    function = tune.with_parameters(_run_trial, jobs=jobs, environment=connection.carried_environment())
     trainable = tune.with_resources(function, lambda config: needs[config["trial"]])
     scheduler = _GentleAsha(sweep, jobs) if sweep.asha else None
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
@@ -66,12 +66,12 @@ def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
     if job.in_process:
         return tune.PlacementGroupFactory([{"CPU": job.placement.cpus, "GPU": gpu_share if job.placement.gpu else 0}])
     # Such a trial only drives its workers. If it held a core itself they might never fit, and Tune refuses zero.
-    return tune.PlacementGroupFactory([{"memory": 1 << 20}], bundle_label_selector=[cluster.on_node()])
+    return tune.PlacementGroupFactory([{"memory": 1 << 20}], bundle_label_selector=[connection.on_node()])
 
 
 def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[str, str]) -> None:
     job, reported_at = jobs[config["trial"]], time.monotonic()
-    cluster.enter_task(environment)
+    connection.enter_task(environment)
 
     def report(entry: Entry) -> None:
         nonlocal reported_at

@@ -11,11 +11,12 @@ from couplformer.errors import nearest
 from couplformer.saved import CONFIG
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
-from pipelines.runtime.capacity import Capacity
+from pipelines.runtime.cluster.capacity import Capacity
+from pipelines.runtime.cluster.placement import Placement, place
+from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.models import model_code, model_fingerprint, saved_at
-from pipelines.runtime.placement import Placement, place
-from pipelines.runtime.user_code import UserCode
+from pipelines.runtime.inputs.models import model_code
+from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import NOTHING, Demand, Setting, Value, Work

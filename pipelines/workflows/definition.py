@@ -9,14 +9,14 @@ from typing import Any
 
 from couplformer.errors import nearest
 from data_prep.files import Location
-from pipelines.runtime import tracking_store
+from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.loading import validate
+from pipelines.runtime.config.overrides import overridden, parse_overrides
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.yaml_files import SHIPPED, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.keys import flatten
-from pipelines.runtime.overrides import overridden, parse_overrides
 from pipelines.runtime.places import storage_location
-from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import validate
-from pipelines.runtime.yaml_files import SHIPPED, mapping, read_yaml
+from pipelines.runtime.tracking.client import tracking_uri
 
 WORKFLOWS = SHIPPED / "workflows"
 COMMON_KEYS = ("name", "storage", "mlflow", "ray")
@@ -71,7 +71,7 @@ class Workflow:
 
     @property
     def tracking_uri(self) -> str:
-        return tracking_store.tracking_uri(self.common.mlflow.uri, self.folder.parent)
+        return tracking_uri(self.common.mlflow.uri, self.folder.parent)
 
 
 def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:

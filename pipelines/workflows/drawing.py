@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipelines.runtime.output import printable
+from pipelines.runtime.console.output import printable
 
 MARKS = {"cached": "●", "done": "●", "failed": "✗"}
 

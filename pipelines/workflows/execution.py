@@ -7,12 +7,14 @@ from typing import Any
 
 from couplformer.errors import nearest
 from data_prep.files import Location
-from pipelines.runtime import cluster, lease, sharing, stopping, tracking_store
-from pipelines.runtime.capacity import capacity_at
+from pipelines.runtime.cluster import connection, shared_paths
+from pipelines.runtime.cluster.capacity import capacity_at
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.parent_run import ParentRun
-from pipelines.runtime.records import check_is_free_for, read_record, runs_under
-from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.storage import lease
+from pipelines.runtime.storage.records import check_is_free_for, read_record, runs_under
+from pipelines.runtime.storage.run_folder import RunFolder, save_now
+from pipelines.runtime.tracking.client import check_reachable
+from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.ledger import Ledger
 
@@ -47,18 +49,18 @@ def run_workflow(workflow: Workflow, forced: Collection[str] = ()) -> dict[str, 
         _copy_reports(ledger)
         return summary(ledger, states, {})
 
-    tracking_store.check_reachable(uri)
+    check_reachable(uri)
     with contextlib.ExitStack() as held:
         if left:
-            held.enter_context(cluster.joined(common.ray.address))
+            held.enter_context(connection.joined(common.ray.address))
             capacity = capacity_at(common.ray.address)
             for name, work in left.items():
                 try:
                     for key, path in work.local_inputs().items() if work.demand(capacity).in_task else ():
-                        sharing.check_input(Location(path), key)
+                        shared_paths.check_input(Location(path), key)
                 except UsageError as error:
                     raise UsageError(f"stage {name}: {error}") from None
-            sharing.check_storage(folder.parent)
+            shared_paths.check_storage(folder.parent)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "workflow", folder, common.mlflow.experiment, common.mlflow.tags)
         states, errors = _tracked(ledger, uri, parent, has_work=bool(left))
@@ -73,7 +75,7 @@ def _tracked(ledger: Ledger, uri: str, parent: ParentRun, has_work: bool) -> tup
     states, errors = dict.fromkeys(ledger.done, "cached"), {}
     try:
         if has_work:
-            with cluster.connected(workflow.common.ray.address):
+            with connection.connected(workflow.common.ray.address):
                 from pipelines.workflows.scheduling import Scheduler  # Ray reads its settings as it is imported
 
                 scheduler = Scheduler(ledger, runs)
@@ -81,7 +83,7 @@ def _tracked(ledger: Ledger, uri: str, parent: ParentRun, has_work: bool) -> tup
                     scheduler.run()
                 except BaseException as error:
                     parent.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-                    stopping.save_now(map(RunFolder, runs_under(workflow.folder)))
+                    save_now(map(RunFolder, runs_under(workflow.folder)))
                     raise
                 states, errors = scheduler.states, scheduler.errors
         for entry in ledger.done.values():

@@ -7,10 +7,10 @@ from typing import Any
 from data_prep import sources
 from data_prep.files import Location
 from data_prep.manifest import Manifest, is_prepared
-from pipelines.runtime import models
+from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs import models
 from pipelines.runtime.places import input_text
-from pipelines.runtime.user_code import UserCode
 
 PENDING = "\0"  # before a reference whose stage has not run yet
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError, is_users_mistake
-from pipelines.runtime.records import read_record
+from pipelines.runtime.storage.records import read_record
 from pipelines.workflows import command_stages, inputs, page, training_stages
 from pipelines.workflows.definition import Reference, Stage, Workflow
 from pipelines.workflows.work import Value, Work

@@ -8,9 +8,9 @@ from typing import Any
 
 from couplformer.benchmark.report import COLUMNS
 from data_prep.files import Location
-from pipelines.runtime import journal
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.storage import journal
+from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import Setting, Value, Work
 

@@ -10,10 +10,10 @@ import ray
 from ray.util.queue import Queue
 
 from data_prep.errors import DataError
-from pipelines.runtime import cluster
-from pipelines.runtime.capacity import NodeGroup, cluster_capacity
+from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.capacity import NodeGroup, cluster_capacity
+from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
-from pipelines.runtime.output import printable
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
 from pipelines.workflows.task import run_stage
@@ -45,7 +45,7 @@ class Scheduler:
         self.running: dict[str, _Task] = {}
         self.losses: Counter[str] = Counter()
         self.crowded_out: set[str] = set()
-        self.messages = Queue(actor_options={"num_cpus": 0, "label_selector": cluster.on_node()})
+        self.messages = Queue(actor_options={"num_cpus": 0, "label_selector": connection.on_node()})
 
     def run(self) -> None:
         while True:
@@ -95,11 +95,11 @@ class Scheduler:
         entry.update()
         self.runs.start(entry)
         cpus, gpus = demand.totals if demand.in_task else (0, 0)
-        where = {} if demand.in_task else {"label_selector": cluster.on_node()}
+        where = {} if demand.in_task else {"label_selector": connection.on_node()}
         # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, **where)
         sealed = pickle.dumps((entry.work, Setting(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
-        handle = task(run_stage).remote(entry.stage.name, sealed, cluster.carried_environment(), self.messages)
+        handle = task(run_stage).remote(entry.stage.name, sealed, connection.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
 
     def _relay(self) -> None:

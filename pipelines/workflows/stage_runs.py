@@ -4,10 +4,10 @@ from typing import Any
 
 from mlflow.entities import RunTag
 
-from pipelines.runtime import tracking_store
-from pipelines.runtime.benchmark_tracking import benchmark_metrics, show_on_training_runs
-from pipelines.runtime.parent_run import ParentRun
-from pipelines.runtime.statuses import PARENT_TAG
+from pipelines.runtime.tracking.client import log_files, log_metrics, reattach
+from pipelines.runtime.tracking.parent_run import ParentRun
+from pipelines.runtime.tracking.results import benchmark_metrics, show_on_training_runs
+from pipelines.runtime.tracking.statuses import PARENT_TAG
 from pipelines.workflows.ledger import Entry
 
 
@@ -29,7 +29,7 @@ class StageRuns:
                 self.client.set_tag(run_id, "error", error[:1000])
                 return self.client.set_terminated(run_id, "FAILED")
             value = entry.record["value"]
-            tracking_store.log_metrics(self.client, run_id, _metrics(entry.stage.kind, value))
+            log_metrics(self.client, run_id, _metrics(entry.stage.kind, value))
             self._log_files(entry, run_id)
             if entry.stage.kind == "benchmark":
                 show_on_training_runs(self.client, run_id, value, entry.folder, entry.folder.parent.parent)
@@ -38,7 +38,7 @@ class StageRuns:
 
     def _attach(self, entry: Entry) -> str:
         known = entry.record.get("mlflow_run_id")
-        run_id = tracking_store.reattach(self.client, known, self.parent.experiment, entry.folder.name)
+        run_id = reattach(self.client, known, self.parent.experiment, entry.folder.name)
         entry.update(mlflow_run_id=run_id)
         tags = {PARENT_TAG: self.parent.run_id, "stage": entry.stage.kind, "stage_folder": entry.folder.uri}
         tags |= {f"stage.{key}": str(value)[:1000] for key, value in entry.stage.settings.items()}
@@ -48,7 +48,7 @@ class StageRuns:
     def _log_files(self, entry: Entry, run_id: str) -> None:
         names = [entry.work.marker] if entry.stage.kind == "prepare" else entry.folder.children()
         for target in (run_id, self.parent.run_id) if entry.stage.kind == "report" else (run_id,):
-            tracking_store.log_files(self.client, target, entry.folder, names)
+            log_files(self.client, target, entry.folder, names)
 
 
 def _metrics(kind: str, value: dict[str, Any]) -> dict[str, float]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ray.util.queue import Queue
 
-from pipelines.runtime import cluster
+from pipelines.runtime.cluster import connection
+from pipelines.runtime.console.output import route_logs
 from pipelines.runtime.errors import NoRoomError, RunFailedError, describe, is_users_mistake
-from pipelines.runtime.output import route_logs
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class _Relay(logging.Handler):
 
 def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, Exception | None]:
     """Returns the stage's value, or why it failed."""
-    cluster.enter_task(environment)
+    connection.enter_task(environment)
     route_logs(_Relay(name, messages))
     log.info("started")
     try:

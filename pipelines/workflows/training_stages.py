@@ -6,23 +6,23 @@ from typing import Any
 from couplformer.errors import nearest
 from couplformer.training.best import direction
 from data_prep.files import Location
-from pipelines.runtime import tracking_store
-from pipelines.runtime.capacity import Capacity
-from pipelines.runtime.data import open_data
+from pipelines.runtime.cluster.capacity import Capacity
+from pipelines.runtime.cluster.placement import Placement, place_run
+from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.config.keys import flatten, is_operational
+from pipelines.runtime.config.loading import changed, laid_over, read_recipe, validate
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.yaml_files import beside
 from pipelines.runtime.errors import RunFailedError, UsageError
-from pipelines.runtime.job import Job
-from pipelines.runtime.keys import flatten, is_operational
-from pipelines.runtime.models import model_fingerprint
-from pipelines.runtime.placement import Placement, place_run
-from pipelines.runtime.plan import check_model
-from pipelines.runtime.recipe import Recipe
-from pipelines.runtime.recipe_loading import changed, laid_over, read_recipe, validate
-from pipelines.runtime.records import record_name
-from pipelines.runtime.run_folder import RunFolder
-from pipelines.runtime.starting import TRAINED_FOR
-from pipelines.runtime.statuses import PARENT_TAG
-from pipelines.runtime.user_code import UserCode
-from pipelines.runtime.yaml_files import beside
+from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.storage.model_folders import model_fingerprint
+from pipelines.runtime.storage.records import record_name
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.client import wait_until_reachable
+from pipelines.runtime.tracking.statuses import PARENT_TAG
+from pipelines.runtime.training.init_model import TRAINED_FOR
+from pipelines.runtime.training.job import Job
+from pipelines.runtime.training.plan import check_model
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.trials import Trial, list_trials
@@ -112,7 +112,7 @@ class Sweep(Work):
         for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
             if "best" in self.parts and open_data(path, setting.folder.parent, holdout).scored_split != "val":
                 raise UsageError(NOT_ON_TEST)
-        tracking_store.wait_until_reachable(setting.tracking_uri, trials[0].recipe.ray.wait_minutes)
+        wait_until_reachable(setting.tracking_uri, trials[0].recipe.ray.wait_minutes)
         result = run_sweep(self.sweep.model_copy(update={"name": setting.folder.name}), trials)
         if failed := [row for row in result["trials"] if row["status"] in ("failed", "unfinished")]:
             raise RunFailedError(f"{len(failed)} trial(s) failed, such as {failed[0]['trial']}: {failed[0]['error']}")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_prep.files import Location
-from pipelines.runtime.capacity import Capacity
-from pipelines.runtime.placement import Placement
+from pipelines.runtime.cluster.capacity import Capacity
+from pipelines.runtime.cluster.placement import Placement
 
 Value = dict[str, Any]  # what the stage's command prints with --json
 

@@ -12,9 +12,9 @@ from clusters import JOIN
 from making import ROOT
 from servers import can_unshare, ray_environment
 
-from pipelines.runtime.capacity import Capacity, NodeGroup, launcher_groups
-from pipelines.runtime.placement import Placement, place
-from pipelines.runtime.recipe import RaySettings
+from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, launcher_groups
+from pipelines.runtime.cluster.placement import Placement, place
+from pipelines.runtime.config.recipe import RaySettings
 
 NAMESPACES = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 

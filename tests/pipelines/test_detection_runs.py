@@ -18,11 +18,11 @@ from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.order import epoch_order
 from data_prep.preparation import prepare
+from pipelines.runtime.config.loading import load_recipe, validate
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.plan import make_plan
-from pipelines.runtime.recipe_loading import load_recipe, validate
-from pipelines.runtime.run_folder import Checkpoints
-from pipelines.runtime.tasks import task_parts
+from pipelines.runtime.storage.run_folder import Checkpoints
+from pipelines.runtime.tasks.parts import task_parts
+from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.trials import list_trials
 

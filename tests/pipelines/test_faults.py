@@ -15,9 +15,9 @@ from mlflow import MlflowClient
 from servers import kill_family, wait_until
 
 from data_prep.files import Location
-from pipelines.runtime import journal, lease
-from pipelines.runtime.recipe_loading import load_recipe
-from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.storage import journal, lease
+from pipelines.runtime.storage.run_folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.faults]
 

@@ -15,10 +15,10 @@ from PIL import Image
 import couplformer
 from data_prep.files import Location
 from data_prep.images import decode
-from pipelines.runtime import journal
+from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.recipe_loading import load_recipe
-from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.storage import journal
+from pipelines.runtime.storage.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")

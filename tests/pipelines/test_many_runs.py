@@ -14,8 +14,8 @@ from making import files_in, small_recipe, train_here, weights
 
 import couplformer
 from data_prep.files import Location
-from pipelines.runtime import lease
-from pipelines.runtime.data import open_data
+from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.storage import lease
 
 
 def variant(source, target, top1=None, seed=0, **train):

@@ -1,10 +1,10 @@
 import pytest
 
-from pipelines.runtime.capacity import Capacity, NodeGroup
+from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
+from pipelines.runtime.cluster.placement import Placement, place, place_run
+from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.config.recipe import RaySettings
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.placement import Placement, place, place_run
-from pipelines.runtime.recipe import RaySettings
-from pipelines.runtime.recipe_loading import load_recipe
 
 HEAD, GPU_NODE = NodeGroup(4, 0, 1), NodeGroup(96, 8, 1)
 AUTOSCALING = Capacity([HEAD], [HEAD, NodeGroup(96, 8, 4)])

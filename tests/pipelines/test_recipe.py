@@ -6,10 +6,10 @@ from making import ROOT
 
 from couplformer.benchmark.counting import multiply_adds
 from couplformer.models.attention import CoupledAttention
+from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.config.yaml_files import SHIPPED
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.plan import check_model
-from pipelines.runtime.recipe_loading import load_recipe
-from pipelines.runtime.yaml_files import SHIPPED
+from pipelines.runtime.training.plan import check_model
 
 
 @pytest.mark.parametrize("file", sorted(SHIPPED.glob("*.yaml")), ids=lambda file: file.stem)

@@ -17,15 +17,16 @@ from servers import can_unshare, web_server, with_tmpfs
 
 import couplformer
 from data_prep.files import Location
-from pipelines.runtime import lease, tracking_store
 from pipelines.runtime.errors import RunFailedError, UsageError, brief, describe
-from pipelines.runtime.reporter import RunReporter
-from pipelines.runtime.run_folder import RunFolder
+from pipelines.runtime.storage import lease
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.client import check_reachable
+from pipelines.runtime.training.reporter import RunReporter
 
 FULL_DISK = """
 import contextlib, logging, pathlib, shutil, sys
 from making import small_recipe, train_here
-from pipelines.runtime.run_folder import Checkpoints
+from pipelines.runtime.storage.run_folder import Checkpoints
 shards, disk, copy = map(pathlib.Path, sys.argv[1:])
 save = Checkpoints.save
 def crowded(self, step, *rest):
@@ -173,8 +174,8 @@ def test_the_servers_password_is_not_shown_when_it_stops_answering(monkeypatch):
 
 
 def test_an_address_that_is_silent_or_is_not_mlflow_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tracking_store, "PROBE_SECONDS", 0.5)
+    monkeypatch.setattr("pipelines.runtime.tracking.client.PROBE_SECONDS", 0.5)
     with web_server(tmp_path) as other, socket.create_server(("127.0.0.1", 0)) as silent:
         for uri, cause in [(other.url, "HTTP 404"), (f"http://127.0.0.1:{silent.getsockname()[1]}", "ReadTimeout")]:
             with pytest.raises(UsageError, match=cause):
-                tracking_store.check_reachable(uri)
+                check_reachable(uri)

@@ -10,13 +10,14 @@ from mlflow import MlflowClient
 
 import couplformer
 from data_prep.files import Location
-from pipelines.runtime import lease, tracking_store
+from pipelines.runtime.cluster.ray_train import WorkerLostError
+from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.launch import WorkerLostError
-from pipelines.runtime.recipe_loading import load_recipe
-from pipelines.runtime.run_folder import Checkpoints
-from pipelines.runtime.training import run_training
-from pipelines.runtime.worker import train_worker
+from pipelines.runtime.storage import lease
+from pipelines.runtime.storage.run_folder import Checkpoints
+from pipelines.runtime.tracking.client import open_client
+from pipelines.runtime.training.driver import run_training
+from pipelines.runtime.training.worker import train_worker
 
 NOISY = ["model.drop_path_rate=0.2", "augment.crop=true", "train.log_every=1", "train.checkpoint_minutes=0"]
 
@@ -125,7 +126,7 @@ def test_any_timm_classifier_trains_and_loads(shards, storage):
 
 
 def test_a_source_is_prepared_once_and_again_when_it_changes(tmp_path):
-    from pipelines.runtime.data import open_data
+    from pipelines.runtime.inputs.data import open_data
 
     source, storage = class_folders(tmp_path / "source"), Location.of(tmp_path / "storage")
     first = open_data(str(source), storage).folder
@@ -211,7 +212,7 @@ def test_another_experiments_artifacts_are_left_where_they_are(finished_run, tmp
     copy, theirs = shutil.copytree(finished_run.parent, tmp_path / "copy"), (tmp_path / "other/mlartifacts").as_uri()
     client = MlflowClient(uri := f"sqlite:///{copy}/mlflow.db")
     run_id = client.create_run(client.create_experiment("theirs", theirs)).info.run_id
-    assert tracking_store.open_client(uri).get_run(run_id).info.artifact_uri.startswith(theirs)
+    assert open_client(uri).get_run(run_id).info.artifact_uri.startswith(theirs)
 
 
 def test_only_losses_with_no_checkpoint_between_them_add_up(shards, storage, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from making import ROOT, read_back, train_here, weights
 
 import couplformer
-from pipelines.runtime.recipe_loading import load_recipe
+from pipelines.runtime.config.loading import load_recipe
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda folder: folder.name)

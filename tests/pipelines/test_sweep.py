@@ -10,8 +10,8 @@ from mlflow import MlflowClient
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from pipelines.runtime import tables
-from pipelines.runtime.plan import make_plan
+from pipelines.runtime.console import tables
+from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import SWEEPS, load_sweep
 from pipelines.sweeping.trials import list_trials
@@ -234,7 +234,7 @@ def test_a_users_code_travels_to_a_worker_that_lacks_it(tmp_path, monkeypatch):
     import importlib
     import sys
 
-    from pipelines.runtime.user_code import UserCode
+    from pipelines.runtime.cluster.user_code import UserCode
 
     (package := tmp_path / "project/lab").mkdir(parents=True)
     (package / "sizes.py").write_text("SIZE = 7")

@@ -14,7 +14,7 @@ from making import BIN, COLOURS, ROOT, SMALL, class_folders, files_in
 from mlflow import MlflowClient
 from servers import Watcher
 
-from pipelines.runtime.capacity import Capacity, NodeGroup
+from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
 from pipelines.workflows.definition import WORKFLOWS, load_workflow
 from pipelines.workflows.drawing import draw
 from pipelines.workflows.ledger import Ledger

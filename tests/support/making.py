@@ -40,15 +40,15 @@ def class_folders(root, per_class=4, classes=COLOURS, seed=0):
 
 
 def small_recipe(data, storage, *overrides):
-    from pipelines.runtime.recipe_loading import load_recipe
+    from pipelines.runtime.config.loading import load_recipe
 
     return load_recipe("quickstart", [f"data.path={data}", f"storage={storage}", "name=run", *SMALL, *overrides])
 
 
 def train_here(recipe):
     """The whole run, MLflow included, with its one worker in this process."""
-    from pipelines.runtime.training import run_training
-    from pipelines.runtime.worker import train_worker
+    from pipelines.runtime.training.driver import run_training
+    from pipelines.runtime.training.worker import train_worker
 
     return run_training(recipe, lambda plan, step: train_worker(plan, step, "cpu", 1))
 

@@ -1,0 +1,1 @@
+"""Ray: joining a cluster, and placing work on it."""

@@ -1,0 +1,101 @@
+"""Run the workers on Ray Train."""
+
+import logging
+import pickle
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from data_prep.errors import UnreachableError
+from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.capacity import cluster_capacity
+from pipelines.runtime.cluster.placement import Placement
+from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
+
+log = logging.getLogger(__name__)
+
+REMINDER_SECONDS = 30
+
+
+class WorkerLostError(RunFailedError):
+    """A worker, its node or the storage went away. Trying again may well succeed."""
+
+
+def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_minutes: float) -> dict[str, Any]:
+    """`work(device, cpus)` on every rank; returns the first one's result.
+
+    One attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off.
+    """
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    _wait_for_room(placement, wait_minutes)
+    resources = {"CPU": placement.cpus} | ({"GPU": 1} if placement.gpu else {})
+    scaling = ray.train.ScalingConfig(
+        num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=resources
+    )
+    # Ray's own retries would start again from `start_step`, and would wait for workers without a limit.
+    no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
+    with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
+        trainer = TorchTrainer(
+            _worker_function(work, placement.cpus),
+            scaling_config=scaling,
+            run_config=ray.train.RunConfig(
+                name=f"couplformer-{uuid.uuid4().hex[:8]}", storage_path=scratch, failure_config=no_retries
+            ),
+        )
+        try:
+            return trainer.fit().return_value
+        except ray.train.TrainingFailedError as error:
+            raise _cause(error) from None
+
+
+def _worker_function(work: Callable[..., dict[str, Any]], cpus: int) -> Callable[[], dict[str, Any]]:
+    """A closure over bytes: only workers unpack them, which spares Ray Train's controller the import of timm."""
+    sealed, environment = pickle.dumps(work), connection.carried_environment()
+
+    def run() -> dict[str, Any]:
+        from ray.train.torch import get_device
+
+        connection.enter_task(environment)
+        return pickle.loads(sealed)(get_device(), cpus)
+
+    return run
+
+
+def _cause(error: Exception) -> Exception:
+    """When one rank fails the others lose their connection to it; the first failure is the one to report."""
+    failures = getattr(error, "worker_failures", {}).values()
+    raised = [failure for failure in failures if not type(failure).__module__.startswith("ray.")]
+    for cause in raised:
+        if isinstance(cause, UnreachableError):
+            return WorkerLostError(str(cause))
+        if is_users_mistake(cause) or (isinstance(cause, OSError) and not isinstance(cause, ConnectionError)):
+            return cause
+    lost_peer = ("gloo", "nccl", "connection closed", "connection reset", "connection refused")
+    if any(not any(sign in str(cause).lower() for sign in lost_peer) for cause in raised):
+        return RunFailedError(str(error))
+    if "running low on memory" in str(error):
+        return UsageError("a node ran out of memory. Set or lower train.micro_batch_size and repeat the command.")
+    return WorkerLostError(f"a worker was lost\n{error}")
+
+
+def _wait_for_room(placement: Placement, minutes: float) -> None:
+    import ray
+    from ray.util.placement_group import placement_group, remove_placement_group
+
+    bundle = {"CPU": float(placement.cpus)} | ({"GPU": 1.0} if placement.gpu else {})
+    group = placement_group([bundle] * placement.workers)  # a pending group is also what makes an autoscaler act
+    deadline, patience = time.monotonic() + 60 * minutes, 3.0
+    try:
+        while not group.wait(min(patience, max(0.1, deadline - time.monotonic()))):
+            if time.monotonic() >= deadline:
+                raise NoRoomError(f"the cluster had no room for {placement} within ray.wait_minutes={minutes:g}")
+            up, free = placement.room_in(cluster_capacity().now), ray.available_resources()
+            free_text = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
+            log.info("Waiting for %s: the nodes that are up hold %d, and %s", placement, up, free_text)
+            patience = REMINDER_SECONDS
+    finally:
+        remove_placement_group(group)

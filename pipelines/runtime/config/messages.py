@@ -1,0 +1,50 @@
+"""pydantic's errors as one short line per key, with the key that was probably meant."""
+
+from pydantic import BaseModel, ValidationError
+
+from couplformer.errors import nearest
+from pipelines.runtime.config.keys import flatten
+
+
+def explain(error: ValidationError, schema: type[BaseModel]) -> str:
+    """One line per wrong key."""
+    known = _keys(schema)
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        path = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            given = problem["input"]
+            for key in flatten(given, f"{path}.") if isinstance(given, dict) and given else [path]:
+                reasons[key] = [f"{key} is not a known key.{_suggestion(key, known)}"]
+            continue
+        key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=path)
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        if not path:
+            reasons[key] = [reason]
+        elif problem["type"] == "missing":
+            reasons[key] = [f"{key} is required"]
+        elif key in reasons:
+            reasons[key].append(reason)
+        else:
+            reasons[key] = [f"{key}={problem['input']!r}: {reason}"]
+    return "\n".join(", or ".join(dict.fromkeys(parts)) for parts in reasons.values())
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    section, _, last = key.rpartition(".")
+    same_ending = [other for other in known if other.rsplit(".", 1)[-1] == last]
+    siblings = [other.rsplit(".", 1)[-1] for other in known if other.rpartition(".")[0] == section]
+    if same_ending:
+        return nearest(key, same_ending) or f" Did you mean {same_ending[0]}?"
+    if last == "learning_rate":  # no measure of spelling gets from this to `lr`
+        return " Did you mean train.lr?"
+    return nearest(last, siblings, f"{section}." if section else "") or nearest(key, known)
+
+
+def _keys(schema: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in schema.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += _keys(field.annotation, f"{prefix}{name}.")
+    return keys

@@ -1,0 +1,1 @@
+"""What a command reads from its arguments and writes to the terminal."""

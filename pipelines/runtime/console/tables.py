@@ -1,0 +1,55 @@
+"""Rows as Markdown and as CSV. Users' text stays text in both."""
+
+import csv
+import io
+import math
+import re
+import statistics
+from typing import Any
+
+from pipelines.runtime.console.output import printable
+
+Row = dict[str, Any]
+WIDEST_COLUMN = 70  # one long cell should not make every line wrap
+
+
+def _headings(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def markdown(rows: list[Row]) -> str:
+    """Padded, so that it also reads well in a terminal."""
+    columns = []
+    for heading in _headings(rows):
+        cells = [escaped(value) for value in (heading, *(row.get(heading) for row in rows))]
+        width = min(WIDEST_COLUMN, max(3, *map(len, cells)))
+        columns.append([cell.ljust(width) for cell in (cells[0], "-" * width, *cells[1:])])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def escaped(value: Any) -> str:
+    return "" if value is None else re.sub(r"([\\|<>*`&]|\](?=\())", r"\\\1", printable(str(value)))
+
+
+def as_csv(rows: list[Row]) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run text that starts like a formula."""
+        if not isinstance(value, str):
+            return value
+        text = value.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+        return "'" * (text.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r", "'"))) + text
+
+    text, headings = io.StringIO(), _headings(rows)
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # the quotes tell a name like 007 from a number
+    writer.writerows([map(inert, headings), *([inert(row.get(key)) for key in headings] for row in rows)])
+    return text.getvalue()
+
+
+def mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
+    has_spread = len(values) > 1 and all(map(math.isfinite, values))
+    return statistics.mean(values) if values else None, statistics.stdev(values) if has_spread else None
+
+
+def score_text(metric: str, mean: float, spread: float | None, sign: str = "") -> str:
+    digits = 2 if metric.startswith("top") else 3
+    return f"{mean:{sign}.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")

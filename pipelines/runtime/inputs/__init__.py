@@ -1,0 +1,1 @@
+"""Opening the data sets and the models that a command names."""

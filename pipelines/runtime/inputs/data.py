@@ -1,0 +1,85 @@
+"""Preparing data from a command: in parallel when it is large, and only once for a recipe's `data.path`."""
+
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator
+
+from data_prep import sources
+from data_prep.dataset import Holdout, PreparedSet
+from data_prep.files import Location
+from data_prep.manifest import Manifest, is_prepared
+from data_prep.preparation import PrepareOptions, prepare, run_here
+from data_prep.writer import ShardJob, run_job
+from pipelines.runtime.cluster import connection
+from pipelines.runtime.console.progress import progress, time_left
+from pipelines.runtime.places import input_text
+from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES, mark_in_use, note_source, source_of
+
+log = logging.getLogger(__name__)
+
+# Below both of these, starting Ray costs more than it saves.
+PARALLEL_IMAGES = 100_000
+PARALLEL_BYTES = 1 << 30
+
+
+def prepare_with_progress(
+    source: str, out: Location, options: PrepareOptions, workers: int | None = None, address: str | None = None
+) -> Manifest:
+    def run(jobs: list[ShardJob]) -> Iterator[int]:
+        images = sum(len(job.items) for job in jobs)
+        is_large = images >= PARALLEL_IMAGES or sum(item.size for job in jobs for item in job.items) >= PARALLEL_BYTES
+        at_once = min(len(jobs), workers or (connection.local_cpus() if is_large else 1))
+        done, started = 0, time.monotonic()
+        with progress(images) as update:
+            for count in _run_on_ray(jobs, at_once, address) if at_once > 1 else run_here(jobs):
+                done += count
+                speed = done / (time.monotonic() - started)
+                update(
+                    done, f"prepared {done}/{images} images  {speed:.0f} images/s  {time_left(images - done, speed)}"
+                )
+                yield count
+
+    return prepare(source, out, options, run)
+
+
+def open_data(path: str, storage: Location, holdout: Holdout = 0.0, address: str | None = None) -> PreparedSet:
+    """A prepared set as it is; a source is prepared under `<storage>/.data`, again only if its files change."""
+    if not is_prepared(location := Location.of(path := input_text(path))):
+        location = _prepared_once(source_of(location) or path, storage, address)
+    mark_in_use(location, data := PreparedSet(location, holdout))
+    return data
+
+
+def _prepared_once(path: str, storage: Location, address: str | None) -> Location:
+    source = sources.resolve(path)
+    stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
+    cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
+    if not is_prepared(cached):
+        log.info("Preparing %s into %s", source, cached)
+        prepare_with_progress(source, cached, PrepareOptions(), address=address)
+    note_source(cached, source)
+    return cached
+
+
+def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iterable[int]:
+    with connection.connected(address):
+        import ray
+
+        # The source and the scratch folder are paths on this node. A head may offer no CPUs, so none is asked for.
+        task = ray.remote(num_cpus=0, label_selector=connection.on_node())(_run_in_worker)
+        waiting = jobs[::-1]
+        running: list[ray.ObjectRef] = []
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                running.append(task.remote(waiting.pop(), connection.carried_environment()))
+            finished, running = ray.wait(running)
+            try:
+                yield ray.get(finished[0])
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+
+
+def _run_in_worker(job: ShardJob, environment: dict[str, str]) -> int:
+    connection.enter_task(environment)
+    return run_job(job)

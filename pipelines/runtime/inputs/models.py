@@ -1,0 +1,98 @@
+"""What a MODEL argument names: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from torch import nn
+
+import couplformer
+from couplformer.pretrained import is_pretrained_name, load_pretrained
+from couplformer.saved import CONFIG, WEIGHTS, config_of
+from data_prep.files import Location
+from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.errors import UsageError, without_password
+from pipelines.runtime.places import input_text, storage_location
+from pipelines.runtime.storage.model_folders import model_folder, names_folder, saved_at
+from pipelines.runtime.tracking.client import database_file, open_client, run_id_in, tracking_uri
+
+
+def open_model(
+    text: str, storage: str | None = None, trust_code: bool = False, mlflow_uri: str | None = None
+) -> nn.Module:
+    """The model in eval mode, with its `config`. `storage` and `mlflow_uri` say where to look for `runs:/ID`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        local = local_copy(text, Path(scratch), storage, mlflow_uri)
+        return (
+            load_pretrained(text)
+            if not os.path.exists(local) and is_pretrained_name(text)
+            else couplformer.load(local, trust_code)
+        )
+
+
+def open_given(options: argparse.Namespace, text: str) -> nn.Module:
+    """With the options of `arguments.add_model`."""
+    return open_model(text, options.storage, options.trust_code, options.mlflow_uri)
+
+
+def model_place(text: str) -> str:
+    """`text` in a form that means the same in any process."""
+    if names_folder(place := absolute(text)) and saved_at(place) is None:
+        raise UsageError(f"{place} is not a finished run or a model folder")
+    return place
+
+
+def absolute(text: str) -> str:
+    """Like `model_place`, for a model that may be gone."""
+    is_name = text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text))
+    return text if is_name else Location.of(input_text(text)).uri
+
+
+def model_code(place: str) -> UserCode:
+    """The source of the attention class that a saved model names."""
+    folder = saved_at(place)
+    return UserCode.of(folder and (folder / CONFIG).read_json().get("arguments", {}).get("attention"))
+
+
+def classifier_only(model: nn.Module, command: str) -> nn.Module:
+    if config_of(model).task != "classification":
+        raise UsageError(f"{command} takes a classifier, and this model is a detector")
+    return model
+
+
+def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | None) -> str:
+    """A path for what `text` names, fetched into `scratch` if need be. A timm name comes back as it is."""
+    if text.startswith("runs:/"):
+        _fetch_from_mlflow(text, tracking_uri(mlflow_uri, storage_location(storage)), scratch)
+        return str(scratch)
+    if (location := Location.of(input_text(text))).is_local:
+        return location.uri if "://" in text else os.path.expanduser(input_text(text))
+    if (folder := model_folder(location)) is None:
+        raise UsageError(f"{location} is not a finished run or a model folder")
+    for name in (CONFIG, WEIGHTS):
+        Location.of(scratch / name).write((folder / name).read(), durable=False)
+    return str(scratch)
+
+
+def _fetch_from_mlflow(text: str, uri: str, scratch: Path) -> None:
+    where = without_password(uri)
+    if (database := database_file(uri)) and not database.is_file():
+        raise UsageError(
+            f"there is no MLflow store at {where}; pass --storage or --mlflow-uri, or in a recipe mlflow.uri"
+        )
+    client = open_client(uri)
+    from mlflow.exceptions import MlflowException
+
+    scratch.mkdir(exist_ok=True)
+    try:
+        for name in (CONFIG, WEIGHTS):
+            client.download_artifacts(run_id_in(text), f"model/{name}", str(scratch))
+    except (MlflowException, OSError) as error:
+        raise UsageError(f"{text} has no model in {where}: {error}") from error
+
+
+def short_names(texts: list[str]) -> list[str]:
+    """Each model's folder name, unless two would then be alike."""
+    names = [os.path.basename(text.rstrip("/").removesuffix("/model")) for text in texts]
+    return names if len(set(names)) == len(names) else texts

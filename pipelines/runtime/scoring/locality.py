@@ -1,0 +1,96 @@
+"""A model's locality on a prepared set, and the files that show it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+from torch import nn
+
+from couplformer.analysis.capture import Row, attention_maps, check_analysable, measure_locality
+from couplformer.analysis.maps import Maps
+from couplformer.preprocessing import Preprocessing
+from couplformer.saved import attach_config, config_of
+from data_prep.cache import DEFAULT_LIMIT
+from data_prep.dataset import PreparedSet, Samples
+from data_prep.images import decode
+from data_prep.reader import ShardReader
+from pipelines.runtime.inputs.models import classifier_only
+from pipelines.runtime.scoring.evaluation import scored_part
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Analysis:
+    rows: list[Row]
+    images: int
+    example: tuple[np.ndarray, list[Maps]]
+
+
+def at_size(model: nn.Module, size: tuple[int, int] | None) -> nn.Module:
+    check_analysable(classifier_only(model, "analyze"))
+    if not size:
+        return model
+    if hasattr(model, "set_input_size"):  # timm's ViTs resample their position table
+        model.set_input_size(img_size=size)  # type: ignore[operator]
+    config = config_of(model)
+    return attach_config(model, replace(config, preprocessing=replace(config.preprocessing, size=size)))
+
+
+def locality_on(
+    model: nn.Module,
+    preprocessing: Preprocessing,
+    samples: Samples,
+    images: int,
+    batch_size: int,
+    cache_bytes: int = DEFAULT_LIMIT,
+) -> list[Row]:
+    """Over `images` of the samples, spread evenly, since someone else's shards may be sorted by class."""
+    count, reader, device = (
+        min(images, len(samples)),
+        ShardReader(samples, cache_bytes),
+        next(model.parameters()).device,
+    )
+    chosen = (np.arange(count) * len(samples) // count).tolist()
+
+    def batches() -> Iterator[torch.Tensor]:
+        for first in range(0, count, batch_size):
+            pictures = map(decode, reader.read(chosen[first : first + batch_size]))
+            yield torch.from_numpy(np.stack([preprocessing(picture) for picture in pictures])).to(device)
+
+    return measure_locality(model, batches())
+
+
+def analyse(
+    model: nn.Module, data: PreparedSet, split: str | None, images: int, batch_size: int, picture: Image.Image | None
+) -> Analysis:
+    config = config_of(model)
+    data, split = scored_part(config, data, split)
+    samples, preprocessing = data.split(split), config.preprocessing
+    picture = picture or decode(ShardReader(samples).read([0])[0])
+    maps = attention_maps(model, torch.from_numpy(preprocessing(picture))[None].to(next(model.parameters()).device))
+    rows = locality_on(model, preprocessing, samples, images, batch_size)
+    return Analysis(rows, min(images, len(samples)), (np.asarray(preprocessing.frame(picture)), maps))
+
+
+def write_files(found: dict[str, Analysis], query: tuple[float, float], folder: Path) -> None:
+    from couplformer.analysis import figures
+
+    rows = [{"model": name, **row, "images": result.images} for name, result in found.items() for row in result.rows]
+    table = pa.Table.from_pylist(rows, metadata={"format_version": str(FORMAT_VERSION)})
+    pq.write_table(table, folder / "locality.parquet")
+    examples = {name: result.example for name, result in found.items()}
+    drawn = {
+        "depth": figures.depth_figure({name: result.rows for name, result in found.items()}),
+        "maps": figures.maps_figure(examples),
+        "factors": figures.factors_figure(examples),
+        "query": figures.query_figure(examples, query),
+    }
+    for name, figure in drawn.items():
+        if figure is not None:
+            figure.savefig(folder / f"{name}.png", dpi=110)

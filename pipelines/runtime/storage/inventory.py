@@ -1,0 +1,96 @@
+"""The runs in a storage, read from their folders alone, and grouped over seeds."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import yaml
+
+from data_prep.errors import DataError
+from data_prep.files import Location
+from pipelines.runtime.config.keys import as_text, flatten, is_operational
+from pipelines.runtime.console.tables import mean_and_spread
+from pipelines.runtime.errors import UsageError, brief
+from pipelines.runtime.storage import lease
+from pipelines.runtime.storage.records import LEASE, RECIPE, RESULT, read_record, runs_under
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+NOT_SCORES = ("count", "steps", "best_step")
+# The fingerprint stands for these; on the same data they follow from it, unless they were set.
+OF_THE_DATA = ("data.mean", "data.std")
+REMOTE_READERS = 16
+
+
+def read_runs(storage: Location) -> list[Row]:
+    with ThreadPoolExecutor(1 if storage.is_local else REMOTE_READERS) as pool:
+        return list(filter(None, pool.map(lambda folder: _read(folder, storage), runs_under(storage))))
+
+
+def _read(folder: Location, storage: Location) -> Row | None:
+    try:
+        record, sizes = read_record(folder, "run") or {}, folder.file_sizes()
+        recipe = flatten(yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        result = (folder / RESULT).read_json() if RESULT in sizes else {}
+        if LEASE in sizes and lease.holder(folder):
+            status = "running"
+        else:
+            status = "unfinished" if not result else "stopped early" if result["stopped_early"] else "finished"
+        return {
+            "name": folder.uri.removeprefix(f"{storage}/"),
+            "status": status,
+            "seed": recipe.get("seed", 0),
+            "data_fingerprint": record["data_fingerprint"],
+            "split": result.get("split"),
+            "scores": {k: v for k, v in result.items() if type(v) in (int, float) and k not in NOT_SCORES},
+            "bytes": sum(sizes.values()),
+            "settings": {k: v for k, v in recipe.items() if not is_operational(k) and k not in ("seed", "data.path")},
+        }
+    except (UsageError, DataError, OSError, yaml.YAMLError, KeyError, AttributeError, TypeError) as error:
+        log.warning("%s is left out: %s", folder, brief(error))
+        return None
+
+
+def varying_keys(runs: list[Row]) -> list[str]:
+    keys = []
+    for key in sorted({key for run in runs for key in run["settings"]}):
+        values: dict[str, set[str]] = {}
+        for run in runs:
+            values.setdefault(_compared_within(key, run), set()).add(as_text(run["settings"].get(key)))
+        if any(len(found) > 1 for found in values.values()):
+            keys.append(key)
+    return keys
+
+
+def _compared_within(key: str, run: Row) -> str:
+    """Other data has other statistics, and another model other arguments; neither is worth listing."""
+    if key.startswith("model.") and key not in ("model.name", "model.init"):
+        return run["settings"].get("model.name", "")
+    return run["data_fingerprint"] if key in OF_THE_DATA else ""
+
+
+def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
+    """One row for the runs that differ only in their seed. Unless none finished, only those that did are averaged."""
+    groups: dict[str, list[Row]] = {}
+    for run in runs:
+        groups.setdefault(as_text([run["data_fingerprint"], *map(run["settings"].get, keys)]), []).append(run)
+    for group in groups.values():
+        scored = [run for run in group if run["status"] == "finished"] or [run for run in group if run["scores"]]
+        scored = list({run["seed"]: run for run in scored}.values())  # a repeat of a seed is no further sample
+        scores = {}
+        for metric in dict.fromkeys(metric for run in scored for metric in run["scores"]):
+            values = [run["scores"][metric] for run in scored if metric in run["scores"]]
+            scores[metric] = dict(zip(("mean", "std"), mean_and_spread(values), strict=True))
+        yield {
+            "runs": [run["name"] for run in group],
+            "seeds": sorted(run["seed"] for run in scored),
+            "status": dict(Counter(run["status"] for run in group)),
+            "data_fingerprint": group[0]["data_fingerprint"],
+            "split": scored[0]["split"] if scored else None,
+            "scores": scores,
+            "bytes": sum(run["bytes"] for run in group),
+            "settings": {key: group[0]["settings"][key] for key in keys if key in group[0]["settings"]},
+        }

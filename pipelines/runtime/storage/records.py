@@ -1,0 +1,51 @@
+"""The folders under `storage`. Each holds a record, `<kind>.json`, that says what it is and in which format."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from data_prep.files import Location
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.places import ARTIFACTS
+
+KINDS = {"run": 1, "sweep": 1, "workflow": 1}  # with their format versions
+LEASE = "lease.json"
+RECIPE = "recipe.yaml"
+RESULT = "result.json"
+CHECKPOINTS = "checkpoints"
+
+
+def record_name(kind: str) -> str:
+    return f"{kind}.json"
+
+
+def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
+    try:
+        record = (folder / record_name(kind)).read_json()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if (version := record.get("format_version")) != KINDS[kind]:
+        raise UsageError(f"{folder} has {kind} format {version}; this version reads {KINDS[kind]}")
+    return record
+
+
+def check_is_free_for(folder: Location, kind: str) -> None:
+    # A run writes its recipe just before its record.
+    expected = {LEASE, *([RECIPE] if kind == "run" else [])}
+    if read_record(folder, kind) is None and {name for name in folder.children() if name[0] != "."} - expected:
+        raise UsageError(f"{folder} holds files that are not a {kind}; add name=NEW_NAME to the command")
+
+
+def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:
+    """The runs, sweeps and workflows in `folder` and in each other, with their kinds."""
+    for name in folder.children():
+        child = folder / name
+        if name[0] == "." or name == ARTIFACTS or child.is_file():
+            continue
+        if kind := next((kind for kind in KINDS if (child / record_name(kind)).is_file()), None):
+            yield kind, child
+            if kind != "run":
+                yield from folders_under(child)
+
+
+def runs_under(folder: Location) -> Iterator[Location]:
+    return (place for kind, place in folders_under(folder) if kind == "run")

@@ -1,0 +1,118 @@
+"""`<storage>/<name>/`: everything that one run stores. docs/formats.md lists the files."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from data_prep.errors import DataError
+from data_prep.files import Location
+from pipelines.runtime.config.loading import validate
+from pipelines.runtime.config.recipe import Recipe, differences
+from pipelines.runtime.config.yaml_files import as_yaml, parse_yaml
+from pipelines.runtime.errors import UsageError, without_password
+from pipelines.runtime.storage import journal, lease
+from pipelines.runtime.storage.checkpoints import Checkpoints
+from pipelines.runtime.storage.model_folders import model_fingerprint
+from pipelines.runtime.storage.records import (
+    CHECKPOINTS,
+    KINDS,
+    RECIPE,
+    RESULT,
+    check_is_free_for,
+    read_record,
+    record_name,
+)
+
+log = logging.getLogger(__name__)
+
+RECORD = record_name("run")
+SAVE_PATIENCE_SECONDS = 120
+
+
+class RunFolder:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.model = location / "model"
+        self.last_model = location / "last"  # with train.keep_best, when `model` is the best one
+        self.review = location / "review"
+        self.stop_request = location / "stop"  # while this file exists, the run ends early at its next report
+        self.save_request = location / "save"  # the run saves a checkpoint after its next step, and removes this
+        self.starting_weights = location / "init.safetensors"  # from `model.init`, until the run has finished
+        self.origin = location / "init.json"  # what `model.init` was
+        self.checkpoints = Checkpoints(location / CHECKPOINTS)
+
+    def exists(self) -> bool:
+        return (self.location / RECORD).is_file()
+
+    def record(self) -> dict[str, Any]:
+        return read_record(self.location, "run") or {}
+
+    def is_done(self) -> bool:
+        """Finished, and all of it is in MLflow."""
+        return self.result() is not None and bool(self.record().get("tracked"))
+
+    def update_record(self, **facts: Any) -> None:
+        (self.location / RECORD).write_json(self.record() | facts)
+
+    def recipe(self) -> Recipe:
+        file = self.location / RECIPE
+        return validate(parse_yaml(file.read(), file))
+
+    def check_matches(self, recipe: Recipe, fingerprint: str) -> None:
+        """Refuse to use this folder for anything but the run that it holds."""
+        if not self.exists():
+            return check_is_free_for(self.location, "run")
+        was = self.record()["data_fingerprint"]
+        changes = differences(self.recipe(), recipe)
+        changes.pop("data.path", None)  # the same data may have moved
+        if "model.init" in changes and self._started_from(recipe.model.init):
+            del changes["model.init"]
+        if was != fingerprint:
+            changes = {"the data's fingerprint": (was, fingerprint)} | changes
+        if changes:
+            lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
+            raise UsageError(
+                f"{self.location} holds a run with other settings:{lines}\nAdd name=NEW_NAME to start another."
+            )
+
+    def _started_from(self, place: str | None) -> bool:
+        return bool(
+            place and self.origin.is_file() and self.origin.read_json()["fingerprint"] == model_fingerprint(place)
+        )
+
+    def start(self, recipe: Recipe, fingerprint: str) -> None:
+        tree = recipe.model_dump(mode="json")
+        if recipe.mlflow.uri and without_password(recipe.mlflow.uri) != recipe.mlflow.uri:
+            tree["mlflow"]["uri"] = None  # a password is not stored
+        (self.location / RECIPE).write(as_yaml(tree))
+        if not self.exists():
+            (self.location / RECORD).write_json({"format_version": KINDS["run"], "data_fingerprint": fingerprint})
+
+    def result(self) -> dict[str, Any] | None:
+        file = self.location / RESULT
+        return file.read_json() if file.is_file() else None
+
+    def write_result(self, result: dict[str, Any]) -> None:
+        (self.location / RESULT).write_json(result)
+
+
+def save_now(runs: Iterable[RunFolder], is_running: Callable[[], bool] = lambda: True) -> None:
+    """Returns once each run that is taking steps has saved, or at a second interrupt."""
+    with contextlib.suppress(KeyboardInterrupt, OSError, DataError):
+        waiting = [run for run in runs if is_running() and _is_taking_steps(run)]
+        if waiting:
+            log.info("Saving a checkpoint first; interrupt again to stop at once")
+        for run in waiting:
+            run.save_request.write(b"", durable=False)
+        deadline = time.monotonic() + SAVE_PATIENCE_SECONDS
+        while waiting and is_running() and time.monotonic() < deadline:
+            time.sleep(0.2)
+            waiting = [run for run in waiting if run.save_request.is_file() and lease.holder(run.location)]
+
+
+def _is_taking_steps(run: RunFolder) -> bool:
+    """One that is still waiting for its workers has nothing to save."""
+    holder = lease.holder(run.location)
+    return holder is not None and run.result() is None and journal.last_time(run.location) > holder["taken"]

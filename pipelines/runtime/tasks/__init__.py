@@ -1,0 +1,1 @@
+"""What differs from one task to the next."""

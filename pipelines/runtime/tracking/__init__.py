@@ -1,0 +1,1 @@
+"""MLflow: its stores, its runs and its model format."""

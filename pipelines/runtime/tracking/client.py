@@ -1,0 +1,198 @@
+"""Opening an MLflow store: SQLite under `storage`, or any tracking server."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import socket
+import sqlite3
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote, urlsplit
+
+from data_prep.files import Location
+from pipelines.runtime.errors import UsageError, brief, without_password
+from pipelines.runtime.places import ARTIFACTS, output_location
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+log = logging.getLogger(__name__)
+
+DATABASE = "mlflow.db"
+PROBE_SECONDS = 5
+DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
+
+
+def tracking_uri(asked: str | None, storage: Location) -> str:
+    uri = asked or os.environ.get("MLFLOW_TRACKING_URI")
+    if uri and uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
+        return _sqlite(output_location(uri.removeprefix("sqlite:///")))
+    if uri and "://" not in uri and not uri.startswith("databricks"):
+        raise UsageError(f"mlflow.uri={uri} is not a tracking address such as http://host:5000 or sqlite:///file.db")
+    if not uri and not storage.is_local:
+        raise UsageError(
+            f"storage is remote ({storage}), where SQLite cannot live; set mlflow.uri to a tracking server"
+        )
+    return uri or _sqlite(storage / DATABASE)
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://", "databricks"))
+
+
+def run_id_in(model: str) -> str:
+    """From `runs:/ID` or `runs:/ID/model`."""
+    return model.removeprefix("runs:/").strip("/").split("/")[0]
+
+
+def check_reachable(uri: str) -> None:
+    """MLflow itself would retry a wrong address for minutes."""
+    scheme = uri.partition("://")[0].partition("+")[0]
+    if scheme in ("http", "https"):
+        _probe_server(uri)
+    elif scheme in DATABASE_PORTS:
+        try:
+            if (address := urlsplit(uri)).hostname:
+                socket.create_connection(
+                    (address.hostname, address.port or DATABASE_PORTS[scheme]), PROBE_SECONDS
+                ).close()
+        except (OSError, ValueError) as error:
+            raise UsageError(f"no database answers at {without_password(uri)} ({error})") from None
+    elif scheme != "sqlite":
+        _client(uri)  # a plug-in's scheme, or a misspelt one
+
+
+def _probe_server(uri: str) -> None:
+    import requests
+
+    try:
+        answer = requests.get(
+            f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/get?experiment_id=0", timeout=PROBE_SECONDS
+        )
+    except requests.exceptions.SSLError:
+        return  # something answers; whether to trust it is decided by MLflow's own settings
+    except requests.RequestException as error:
+        raise UsageError(f"no MLflow server answers at {without_password(uri)} ({type(error).__name__})") from None
+    if answer.status_code == 403 and "Host header" in answer.text:
+        raise UsageError(f"{without_password(uri)} refuses that host name; start the server with --allowed-hosts")
+    if answer.status_code in (404, 502, 503, 504) and "error_code" not in answer.text:
+        raise UsageError(f"no MLflow server answers at {without_password(uri)} (HTTP {answer.status_code})")
+
+
+def wait_until_reachable(uri: str, minutes: float) -> None:
+    """For an address that has worked, and so is probably only down for a while."""
+    deadline, has_said = time.monotonic() + 60 * minutes, False
+    while True:
+        try:
+            return check_reachable(uri)
+        except UsageError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if not has_said:
+                log.warning("%s; waiting for it for up to %g minutes", error, minutes)
+            has_said = True
+            time.sleep(2)
+
+
+def open_client(uri: str) -> "MlflowClient":
+    check_reachable(uri)
+    return _client(uri)
+
+
+def _client(uri: str) -> "MlflowClient":
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the sender tries again by itself
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_MAX_RETRIES", "1")
+    from mlflow import MlflowClient
+
+    try:
+        if (database := database_file(uri)) is None:
+            return MlflowClient(uri)
+        database.path.parent.mkdir(parents=True, exist_ok=True)
+        with open(database.path.with_name(f".{database.name}.lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # processes that create the schema at the same time crash
+            client = MlflowClient(uri)
+            follow_a_move(database.path)
+            return client
+    except Exception as error:
+        raise UsageError(f"cannot open the MLflow store {without_password(uri)}: {brief(error)}") from error
+
+
+def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
+    from mlflow.exceptions import MlflowException
+
+    database = database_file(client.tracking_uri)
+    # Without a place of their own, a database's artifacts would go under the current folder.
+    place = Location.of(database.path.with_name(ARTIFACTS)) if database else storage / ARTIFACTS
+    artifacts = None if is_server(client.tracking_uri) else place.path.as_uri() if place.is_local else place.uri
+    if name == "Default" and artifacts:
+        raise UsageError("MLflow's Default experiment keeps its files under the current folder; set mlflow.experiment")
+    try:
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_ALREADY_EXISTS":
+            return experiment_id(client, name, storage)
+        raise UsageError(f"MLflow at {without_password(client.tracking_uri)} refused: {brief(error)}") from error
+    if experiment.lifecycle_stage != "active":
+        raise UsageError(f"the MLflow experiment {name!r} was deleted; restore it or set mlflow.experiment")
+    return experiment.experiment_id
+
+
+def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: str) -> str:
+    """`run_id` if this store still has it, and otherwise a new run's."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        if run_id and client.get_run(run_id).info.lifecycle_stage == "active":
+            return run_id
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+    return client.create_run(experiment, run_name=name).info.run_id
+
+
+def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], step: int = 0) -> None:
+    from mlflow.entities import Metric
+
+    now = int(1000 * time.time())
+    client.log_batch(run_id, [Metric(key, value, now, step) for key, value in metrics.items()])
+
+
+def log_files(
+    client: "MlflowClient", run_id: str, folder: Location, names: list[str], under: str | None = None
+) -> None:
+    """Those of `names` that are files in `folder`, wherever that lies."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (name for name in names if name[0] != "." and (folder / name).is_file()):
+            Path(scratch, name).write_bytes((folder / name).read())
+        client.log_artifacts(run_id, scratch, under)
+
+
+def database_file(uri: str) -> Location | None:
+    return Location.of(unquote(uri.removeprefix("sqlite:///"))) if uri.startswith("sqlite:///") else None
+
+
+def _sqlite(file: Location) -> str:
+    return "sqlite:///" + re.sub(r"[%?#]", lambda found: quote(found[0]), file.uri)
+
+
+def follow_a_move(database: Path) -> None:
+    """MLflow stores absolute paths. After a storage is moved or copied, point them at the files that came along."""
+    if not (folder := database.with_name(ARTIFACTS)).is_dir():
+        return
+    with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:
+        query = "SELECT DISTINCT artifact_location AS place FROM experiments WHERE place LIKE ? AND place != ?"
+        for (old,) in connection.execute(query, [f"file://%/{ARTIFACTS}", folder.as_uri()]).fetchall():
+            runs = connection.execute("SELECT run_uuid FROM runs WHERE instr(artifact_uri, ?) = 1", [f"{old}/"])
+            if not any((folder / run_id).is_dir() for (run_id,) in runs.fetchall()):
+                continue  # a user's own experiment, whose files are elsewhere
+            for table, column in PATH_COLUMNS.items():
+                connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, folder.as_uri()])

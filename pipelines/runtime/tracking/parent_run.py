@@ -1,0 +1,46 @@
+"""The MLflow run of a sweep or a workflow, which others nest under."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from data_prep.files import Location
+from pipelines.runtime.errors import brief
+from pipelines.runtime.storage.records import KINDS, read_record, record_name
+from pipelines.runtime.tracking.client import experiment_id, open_client, reattach
+from pipelines.runtime.tracking.statuses import correct_statuses, end_with_children
+
+log = logging.getLogger(__name__)
+
+
+class ParentRun:
+    def __init__(self, uri: str, kind: str, folder: Location, experiment: str, tags: dict[str, str]) -> None:
+        record = read_record(folder, kind) or {"format_version": KINDS[kind]}
+        self.client, self.kind, self.file = open_client(uri), kind, folder / record_name(kind)
+        self.has_missed_something = False
+        self.experiment = experiment_id(self.client, experiment, folder.parent)
+        self.run_id = reattach(self.client, record.get("mlflow_run_id"), self.experiment, folder.name)
+        self.file.write_json(record | {"mlflow_run_id": self.run_id, "tracked": False})
+        for key, value in (tags | {f"{kind}_folder": folder.uri}).items():
+            self.client.set_tag(self.run_id, key, value)
+        self.end("KILLED")  # whatever is still marked as running under it belonged to a process that is gone
+        self.client.update_run(self.run_id, status="RUNNING")
+        correct_statuses(self.client, folder.parent)
+
+    def end(self, status: str) -> None:
+        with self.if_mlflow_answers():
+            end_with_children(self.client, self.experiment, self.run_id, status)
+        if status == "FINISHED" and not self.has_missed_something:
+            self.update_record(tracked=True)
+
+    def update_record(self, **facts: Any) -> None:
+        self.file.write_json(self.file.read_json() | facts)
+
+    @contextlib.contextmanager
+    def if_mlflow_answers(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.has_missed_something = True
+            log.warning("MLflow did not get all of the %s (%s); repeat the command to send it", self.kind, brief(error))

@@ -1,0 +1,190 @@
+"""One training run from its recipe to its result: check, prepare, train, track."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import safetensors.torch
+
+from couplformer.saved import plain_tensors
+from data_prep.errors import DataError
+from pipelines.runtime.cluster import connection, shared_paths
+from pipelines.runtime.cluster.capacity import capacity_at
+from pipelines.runtime.cluster.placement import Placement, place_run
+from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console.progress import Update, progress, time_left
+from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.places import storage_location
+from pipelines.runtime.storage import journal, lease
+from pipelines.runtime.storage.run_folder import RunFolder, save_now
+from pipelines.runtime.tracking.client import check_reachable, tracking_uri
+from pipelines.runtime.training import init_model
+from pipelines.runtime.training.plan import Plan, check_model, make_plan
+from pipelines.runtime.training.worker import train_worker
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1.0
+
+Launcher = Callable[[Plan, int], dict[str, Any]]
+"""Runs `train_worker` on every rank, from the given step, and returns the first rank's scores."""
+Watcher = Callable[[journal.Entry], None]
+"""Sees each report as it arrives."""
+
+
+def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watcher | None = None) -> dict[str, Any]:
+    """Start or continue the recipe's run, on Ray Train unless a launcher is given. A finished run is left as it is."""
+    storage = storage_location(recipe.storage)
+    uri = tracking_uri(recipe.mlflow.uri, storage)
+    run = RunFolder(storage / str(recipe.name))
+    log.info("Run folder: %s", run.location)
+    check_model(recipe)
+    with contextlib.ExitStack() as held:
+        if needs_workers := run.result() is None:
+            check_reachable(uri)
+            if launcher is None:
+                held.enter_context(connection.joined(recipe.ray.address))
+                placement = place_run(recipe, capacity_at(recipe.ray.address))
+                shared_paths.check_storage(storage)
+
+        data = open_data(recipe.data.path, storage, recipe.data.holdout, recipe.ray.address)
+        if needs_workers and launcher is None:
+            shared_paths.check_data(data)
+        plan = make_plan(recipe, storage, data)
+        run.check_matches(plan.recipe, plan.fingerprint)
+        if run.is_done():
+            log.info("This run has already finished")
+            return run.result() or {}
+
+        held.enter_context(lease.hold(run.location))
+        run.check_matches(plan.recipe, plan.fingerprint)  # another process may have had it in between
+        if run.result() is not None:
+            return _tracked(plan, uri, lambda _: {})
+        run.start(plan.recipe, plan.fingerprint)
+        if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
+            run.starting_weights.write(safetensors.torch.save(plain_tensors(plan.starting_weights())))
+        if plan.recipe.model.init and not init_model.noted_origin(plan.recipe):  # at first, and after it has moved
+            init_model.note_origin(run, plan.recipe)
+
+        def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
+            if launcher is not None:
+                return _train_with_retries(plan, launcher, watch, on_interrupt)
+            held.enter_context(connection.connected(recipe.ray.address))
+            log.info("Training %s (%s parameters) on %s", plan.config.name, f"{plan.parameters:,}", placement)
+            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement), watch, on_interrupt)
+
+        return _tracked(plan, uri, train)
+
+
+def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[str, Any]]) -> dict[str, Any]:
+    """Call `train` inside the run's MLflow run, and leave that with a true status."""
+    # MLflow takes seconds to import, so mistakes are refused first.
+    from pipelines.runtime.training.tracker import Tracker
+
+    run, tracker = RunFolder(plan.run), Tracker(uri, plan)
+    try:
+        tracker.start()
+        result = run.result() or train(tracker.mark_killed)
+        was_stopped = result["steps"] < plan.steps and not result.get("out_of_patience")
+        result |= {"split": plan.scored_split, "stopped_early": was_stopped}
+        run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
+        run.starting_weights.remove()
+    except KeyboardInterrupt:
+        tracker.end("KILLED")
+        raise KeyboardInterrupt("Interrupted. The same command continues from the last checkpoint.") from None
+    except BaseException:
+        tracker.end("FAILED")
+        raise
+    run.update_record(tracked=tracker.end("FINISHED"))
+    return result
+
+
+def _train_with_retries(
+    plan: Plan, launcher: Launcher, watch: Watcher | None, on_interrupt: Callable[[], None]
+) -> dict[str, Any]:
+    checkpoints, failures = RunFolder(plan.run).checkpoints, 0
+    step = checkpoints.newest_good()
+    while True:
+        journal.rewind(plan.run, step)
+        if step:
+            log.info("Continuing from step %d of %d", step, plan.steps)
+        outcome = _launch(plan, step, launcher)
+        try:
+            _follow(plan, step, outcome, watch)
+            return outcome.result()
+        except KeyboardInterrupt:
+            on_interrupt()
+            save_now([RunFolder(plan.run)], outcome.running)
+            raise
+        except WorkerLostError as error:
+            # A long run on spot instances loses many workers; only losses without progress between them add up.
+            started_at, step = step, checkpoints.newest_good()
+            failures = 1 if step > started_at else failures + 1
+            if failures > plan.recipe.ray.max_failures:
+                raise
+            log.warning(
+                "%s; starting again (%d of %d)",
+                str(error).splitlines()[0][:200],
+                failures,
+                plan.recipe.ray.max_failures,
+            )
+
+
+def _launch(plan: Plan, step: int, launcher: Launcher) -> Future[dict[str, Any]]:
+    """From a thread, so that this one is free to show progress and to take signals."""
+    outcome: Future[dict[str, Any]] = Future()
+
+    def launch() -> None:
+        try:
+            outcome.set_result(launcher(plan, step))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcome.set_running_or_notify_cancel()
+    threading.Thread(target=launch, daemon=True).start()
+    return outcome
+
+
+def _follow(plan: Plan, step: int, outcome: Future[dict[str, Any]], watch: Watcher | None) -> None:
+    with progress(plan.steps) as update:
+        display = TrainingProgress(update, plan.steps, plan.recipe.train.batch_size)
+        while True:
+            has_ended = bool(wait([outcome], POLL_SECONDS).done)
+            with contextlib.suppress(OSError, DataError):  # a hiccup of the storage is no reason to stop the workers
+                for entry in journal.entries_after(plan.run, step):
+                    display.show(entry)
+                    if watch:
+                        watch(entry)
+                    step = entry["step"]
+            if has_ended:
+                return
+
+
+def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
+    return on_workers(functools.partial(train_worker, plan, start_step), placement, plan.recipe.ray.wait_minutes)
+
+
+class TrainingProgress:
+    def __init__(self, update: Update, total_steps: int, batch_size: int) -> None:
+        self.update, self.total_steps, self.batch_size = update, total_steps, batch_size
+        self.score = ""
+
+    def show(self, entry: journal.Entry) -> None:
+        step, metrics = entry["step"], entry["metrics"]
+        speed = metrics["images_per_second"]
+        if "top1" in metrics:
+            self.score = f"  top-1 {metrics['top1']:.2f}%  macro-F1 {metrics['macro_f1']:.3f}"
+        elif "box_ap" in metrics:
+            self.score = f"  box AP {metrics['box_ap']:.3f}"
+        left = time_left((self.total_steps - step) * self.batch_size, speed)
+        digits = 0 if speed > 20 else 1 if speed > 1 else 3
+        where = f"epoch {metrics['epoch']:.1f}  step {step}/{self.total_steps}"
+        self.update(
+            step,
+            f"{where}  loss {metrics['loss']:.4f}{self.score}  {speed:.{digits}f} images/s  {left}",
+        )

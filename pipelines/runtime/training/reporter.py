@@ -1,0 +1,74 @@
+"""The first worker's link to its run folder."""
+
+import contextlib
+import errno
+import threading
+from collections.abc import Iterator
+
+from data_prep.errors import DataError
+from pipelines.runtime.errors import RunFailedError, UsageError
+from pipelines.runtime.storage import lease
+from pipelines.runtime.storage.journal import JournalWriter
+from pipelines.runtime.storage.run_folder import RunFolder
+
+POLL_SECONDS = 1.0
+
+
+class RunReporter:
+    def __init__(self, run: RunFolder, start_step: int, keep: int) -> None:
+        self.run, self.keep, self.saved_step = run, keep, start_step
+        self.journal, self.owner = JournalWriter(run.location, start_step), lease.owner(run.location)
+        self._stop_asked = self._save_asked = False
+        self._busy = threading.Lock()
+
+    @contextlib.contextmanager
+    def polling(self) -> Iterator[None]:
+        """A thread does the frequent reads and writes, so that a slow store does not slow the steps."""
+        ended = threading.Event()
+
+        def keep_polling() -> None:
+            while not ended.wait(POLL_SECONDS):
+                self._poll()
+
+        self._poll()
+        thread = threading.Thread(target=keep_polling, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+            self._poll()
+
+    def _poll(self) -> None:
+        with self._busy, contextlib.suppress(OSError, DataError):  # what fails now is tried again at the next poll
+            self._stop_asked, self._save_asked = self.run.stop_request.is_file(), self.run.save_request.is_file()
+            if self.journal.has_news and lease.owner(self.run.location) == self.owner:
+                self.journal.flush()
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self.journal.append(step, metrics)
+
+    def wants_stop(self) -> bool:
+        return self._stop_asked
+
+    def wants_save(self) -> bool:
+        return self._save_asked
+
+    def save(self, step: int, state: bytes) -> None:
+        if lease.owner(self.run.location) != self.owner:  # a worker can outlive its driver for a while
+            raise RunFailedError(f"{self.run.location} is no longer this process's run")
+        with self._busy:
+            try:
+                self.journal.close_segment(step)
+                self.run.checkpoints.save(step, state, self.keep)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise UsageError(
+                    f"the disk is full, so step {step} could not be saved in {self.run.location}. "
+                    f"Free some space; the same command then continues from step {self.saved_step}."
+                ) from None
+            if self._save_asked:
+                self.run.save_request.remove()
+            self.saved_step, self._save_asked = step, False

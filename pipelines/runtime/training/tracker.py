@@ -1,0 +1,190 @@
+"""One MLflow run per run folder. A background thread ships the journal, so training never waits for the server."""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import logging
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+
+import couplformer
+from data_prep.files import Location
+from pipelines.runtime.config.keys import as_text, is_operational
+from pipelines.runtime.errors import UsageError, brief
+from pipelines.runtime.storage import journal
+from pipelines.runtime.storage.records import RECIPE, RESULT
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tasks.review import AUGMENTED
+from pipelines.runtime.tracking.client import (
+    experiment_id,
+    log_files,
+    log_metrics,
+    open_client,
+    reattach,
+    wait_until_reachable,
+)
+from pipelines.runtime.tracking.packaging import write_mlflow_model
+from pipelines.runtime.tracking.statuses import correct_statuses
+from pipelines.runtime.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+SEND_SECONDS = 5
+OUTAGE_MINUTES = 2
+BATCH_METRICS = 900
+BATCH_PARAMS = 100
+
+
+class Tracker:
+    def __init__(self, uri: str, plan: Plan) -> None:
+        self.plan, self.run = plan, RunFolder(plan.run)
+        self.client = open_client(uri)
+        self.run_id = self._attach()
+        self._sent_step: int | None = None
+        self._sent_tags: dict[str, str] = {}
+        self._has_sent_sheet = False
+        self._stop = threading.Event()
+        self._sender = threading.Thread(target=self._keep_sending, daemon=True)
+
+    def start(self) -> None:
+        recipe = self.plan.recipe.flat()
+        # A logged parameter cannot change, so the keys that may change on resume are tags.
+        params = {key: value for key, value in recipe.items() if not is_operational(key) and key != "data.path"}
+        params |= {"data.fingerprint": self.plan.fingerprint, "model.parameters": self.plan.parameters}
+        tags = {key: value for key, value in recipe.items() if key not in params and not key.startswith("mlflow.")}
+        tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | _code_version()
+        tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
+        if "model.init" in self.client.get_run(self.run_id).data.params:
+            del params["model.init"]  # the model may have moved since
+        entries = [Param(key, as_text(value)) for key, value in params.items()]
+        try:
+            for first in range(0, len(entries), BATCH_PARAMS):
+                self.client.log_batch(self.run_id, params=entries[first : first + BATCH_PARAMS])
+            self._send_tags(tags)
+            self.client.log_text(self.run_id, (self.plan.run / RECIPE).read().decode(), RECIPE)
+        except Exception as error:  # artifact stores raise their own clients' errors
+            raise UsageError(f"MLflow refused the run's settings: {brief(error)}") from error
+        self.client.update_run(self.run_id, status="RUNNING")
+        correct_statuses(self.client, self.plan.run.parent)
+        self._sender.start()
+
+    def mark_killed(self) -> None:
+        """`ray job stop` leaves three seconds, so the status cannot wait for a checkpoint or for the metrics."""
+        with contextlib.suppress(Exception):  # `end` tries again, and says so
+            self.client.set_terminated(self.run_id, "KILLED")
+
+    def end(self, status: str) -> bool:
+        """Send what is left. If that fails, all of it is still in the run folder, and the same command sends it."""
+        self._stop.set()
+        if status == "FINISHED":
+            with contextlib.suppress(UsageError):
+                wait_until_reachable(self.client.tracking_uri, OUTAGE_MINUTES)
+        set_status: Callable[[], None] = functools.partial(self.client.set_terminated, self.run_id, status)
+        steps: list[Callable[[], None]] = [self._send_rest, *([self._send_outcome] if status == "FINISHED" else [])]
+        failures = []
+        for step in [set_status, *steps] if status == "KILLED" else [*steps, set_status]:
+            try:
+                step()
+            except Exception as error:  # the status is set even if an upload fails
+                failures.append(brief(error))
+        if failures:
+            log.warning("MLflow did not get the end of the run (%s); repeat the command to send it", failures[0])
+        return not failures
+
+    def _send_rest(self) -> None:
+        if self._sender.is_alive():
+            self._sender.join()
+        self._send()
+
+    def _attach(self) -> str:
+        experiment = experiment_id(
+            self.client, self.plan.recipe.mlflow.experiment, Location.of(str(self.plan.recipe.storage))
+        )
+        known = self.run.record().get("mlflow_run_id")
+        run_id = reattach(self.client, known, experiment, str(self.plan.recipe.name))
+        self.run.update_record(mlflow_run_id=run_id)
+        return run_id
+
+    def _keep_sending(self) -> None:
+        failing = False
+        while not self._stop.wait(SEND_SECONDS):
+            try:
+                self._send()
+                failing = False
+            except Exception as error:  # whatever the store does, training goes on
+                if not failing:
+                    log.warning("MLflow is not answering (%s); metrics are kept and sent later", brief(error))
+                failing = True
+
+    def _send(self) -> None:
+        if (step := self._sent_step) is None:
+            # The store knows best what arrived: a request can fail after it has been carried out.
+            latest = self.client.get_run(self.run_id).data._metric_objs
+            step = max((metric.step for metric in latest if metric.key == "loss"), default=0)
+        self._sent_step = None
+        entries, batch = journal.entries_after(self.plan.run, step), []
+        for entry in entries:
+            step, stamp = entry["step"], int(1000 * entry["time"])
+            batch += [Metric(key, value, stamp, step) for key, value in entry["metrics"].items()]
+            if len(batch) >= BATCH_METRICS or entry is entries[-1]:
+                self.client.log_batch(self.run_id, batch)
+                batch = []
+        self._sent_step = step
+
+        tags: dict[str, Any] = {}
+        if (entries or self._stop.is_set()) and (steps := self.run.checkpoints.steps()):
+            places = [self.run.checkpoints.folder(saved).uri for saved in steps]
+            tags |= {"checkpoint.latest": places[-1], "checkpoint.kept": places}
+        if entries and (hardware := self.plan.run / "hardware.json").is_file():
+            tags |= {f"hardware.{key}": value for key, value in hardware.read_json().items()}
+        self._send_tags(tags)
+        if entries and not self._has_sent_sheet:  # early, while a wrong augmentation has cost little
+            self._send_review([AUGMENTED])
+            self._has_sent_sheet = True
+
+    def _send_review(self, names: list[str]) -> None:
+        log_files(self.client, self.run_id, self.run.review, names, self.run.review.name)
+
+    def _send_tags(self, tags: dict[str, Any]) -> None:
+        new = {key: as_text(value) for key, value in tags.items() if self._sent_tags.get(key) != as_text(value)}
+        if new:
+            self.client.log_batch(self.run_id, tags=[RunTag(key, value) for key, value in new.items()])
+            self._sent_tags |= new
+
+    def _send_outcome(self) -> None:
+        log.info("Logging the model to MLflow")
+        with tempfile.TemporaryDirectory() as scratch:
+            write_mlflow_model(self.run.model, Path(scratch) / "model")
+            (Path(scratch) / RESULT).write_bytes((self.plan.run / RESULT).read())
+            self.client.log_artifacts(self.run_id, scratch)
+        self._send_review(self.run.review.children())
+        # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.
+        if step := (result := self.run.result() or {}).get("best_step"):
+            scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
+            best = {f"best/{key}": value for key, value in scored["metrics"].items() if key in result}
+            log_metrics(self.client, self.run_id, best, step)
+            self._send_tags({"last_model": self.run.last_model.uri})
+
+
+def _code_version() -> dict[str, str]:
+    """The release, and the commit if this is a checkout or was installed from one."""
+    facts = {"code.version": couplformer.__version__}
+    root = Path(couplformer.__file__).parents[1]
+    try:
+        if (root / ".git").exists():
+            git = ["git", "-C", str(root)]
+            commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL).strip()
+            facts["code.modified"] = as_text(bool(subprocess.check_output([*git, "status", "--porcelain", "-uno"])))
+        else:
+            origin = importlib.metadata.distribution("couplformer").read_text("direct_url.json")
+            commit = json.loads(origin or "{}")["vcs_info"]["commit_id"]
+    except (OSError, KeyError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
+        return facts
+    return facts | {"mlflow.source.git.commit": commit}

@@ -1,0 +1,130 @@
+"""What each worker runs. It needs no Ray: with a process group it is one rank of DDP, and without one it is alone."""
+
+import contextlib
+import os
+import statistics
+from dataclasses import replace
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from couplformer.analysis.capture import summary
+from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory
+from couplformer.saved import build, model_files
+from couplformer.tasks.classification import Classification
+from couplformer.training.loop import Probe, Trainer
+from couplformer.training.world import World
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
+from data_prep.manifest import MANIFEST
+from pipelines.runtime.cluster.shared_paths import not_shared
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.scoring.locality import locality_on
+from pipelines.runtime.storage.run_folder import RECORD, RunFolder
+from pipelines.runtime.tasks import review
+from pipelines.runtime.tasks.parts import TaskParts, task_parts
+from pipelines.runtime.training.plan import Plan
+from pipelines.runtime.training.reporter import RunReporter
+
+
+def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
+    """Train from the checkpoint at `start_step` (0 for none) and save the model; returns its scores."""
+    recipe, run, world = plan.recipe, RunFolder(plan.run), World.current(device)
+    _check_visible(plan.run / RECORD, "storage")
+    _check_visible(plan.data / MANIFEST, "data.path")
+    torch.set_num_threads(cpus)
+    keep_freed_memory()
+    plan.code.install()
+    data = PreparedSet(plan.data, recipe.data.holdout)
+    if world.rank == 0:
+        (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size})
+
+    torch.manual_seed(recipe.seed)
+    model = build(plan.config)
+    if recipe.model.init and not start_step:
+        model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
+    parts = task_parts(recipe, plan.config, model, data.split("train"))
+    trainer = Trainer(
+        parts.task, recipe.train, world, recipe.seed, _locality_probe(plan, data) if recipe.analysis.track else None
+    )
+    if start_step:
+        trainer.restore(run.checkpoints.read(start_step))
+    batches, scored = _batches(plan, parts, data, world, cpus)
+    cache = batches.options.cache_bytes
+    if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
+        review.write_augmented(run.review, plan.config, data.split("train"), parts.training, cache)
+    reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
+    try:
+        with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
+            scores = trainer.fit(batches, scored, reporter)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
+            raise UsageError(f"out of memory at step {trainer.step + 1}. {remedy}") from None
+        raise
+
+    outcome: dict[str, Any] = {"steps": trainer.step}
+    if metric := recipe.train.keep_best:
+        _write_model(run.last_model, trainer, plan, scores)
+        outcome |= {"best_step": trainer.best.step, f"last_{metric}": scores.get(metric)}
+        outcome["out_of_patience"] = trainer.is_out_of_patience and trainer.step < plan.steps
+        if trainer.best.weights and trainer.best.step != trainer.step:
+            model.load_state_dict(trainer.best.weights)
+            scores = trainer.evaluate(scored)
+    _write_model(run.model, trainer, plan, scores)
+    if isinstance(parts.task, Classification) and parts.task.answers and scored is not None:
+        review.write_judgement(run.review, plan.config, scored.reader.samples, parts.task.answers, cache)
+    return scores | outcome
+
+
+def _write_model(folder: Location, trainer: Trainer, plan: Plan, scores: dict[str, float]) -> None:
+    if trainer.world.rank == 0:
+        config = replace(plan.config, threshold=scores.get("threshold", plan.config.threshold))
+        for name, content in model_files(trainer.model, config).items():
+            (folder / name).write(content)
+
+
+def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
+    samples, recipe = data.split(plan.scored_split or "train"), plan.recipe
+
+    def probe(model: torch.nn.Module) -> dict[str, float]:
+        batch_size = min(16, recipe.train.micro_batch_size or 16)
+        rows = locality_on(
+            model, plan.config.preprocessing, samples, recipe.analysis.images, batch_size, recipe.data.cache_bytes
+        )
+        by_layer = {
+            f"{name}/layer_{layer:02d}": statistics.mean(row[name] for row in rows if row["layer"] == layer)
+            for name in ("mad", "entropy")
+            for layer in range(1, rows[-1]["layer"] + 1)
+        }
+        return summary(rows) | by_layer
+
+    return probe
+
+
+def _batches(
+    plan: Plan, parts: TaskParts, data: PreparedSet, world: World, cpus: int
+) -> tuple[TrainingBatches, EvaluationBatches | None]:
+    recipe = plan.recipe
+    samples, on_gpu = data.split("train"), world.device.type == "cuda"
+    processes = recipe.data.loader_workers
+    # On the CPU a loader process would only take cores from the model, unless it waits on a network.
+    if processes is None:
+        processes = max(1, cpus - 1) if on_gpu else int(not samples.shards[0].location.is_local)
+    options = LoaderOptions(world.rank, world.size, processes, on_gpu, recipe.data.cache_bytes)
+
+    training = TrainingBatches(samples, parts.training, recipe.train.batch_size, recipe.seed, options, parts.sampler)
+    if plan.scored_split is None:
+        return training, None
+    size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
+    if not on_gpu:  # a short pass would mostly wait for its loader process to start
+        options = replace(options, processes=recipe.data.loader_workers or 0)
+    return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation, size, options)
+
+
+def _check_visible(file: Location, key: str) -> None:
+    """The driver has asked the nodes that were up; this one may have joined since."""
+    if not file.is_file():
+        raise not_shared(os.uname().nodename, file.parent, key)
