@@ -1,5 +1,5 @@
 # couplformer train coco-small data.path=<a set in COCO's format>
-# A Mask R-CNN small enough for a CPU, to try a data set with. All values are our choice; docs/detection.md has a result.
+# A Mask R-CNN small enough for a CPU, to try a data set with. All values are our choice.
 task: detection
 data:
   path: coco
