@@ -1,4 +1,7 @@
-"""Attention maps out of a running model: Couplformers, their twins, users' own attention and timm's ViTs."""
+"""Attention maps out of a running model: Couplformers, their twins, users' own attention and timm's ViTs.
+
+Any of them may be a detector's backbone, which is then run on its own, without the pyramid and the heads.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +17,7 @@ from couplformer.analysis.maps import DenseMaps, FactoredMaps, Maps
 from couplformer.errors import CouplformerError
 from couplformer.models import Couplformer
 from couplformer.models.attention import FullAttention
+from couplformer.models.detector import Detector
 
 Row = dict[str, Any]
 Receiver = Callable[[int, Maps], None]
@@ -21,29 +25,49 @@ MEASURES = ("mad", "mad_pixels", "entropy", "self_weight")
 
 
 def check_analysable(model: nn.Module) -> None:
+    """Refuse a model whose attention maps cannot be had."""
+    model = _attending_part(model)
     if isinstance(model, Couplformer):
-        kind = type(_blocks(model)[0][0].attn)
-        # Inherited maps would describe the parent's attention, not that of a class that attends in its own way.
-        defines = (vars(parent).keys() & {"maps", "attend", "forward"} for parent in kind.__mro__)
-        if kind is not FullAttention and "maps" not in next(filter(None, defines)):
-            raise CouplformerError(f"{kind.__name__} needs a `maps(x)` method of its own to be analysed")
-    elif not isinstance(model, VisionTransformer) or any(
-        type(getattr(b, "attn", None)) is not Attention for b in model.blocks
-    ):
+        for block, _ in _blocks(model):
+            if not _has_true_maps(type(block.attn)):
+                name = type(block.attn).__name__
+                raise CouplformerError(f"{name} needs a `maps(x)` method of its own to be analysed")
+    elif not _is_plain_vit(model):
         raise CouplformerError(
             f"attention can be analysed in Couplformers and timm's plain ViTs, not in {type(model).__name__}"
         )
 
 
+def _has_true_maps(attention: type) -> bool:
+    """Inherited maps would describe the parent's attention, not that of a class that attends in its own way."""
+    if attention is FullAttention:
+        return True
+    for ancestor in attention.__mro__:
+        if "maps" in vars(ancestor):
+            return True
+        if "attend" in vars(ancestor) or "forward" in vars(ancestor):
+            break
+    return False
+
+
+def _is_plain_vit(model: nn.Module) -> bool:
+    if not isinstance(model, VisionTransformer):
+        return False
+    return all(type(getattr(block, "attn", None)) is Attention for block in model.blocks)
+
+
 def attention_maps(model: nn.Module, images: Tensor) -> list[Maps]:
-    """Every layer's maps for a batch."""
+    """Run the model on a batch, and return every layer's maps."""
     found: list[Maps] = []
     _run(model, images, lambda _, maps: found.append(maps))
     return found
 
 
 def measure_locality(model: nn.Module, batches: Iterable[Tensor]) -> list[Row]:
-    """One row per layer and head (both counted from 1), averaged over all the images."""
+    """Return one row per layer and head (both counted from 1), averaged over all the images.
+
+    Batches may differ in height and width. A row's grid is then that of the last batch.
+    """
     totals: dict[int, Tensor] = {}
     grids: dict[int, tuple[int, int]] = {}
     count = 0
@@ -66,7 +90,7 @@ def measure_locality(model: nn.Module, batches: Iterable[Tensor]) -> list[Row]:
 
 
 def summary(rows: list[Row]) -> dict[str, float]:
-    """The least over all layers and heads, and the mean over the first third of the layers."""
+    """Take the least over all layers and heads, and the mean over the first third of the layers."""
     early = [row for row in rows if row["layer"] <= max(1, rows[-1]["layer"] // 3)]
     measures = {}
     for name in ("mad", "entropy"):
@@ -78,6 +102,7 @@ def summary(rows: list[Row]) -> dict[str, float]:
 @torch.no_grad()
 def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
     check_analysable(model)
+    model = _attending_part(model)
     with contextlib.ExitStack() as undo:
         for part in model.modules():  # one by one, since frozen norms stay in eval mode during training
             undo.callback(setattr, part, "training", part.training)
@@ -87,7 +112,12 @@ def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
         model.eval()(images)
 
 
+def _attending_part(model: nn.Module) -> nn.Module:
+    return model.backbone.body if isinstance(model, Detector) else model
+
+
 def _blocks(model: Any) -> list[tuple[Any, int]]:
+    """List each block with its stride in pixels."""
     return [(block, model.patch_size << n) for n, stage in enumerate(model.stages) for block in stage.blocks]
 
 
@@ -113,7 +143,8 @@ def _maps_of(attention: Any, x: Tensor, stride: int) -> Maps:
 
 
 def _vit_hooks(model: Any, images: Tensor, receive: Receiver) -> Iterator[tuple[nn.Module, Callable[..., None]]]:
-    grid, stride = model.patch_embed.dynamic_feat_size(images.shape[2:]), model.patch_embed.patch_size[0]
+    grid = model.patch_embed.dynamic_feat_size(images.shape[2:])
+    stride = model.patch_embed.patch_size[0]
     for layer, block in enumerate(model.blocks):
 
         def hook(attention: Any, inputs: tuple[Tensor, ...], layer: int = layer) -> None:

@@ -1,5 +1,6 @@
 """Figures of attention. Each takes one model or several, by name, and sets them side by side."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,12 @@ Painter = Callable[[Any, np.ndarray, Any, int], Any]  # (axes, picture, a layer'
 
 
 def plain(text: str) -> str:
-    """A name as matplotlib shows it unchanged."""
+    """Escape a name, so that matplotlib shows it unchanged."""
     return text.replace("$", r"\$")
 
 
 def depth_figure(tables: dict[str, list[Row]]) -> Figure:
+    """Plot the three measures against the layer."""
     figure = Figure(figsize=(WIDTH, 3.6), layout="constrained")
     titles = {
         "mad": "MAD (share of the diagonal)",
@@ -50,6 +52,8 @@ def depth_figure(tables: dict[str, list[Row]]) -> Figure:
 
 
 def maps_figure(examples: dict[str, Example]) -> Figure:
+    """Draw each layer's whole map, on a coarser grid."""
+
     def paint(axes: Any, picture: np.ndarray, maps: Maps, head: int) -> Any:
         return _weights(axes, maps.overview(OVERVIEW_SIDE)[0, head])
 
@@ -57,19 +61,20 @@ def maps_figure(examples: dict[str, Example]) -> Figure:
 
 
 def factors_figure(examples: dict[str, Example]) -> Figure | None:
-    """None if no model has factors."""
+    """Draw the row and column maps. Returns None if no model has any."""
 
     def paint(axes: Any, picture: np.ndarray, maps: FactoredMaps, row: int) -> Any:
-        return _weights(axes, (maps.rows, maps.columns)[row % 2][0, row // 2])
+        head, side = divmod(row, 2)
+        return _weights(axes, (maps.columns if side else maps.rows)[0, head])
 
     factored = {name: example for name, example in examples.items() if isinstance(example[1][0], FactoredMaps)}
-    return (
-        _panels(factored, paint, "key row or column", "query row or column", ("rows", "columns")) if factored else None
-    )
+    if not factored:
+        return None
+    return _panels(factored, paint, "key row or column", "query row or column", ("rows", "columns"))
 
 
 def query_figure(examples: dict[str, Example], query: tuple[float, float]) -> Figure:
-    """`query` is a point of the image, as shares of its height and width."""
+    """Draw where one cell looks. `query` is a point of the image, as shares of its height and width."""
 
     def paint(axes: Any, picture: np.ndarray, maps: Maps, head: int) -> Any:
         row, column = (min(side - 1, int(share * side)) for share, side in zip(query, maps.grid, strict=True))
@@ -93,9 +98,9 @@ def _panels(
     """Per model: its picture, then a column for each layer and a row for each of the first heads."""
     shapes = []
     for _, layers in examples.values():
-        bands = -(-len(layers) // LAYERS_PER_BAND)
+        bands = math.ceil(len(layers) / LAYERS_PER_BAND)
         heads = min(HEADS_SHOWN, *(maps.of_query(0, 0).shape[1] for maps in layers))
-        shapes.append((bands, heads * len(parts), -(-len(layers) // bands)))
+        shapes.append((bands, heads * len(parts), math.ceil(len(layers) / bands)))
     heights = [bands * (rows * min(1.2, 6.4 / columns) + 0.3) + 0.4 for bands, rows, columns in shapes]
     figure = Figure(figsize=(WIDTH, sum(heights) + 0.4), layout="constrained")
     sections = figure.subfigures(len(examples), squeeze=False, height_ratios=heights)[:, 0]
@@ -110,10 +115,11 @@ def _panels(
                 axes = section.add_subplot(cells[band * rows + row, column + 1])
                 drawn = paint(axes, picture, maps, row)
                 axes.set(xticks=[], yticks=[])
-                axes.set_title(f"layer {layer + 1}" if row == 0 else "", fontsize=10)
-                axes.set_ylabel(
-                    f"head {row // len(parts) + 1}\n{parts[row % len(parts)]}".strip() if column == 0 else ""
-                )
+                if row == 0:
+                    axes.set_title(f"layer {layer + 1}", fontsize=10)
+                if column == 0:
+                    head, part = divmod(row, len(parts))
+                    axes.set_ylabel(f"head {head + 1}\n{parts[part]}".strip())
         section.colorbar(drawn, ax=section.axes, label="weight / the panel's largest", shrink=0.8, aspect=30, pad=0.02)
         section.suptitle(plain(name))
     figure.supxlabel(f"In each panel, across: {across}; down: {down}", fontsize=10)

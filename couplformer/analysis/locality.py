@@ -21,21 +21,19 @@ class Locality:
 
     @classmethod
     def on_grid(cls, distance: Tensor, nats: Tensor, self_weight: Tensor, grid: Grid) -> "Locality":
-        """From a distance in cells and an entropy in nats. On a single cell both are zero."""
+        """Normalise a distance in cells and an entropy in nats. On a single cell both are zero."""
         return cls(distance / (diagonal(grid) or 1), nats / (math.log(grid[0] * grid[1]) or 1), self_weight)
 
 
 def diagonal(grid: Grid) -> float:
-    """From corner centre to corner centre, in cells."""
+    """The distance from corner centre to corner centre, in cells."""
     return math.hypot(grid[0] - 1, grid[1] - 1)
 
 
 def coupled_locality(rows: Tensor, columns: Tensor) -> Locality:
-    """From (batch, heads, H, H) and (batch, heads, W, W). Entropies add and self weights multiply."""
-    if (
-        any(side.ndim != 4 or side.shape[2] != side.shape[3] for side in (rows, columns))
-        or rows.shape[:2] != columns.shape[:2]
-    ):
+    """Measure a (batch, heads, H, H) and a (batch, heads, W, W) map. Entropies add and self weights multiply."""
+    are_square = all(side.ndim == 4 and side.shape[2] == side.shape[3] for side in (rows, columns))
+    if not are_square or rows.shape[:2] != columns.shape[:2]:
         raise CouplformerError(
             f"expected (batch, heads, H, H) and (batch, heads, W, W); got {rows.shape}, {columns.shape}"
         )
@@ -49,7 +47,7 @@ def coupled_locality(rows: Tensor, columns: Tensor) -> Locality:
 
 
 def dense_locality(weights: Tensor, grid: Grid) -> Locality:
-    """From (batch, heads, T, T), cells row-major. Tokens before the H * W cells, such as a class token, are dropped."""
+    """Measure a row-major (batch, heads, T, T) map. Tokens before the cells, such as a class token, are dropped."""
     cells = grid[0] * grid[1]
     if weights.ndim != 4 or weights.shape[2] != weights.shape[3] or weights.shape[2] < cells:
         raise CouplformerError(f"expected (batch, heads, T, T) with T at least {cells}; got {tuple(weights.shape)}")

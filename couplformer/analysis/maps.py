@@ -26,7 +26,7 @@ class FactoredMaps:
         return coupled_locality(self.rows, self.columns)
 
     def of_query(self, row: int, column: int) -> Tensor:
-        """(batch, heads, H, W)."""
+        """The weights that one query cell gives to every cell, as (batch, heads, H, W)."""
         return self.rows[:, :, row, :, None] * self.columns[:, :, column, None, :]
 
     def overview(self, side: int) -> Tensor:
