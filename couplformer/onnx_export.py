@@ -22,25 +22,25 @@ from couplformer.models import Couplformer
 from couplformer.saved import ModelConfig
 
 FORMAT_VERSION = 1
-INPUT, OUTPUT, LABELS = "images", "logits", "labels"
+INPUT = "images"
+OUTPUT = "logits"
+LABELS = "labels"
 TOLERANCE = 1e-4  # of the logits, or of their size where that is above 1
 
 Shape = tuple[int, int, int]  # batch, height, width
 
 
 def to_onnx(model: nn.Module, size: tuple[int, int], channels: int = 3) -> onnx.ModelProto:
-    """`model` takes normalised (B, channels, H, W) images. Those of timm's that are built for one size keep it."""
-    model = detached_copy(model).cpu().eval()
+    """Trace a model of normalised (B, channels, H, W) images. Those of timm's that are built for one size keep it."""
+    model = traceable_copy(model)
     axes = {0: "batch"}
     if takes_any_size(model):
         axes |= {2: "height", 3: "width"}
         if isinstance(model, Couplformer):  # the tracer would take a grid of one cell, or a square one, for a constant
             stride = model.patch_size << (len(model.stages) - 1)
             size = (3 * stride + 1, 5 * stride + 1)
-    if isinstance(model, Couplformer):
-        model.set_implementation("plain")
     try:
-        with _quiet(), torch.no_grad():
+        with quiet(), torch.no_grad():
             example = torch.zeros(2, channels, *size)
             program = torch.onnx.export(
                 model, (example,), input_names=[INPUT], output_names=[OUTPUT], dynamic_shapes=(axes,), verbose=False
@@ -56,29 +56,42 @@ def to_onnx(model: nn.Module, size: tuple[int, int], channels: int = 3) -> onnx.
     return exported
 
 
+def traceable_copy(model: nn.Module) -> nn.Module:
+    """Copy a model to the CPU, with every Couplformer in it set to use only PyTorch's own operators."""
+    model = detached_copy(model).cpu().eval()
+    for part in model.modules():
+        if isinstance(part, Couplformer):
+            part.set_implementation("plain")
+    return model
+
+
 def takes_any_size(model: nn.Module) -> bool:
     return not getattr(model, "pretrained_cfg", {}).get("fixed_input_size", False)
 
 
 def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
     """Add the metadata, and a second output with each image's label, so that no caller can forget the threshold."""
-    facts = {"format_version": FORMAT_VERSION, "preprocessing": asdict(config.preprocessing), "classes": config.classes}
-    facts["threshold"] = config.threshold
-    onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in facts.items()})
-    graph, make = exported.graph, onnx.helper
+    set_metadata(exported, config, threshold=config.threshold)
+    graph = exported.graph
     graph.initializer.append(onnx.numpy_helper.from_array(np.array(config.offsets, np.float32), "threshold_offsets"))
-    graph.node.append(make.make_node("Sub", [OUTPUT, "threshold_offsets"], ["offset_logits"]))
-    graph.node.append(make.make_node("ArgMax", ["offset_logits"], [LABELS], axis=1, keepdims=0))
-    graph.output.append(make.make_tensor_value_info(LABELS, onnx.TensorProto.INT64, ["batch"]))
+    graph.node.append(onnx.helper.make_node("Sub", [OUTPUT, "threshold_offsets"], ["offset_logits"]))
+    graph.node.append(onnx.helper.make_node("ArgMax", ["offset_logits"], [LABELS], axis=1, keepdims=0))
+    graph.output.append(onnx.helper.make_tensor_value_info(LABELS, onnx.TensorProto.INT64, ["batch"]))
+
+
+def set_metadata(exported: onnx.ModelProto, config: ModelConfig, **more: object) -> None:
+    """Store the preprocessing, the classes and `more` in the file, each as JSON."""
+    facts = {"format_version": FORMAT_VERSION, "preprocessing": asdict(config.preprocessing), "classes": config.classes}
+    onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in (facts | more).items()})
 
 
 def quantised(exported: onnx.ModelProto) -> onnx.ModelProto:
-    """Linear layers in int8, with activations scaled as they come. Attention scores and norms stay float32."""
+    """Put the linear layers in int8, with activations scaled as they come. Attention scores and norms stay float32."""
     from onnxruntime.quantization import quantize_dynamic
 
     exported = copy.deepcopy(exported)
     del exported.graph.value_info[:]  # the quantiser transposes weights without updating their recorded shapes
-    with tempfile.TemporaryDirectory() as scratch, _quiet():
+    with tempfile.TemporaryDirectory() as scratch, quiet():
         file = Path(scratch) / "int8.onnx"
         # Without VNNI, full 8-bit weights would overflow the processor's 16-bit partial sums.
         quantize_dynamic(exported, file, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
@@ -87,9 +100,17 @@ def quantised(exported: onnx.ModelProto) -> onnx.ModelProto:
 
 def open_session(model: bytes | Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # errors are raised, and need not be printed too
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle threads slow down what runs next
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def run(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    try:
+        return session.run(None, inputs)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise CouplformerError(f"the exported model fails on a batch of {inputs[INPUT].shape}: {error}") from error
 
 
 class OnnxModel(nn.Module):
@@ -97,33 +118,34 @@ class OnnxModel(nn.Module):
 
     def __init__(self, content: bytes, config: ModelConfig) -> None:
         super().__init__()
-        self.session, self.config = open_session(content), config
+        self.session = open_session(content)
+        self.config = config
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(self.session.run(None, {INPUT: images.contiguous().numpy()})[0])
 
 
 def differences(exported: onnx.ModelProto, model: nn.Module, size: tuple[int, int]) -> dict[Shape, float]:
-    """How far ONNX Runtime's logits are from the model's, at batch and image sizes other than the traced ones."""
+    """Measure how far ONNX Runtime's logits are from the model's, at batch and image sizes that were not traced."""
     height, width = size
     shapes = [(1, height, width), (3, height, width)]
     if takes_any_size(model):
         shapes += [(1, height + 37, width + 10), (3, max(height // 2, min(height, 32)) + 1, width + 3)]
-    session, generator, found = open_session(exported.SerializeToString()), torch.Generator().manual_seed(0), {}
+    session = open_session(exported.SerializeToString())
+    generator = torch.Generator().manual_seed(0)
+    found = {}
     for shape in shapes:
         images = torch.randn(shape[0], session.get_inputs()[0].shape[1], *shape[1:], generator=generator)
         with torch.no_grad():
             expected = model(images).numpy()
-        try:
-            logits = session.run(None, {INPUT: images.numpy()})[0]
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise CouplformerError(f"the exported model fails on a batch of {shape}: {error}") from error
+        logits = run(session, {INPUT: images.numpy()})[0]
         found[shape] = float(np.abs(logits - expected).max() / max(1, np.abs(expected).max()))
     return found
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Hide the exporters' warnings, which speak of their own insides."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -34,27 +34,28 @@ class Backbone(nn.Module):
         self.body: Any = factory.create(name, {**_any_size(name), **arguments, "num_classes": 0})
         if not hasattr(self.body, "forward_intermediates"):
             raise CouplformerError(f"{name} cannot be a backbone: timm gives it no forward_intermediates")
-        about: Any = self.body.feature_info
-        stages = list(enumerate(about))[::-1]
-        # For each level, the last stage of that stride, or else of the nearest one.
-        self.sources = [min(stages, key=lambda s: abs(math.log(s[1]["reduction"] / stride)))[0] for stride in STRIDES]
+        stages: Any = self.body.feature_info
+        self.sources = [_nearest_stage([stage["reduction"] for stage in stages], stride) for stride in STRIDES]
         if isinstance(self.body, Couplformer):
             self.body.prune_intermediate_layers(sorted(set(self.sources)), prune_norm=True)
-        widths = [about[source]["num_chs"] for source in self.sources]
+        widths = [stages[source]["num_chs"] for source in self.sources]
         self.norms = nn.ModuleList(LayerNorm2d(width) for width in widths)
         self.fpn = FeaturePyramidNetwork(widths, channels, LastLevelMaxPool())
         self.out_channels = channels
 
     def features(self, images: Tensor, sizes: Sizes) -> list[Tensor]:
-        """What goes into the pyramid. Coupled attention is global, so our models are told where the padding is."""
-        wanted, padding = sorted(set(self.sources)), {"sizes": sizes} if isinstance(self.body, Couplformer) else {}
+        """Compute the grids that go into the pyramid, one for each stride."""
+        wanted = sorted(set(self.sources))
+        padding = {}
+        if isinstance(self.body, Couplformer):  # coupled attention is global, so it must know where the padding is
+            padding["sizes"] = _traced_sizes(sizes) if torch.jit.is_tracing() else sizes
         found = self.body.forward_intermediates(
             images, indices=wanted, stop_early=True, intermediates_only=True, **padding
         )
         levels = []
         for source, stride in zip(self.sources, STRIDES, strict=True):
-            grid, size = found[wanted.index(source)], (images.shape[2] // stride, images.shape[3] // stride)
-            levels.append(grid if grid.shape[2:] == size else F.interpolate(grid, size, mode="area"))
+            grid = found[wanted.index(source)]
+            levels.append(_resampled(grid, images.shape[2] // stride, images.shape[3] // stride))
         return levels
 
     def forward(self, images: Tensor, sizes: Sizes) -> dict[str, Tensor]:
@@ -83,7 +84,9 @@ class Detector(nn.Module):
         max_objects: int = 100,
     ) -> None:
         super().__init__()
-        self.backbone, self.frozen_batch_norm = Backbone(name, arguments, channels), False
+        self.backbone = Backbone(name, arguments, channels)
+        self.frozen_batch_norm = False
+        self.has_masks = masks
         sizes = tuple((smallest_anchor << level,) for level in range(len(STRIDES) + 1))
         parts = {
             "rpn_anchor_generator": AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(sizes)),
@@ -101,7 +104,8 @@ class Detector(nn.Module):
             parts["mask_predictor"] = mask_rcnn.MaskRCNNPredictor(channels, channels, classes + 1)
         # Its own forward resizes the images and hands the backbone no sizes, so only its heads are kept.
         assembled = (mask_rcnn.MaskRCNN if masks else faster_rcnn.FasterRCNN)(self.backbone, **parts)
-        self.rpn, self.roi_heads, self.has_masks = assembled.rpn, assembled.roi_heads, masks
+        self.rpn = assembled.rpn
+        self.roi_heads = assembled.roi_heads
         for pool in (self.roi_heads.box_roi_pool, self.roi_heads.mask_roi_pool):
             if pool is not None:  # it would guess these from the first batch, wrongly if that is much padded
                 pool.scales = [1 / stride for stride in STRIDES]
@@ -120,14 +124,16 @@ class Detector(nn.Module):
 
     def train(self, mode: bool = True) -> "Detector":
         super().train(mode)
-        for module in self.backbone.modules() if self.frozen_batch_norm else ():
-            if isinstance(module, nn.BatchNorm2d):
-                module.eval()
+        if self.frozen_batch_norm:
+            for module in self.backbone.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.eval()
         return self
 
     def freeze_unused(self) -> None:
-        """A timm classifier keeps layers that come after its last stage, and DDP would wait for their gradients."""
-        body, was_training = self.backbone.body, self.training
+        """Freeze a timm classifier's layers after its last stage, or DDP would wait for their gradients."""
+        body = self.backbone.body
+        was_training = self.training
         self.eval()
         levels = self.backbone.features(torch.zeros(1, 3, PADDED_TO, PADDED_TO), [(PADDED_TO, PADDED_TO)])
         parameters = [parameter for parameter in body.parameters() if parameter.requires_grad]
@@ -143,8 +149,35 @@ class Detector(nn.Module):
         return {f"backbone.body.{name}" for name in getattr(self.backbone.body, "no_weight_decay", set)()}
 
 
+def _nearest_stage(stage_strides: list[int], stride: int) -> int:
+    """Find the last stage that has this stride, or else the nearest one."""
+    last_first = reversed(range(len(stage_strides)))
+    return min(last_first, key=lambda stage: abs(math.log(stage_strides[stage] / stride)))
+
+
+def _traced_sizes(sizes: Any) -> Tensor:
+    """While tracing, each side is a tensor, and `torch.tensor` would freeze its value into the graph."""
+    return torch.stack([torch.stack(size) for size in sizes])
+
+
+def _resampled(grid: Tensor, height: int, width: int) -> Tensor:
+    if grid.shape[2:] == (height, width):
+        return grid
+    if torch.jit.is_tracing():  # ONNX has no area resampling, so there it is two products
+        return _area_weights(grid.shape[2], height) @ grid @ _area_weights(grid.shape[3], width).T
+    return F.interpolate(grid, (height, width), mode="area")
+
+
+def _area_weights(old_length: int, new_length: int) -> Tensor:
+    """Make the (new, old) matrix in which each new cell averages the old cells that it overlaps."""
+    old = torch.arange(old_length)
+    new = torch.arange(new_length)[:, None]
+    overlaps = ((old * new_length < (new + 1) * old_length) & ((old + 1) * new_length > new * old_length)).float()
+    return overlaps / overlaps.sum(1, keepdim=True)
+
+
 def _any_size(name: str) -> dict[str, bool]:
-    """The arguments that free one of timm's fixed-size models, if it has any."""
+    """Find the arguments that free one of timm's fixed-size models, if it has any."""
     if not factory.default_config(name)["fixed_input_size"]:
         return {}
     with torch.device("meta"):

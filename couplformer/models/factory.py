@@ -16,7 +16,7 @@ FROM_THE_DATA = ("num_classes", "img_size")
 
 
 def default_config(name: str) -> dict[str, Any]:
-    """timm's record of the model's input size, normalisation and classes."""
+    """Look up timm's record of the model's input size, normalisation and classes."""
     architecture = name.split(".")[0]
     if not timm.is_model(architecture) or ":" in name:
         raise CouplformerError(f"timm has no model called {name!r}.{nearest(architecture, timm.list_models())}")
@@ -28,13 +28,14 @@ def default_config(name: str) -> dict[str, Any]:
 
 
 def sized_arguments(name: str, arguments: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
-    """`arguments`, plus `img_size` for the models that are built for one."""
+    """Add `img_size` to the arguments, for the models that are built for one."""
     wants_size = name.startswith("couplformer_") or default_config(name)["fixed_input_size"]
     return {"img_size": list(size), **arguments} if wants_size else dict(arguments)
 
 
 def create(name: str, arguments: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
-    default_config(name)
+    """Call `timm.create_model`, and turn its errors into ones that name the wrong argument."""
+    default_config(name)  # refuses an unknown name
     try:
         return timm.create_model(name, pretrained=pretrained, **arguments)
     except CouplformerError:
@@ -47,12 +48,12 @@ def create(name: str, arguments: Mapping[str, Any], pretrained: bool = False) ->
 
 
 def resolved_arguments(model: nn.Module, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument of one of our models, so that a later change of defaults cannot alter a saved one."""
+    """List every argument of one of our models, so that a later change of defaults cannot alter a saved one."""
     return dict(model.arguments if isinstance(model, Couplformer) else given)
 
 
 def default_arguments(name: str) -> dict[str, Any]:
-    """Of one of our models, less those that follow from the data; nothing for timm's."""
+    """List the defaults of one of our models, less those that follow from the data. timm's have none here."""
     parameters = inspect.signature(Couplformer).parameters if name.startswith("couplformer_") else {}
     return {key: one.default for key, one in parameters.items() if key not in FROM_THE_DATA}
 
@@ -60,13 +61,12 @@ def default_arguments(name: str) -> dict[str, Any]:
 def check_trainable(model: nn.Module, name: str, shape: tuple[int, int, int, int], grad_checkpointing: bool) -> None:
     """Try here what would otherwise fail in a worker. Our own models take any size, so a small one will do."""
     images, channels, *size = shape
+    tried_size = [2 * model.patch_size] * 2 if isinstance(model, Couplformer) else size
     try:
         if grad_checkpointing:
             model.set_grad_checkpointing(True)  # type: ignore[operator]
         with torch.no_grad():
-            logits = model.train()(
-                torch.zeros(images, channels, *([2 * model.patch_size] * 2 if isinstance(model, Couplformer) else size))
-            )
+            logits = model.train()(torch.zeros(images, channels, *tried_size))
     except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
         raise CouplformerError(f"{name} cannot train on {images} image(s) of {size[0]} x {size[1]}: {error}") from error
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
