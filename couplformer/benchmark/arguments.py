@@ -14,7 +14,8 @@ MODES = {
     "train": "a step with AdamW, eager",
     "train-compiled": "the same under torch.compile",
 }
-OURS, TWIN = "couplformer_tiny", "couplformer_tiny,attention=full"
+OURS = "couplformer_tiny"
+TWIN = "couplformer_tiny,attention=full"
 SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
 DEFAULTS: dict[str, Any] = {
     "models": [f"{OURS}@eager,optimized,train", TWIN, SWIN, "deit_small_patch16_224", "convnext_tiny"],
@@ -63,11 +64,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def fill_defaults(options: argparse.Namespace) -> None:
-    """What was typed wins over the preset, and the preset over the defaults."""
-    for name, value in (DEFAULTS | PRESETS.get(options.preset, {})).items():
+    """Set the options that were not typed: from the preset, or else from the defaults."""
+    usual = DEFAULTS | PRESETS.get(options.preset, {})
+    if options.modes:  # typed modes replace the usual models' own
+        usual["models"] = [model.partition("@")[0] for model in usual["models"]]
+    for name, value in usual.items():
         if not getattr(options, name):
-            asked_modes = name == "models" and options.modes
-            setattr(options, name, [model.partition("@")[0] for model in value] if asked_modes else value)
+            setattr(options, name, value)
+
+
+def has_preset_modes(options: argparse.Namespace) -> bool:
+    """Whether, after `fill_defaults`, the models and their modes are still those of a preset."""
+    return options.preset in PRESETS and options.models == PRESETS[options.preset]["models"]
 
 
 def _positive(text: str) -> int:

@@ -8,16 +8,16 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from couplformer import saved
 from couplformer.benchmark.arguments import MODES
+from couplformer.benchmark.workloads import Logits, Workload, workload_of
 from couplformer.errors import CouplformerError
 from couplformer.inference import Frozen, optimize_for_inference
 from couplformer.models import Couplformer, factory
@@ -29,43 +29,53 @@ CPU_MODES = ("onnx", "int8", "onnx-int8")
 
 
 def split_modes(text: str) -> tuple[str, str]:
-    """The model, and `@mode,...` or nothing. A folder may have an @ in its name."""
+    """Split a MODEL argument into the model and its `@mode,...`, which may be empty."""
     label, at, modes = text.rpartition("@")
-    return (label, at + modes) if at and not os.path.exists(text) else (text, "")
+    if not at or os.path.exists(text):  # a folder may have an @ in its name
+        return text, ""
+    return label, at + modes
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A model to measure, and the modes to measure it in."""
+
     label: str
     name: str
     arguments: dict[str, Any]
     size: tuple[int, int]  # its own
     modes: tuple[str, ...]
+    workload: Workload = Logits()
 
     @classmethod
     def parse(cls, text: str, usual_modes: list[str], trust_code: bool = False) -> "Subject":
-        """From `NAME[,argument=value...][@mode,...]`. Of a saved model, only the architecture is used."""
+        """Read `NAME[,argument=value...][@mode,...]`. Of a saved model, only the architecture is used."""
         label, suffix = split_modes(text)
         modes = suffix[1:].split(",") if suffix else usual_modes
         if unknown := set(modes) - set(MODES):
             raise CouplformerError(f"there is no mode {min(unknown)!r}; choose from {', '.join(MODES)}")
         if os.path.exists(label) or "/" in label.partition(",")[0]:
             config = saved.safe_config(saved.model_folder(label), trust_code)
-            if config.detector:
-                raise CouplformerError(f"{label} is a detector, and the benchmark times classifiers")
             arguments = {key: value for key, value in config.arguments.items() if key != "img_size"}
-            subject = cls(label, config.name, arguments, config.preprocessing.size, tuple(modes))
+            subject = cls(label, config.name, arguments, config.preprocessing.size, tuple(modes), workload_of(config))
         else:
             name, *pairs = re.split(r",(?=\w+=)", label)
             arguments = {key: _literal(value) for key, _, value in (pair.partition("=") for pair in pairs)}
             subject = cls(label, name, arguments, factory.default_config(name)["input_size"][1:], tuple(modes))
         if refused := saved.LOADER_ARGUMENTS & set(arguments):
             raise CouplformerError(f"{label}: {min(refused)} cannot be set here")
+        if wrong := set(modes) - set(subject.workload.modes):
+            possible = ", ".join(subject.workload.modes)
+            raise CouplformerError(f"the mode {min(wrong)} does not apply to {label}; choose from {possible}")
         return subject
 
     def build(self, size: tuple[int, int]) -> nn.Module:
         torch.manual_seed(0)
-        return factory.create(self.name, factory.sized_arguments(self.name, self.arguments, size)).eval()
+        return self.workload.build(self.name, self.arguments, size).eval()
+
+    @property
+    def channels(self) -> int:
+        return self.arguments.get("in_chans", 3)
 
 
 @dataclass(frozen=True)
@@ -82,14 +92,13 @@ class Case:
         return self.mode.startswith("train")
 
     def images(self) -> torch.Tensor:
-        channels = self.subject.arguments.get("in_chans", 3)
-        return torch.randn(self.batch, channels, *self.size, device=self.device)
+        return torch.randn(self.batch, self.subject.channels, *self.size, device=self.device)
 
     def autocast(self) -> torch.autocast:
         return autocast(DTYPES[self.precision], self.device)
 
     def prepare(self, scratch: Path) -> Callable[[], object]:
-        """`scratch` keeps exported files from one process to the next."""
+        """Make the call that is timed. `scratch` keeps exported files from one process to the next."""
         images = self.images()
         if self.mode.startswith("onnx"):
             return _onnx_call(self, scratch, images)
@@ -109,8 +118,17 @@ class Case:
         return infer
 
 
+def without_cpu_modes(subjects: list[Subject]) -> list[Subject]:
+    """Leave out the modes that a GPU cannot run, and say so."""
+    if left_out := {mode for subject in subjects for mode in subject.modes if mode in CPU_MODES}:
+        log.warning("Left out %s: those modes need --device cpu", ", ".join(sorted(left_out)))
+    return [
+        replace(subject, modes=tuple(mode for mode in subject.modes if mode not in left_out)) for subject in subjects
+    ]
+
+
 def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device: torch.device) -> list[list[Case]]:
-    """The cases of one group share their input, and are timed in turn."""
+    """Group the cases by their input. The cases of one group are timed in turn."""
     modes = {mode for subject in subjects for mode in subject.modes}
     if device.type != "cpu" and (wrong := modes & set(CPU_MODES)):
         raise CouplformerError(f"the mode {min(wrong)} runs on the CPU; pass --device cpu or choose other --modes")
@@ -137,11 +155,12 @@ def _training_step(case: Case, model: nn.Module, images: torch.Tensor) -> Callab
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     scaler = torch.amp.GradScaler(case.device.type, enabled=case.precision == "fp16")
     runner: Any = torch.compile(model, dynamic=False) if case.mode == "train-compiled" else model
-    labels = torch.arange(case.batch, device=case.device) % max(1, getattr(model, "num_classes", 1))
+    workload = case.subject.workload
+    targets = workload.targets(model, images)
 
     def step() -> None:
         with case.autocast():
-            loss = F.cross_entropy(runner(images), labels)
+            loss = workload.loss(workload.forward(runner, images, targets), targets)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -153,21 +172,25 @@ def _training_step(case: Case, model: nn.Module, images: torch.Tensor) -> Callab
 def _onnx_call(case: Case, scratch: Path, images: torch.Tensor) -> Callable[[], object]:
     from couplformer import onnx_export
 
-    session, feed = onnx_export.open_session(exported_file(case, scratch)), {onnx_export.INPUT: images.numpy()}
-    return lambda: session.run(None, feed)
+    session = onnx_export.open_session(exported_file(case, scratch))
+    takes_one_image = session.get_inputs()[0].shape[0] == 1
+    pieces = images.split(1) if takes_one_image else [images]
+    feeds = [{onnx_export.INPUT: piece.numpy()} for piece in pieces]
+    return lambda: [session.run(None, feed) for feed in feeds]
 
 
 def exported_file(case: Case, scratch: Path) -> Path:
+    """Write the case's ONNX file into `scratch`, unless it is there already."""
     import onnx
 
     from couplformer import onnx_export
 
     stem = hashlib.sha256(f"{case.subject.label} {case.size}".encode()).hexdigest()[:16]
-    plain, wanted = scratch / f"{stem}.onnx", scratch / f"{stem}.{case.mode}"
+    plain = scratch / f"{stem}.onnx"
+    wanted = scratch / f"{stem}.{case.mode}"
     if not plain.exists():
-        onnx.save(
-            onnx_export.to_onnx(case.subject.build(case.size), case.size, case.images().shape[1]), plain, "protobuf"
-        )
+        exported = case.subject.workload.to_onnx(case.subject.build(case.size), case.size, case.subject.channels)
+        onnx.save(exported, plain, "protobuf")
     if not wanted.exists():
         onnx.save(onnx_export.quantised(onnx.load(plain)), wanted, "protobuf")
     return wanted

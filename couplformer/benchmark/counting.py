@@ -1,12 +1,14 @@
 """What can be counted and need not be timed."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 
 def multiply_adds(model: nn.Module, shape: tuple[int, ...]) -> int | None:
-    """Of the matrix products and convolutions, for one image. None if the model cannot run without real values."""
+    """Count those of one image's matrix products and convolutions. None if the model needs real values to run."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     hollow = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors}
     try:
@@ -17,8 +19,12 @@ def multiply_adds(model: nn.Module, shape: tuple[int, ...]) -> int | None:
     return counter.get_total_flops() // 2
 
 
-def kept_for_backward(model: nn.Module, images: Tensor) -> int:
-    """Bytes that a forward pass leaves for the backward one. A view counts whole; weights do not count."""
+def kept_for_backward(model: nn.Module, images: Tensor, forward: Callable[[Tensor], object] | None = None) -> int:
+    """Count the bytes that a forward pass leaves for the backward one. A view counts whole; weights do not count.
+
+    `forward` stands in for a model that needs more than the images.
+    """
+    forward = forward or model
     storages: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -26,6 +32,6 @@ def kept_for_backward(model: nn.Module, images: Tensor) -> int:
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(images)
+        forward(images)
     weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)

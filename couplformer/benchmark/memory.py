@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import multiprocessing
 import re
@@ -25,7 +26,7 @@ class Memory:
 
 
 def measure_memory(case: Case, scratch: Path, limit: int | None) -> Memory:
-    """`limit` is in bytes, beyond what the imports take."""
+    """Run the case in a new process. `limit` is in bytes, beyond what the imports take."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # import torch once, not once per case
     others = set(multiprocessing.active_children())
@@ -54,10 +55,15 @@ def _measure(case: Case, scratch: Path, limit: int | None, threads: int) -> Memo
 
 def _kept_per_image(case: Case) -> int:
     """The difference of two batch sizes leaves out what does not grow with them, such as 16-bit copies of weights."""
-    model, image, counts = case.subject.build(case.size).to(case.device).train(), case.images()[:1], []
+    model = case.subject.build(case.size).to(case.device).train()
+    workload = case.subject.workload
+    image = case.images()[:1]
+    counts = []
     for batch in (1, 2) if case.batch < 3 else (2, 3):
+        images = image.repeat(batch, 1, 1, 1)
+        forward = functools.partial(workload.forward, model, targets=workload.targets(model, images))
         with case.autocast():
-            counts.append(kept_for_backward(model, image.repeat(batch, 1, 1, 1)))
+            counts.append(kept_for_backward(model, images, forward))
     return counts[1] - counts[0]
 
 
@@ -77,9 +83,12 @@ def _limit_memory(device: torch.device, limit: int | None) -> None:
         if limit:
             share = limit / torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, share), device.index or 0)
-    elif (in_use := process_memory("VmData")) and (
-        free := re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())
-    ):
-        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        if hard == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_DATA, (in_use + (limit or int(0.9 * 1024 * int(free[1]))), hard))
+        return
+    in_use = process_memory("VmData")
+    if not in_use:  # not Linux
+        return
+    available = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    if available and hard_limit == resource.RLIM_INFINITY:
+        limit = limit or int(0.9 * 1024 * int(available[1]))
+        resource.setrlimit(resource.RLIMIT_DATA, (in_use + limit, hard_limit))

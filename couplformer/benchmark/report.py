@@ -10,6 +10,8 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+MARKERS = "os^Dv"
+DASHES = ("-", "--", ":", "-.")
 
 # A heading -> the key that must have a value, and how to show the row
 COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
@@ -32,6 +34,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
 
 
 def table(result: dict[str, Any]) -> str:
+    """Write the rows as Markdown, leaving out the columns that are empty."""
     columns = []
     for heading, (key, show) in COLUMNS.items():
         cells = ["" if row.get(key) is None else show(row) for row in result["rows"]]
@@ -40,7 +43,8 @@ def table(result: dict[str, Any]) -> str:
             columns.append([cell.ljust(width) for cell in (heading, "-" * width, *cells)])
     hardware = ", ".join(f"{key} {value}" for key, value in result["hardware"].items())
     legend = f"Speed-ups are over {result['baseline']}, the median of {result['repeats']} interleaved rounds."
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)), "", legend, hardware])
+    lines = [f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)]
+    return "\n".join([*lines, "", legend, hardware])
 
 
 def write_report(result: dict[str, Any], folder: Path) -> None:
@@ -74,7 +78,8 @@ def _plot(rows: list[Row], file: Path) -> None:
         for name, line in lines.items():
             points = [(row["height"] * row["width"], row[key]) for row in line if row.get(key)]
             variant = variants.index(name[1:])
-            style = f"C{models.index(name[0]) % 10}{'os^Dv'[variant % 5]}{('-', '--', ':', '-.')[variant % 4]}"
+            colour = f"C{models.index(name[0]) % 10}"
+            style = colour + MARKERS[variant % len(MARKERS)] + DASHES[variant % len(DASHES)]
             axes.plot([x for x, _ in points], [y for _, y in points], style, label=", ".join(name).replace("$", r"\$"))
         axes.set(xscale="log", yscale="log", xlabel="image size (pixels)", ylabel=title)
         axes.set_xticks(list(sizes), list(sizes.values()))

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,30 @@ import torch
 
 from couplformer import kernels
 from couplformer.benchmark import arguments, timing
-from couplformer.benchmark.cases import Case, Subject, exported_file, groups_of_cases
+from couplformer.benchmark.cases import Case, Subject, exported_file, groups_of_cases, without_cpu_modes
 from couplformer.benchmark.counting import multiply_adds
 from couplformer.benchmark.memory import measure_memory
+from couplformer.benchmark.report import Row
 from couplformer.errors import CouplformerError
 from couplformer.hardware import choose_device, describe_hardware, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-Row = dict[str, Any]
+MIB = 1 << 20
 
 
 def run_benchmark(options: argparse.Namespace) -> dict[str, Any]:
+    """Measure every case that the options ask for. The result is what `--json` prints."""
     arguments.fill_defaults(options)
     device = choose_device(options.device)
     subjects = [Subject.parse(text, options.modes, options.trust_code) for text in options.models]
-    baseline, groups = _baseline(subjects, options.baseline), groups_of_cases(subjects, options, device)
-    counts = {(case.subject.label, case.size): case for cases in groups for case in cases}
-    counted = {key: _count(case) for key, case in counts.items()}  # this also refuses a wrong model before any timing
+    if device.type != "cpu" and arguments.has_preset_modes(options):
+        subjects = without_cpu_modes(subjects)
+    baseline = _baseline(subjects, options.baseline)
+    groups = groups_of_cases(subjects, options, device)
+    to_count = {(case.subject.label, case.size): case for cases in groups for case in cases}
+    counted = {key: _count(case) for key, case in to_count.items()}  # this also refuses a wrong model before any timing
 
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -58,7 +63,7 @@ def _baseline(subjects: list[Subject], asked: str | None) -> str:
 
 def _count(case: Case) -> Row:
     model = case.subject.build(case.size)
-    macs = multiply_adds(model, (case.subject.arguments.get("in_chans", 3), *case.size))
+    macs = multiply_adds(model, (case.subject.channels, *case.size))
     return {"parameters": sum(parameter.numel() for parameter in model.parameters()), "macs": macs}
 
 
@@ -72,15 +77,46 @@ def _measure_group(
         for case in cases
     ]
     torch.compiler.reset()  # or a long benchmark would reach the limit on recompiling, and silently run eagerly
-    # Memory comes first, while this process holds none of the models.
-    for case, row in () if options.no_memory else zip(cases, rows, strict=True):
-        with _failure_as_status(case, row, "Measuring the memory of"):
-            if case.mode.startswith("onnx"):
-                exported_file(case, scratch)
-            if case.device.type == "cuda":
-                torch.cuda.empty_cache()
-            memory = measure_memory(case, scratch, options.memory_limit and options.memory_limit << 20)
-            row |= {"peak_memory_mib": memory.peak / 2**20, "kept_mib_per_image": memory.kept and memory.kept / 2**20}
+    if not options.no_memory:  # first, while this process holds none of the models
+        limit = options.memory_limit * MIB if options.memory_limit else None
+        for case, row in zip(cases, rows, strict=True):
+            with _failure_as_status(case, row, "Measuring the memory of"):
+                row |= _memory(case, scratch, limit)
+    calls = _warm_calls(cases, rows, scratch)
+
+    log.info("Timing %d rounds", options.repeats)
+    device = cases[0].device
+    product, product_macs = timing.large_product(device)
+    *measured, product_rounds = timing.time_in_turn([*calls.values(), product], options.repeats, device)
+    timed = {number: rounds for number, rounds in zip(calls, measured, strict=True) if rounds}
+    for number in calls.keys() - timed.keys():
+        rows[number]["status"] = "out of memory"
+
+    all_medians = [(cases[number], _medians(rounds)) for number, rounds in timed.items()]
+    for number, rounds in timed.items():
+        case = cases[number]
+        row = rows[number]
+        row |= _times(rounds, case.batch)
+        if row["macs"] and product_rounds and case.precision == "fp32" and "int8" not in case.mode:
+            seconds_per_mac = _medians(product_rounds) / product_macs
+            floor = seconds_per_mac * row["macs"] * case.batch * (3 if case.trains else 1)
+            row["floor_share"] = float(np.median(floor / _medians(rounds)))
+        row |= _ratios(case, _medians(rounds), all_medians, baseline)
+    return rows
+
+
+def _memory(case: Case, scratch: Path, limit: int | None) -> Row:
+    if case.mode.startswith("onnx"):
+        exported_file(case, scratch)  # here, so that tracing does not count against the limit
+    if case.device.type == "cuda":
+        torch.cuda.empty_cache()
+    memory = measure_memory(case, scratch, limit)
+    kept = None if memory.kept is None else memory.kept / MIB
+    return {"peak_memory_mib": memory.peak / MIB, "kept_mib_per_image": kept}
+
+
+def _warm_calls(cases: list[Case], rows: list[Row], scratch: Path) -> dict[int, Callable[[], object]]:
+    """Prepare each case and call it once. Returns the calls that work, by the number of their row."""
     calls = {}
     for number, (case, row) in enumerate(zip(cases, rows, strict=True)):
         if row["status"] == "ok":
@@ -88,23 +124,12 @@ def _measure_group(
                 call = case.prepare(scratch)
                 call()
                 calls[number] = call
+    return calls
 
-    log.info("Timing %d rounds", options.repeats)
-    product, product_macs = timing.large_product(cases[0].device)
-    *measured, of_product = timing.time_in_turn([*calls.values(), product], options.repeats, cases[0].device)
-    timed = {number: rounds for number, rounds in zip(calls, measured, strict=True) if rounds}
-    typical = {number: np.array([np.median(turn) for turn in rounds]) for number, rounds in timed.items()}
-    for number in calls.keys() - timed.keys():
-        rows[number]["status"] = "out of memory"
-    for number, rounds in timed.items():
-        case, row = cases[number], rows[number]
-        row |= _times(rounds, case.batch)
-        if row["macs"] and of_product and case.precision == "fp32" and "int8" not in case.mode:
-            per_mac = np.array([np.median(turn) for turn in of_product]) / product_macs
-            floor = per_mac * row["macs"] * case.batch * (3 if case.trains else 1)
-            row["floor_share"] = float(np.median(floor / typical[number]))
-        row |= _ratios(case, typical[number], [(cases[other], times) for other, times in typical.items()], baseline)
-    return rows
+
+def _medians(rounds: timing.Rounds) -> np.ndarray:
+    """Each round's median, in seconds."""
+    return np.array([np.median(turn) for turn in rounds])
 
 
 @contextlib.contextmanager
@@ -127,12 +152,12 @@ def _times(rounds: timing.Rounds, batch: int) -> Row:
         "spread": (high - low) / median,
         "ms_per_image": median / batch,
         "images_per_second": 1000 * batch / median,
-        "round_ms": [1000 * float(np.median(turn)) for turn in rounds],
+        "round_ms": (1000 * _medians(rounds)).tolist(),
     }
 
 
 def _ratios(case: Case, own: np.ndarray, others: list[tuple[Case, np.ndarray]], baseline: str) -> Row:
-    """Against the baseline in its first mode of this kind, and in whichever of its unquantised modes was fastest."""
+    """Compare a case with the baseline: in its eager mode, and in whichever of its unquantised modes was fastest."""
     rivals = [
         (other.mode, times / own)
         for other, times in others
@@ -141,7 +166,8 @@ def _ratios(case: Case, own: np.ndarray, others: list[tuple[Case, np.ndarray]], 
     ]
     if not rivals:
         return {}
-    mode, ratios = next((rival for rival in rivals if rival[0] in ("eager", "train")), rivals[0])
+    eager_rivals = [(mode, ratios) for mode, ratios in rivals if mode in ("eager", "train")]
+    mode, ratios = (eager_rivals or rivals)[0]
     best_mode, best_ratios = min(rivals, key=lambda rival: np.median(rival[1]))
     against = {
         "speedup": float(np.median(ratios)),

@@ -13,7 +13,7 @@ Rounds = list[list[float]]  # the seconds that each call of each round took
 
 
 def time_in_turn(calls: list[Callable[[], object]], repeats: int, device: torch.device) -> list[Rounds | None]:
-    """None stands for a call that ran out of memory."""
+    """Time each call in each of `repeats` rounds. None stands for a call that ran out of memory."""
     rounds: list[Rounds | None] = [[] for _ in calls]
     for repeat in range(-1, repeats):  # the first round is a warm-up
         shift = max(0, repeat) % len(calls)  # so that none always follows the same one
@@ -35,7 +35,7 @@ def time_in_turn(calls: list[Callable[[], object]], repeats: int, device: torch.
 
 
 def large_product(device: torch.device) -> tuple[Callable[[], object], int]:
-    """A float32 product big enough to run at the library's best rate, and its multiply-adds."""
+    """Make a float32 product big enough to run at the library's best rate. Returns it and its multiply-adds."""
     side = 8192 if device.type == "cuda" else 1536
     left, right, out = (torch.randn(side, side, device=device) for _ in range(3))
     return lambda: torch.mm(left, right, out=out), side**3

@@ -1,14 +1,14 @@
 import json
 import subprocess
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 import pytest
 import timm
 import torch
 
-from couplformer.benchmark import timing
-from couplformer.benchmark.arguments import PRESETS
+from couplformer.benchmark import suite, timing
+from couplformer.benchmark.arguments import PRESETS, add_arguments
 from couplformer.benchmark.cases import Subject, groups_of_cases
 from couplformer.benchmark.counting import kept_for_backward, multiply_adds
 from couplformer.errors import CouplformerError
@@ -54,6 +54,23 @@ def test_a_mode_that_needs_fp32_is_not_left_out_silently(caplog):
         rows(["optimized", "onnx"], "bf16")
 
 
+def test_on_a_gpu_a_preset_leaves_out_the_cpus_modes_and_typed_ones_are_refused(monkeypatch, caplog):
+    monkeypatch.setattr(suite, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(suite, "describe_hardware", lambda _: {})
+    monkeypatch.setattr(suite, "_count", lambda _: {})
+    monkeypatch.setattr(suite, "_measure_group", lambda cases, *_: [case.mode for case in cases])
+    add_arguments(parser := ArgumentParser())
+
+    def modes(*words):
+        return suite.run_benchmark(parser.parse_args(["--preset", "inference", "--batch-sizes", "1", *words]))["rows"]
+
+    assert modes() == ["eager", "optimized", "eager", "compiled"]
+    assert "Left out int8, onnx, onnx-int8: those modes need --device cpu" in caplog.text
+    for typed in (["--modes", "eager", "onnx"], ["--", "couplformer_micro@eager,onnx"]):
+        with pytest.raises(CouplformerError, match="the mode onnx runs on the CPU"):
+            modes(*typed)
+
+
 def test_models_take_arguments_and_modes():
     subject = Subject.parse("couplformer_micro,depths=[1,2],merge=concat@eager,train", ["onnx"])
     assert subject.arguments == {"depths": [1, 2], "merge": "concat"} and subject.modes == ("eager", "train")
@@ -64,7 +81,7 @@ def test_models_take_arguments_and_modes():
 
 @pytest.mark.slow
 def test_the_module_measures_without_ray_or_mlflow_and_out_of_memory_is_a_row(tmp_path):
-    for blocked in ("ray", "mlflow", "pydantic", "pyarrow"):
+    for blocked in ("ray", "mlflow", "pydantic", "pyarrow", "pycocotools", "onnx"):
         (tmp_path / f"{blocked}.py").write_text("raise ImportError")
     models = ["couplformer_micro@eager,train", "couplformer_micro,mlp_ratio=300,depths=1,patch_size=1@eager"]
     options = [
