@@ -7,11 +7,31 @@ examples:
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
 
 from pipelines.runtime.console import arguments
+from pipelines.runtime.console.options import AS_LIST, InferenceOptions, OneOrMore
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
+
+BATCH_SIZE = 16
+
+
+class Options(InferenceOptions):
+    others: list[str] = []
+    data: str
+    out: str
+    split: str | None = None
+    images: PositiveInt = 512
+    size: OneOrMore[PositiveInt] | None = None
+    picture: str | None = None
+    query: Annotated[Sequence[float], Field(min_length=2, max_length=2), AS_LIST] = (0.5, 0.5)
+    no_mlflow: bool = False
+    batch_size: PositiveInt = BATCH_SIZE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data", required=True, metavar="DIR", help="a prepared set, or a source to prepare")
     add("--out", required=True, metavar="DIR", help="where locality.parquet and the figures go")
     add("--split", help="(default: as for evaluate)")
-    add("--images", type=arguments.positive, default=512, metavar="N", help="how many to average over (default: 512)")
+    add("--images", type=arguments.positive, metavar="N", help="how many to average over (default: 512)")
     add(
         "--size", type=arguments.positive, nargs="+", metavar="PIXELS", help="a side, or H W (default: the model's own)"
     )
@@ -30,15 +50,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--query",
         type=float,
         nargs=2,
-        default=(0.5, 0.5),
         metavar=("Y", "X"),
         help="as shares of the image (default: centre)",
     )
     add("--no-mlflow", action="store_true", help="do not log the result to the models' runs")
-    arguments.add_inference(parser, batch_size=16)
+    arguments.add_inference(parser, BATCH_SIZE)
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(parsed: argparse.Namespace) -> Output:
+    return analyze(Options.from_arguments(parsed))
+
+
+def analyze(options: Options) -> Output:
     if not all(0 <= share <= 1 for share in options.query) or len(options.size or ()) > 2:
         raise UsageError("--query takes two numbers between 0 and 1, and --size one or two numbers")
 

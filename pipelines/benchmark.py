@@ -10,23 +10,75 @@ import argparse
 import importlib.util
 import runpy
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
 from pipelines.runtime.console import arguments
+from pipelines.runtime.console.options import AS_LIST, CommandOptions, OneOrMore
 from pipelines.runtime.console.output import Output
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # Read as a file: importing it would import its package, and so torch, just to print help.
+def _read_shared_arguments() -> dict[str, Any]:
+    """Run couplformer/benchmark/arguments.py as a file: importing it would import torch, just to print help."""
     package = importlib.util.find_spec("couplformer")
     assert package is not None and package.origin is not None
-    runpy.run_path(str(Path(package.origin).parent / "benchmark" / "arguments.py"))["add_arguments"](parser)
+    return runpy.run_path(str(Path(package.origin).parent / "benchmark" / "arguments.py"))
+
+
+SHARED = _read_shared_arguments()
+
+
+def _one_of(choices: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"should be one of {', '.join(choices)}")
+        return value
+
+    return AfterValidator(check)
+
+
+Preset = Annotated[str, _one_of(SHARED["PRESETS"])]
+Mode = Annotated[str, _one_of(SHARED["MODES"])]
+Precision = Annotated[str, _one_of(SHARED["PRECISIONS"])]
+Size = Annotated[tuple[int, int], BeforeValidator(SHARED["parse_size"])]
+
+
+class Options(CommandOptions):
+    """What is left out comes from the preset, or else from the benchmark's defaults."""
+
+    models: Annotated[list[str], AS_LIST] = []
+    preset: Preset | None = None
+    modes: OneOrMore[Mode] | None = None
+    batch_sizes: OneOrMore[PositiveInt] | None = None
+    sizes: OneOrMore[Size] | None = None
+    precisions: OneOrMore[Precision] | None = None
+    baseline: str | None = None
+    repeats: PositiveInt | None = None
+    device: str = "auto"
+    no_memory: bool = False
+    memory_limit: PositiveInt | None = None
+    trust_code: bool = False
+    out: str | None = None
+    storage: str | None = None
+    mlflow_uri: str | None = None
+    no_mlflow: bool = False
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    SHARED["add_arguments"](parser)
     arguments.add_storage(parser)
     arguments.add_mlflow_uri(parser)
     parser.add_argument("--no-mlflow", action="store_true", help="do not record the result")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(parsed: argparse.Namespace) -> Output:
+    return benchmark(Options.from_arguments(parsed))
+
+
+def benchmark(options: Options) -> Output:
     from couplformer.benchmark.cases import split_modes
     from couplformer.benchmark.report import table, write_report
     from couplformer.benchmark.suite import run_benchmark
@@ -44,9 +96,10 @@ def run(options: argparse.Namespace) -> Output:
             text: models.local_copy(text, Path(scratch) / str(n), options.storage, options.mlflow_uri)
             for n, text in enumerate(given)
         }
-        options.models = [text.replace(name, local[name], 1) for text, name in zip(options.models, given, strict=True)]
-        options.baseline = local.get(options.baseline, options.baseline)
-        result = run_benchmark(options)
+        timed = argparse.Namespace(**dict(options))
+        timed.models = [text.replace(name, local[name], 1) for text, name in zip(options.models, given, strict=True)]
+        timed.baseline = local.get(timed.baseline, timed.baseline)
+        result = run_benchmark(timed)
         names = {copy: text for text, copy in local.items()}
         for holder, key in [(result, "baseline"), *((row, "model") for row in result["rows"])]:
             holder[key] = names.get(holder[key], holder[key])

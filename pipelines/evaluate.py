@@ -13,11 +13,23 @@ import json
 import logging
 from typing import Any
 
+from pydantic import PositiveInt
+
 from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.output import Output, score_line
 from pipelines.runtime.errors import UsageError
 
 KINDS = ("precision", "recall")
+
+
+class Options(InferenceOptions):
+    data: str
+    split: str | None = None
+    int8: bool = False
+    workers: PositiveInt | None = None
+    out: str | None = None
+    review: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_inference(parser)
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(parsed: argparse.Namespace) -> Output:
+    return evaluate(Options.from_arguments(parsed))
+
+
+def evaluate(options: Options) -> Output:
     arguments.check_out(options.out, ".json")
     if options.int8 and (options.workers or options.device not in ("auto", "cpu")):
         raise UsageError("--int8 scores on the CPU, in this process; leave out --workers and --device")
@@ -88,7 +104,7 @@ def _class_table(scores: dict[str, Any], classes: list[str]) -> str:
     )
 
 
-def _on_workers(options: argparse.Namespace, data: Any, review: Any) -> dict[str, Any]:
+def _on_workers(options: Options, data: Any, review: Any) -> dict[str, Any]:
     from pipelines.runtime.cluster import connection, shared_paths
     from pipelines.runtime.cluster.capacity import capacity_at
     from pipelines.runtime.cluster.placement import place

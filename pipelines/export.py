@@ -13,10 +13,18 @@ import math
 from typing import Any
 
 from pipelines.runtime.console import arguments
+from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
 
 log = logging.getLogger("pipelines.export")
+
+
+class Options(ModelOptions):
+    out: str
+    int8: bool = False
+    data: str | None = None
+    split: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="the split to score (default: as for evaluate)")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(parsed: argparse.Namespace) -> Output:
+    return export(Options.from_arguments(parsed))
+
+
+def export(options: Options) -> Output:
     from pipelines.runtime.places import output_location, storage_location
 
     if options.split and not options.data:

@@ -10,22 +10,37 @@ import argparse
 import os
 from typing import Any
 
+from pydantic import PositiveInt
+
 from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.output import Output, counted, printable
 from pipelines.runtime.errors import UsageError
+
+
+class Options(InferenceOptions):
+    images: list[str]
+    out: str | None = None
+    top: PositiveInt = 5
+    min_score: float = 0.5
+    draw: str = "predictions"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
     parser.add_argument("--out", metavar="FILE", help="write the answers to this .csv file instead of printing them")
-    parser.add_argument("--top", type=arguments.positive, default=5, help="labels per image (default: 5)")
-    parser.add_argument("--min-score", type=float, default=0.5, help="of a detector's objects (default: 0.5)")
-    parser.add_argument("--draw", default="predictions", metavar="DIR", help="for a detector (default: predictions)")
+    parser.add_argument("--top", type=arguments.positive, help="labels per image (default: 5)")
+    parser.add_argument("--min-score", type=float, help="of a detector's objects (default: 0.5)")
+    parser.add_argument("--draw", metavar="DIR", help="for a detector (default: predictions)")
     arguments.add_inference(parser)
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(parsed: argparse.Namespace) -> Output:
+    return predict(Options.from_arguments(parsed))
+
+
+def predict(options: Options) -> Output:
     arguments.check_out(options.out, ".csv")
     files = [file for text in options.images for file in _image_files(text)]
 

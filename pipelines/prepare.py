@@ -8,8 +8,24 @@ examples:
 
 import argparse
 
+from pydantic import PositiveInt
+
 from pipelines.runtime.console.arguments import positive
+from pipelines.runtime.console.options import CommandOptions
 from pipelines.runtime.console.output import Output
+
+
+class Options(CommandOptions):
+    source: str
+    out: str
+    layout: str | None = None
+    holdout: float = 0.1
+    seed: int = 0
+    resize: PositiveInt | None = None
+    shard_samples: PositiveInt = 2048
+    skip_unreadable: bool = False
+    overwrite: bool = False
+    workers: PositiveInt | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,16 +36,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layout",
         help="cifar, idx, tiny-imagenet, imagenet, coco, webdataset, parquet, csv or folders (default: detected)",
     )
-    add("--holdout", type=float, default=0.1, help="share kept as val if there is no val or test (default: 0.1)")
-    add("--seed", type=int, default=0, help="for the hold-out and the shuffle (default: 0)")
+    add("--holdout", type=float, help="share kept as val if there is no val or test (default: 0.1)")
+    add("--seed", type=int, help="for the hold-out and the shuffle (default: 0)")
     add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
-    add("--shard-samples", type=positive, default=2048, metavar="N", help="most images in a shard (default: 2048)")
+    add("--shard-samples", type=positive, metavar="N", help="most images in a shard (default: 2048)")
     add("--skip-unreadable", action="store_true", help="leave out unreadable files, and count them")
     add("--overwrite", action="store_true", help="replace a prepared set that is already in DIR")
     add("--workers", type=positive, help="processes on Ray (default: all cores for a large set, else one)")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(parsed: argparse.Namespace) -> Output:
+    return prepare(Options.from_arguments(parsed))
+
+
+def prepare(options: Options) -> Output:
     from dataclasses import fields
 
     from data_prep.preparation import PrepareOptions

@@ -14,6 +14,7 @@ MODES = {
     "train": "a step with AdamW, eager",
     "train-compiled": "the same under torch.compile",
 }
+PRECISIONS = ("fp32", "bf16", "fp16")
 OURS = "couplformer_tiny"
 TWIN = "couplformer_tiny,attention=full"
 SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
@@ -46,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", choices=PRESETS, help="`paper` is the paper's protocol: 224 px, 128 images, against Swin-T")
     add("--modes", nargs="+", choices=MODES, metavar="MODE", help="; ".join(f"{k}: {v}" for k, v in MODES.items()))
     add("--batch-sizes", nargs="+", type=_positive, metavar="N", help="(default: 8)")
-    add("--sizes", nargs="+", type=_size, metavar="SIDE|HxW", help="(default: the first model's own)")
-    add("--precisions", nargs="+", choices=("fp32", "bf16", "fp16"), help="(default: fp32)")
+    add("--sizes", nargs="+", type=parse_size, metavar="SIDE|HxW", help="(default: the first model's own)")
+    add("--precisions", nargs="+", choices=PRECISIONS, help="(default: fp32)")
     add(
         "--baseline",
         metavar="MODEL",
@@ -78,11 +79,15 @@ def has_preset_modes(options: argparse.Namespace) -> bool:
     return options.preset in PRESETS and options.models == PRESETS[options.preset]["models"]
 
 
+class _NotPositive(argparse.ArgumentTypeError, ValueError):
+    """argparse shows the message of the first kind of error, and pydantic that of the second."""
+
+
 def _positive(text: str) -> int:
-    return _size(f"{text}x1")[0]
+    return parse_size(f"{text}x1")[0]
 
 
-def _size(text: str) -> tuple[int, int]:
+def parse_size(text: str) -> tuple[int, int]:
     if not (found := re.fullmatch(r"([1-9]\d*)(?:x([1-9]\d*))?", text)):
-        raise argparse.ArgumentTypeError("expected positive whole numbers")
+        raise _NotPositive("expected positive whole numbers")
     return int(found[1]), int(found[2] or found[1])

@@ -1,9 +1,10 @@
 """The stages that are a command with its options as keys: prepare, evaluate, analyze, benchmark and export."""
 
 import argparse
-import importlib
 import re
-from typing import Any, NoReturn
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
 
 from couplformer.benchmark.arguments import fill_defaults
 from couplformer.benchmark.cases import Subject, split_modes
@@ -11,9 +12,12 @@ from couplformer.errors import nearest
 from couplformer.saved import CONFIG
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
+from pipelines import analyze, benchmark, evaluate, export, prepare
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.config.messages import explain
+from pipelines.runtime.console.options import CommandOptions
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import model_code
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
@@ -21,91 +25,70 @@ from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import NOTHING, Demand, Setting, Value, Work
 
-SET_BY_THE_WORKFLOW = ("help", "out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others", "review")
+SET_BY_THE_WORKFLOW = ("out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others", "review")
 OPERATIONAL = ("device", "batch_size", "workers", "trust_code")
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(re.sub(r"--([\w-]+)", lambda flag: flag[1].replace("-", "_"), message))
+Options = TypeVar("Options", bound=CommandOptions)
 
 
-class Command(Work):
-    """The command's own parser checks the keys, and its own `run` does the work."""
-
-    command: str
-    out = ""  # what it writes, within its folder
-
-    def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
-        parser = _Parser()
-        importlib.import_module(f"pipelines.{self.command}").add_arguments(parser)
-        self.options = parser.parse_args(_words(parser, settings))
-        given = (key for key in vars(self.options) if key in settings and key not in OPERATIONAL)
-        self.given = {key: value for key in given if (value := getattr(self.options, key)) != parser.get_default(key)}
-        self.ray, self.storage = workflow.common.ray, workflow.folder.parent
-        if getattr(self.options, "data", None):
-            self.options.data = inputs.data_place(self.options.data)
-        self.models = self.place_models()
-        trusts = getattr(self.options, "trust_code", False)
-        self.code = [model_code(model) for model in self.models if trusts]
-
-    def place_models(self) -> list[str]:
-        self.options.model = inputs.model_place(self.options.model)
-        return [self.options.model]
-
-    def identity(self) -> Any:
-        data = self.options.data and inputs.data_fingerprint(self.options.data, self.storage)
-        models = [model_fingerprint(model) for model in self.models]
-        return self.given | {"data": data, "model": models, "code": list(map(inputs.code_fingerprint, self.code))}
-
-    def local_inputs(self) -> dict[str, str]:
-        places = {key: getattr(self.options, key, None) for key in ("data", "picture")}
-        places |= {f"model {number}": model for number, model in enumerate(self.models, 1)}
-        return {key: place for key, place in places.items() if place and place.startswith("/")}
-
-    def demand(self, capacity: Capacity) -> Demand:
-        """One GPU, or half of a node's cores."""
-        one = self.one_worker(capacity)
-        return Demand(one if one.gpu else Placement(1, max(1, one.cpus // 2), False), in_task=True)
-
-    def one_worker(self, capacity: Capacity) -> Placement:
-        on_cpu = getattr(self.options, "device", "cpu") == "cpu" or getattr(self.options, "int8", False)
-        asked = {"workers": 1, "cpus_per_worker": None, "gpu": False if on_cpu else self.ray.gpu}
-        return place(self.ray.model_copy(update=asked), 2, capacity)
-
-    def run(self, setting: Setting) -> Value:
-        for code in self.code:
-            code.install()
-        out = setting.folder / self.out if self.out else setting.folder
-        options = vars(self.options) | {"out": out.uri, "storage": self.storage.uri, "no_mlflow": True}
-        options["mlflow_uri"] = setting.tracking_uri
-        return importlib.import_module(f"pipelines.{self.command}").run(argparse.Namespace(**options)).value
+def parse_options(schema: type[Options], settings: dict[str, Any]) -> Options:
+    """Check a stage's keys against its command's options. `out` is filled in when the stage runs."""
+    known = [key for key in schema.model_fields if key not in SET_BY_THE_WORKFLOW]
+    given: dict[str, Any] = {"out": "-"}
+    for key, value in settings.items():
+        if key not in known:
+            raise UsageError(f"{key} is not one of its keys.{nearest(key, known)} They are {', '.join(known)}.")
+        if value is None:
+            continue
+        if schema.model_fields[key].annotation is not bool:
+            given[key] = _as_typed(value)
+        elif isinstance(value, bool):
+            given[key] = value
+        else:
+            raise UsageError(f"{key} must be true or false, not {value!r}")
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        raise UsageError(explain(error, schema)) from None
 
 
-class Prepare(Command):
-    command, marker = "prepare", MANIFEST
+def _as_typed(value: Any) -> str | list[str]:
+    """Turn a YAML value into the words of a command line, so that a folder named 2024 stays a name."""
+    words = [str(one) for one in value] if isinstance(value, list) else [str(value)]
+    return words[0] if len(words) == 1 else words
+
+
+def _deciding_options(options: CommandOptions) -> dict[str, Any]:
+    """Select the options for a cache key. Defaults are left out, so a release with a new option finds old stages."""
+    return {
+        key: value
+        for key, value in options
+        if key not in OPERATIONAL + SET_BY_THE_WORKFLOW and value != type(options).model_fields[key].default
+    }
+
+
+class Prepare(Work):
+    marker = MANIFEST
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
-        super().__init__(settings, workflow)
+        self.options = parse_options(prepare.Options, settings)
         self.options.source = inputs.data_place(self.options.source)
+        self.storage = workflow.folder.parent
         self.is_prepared = is_prepared(Location.of(self.options.source))  # then it is used where it lies
         if self.is_prepared:
             self.marker = "source.json"
-            if options := self.given.keys() - {"source"}:
-                raise UsageError(f"{self.options.source} is already a prepared set, so {min(options)} cannot apply")
-
-    def place_models(self) -> list[str]:
-        return []
+            if unusable := _deciding_options(self.options).keys() - {"source"}:
+                raise UsageError(f"{self.options.source} is already a prepared set, so {min(unusable)} cannot apply")
 
     def identity(self) -> Any:
-        return self.given | {"source": inputs.data_fingerprint(self.options.source, self.storage)}
+        return _deciding_options(self.options) | {"source": inputs.data_fingerprint(self.options.source, self.storage)}
 
     def demand(self, capacity: Capacity) -> Demand:
         return NOTHING  # the source lies on the workflow's node, which may offer Ray no cores
 
     def run(self, setting: Setting) -> Value:
         if not self.is_prepared:
-            return super().run(setting)
+            return prepare.prepare(self.options.model_copy(update={"out": setting.folder.uri})).value
         value = Manifest.read(Location.of(self.options.source)).summary() | {"out": self.options.source}
         (setting.folder / self.marker).write_json(value)
         return value
@@ -114,111 +97,163 @@ class Prepare(Command):
         return self.options.source if self.is_prepared else folder.uri
 
 
-class Evaluate(Command):
-    command, marker = "evaluate", "scores.json"
-    out = "detections.json"
+class ModelCommand(Work):
+    """A command that opens models. `models` are the places of those that are saved, and `data` is that of its data."""
+
+    def __init__(self, workflow: Workflow, models: list[str], data: str | None, trust_code: bool, on_cpu: bool) -> None:
+        self.ray = workflow.common.ray
+        self.storage = workflow.folder.parent
+        self.models = models
+        self.data = data
+        self.on_cpu = on_cpu
+        self.code = [model_code(model) for model in models] if trust_code else []
+
+    def fingerprints(self) -> dict[str, Any]:
+        return {
+            "data": self.data and inputs.data_fingerprint(self.data, self.storage),
+            "model": [model_fingerprint(model) for model in self.models],
+            "code": [inputs.code_fingerprint(code) for code in self.code],
+        }
+
+    def local_inputs(self) -> dict[str, str]:
+        paths = {"data": self.data} | {f"model {number}": model for number, model in enumerate(self.models, 1)}
+        return {key: path for key, path in paths.items() if path and path.startswith("/")}
+
+    def demand(self, capacity: Capacity) -> Demand:
+        """Ask for one GPU, or for half of a node's cores."""
+        worker = self.one_worker(capacity)
+        return Demand(worker if worker.gpu else Placement(1, max(1, worker.cpus // 2), False), in_task=True)
+
+    def one_worker(self, capacity: Capacity) -> Placement:
+        asked = {"workers": 1, "cpus_per_worker": None, "gpu": False if self.on_cpu else self.ray.gpu}
+        return place(self.ray.model_copy(update=asked), 2, capacity)
+
+    def set_up(self, options: Options, setting: Setting, **own: Any) -> Options:
+        """Install the models' code in this process, and return `options` with what the workflow decides."""
+        for code in self.code:
+            code.install()
+        return options.model_copy(update={"storage": self.storage.uri, "mlflow_uri": setting.tracking_uri} | own)
+
+
+class Evaluate(ModelCommand):
+    marker = "scores.json"
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         if "workers" in settings:
             raise UsageError("workers is not one of its keys: in a workflow, a model is scored in one process")
-        super().__init__(settings, workflow)
+        options = parse_options(evaluate.Options, settings)
+        options.data = inputs.data_place(options.data)
+        options.model = inputs.model_place(options.model)
+        self.options = options
+        on_cpu = options.device == "cpu" or options.int8
+        super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu)
+
+    def identity(self) -> Any:
+        return _deciding_options(self.options) | self.fingerprints()
 
     def run(self, setting: Setting) -> Value:
-        saved = saved_at(self.options.model)
+        options = self.set_up(self.options, setting, out=(setting.folder / "detections.json").uri)
+        saved = saved_at(options.model)
         if saved and (saved / CONFIG).read_json()["task"] == "classification":
-            self.options.review = setting.folder.uri
-        (setting.folder / self.marker).write_json(value := super().run(setting))
+            options.review = setting.folder.uri
+        value = evaluate.evaluate(options).value
+        (setting.folder / self.marker).write_json(value)
         return value
 
 
-class Export(Command):
-    command = "export"
-    marker = out = "model.onnx"
+class Export(ModelCommand):
+    marker = "model.onnx"
+
+    def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
+        options = parse_options(export.Options, settings)
+        options.data = options.data and inputs.data_place(options.data)
+        options.model = inputs.model_place(options.model)
+        self.options = options
+        super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu=True)
+
+    def identity(self) -> Any:
+        return _deciding_options(self.options) | self.fingerprints()
+
+    def run(self, setting: Setting) -> Value:
+        return export.export(self.set_up(self.options, setting, out=(setting.folder / self.marker).uri)).value
 
 
-class Analyze(Command):
-    command, marker = "analyze", "locality.parquet"
+class Analyze(ModelCommand):
+    marker = "locality.parquet"
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         models = settings.pop("models", None) or [settings.get("model")]
-        first, *self.others = models if isinstance(models, list) else [models]
-        super().__init__(settings | {"model": first}, workflow)
-        if self.options.picture:
-            self.options.picture = Location.of(self.options.picture).uri
-            if not Location(self.options.picture).is_file():
-                raise UsageError(f"{self.options.picture} does not exist")
-
-    def place_models(self) -> list[str]:
-        self.options.others = [inputs.model_place(str(model)) for model in self.others]
-        return [*super().place_models(), *self.options.others]
+        first, *others = models if isinstance(models, list) else [models]
+        options = parse_options(analyze.Options, settings | {"model": first})
+        options.data = inputs.data_place(options.data)
+        options.model = inputs.model_place(options.model)
+        options.others = [inputs.model_place(str(model)) for model in others]
+        if options.picture:
+            options.picture = Location.of(options.picture).uri
+            if not Location(options.picture).is_file():
+                raise UsageError(f"{options.picture} does not exist")
+        self.options = options
+        on_cpu = options.device == "cpu"
+        super().__init__(workflow, [options.model, *options.others], options.data, options.trust_code, on_cpu)
 
     def identity(self) -> Any:
-        return super().identity() | {"picture": self.options.picture and Location(self.options.picture).read().hex()}
+        picture = self.options.picture and Location(self.options.picture).read().hex()
+        return _deciding_options(self.options) | self.fingerprints() | {"picture": picture}
+
+    def local_inputs(self) -> dict[str, str]:
+        paths = super().local_inputs()
+        if self.options.picture and self.options.picture.startswith("/"):
+            paths["picture"] = self.options.picture
+        return paths
+
+    def run(self, setting: Setting) -> Value:
+        return analyze.analyze(self.set_up(self.options, setting, out=setting.folder.uri, no_mlflow=True)).value
 
 
-class Benchmark(Command):
-    command, marker = "benchmark", "benchmark.json"
+class Benchmark(ModelCommand):
+    marker = "benchmark.json"
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
-        self.named: list[str] = []
-        super().__init__(settings, workflow)
-        self.code += [UserCode.of(name) for text in self.named for name in re.findall(r"attention=([\w.]+:\w+)", text)]
-
-    def place_models(self) -> list[str]:
-        saved, texts = [], []
-        for text in self.options.models:
+        self.options = parse_options(benchmark.Options, settings)
+        saved = []
+        attention_classes = []
+        for number, text in enumerate(self.options.models):
             label, modes = split_modes(text)
             if inputs.is_pending(label) or "/" in label.partition(",")[0] or Location.of(label).children():
-                saved.append(label := inputs.model_place(label))
+                saved.append(inputs.model_place(label))
+                self.options.models[number] = saved[-1] + modes
             else:
-                self.named.append(text)
-            texts.append(label + modes)
-        self.options.models = texts
-        return saved
+                attention_classes += re.findall(r"attention=([\w.]+:\w+)", text)
+        super().__init__(workflow, saved, None, self.options.trust_code, on_cpu=self.options.device == "cpu")
+        self.code += [UserCode.of(name) for name in attention_classes]
 
     def check(self) -> None:
-        fill_defaults(options := argparse.Namespace(**vars(self.options)))
+        filled = argparse.Namespace(**dict(self.options))
+        fill_defaults(filled)
         for text in self.options.models:
             label, modes = split_modes(text)
-            subject = Subject.parse(("couplformer_micro" if label in self.models else label) + modes, options.modes)
-            if label not in self.models:
+            if label in self.models:  # it may not exist yet, so only its modes are checked
+                Subject.parse("couplformer_micro" + modes, filled.modes)
+            else:
+                subject = Subject.parse(text, filled.modes)
                 subject.build(subject.size)
 
     def identity(self) -> Any:
         texts = self.options.models
         for model in self.models:
             texts = [text.replace(model, model_fingerprint(model), 1) for text in texts]
-        where = {"device": self.options.device, "gpu": self.ray.gpu}
-        return self.given | where | {"models": texts, "code": list(map(inputs.code_fingerprint, self.code))}
+        return _deciding_options(self.options) | {
+            "device": self.options.device,
+            "gpu": self.ray.gpu,
+            "models": texts,
+            "code": [inputs.code_fingerprint(code) for code in self.code],
+        }
 
     def demand(self, capacity: Capacity) -> Demand:
-        """All of a node's cores: timings need it to be quiet."""
+        """Ask for all of a node's cores: timings need the node to be quiet."""
         gpu = self.one_worker(capacity).gpu
         cores = max(node.cpus for node in capacity.at_most if node.count and (node.gpus or not gpu))
         return Demand(Placement(1, cores, gpu), in_task=True, needs_quiet=True)
 
-
-def _words(parser: argparse.ArgumentParser, settings: dict[str, Any]) -> list[str]:
-    """The command line that the keys stand for."""
-    actions = {action.dest: action for action in parser._actions}
-    known = [key for key in actions if key not in SET_BY_THE_WORKFLOW]
-    flags, positional = ["--out=-"] * ("out" in actions), []
-    for key, value in settings.items():
-        if key not in known:
-            raise UsageError(f"{key} is not one of its keys.{nearest(key, known)} They are {', '.join(known)}.")
-        action, texts = actions[key], [str(one) for one in (value if isinstance(value, list) else [value])]
-        if value is None:
-            continue
-        if action.nargs is None and len(texts) != 1:
-            raise UsageError(f"{key} takes one value, not {value!r}")
-        if not action.option_strings:
-            positional += texts
-        elif action.nargs == 0:
-            if not isinstance(value, bool):
-                raise UsageError(f"{key} must be true or false, not {value!r}")
-            flags += action.option_strings if value else []
-        else:
-            flags += (
-                [f"{action.option_strings[0]}={texts[0]}"] if action.nargs is None else [*action.option_strings, *texts]
-            )
-    return [*flags, *(["--", *positional] if positional else [])]
+    def run(self, setting: Setting) -> Value:
+        return benchmark.benchmark(self.set_up(self.options, setting, out=setting.folder.uri, no_mlflow=True)).value

@@ -5,6 +5,8 @@ import os
 
 from pipelines.runtime.errors import UsageError
 
+BATCH_SIZE = 64
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -33,7 +35,7 @@ def add_storage(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--storage", help="where runs are kept (default: $COUPLFORMER_STORAGE, else ./runs)")
 
 
-def add_inference(parser: argparse.ArgumentParser, batch_size: int = 64) -> None:
+def add_inference(parser: argparse.ArgumentParser, batch_size: int = BATCH_SIZE) -> None:
     parser.add_argument(
         "--batch-size", type=positive, default=batch_size, help="images at a time (default: %(default)s)"
     )

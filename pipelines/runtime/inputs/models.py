@@ -1,6 +1,5 @@
 """What a MODEL argument names: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
 
-import argparse
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ from couplformer.pretrained import is_pretrained_name, load_pretrained
 from couplformer.saved import CONFIG, WEIGHTS, config_of
 from data_prep.files import Location
 from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.places import input_text, storage_location
 from pipelines.runtime.storage.model_folders import model_folder, names_folder, saved_at
@@ -31,8 +31,8 @@ def open_model(
         )
 
 
-def open_given(options: argparse.Namespace, text: str) -> nn.Module:
-    """With the options of `arguments.add_model`."""
+def open_given(options: ModelOptions, text: str) -> nn.Module:
+    """Open a model as the command's options say."""
     return open_model(text, options.storage, options.trust_code, options.mlflow_uri)
 
 
