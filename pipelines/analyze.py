@@ -70,7 +70,7 @@ def analyze(options: Options) -> Output:
     from pipelines.runtime.console import tables
     from pipelines.runtime.inputs.data import open_data
     from pipelines.runtime.inputs.models import open_given, short_names
-    from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.scoring import locality
     from pipelines.runtime.tasks.prediction import read_picture
     from pipelines.runtime.tracking import results

@@ -83,7 +83,7 @@ def benchmark(options: Options) -> Output:
     from couplformer.benchmark.report import table, write_report
     from couplformer.benchmark.suite import run_benchmark
     from pipelines.runtime.inputs import models
-    from pipelines.runtime.places import output_location
+    from pipelines.runtime.locations import output_location
     from pipelines.runtime.tracking import results
 
     out = options.out and output_location(options.out)

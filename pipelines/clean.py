@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.cleaning import find_waste
 
     storage = storage_location(options.storage)

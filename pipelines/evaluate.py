@@ -64,7 +64,7 @@ def evaluate(options: Options) -> Output:
     from couplformer.saved import config_of
     from pipelines.runtime.inputs.data import open_data
     from pipelines.runtime.inputs.models import classifier_only, open_given, short_names
-    from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.scoring.evaluation import evaluate_model
 
     model, device = (
@@ -111,7 +111,7 @@ def _on_workers(options: Options, data: Any, review: Any) -> dict[str, Any]:
     from pipelines.runtime.cluster.ray_train import on_workers
     from pipelines.runtime.config.recipe import RaySettings
     from pipelines.runtime.inputs import models
-    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.scoring.evaluation import evaluate_worker
 
     asked = RaySettings(workers=options.workers, gpu="auto" if options.device == "auto" else options.device == "cuda")

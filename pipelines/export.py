@@ -40,7 +40,7 @@ def run(parsed: argparse.Namespace) -> Output:
 
 
 def export(options: Options) -> Output:
-    from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.locations import output_location, storage_location
 
     if options.split and not options.data:
         raise UsageError("--split needs --data")

@@ -47,7 +47,7 @@ def predict(options: Options) -> Output:
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
     from pipelines.runtime.inputs.models import open_given
-    from pipelines.runtime.places import output_location
+    from pipelines.runtime.locations import output_location
     from pipelines.runtime.tasks import prediction
 
     table = options.out and output_location(options.out)

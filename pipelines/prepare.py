@@ -54,7 +54,7 @@ def prepare(options: Options) -> Output:
 
     from data_prep.preparation import PrepareOptions
     from pipelines.runtime.inputs.data import prepare_with_progress
-    from pipelines.runtime.places import input_text, output_location
+    from pipelines.runtime.locations import input_text, output_location
 
     out = output_location(options.out)
     chosen = PrepareOptions(**{field.name: getattr(options, field.name) for field in fields(PrepareOptions)})

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime.places import output_location, storage_location
+    from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.storage import inventory
 
     arguments.check_out(options.out, ".csv")

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.config.loading import load_recipe
-    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.tracking.client import tracking_uri
     from pipelines.runtime.training.driver import run_training
 

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime.places import storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.tracking.client import database_file, is_server, open_client, tracking_uri
     from pipelines.runtime.tracking.statuses import correct_statuses
 

@@ -16,7 +16,7 @@ from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.metrics import check_metric
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import open_data
-from pipelines.runtime.places import storage_location
+from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.records import check_is_free_for
 from pipelines.runtime.storage.run_folder import RunFolder, save_now

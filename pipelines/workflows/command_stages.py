@@ -23,7 +23,7 @@ from pipelines.runtime.inputs.models import model_code
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
-from pipelines.workflows.work import NOTHING, Demand, Setting, Value, Work
+from pipelines.workflows.work import NOTHING, Demand, StageContext, Value, Work
 
 SET_BY_THE_WORKFLOW = ("out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others", "review")
 OPERATIONAL = ("device", "batch_size", "workers", "trust_code")
@@ -72,7 +72,7 @@ class Prepare(Work):
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         self.options = parse_options(prepare.Options, settings)
-        self.options.source = inputs.data_place(self.options.source)
+        self.options.source = inputs.resolve_data(self.options.source)
         self.storage = workflow.folder.parent
         self.is_prepared = is_prepared(Location.of(self.options.source))  # then it is used where it lies
         if self.is_prepared:
@@ -86,11 +86,11 @@ class Prepare(Work):
     def demand(self, capacity: Capacity) -> Demand:
         return NOTHING  # the source lies on the workflow's node, which may offer Ray no cores
 
-    def run(self, setting: Setting) -> Value:
+    def run(self, context: StageContext) -> Value:
         if not self.is_prepared:
-            return prepare.prepare(self.options.model_copy(update={"out": setting.folder.uri})).value
+            return prepare.prepare(self.options.model_copy(update={"out": context.folder.uri})).value
         value = Manifest.read(Location.of(self.options.source)).summary() | {"out": self.options.source}
-        (setting.folder / self.marker).write_json(value)
+        (context.folder / self.marker).write_json(value)
         return value
 
     def output(self, folder: Location, value: Value, part: str | None) -> str:
@@ -128,11 +128,11 @@ class ModelCommand(Work):
         asked = {"workers": 1, "cpus_per_worker": None, "gpu": False if self.on_cpu else self.ray.gpu}
         return place(self.ray.model_copy(update=asked), 2, capacity)
 
-    def set_up(self, options: Options, setting: Setting, **own: Any) -> Options:
+    def set_up(self, options: Options, context: StageContext, **own: Any) -> Options:
         """Install the models' code in this process, and return `options` with what the workflow decides."""
         for code in self.code:
             code.install()
-        return options.model_copy(update={"storage": self.storage.uri, "mlflow_uri": setting.tracking_uri} | own)
+        return options.model_copy(update={"storage": self.storage.uri, "mlflow_uri": context.tracking_uri} | own)
 
 
 class Evaluate(ModelCommand):
@@ -142,8 +142,8 @@ class Evaluate(ModelCommand):
         if "workers" in settings:
             raise UsageError("workers is not one of its keys: in a workflow, a model is scored in one process")
         options = parse_options(evaluate.Options, settings)
-        options.data = inputs.data_place(options.data)
-        options.model = inputs.model_place(options.model)
+        options.data = inputs.resolve_data(options.data)
+        options.model = inputs.resolve_model(options.model)
         self.options = options
         on_cpu = options.device == "cpu" or options.int8
         super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu)
@@ -151,13 +151,13 @@ class Evaluate(ModelCommand):
     def identity(self) -> Any:
         return _deciding_options(self.options) | self.fingerprints()
 
-    def run(self, setting: Setting) -> Value:
-        options = self.set_up(self.options, setting, out=(setting.folder / "detections.json").uri)
+    def run(self, context: StageContext) -> Value:
+        options = self.set_up(self.options, context, out=(context.folder / "detections.json").uri)
         saved = saved_at(options.model)
         if saved and (saved / CONFIG).read_json()["task"] == "classification":
-            options.review = setting.folder.uri
+            options.review = context.folder.uri
         value = evaluate.evaluate(options).value
-        (setting.folder / self.marker).write_json(value)
+        (context.folder / self.marker).write_json(value)
         return value
 
 
@@ -166,16 +166,16 @@ class Export(ModelCommand):
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         options = parse_options(export.Options, settings)
-        options.data = options.data and inputs.data_place(options.data)
-        options.model = inputs.model_place(options.model)
+        options.data = options.data and inputs.resolve_data(options.data)
+        options.model = inputs.resolve_model(options.model)
         self.options = options
         super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu=True)
 
     def identity(self) -> Any:
         return _deciding_options(self.options) | self.fingerprints()
 
-    def run(self, setting: Setting) -> Value:
-        return export.export(self.set_up(self.options, setting, out=(setting.folder / self.marker).uri)).value
+    def run(self, context: StageContext) -> Value:
+        return export.export(self.set_up(self.options, context, out=(context.folder / self.marker).uri)).value
 
 
 class Analyze(ModelCommand):
@@ -185,9 +185,9 @@ class Analyze(ModelCommand):
         models = settings.pop("models", None) or [settings.get("model")]
         first, *others = models if isinstance(models, list) else [models]
         options = parse_options(analyze.Options, settings | {"model": first})
-        options.data = inputs.data_place(options.data)
-        options.model = inputs.model_place(options.model)
-        options.others = [inputs.model_place(str(model)) for model in others]
+        options.data = inputs.resolve_data(options.data)
+        options.model = inputs.resolve_model(options.model)
+        options.others = [inputs.resolve_model(str(model)) for model in others]
         if options.picture:
             options.picture = Location.of(options.picture).uri
             if not Location(options.picture).is_file():
@@ -206,8 +206,8 @@ class Analyze(ModelCommand):
             paths["picture"] = self.options.picture
         return paths
 
-    def run(self, setting: Setting) -> Value:
-        return analyze.analyze(self.set_up(self.options, setting, out=setting.folder.uri, no_mlflow=True)).value
+    def run(self, context: StageContext) -> Value:
+        return analyze.analyze(self.set_up(self.options, context, out=context.folder.uri, no_mlflow=True)).value
 
 
 class Benchmark(ModelCommand):
@@ -220,7 +220,7 @@ class Benchmark(ModelCommand):
         for number, text in enumerate(self.options.models):
             label, modes = split_modes(text)
             if inputs.is_pending(label) or "/" in label.partition(",")[0] or Location.of(label).children():
-                saved.append(inputs.model_place(label))
+                saved.append(inputs.resolve_model(label))
                 self.options.models[number] = saved[-1] + modes
             else:
                 attention_classes += re.findall(r"attention=([\w.]+:\w+)", text)
@@ -255,5 +255,5 @@ class Benchmark(ModelCommand):
         cores = max(node.cpus for node in capacity.at_most if node.count and (node.gpus or not gpu))
         return Demand(Placement(1, cores, gpu), in_task=True, needs_quiet=True)
 
-    def run(self, setting: Setting) -> Value:
-        return benchmark.benchmark(self.set_up(self.options, setting, out=setting.folder.uri, no_mlflow=True)).value
+    def run(self, context: StageContext) -> Value:
+        return benchmark.benchmark(self.set_up(self.options, context, out=context.folder.uri, no_mlflow=True)).value

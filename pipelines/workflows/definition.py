@@ -15,7 +15,7 @@ from pipelines.runtime.config.overrides import overridden, parse_overrides
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import SHIPPED, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.places import storage_location
+from pipelines.runtime.locations import storage_location
 from pipelines.runtime.tracking.client import tracking_uri
 
 WORKFLOWS = SHIPPED / "workflows"

@@ -10,7 +10,7 @@ from data_prep.manifest import Manifest, is_prepared
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs import models
-from pipelines.runtime.places import input_text
+from pipelines.runtime.locations import input_text
 
 PENDING = "\0"  # before a reference whose stage has not run yet
 
@@ -23,7 +23,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def data_place(text: Any) -> str:
+def resolve_data(text: Any) -> str:
     if not isinstance(text, str):
         raise UsageError(f"{text!r} is not a path")
     if is_pending(text):
@@ -37,7 +37,7 @@ def data_fingerprint(place: str, storage: Location) -> str:
     return Manifest.read(location).fingerprint if is_prepared(location) else sources.signature(place, storage)
 
 
-def model_place(text: str) -> str:
+def resolve_model(text: str) -> str:
     return text if is_pending(text) else models.model_place(text)
 
 

@@ -12,7 +12,7 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.workflows.definition import Workflow
-from pipelines.workflows.work import Setting, Value, Work
+from pipelines.workflows.work import StageContext, Value, Work
 
 TEMPLATE = Path(__file__).with_name("page.html")
 HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
@@ -64,8 +64,8 @@ class Report(Work):
     def identity(self) -> Any:
         return [self.title, self.about, [(stage.folder.name, stage.value) for stage in self.shown]]
 
-    def run(self, setting: Setting) -> Value:
-        (file := setting.folder / self.marker).write(
+    def run(self, context: StageContext) -> Value:
+        (file := context.folder / self.marker).write(
             render(self.title, self.about, self.shown).encode(errors="replace")
         )
         return {"out": file.uri}

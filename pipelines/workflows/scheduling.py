@@ -17,7 +17,7 @@ from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
 from pipelines.workflows.task import run_stage
-from pipelines.workflows.work import Demand, Setting
+from pipelines.workflows.work import Demand, StageContext
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Scheduler:
         where = {} if demand.in_task else {"label_selector": connection.on_node()}
         # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, **where)
-        sealed = pickle.dumps((entry.work, Setting(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
+        sealed = pickle.dumps((entry.work, StageContext(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
         handle = task(run_stage).remote(entry.stage.name, sealed, connection.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
 

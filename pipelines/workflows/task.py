@@ -31,9 +31,9 @@ def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Q
     try:
         import torch
 
-        work, setting = pickle.loads(sealed)
-        torch.set_num_threads(max(1, setting.demand.placement.cpus))
-        return work.run(setting), None
+        work, context = pickle.loads(sealed)
+        torch.set_num_threads(max(1, context.demand.placement.cpus))
+        return work.run(context), None
     except Exception as error:
         if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
             log.warning(traceback.format_exc())

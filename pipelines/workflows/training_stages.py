@@ -28,7 +28,7 @@ from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.trials import Trial, list_trials
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
-from pipelines.workflows.work import Demand, Setting, Value, Work
+from pipelines.workflows.work import Demand, StageContext, Value, Work
 
 NOT_ON_TEST = "`best` chooses between trials, which must not be done on test; set data.holdout"
 
@@ -55,9 +55,9 @@ class Train(Work):
         placement = place_run(self.recipe, capacity)
         return Demand(placement, in_task=placement.workers == 1 and capacity.is_one_node)
 
-    def run(self, setting: Setting) -> Value:
-        recipe = changed(self.recipe, _links(setting) | {"name": setting.folder.name})
-        return Job(recipe, setting.demand.placement, self.code, setting.demand.in_task).train()
+    def run(self, context: StageContext) -> Value:
+        recipe = changed(self.recipe, _links(context) | {"name": context.folder.name})
+        return Job(recipe, context.demand.placement, self.code, context.demand.in_task).train()
 
     def is_complete(self, folder: Location) -> bool:
         return RunFolder(folder).is_done()
@@ -105,15 +105,15 @@ class Sweep(Work):
         largest = max(placements.values(), key=lambda placement: placement.workers * placement.cpus)
         return Demand(Placement(largest.workers * at_once, largest.cpus, largest.gpu), in_task=False)
 
-    def run(self, setting: Setting) -> Value:
+    def run(self, context: StageContext) -> Value:
         for code in self.code.values():
             code.install()
-        trials = [Trial(trial.name, trial.axes, changed(trial.recipe, _links(setting))) for trial in self.trials]
+        trials = [Trial(trial.name, trial.axes, changed(trial.recipe, _links(context))) for trial in self.trials]
         for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
-            if "best" in self.parts and open_data(path, setting.folder.parent, holdout).scored_split != "val":
+            if "best" in self.parts and open_data(path, context.folder.parent, holdout).scored_split != "val":
                 raise UsageError(NOT_ON_TEST)
-        wait_until_reachable(setting.tracking_uri, trials[0].recipe.ray.wait_minutes)
-        result = run_sweep(self.sweep.model_copy(update={"name": setting.folder.name}), trials)
+        wait_until_reachable(context.tracking_uri, trials[0].recipe.ray.wait_minutes)
+        result = run_sweep(self.sweep.model_copy(update={"name": context.folder.name}), trials)
         if failed := [row for row in result["trials"] if row["status"] in ("failed", "unfinished")]:
             raise RunFailedError(f"{len(failed)} trial(s) failed, such as {failed[0]['trial']}: {failed[0]['error']}")
         return {key: value for key, value in result.items() if key != "text"}
@@ -141,12 +141,12 @@ def _placed(recipe: Recipe, workflow: Workflow) -> Recipe:
     """With places that mean the same in any process."""
     common = {"storage": workflow.folder.uri, "mlflow.experiment": workflow.common.mlflow.experiment}
     common["mlflow.uri"] = workflow.tracking_uri
-    common |= {"model.init": inputs.model_place(recipe.model.init)} if recipe.model.init else {}
-    return changed(recipe, common | {"data.path": inputs.data_place(recipe.data.path)})
+    common |= {"model.init": inputs.resolve_model(recipe.model.init)} if recipe.model.init else {}
+    return changed(recipe, common | {"data.path": inputs.resolve_data(recipe.data.path)})
 
 
-def _links(setting: Setting) -> dict[str, Any]:
-    return {"mlflow.uri": setting.tracking_uri, f"mlflow.tags.{PARENT_TAG}": setting.parent_run_id}
+def _links(context: StageContext) -> dict[str, Any]:
+    return {"mlflow.uri": context.tracking_uri, f"mlflow.tags.{PARENT_TAG}": context.parent_run_id}
 
 
 def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:

@@ -30,7 +30,7 @@ NOTHING = Demand(Placement(0, 0, False), in_task=False)
 
 
 @dataclass(frozen=True)
-class Setting:
+class StageContext:
     """Where one stage runs."""
 
     folder: Location
@@ -58,7 +58,7 @@ class Work:
     def demand(self, capacity: Capacity) -> Demand:
         return NOTHING
 
-    def run(self, setting: Setting) -> Value:
+    def run(self, context: StageContext) -> Value:
         raise NotImplementedError
 
     def output(self, folder: Location, value: Value, part: str | None) -> str:

@@ -20,7 +20,7 @@ from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
 from pipelines.workflows.definition import WORKFLOWS, load_workflow
 from pipelines.workflows.drawing import draw
 from pipelines.workflows.ledger import Ledger
-from pipelines.workflows.work import Setting
+from pipelines.workflows.work import StageContext
 
 TINY = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in SMALL)}
 TRAIN = {"run": "train", "recipe": "quickstart", "data.path": "${data}"}
@@ -52,7 +52,7 @@ def run_here(finished_run):
             entry = ledger.done[name] = ledger.entry_of(stage, ledger.work_of(stage))
             if not entry.is_cached:
                 uri = f"sqlite:///{finished_run.parent}/mlflow.db"
-                entry.finish(entry.work.run(Setting(entry.folder, entry.work.demand(one_core), uri, "none")))
+                entry.finish(entry.work.run(StageContext(entry.folder, entry.work.demand(one_core), uri, "none")))
                 ran.append(name)
         return ran
 

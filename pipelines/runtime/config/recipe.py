@@ -8,7 +8,7 @@ from couplformer.models import factory
 from couplformer.saved import LOADER_ARGUMENTS
 from couplformer.training.settings import AugmentSettings, DetectionSettings, Settings, TrainSettings
 from pipelines.runtime.config.keys import flatten, is_operational
-from pipelines.runtime.places import ARTIFACTS
+from pipelines.runtime.locations import ARTIFACTS
 
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
 CLASSIFICATION_ONLY = (

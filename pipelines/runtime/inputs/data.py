@@ -13,7 +13,7 @@ from data_prep.preparation import PrepareOptions, prepare, run_here
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.console.progress import progress, time_left
-from pipelines.runtime.places import input_text
+from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES, mark_in_use, note_source, source_of
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from data_prep.files import Location
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.errors import UsageError, without_password
-from pipelines.runtime.places import input_text, storage_location
+from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.model_folders import model_folder, names_folder, saved_at
 from pipelines.runtime.tracking.client import database_file, open_client, run_id_in, tracking_uri
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.places import ARTIFACTS
+from pipelines.runtime.locations import ARTIFACTS
 
 KINDS = {"run": 1, "sweep": 1, "workflow": 1}  # with their format versions
 LEASE = "lease.json"

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError, brief, without_password
-from pipelines.runtime.places import ARTIFACTS, output_location
+from pipelines.runtime.locations import ARTIFACTS, output_location
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_prep.files import Location
 from pipelines.runtime.errors import brief
-from pipelines.runtime.places import input_text, storage_location
+from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import (
     check_reachable,

@@ -19,7 +19,7 @@ from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.progress import Update, progress, time_left
 from pipelines.runtime.inputs.data import open_data
-from pipelines.runtime.places import storage_location
+from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri

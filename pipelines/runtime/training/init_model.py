@@ -11,7 +11,7 @@ from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import AUTO, Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import absolute, model_place, open_model
-from pipelines.runtime.places import storage_location
+from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
 
