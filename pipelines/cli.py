@@ -57,7 +57,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 130
     except Exception as error:
         disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
-        if not (is_users_mistake(error) or disk_is_full or isinstance(error, RunFailedError)):
+        if not (disk_is_full or isinstance(error, RunFailedError) or is_users_mistake(error)):
             raise
         print(f"error: {without_password(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, RunFailedError) else 2

@@ -2,6 +2,8 @@
 
 import re
 
+from data_prep.errors import DataError
+
 
 class UsageError(ValueError):
     """A mistake that the user can fix. The message names the cause."""
@@ -16,13 +18,13 @@ class RunFailedError(RuntimeError):
 
 
 def describe(error: BaseException) -> str:
-    """For a failure that is reported while other work goes on."""
-    is_ours = is_users_mistake(error) or isinstance(error, RunFailedError)
+    """Word a failure that is reported while other work goes on. An unexpected one is named by its class."""
+    is_ours = isinstance(error, RunFailedError) or is_users_mistake(error)
     return without_password(str(error) if is_ours else f"{type(error).__name__}: {error}")
 
 
 def brief(error: BaseException) -> str:
-    """Of a library's error. MLflow's quote the whole address."""
+    """Shorten a library's error and hide passwords in it, since MLflow's errors quote the whole address."""
     return without_password(str(error))[:300]
 
 
@@ -31,7 +33,9 @@ def without_password(text: str) -> str:
 
 
 def is_users_mistake(error: BaseException) -> bool:
-    """By name, since importing `couplformer` for its error class would cost seconds."""
-    names = {f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__}
-    ours = {"couplformer.errors.CouplformerError", "data_prep.errors.DataError", f"{__name__}.UsageError"}
-    return bool(names & ours) or isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
+    """Tell whether the user can fix the error's cause, so that its message is all that needs to be shown."""
+    if isinstance(error, UsageError | DataError | PermissionError | NotADirectoryError | FileExistsError):
+        return True
+    from couplformer.errors import CouplformerError  # last, since importing `couplformer` takes seconds
+
+    return isinstance(error, CouplformerError)

@@ -17,6 +17,7 @@ from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is
 log = logging.getLogger(__name__)
 
 REMINDER_SECONDS = 30
+LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "connection refused")
 
 
 class WorkerLostError(RunFailedError):
@@ -66,20 +67,27 @@ def _worker_function(work: Callable[..., dict[str, Any]], cpus: int) -> Callable
 
 
 def _cause(error: Exception) -> Exception:
-    """When one rank fails the others lose their connection to it; the first failure is the one to report."""
+    """Choose the failure to report. When one rank fails, the others fail too, by losing their connection to it."""
+    from ray.exceptions import RayError
+    from ray.train.v2._internal.exceptions import RayTrainError  # a dead worker's error has no public class
+
     failures = getattr(error, "worker_failures", {}).values()
-    raised = [failure for failure in failures if not type(failure).__module__.startswith("ray.")]
+    raised = [failure for failure in failures if not isinstance(failure, RayError | RayTrainError)]
     for cause in raised:
         if isinstance(cause, UnreachableError):
             return WorkerLostError(str(cause))
         if is_users_mistake(cause) or (isinstance(cause, OSError) and not isinstance(cause, ConnectionError)):
             return cause
-    lost_peer = ("gloo", "nccl", "connection closed", "connection reset", "connection refused")
-    if any(not any(sign in str(cause).lower() for sign in lost_peer) for cause in raised):
+    if not all(map(_is_lost_peer, raised)):
         return RunFailedError(str(error))
     if "running low on memory" in str(error):
         return UsageError("a node ran out of memory. Set or lower train.micro_batch_size and repeat the command.")
     return WorkerLostError(f"a worker was lost\n{error}")
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    """Gloo reports a lost peer as a plain RuntimeError, so only the text tells."""
+    return any(sign in str(error).lower() for sign in LOST_PEER)
 
 
 def _wait_for_room(placement: Placement, minutes: float) -> None:
