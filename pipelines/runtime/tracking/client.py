@@ -185,7 +185,10 @@ def _sqlite(file: Location) -> str:
 
 
 def follow_a_move(database: Path) -> None:
-    """MLflow stores absolute paths. After a storage is moved or copied, point them at the files that came along."""
+    """After a storage is moved or copied, point MLflow's absolute paths at the files that came along.
+
+    This takes SQL: neither MLflow's client nor `mlflow db` can change where an existing run's files are.
+    """
     if not (folder := database.with_name(ARTIFACTS)).is_dir():
         return
     with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:

@@ -38,8 +38,8 @@ log = logging.getLogger(__name__)
 
 SEND_SECONDS = 5
 OUTAGE_MINUTES = 2
+# MLflow would split a longer list by itself, but within a step. After a failed request the step would look sent.
 BATCH_METRICS = 900
-BATCH_PARAMS = 100
 
 
 class Tracker:
@@ -63,10 +63,8 @@ class Tracker:
         tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
         if "model.init" in self.client.get_run(self.run_id).data.params:
             del params["model.init"]  # the model may have moved since
-        entries = [Param(key, as_text(value)) for key, value in params.items()]
         try:
-            for first in range(0, len(entries), BATCH_PARAMS):
-                self.client.log_batch(self.run_id, params=entries[first : first + BATCH_PARAMS])
+            self.client.log_batch(self.run_id, params=[Param(key, as_text(value)) for key, value in params.items()])
             self._send_tags(tags)
             self.client.log_text(self.run_id, (self.plan.run / RECIPE).read().decode(), RECIPE)
         except Exception as error:  # artifact stores raise their own clients' errors
