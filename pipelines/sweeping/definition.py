@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
 from couplformer.training.settings import Settings
 from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.config.loading import read_recipe, run_name
-from pipelines.runtime.config.messages import explain
+from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.overrides import parse_overrides
 from pipelines.runtime.config.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
@@ -101,10 +101,7 @@ def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Swee
         tree["report"].setdefault("metrics", ["box_ap"])
         if isinstance(tree.get("asha"), dict):
             tree["asha"].setdefault("metric", "box_ap")
-    try:
-        return Sweep.model_validate(tree)
-    except ValidationError as error:
-        raise UsageError(explain(error, Sweep)) from None
+    return checked(Sweep, tree)
 
 
 def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, Any]]:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pipelines.runtime.config.keys import flatten
-from pipelines.runtime.config.loading import laid_over, run_name, validate
+from pipelines.runtime.config.loading import merge, run_name, validate
 from pipelines.runtime.config.metrics import check_metric
-from pipelines.runtime.config.overrides import overridden
+from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.training.plan import check_model
@@ -52,10 +52,7 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         name = _name(condition, values, seed)
         if name in cells and not sweep.sample:  # random draws may repeat; then they are run once
             raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
-        own: dict[str, Any] = {}
-        for changes in (sweep.set, conditions[condition], values, {"seed": seed, "name": name}):
-            own = overridden(own, changes)
-        tree = laid_over(sweep.recipe, own)
+        tree = merge(sweep.recipe, nest(sweep.set, conditions[condition], values, {"seed": seed, "name": name}))
         cells[name] = ({"condition": condition} if condition else {}) | values, tree
 
     trials, checked = [], set()

@@ -4,8 +4,6 @@ import argparse
 import re
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
 from couplformer.benchmark.arguments import fill_defaults
 from couplformer.benchmark.cases import Subject, split_modes
 from couplformer.errors import nearest
@@ -16,7 +14,7 @@ from pipelines import analyze, benchmark, evaluate, export, prepare
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
-from pipelines.runtime.config.messages import explain
+from pipelines.runtime.config.messages import checked
 from pipelines.runtime.console.options import CommandOptions
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import model_code
@@ -46,10 +44,7 @@ def parse_options(schema: type[Options], settings: dict[str, Any]) -> Options:
             given[key] = value
         else:
             raise UsageError(f"{key} must be true or false, not {value!r}")
-    try:
-        return schema.model_validate(given)
-    except ValidationError as error:
-        raise UsageError(explain(error, schema)) from None
+    return checked(schema, given)
 
 
 def _as_typed(value: Any) -> str | list[str]:

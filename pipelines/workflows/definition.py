@@ -10,8 +10,8 @@ from typing import Any
 from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime.config.keys import flatten
-from pipelines.runtime.config.loading import validate
-from pipelines.runtime.config.overrides import overridden, parse_overrides
+from pipelines.runtime.config.loading import merge, validate
+from pipelines.runtime.config.overrides import parse_overrides
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import SHIPPED, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
@@ -91,7 +91,7 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
         for_one = {f"stages.{_only_source(written)}.source": typed.pop("data.path")} | for_one
     # The other keys are checked by the stages, against their own recipes.
     everywhere = {key: value for key, value in (shared | typed).items() if key.partition(".")[0] in COMMON_KEYS}
-    common = validate(overridden({"data": {"path": "-"}}, everywhere))
+    common = validate(merge({"data": {"path": "-"}}, everywhere))
     trains = any(settings["run"] in ("train", "sweep") for settings in written.values())
     if not trains and (unused := _without(typed, list(everywhere))):
         raise UsageError(f"{min(unused)} would be for train and sweep stages, and this workflow has none")

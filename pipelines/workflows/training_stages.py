@@ -10,7 +10,7 @@ from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place_run
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.keys import flatten, is_operational
-from pipelines.runtime.config.loading import changed, laid_over, read_recipe, validate
+from pipelines.runtime.config.loading import changed, merge, read_recipe, validate
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import beside
 from pipelines.runtime.errors import RunFailedError, UsageError
@@ -41,7 +41,7 @@ class Train(Work):
         base = settings.pop("recipe", {})
         if not isinstance(base, dict):
             base = read_recipe(beside(workflow.home, str(base)))[1]
-        self.recipe = _placed(validate(laid_over(base, settings)), workflow)
+        self.recipe = _placed(validate(merge(base, settings)), workflow)
         self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
 
     def check(self) -> None:

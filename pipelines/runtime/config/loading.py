@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from pipelines.runtime.config.keys import flatten, is_operational
-from pipelines.runtime.config.messages import explain
-from pipelines.runtime.config.overrides import overridden, parse_overrides
+from pipelines.runtime.config.messages import checked
+from pipelines.runtime.config.overrides import nest, parse_overrides
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import MAX_EXTENDS, SHIPPED, beside, read_yaml
 from pipelines.runtime.errors import UsageError
@@ -21,44 +19,54 @@ FOR_ANY_MODEL = ("name", "init", "in_chans")
 
 
 def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
-    """A recipe's stem and its keys, laid over those of the recipe that it `extends`."""
+    """Read a recipe's stem and its keys, merged into those of the recipe that it `extends`."""
     if not depth:
         raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
     stem, tree = read_yaml(name_or_path, SHIPPED, "recipe")
-    tree, file = overridden({}, tree), Path(name_or_path).expanduser()
+    tree = nest(tree)
     if "extends" not in tree:
         return stem, tree
     named = str(tree.pop("extends"))
-    base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)[1]
+    file = Path(name_or_path).expanduser()
+    _, base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)
     base.pop("name", None)
-    return stem, laid_over(base, tree)
+    return stem, merge(base, tree)
 
 
-def laid_over(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A recipe's keys with `changes`. A model of another family takes other arguments, so it drops the old ones."""
-    tree = overridden({}, tree)
-    model, family = tree.get("model"), _family(flatten(changes).get("model.name"))
+def merge(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Apply `changes` to a recipe's keys. This is the one rule for `extends`, overrides, sweeps and stages.
+
+    A changed key replaces the old value, and a section keeps its other keys. A model of another family takes other
+    arguments, so naming one drops the old model's.
+    """
+    tree = nest(tree)
+    model = tree.get("model")
+    family = _family(flatten(changes).get("model.name"))
     if isinstance(model, dict) and "name" in model and family and family != _family(model["name"]):
         tree["model"] = {key: value for key, value in model.items() if key in FOR_ANY_MODEL}
-    return overridden(tree, changes)
+    return nest(tree, changes)
 
 
 def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
-    return validate(overridden(recipe.model_dump(exclude_unset=True), changes))
+    """Return a checked copy of `recipe`, merged with `changes`."""
+    return validate(merge(recipe.model_dump(exclude_unset=True), changes))
 
 
 def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
-    (stem, tree), changes = read_recipe(name_or_path), flatten(parse_overrides(overrides))
-    recipe = validate(laid_over(tree, changes))
+    """Read a recipe, apply the overrides, and name the run after them unless they name it."""
+    stem, tree = read_recipe(name_or_path)
+    changes = flatten(parse_overrides(overrides))
+    recipe = validate(merge(tree, changes))
     if "name" in changes and recipe.name:
         return recipe
-    before, after = _defaults() | flatten(tree), recipe.flat()
-    changed = [key for key in changes if not is_operational(key) and before.get(key) != after.get(key)]
-    return recipe.model_copy(update={"name": run_name(recipe.name or stem, {key: after.get(key) for key in changed})})
+    before = _defaults() | flatten(tree)
+    after = recipe.flat()
+    varied = {key: after.get(key) for key in changes if not is_operational(key) and before.get(key) != after.get(key)}
+    return recipe.model_copy(update={"name": run_name(recipe.name or stem, varied)})
 
 
 def _family(name: Any) -> str | None:
-    """`resnet` for resnet18 and resnet50.a1_in1k."""
+    """Return a model's family: `resnet` for resnet18 and resnet50.a1_in1k."""
     return re.split(r"[^a-z]", str(name))[0] if name else None
 
 
@@ -67,7 +75,7 @@ def _defaults() -> dict[str, Any]:
 
 
 def run_name(base: str, varied: dict[str, Any]) -> str:
-    """`base`, plus what was overridden. A digest keeps names apart where that had to be shortened."""
+    """Append the overridden keys to `base`. A digest keeps names apart where they had to be shortened."""
     exact = "".join(f"-{key}={_brief(value)}" for key, value in sorted(varied.items()))
     short = "".join(f"-{key}={_brief(value).rsplit('/')[-1]}" for key, value in sorted(varied.items()))
     short = re.sub(r"[^\w.,=+-]", "_", short, flags=re.ASCII)[:NAME_LENGTH]
@@ -83,7 +91,4 @@ def _brief(value: Any) -> str:
 
 
 def validate(tree: dict[str, Any]) -> Recipe:
-    try:
-        return Recipe.model_validate({"data": {}} | tree)
-    except ValidationError as error:
-        raise UsageError(explain(error, Recipe)) from None
+    return checked(Recipe, {"data": {}} | tree)

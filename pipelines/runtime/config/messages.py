@@ -1,13 +1,25 @@
 """pydantic's errors as one short line per key, with the key that was probably meant."""
 
+from typing import Any, TypeVar
+
 from pydantic import BaseModel, ValidationError
 
 from couplformer.errors import nearest
 from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.errors import UsageError
+
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def explain(error: ValidationError, schema: type[BaseModel]) -> str:
-    """One line per wrong key."""
+def checked(schema: type[Schema], tree: dict[str, Any]) -> Schema:
+    """Build `schema` from what a user wrote, or refuse it with one line for each wrong key."""
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        raise UsageError(_explain(error, schema)) from None
+
+
+def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
     known = _keys(schema)
     reasons: dict[str, list[str]] = {}
     for problem in error.errors():

@@ -1,4 +1,4 @@
-"""`key=value` words, and a tree with them set."""
+"""Reading `key=value` words, and turning dotted keys into a tree."""
 
 import copy
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ TEXT_KEYS = (
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Read each value as YAML, except those of names, paths and tags, which stay text."""
     parsed = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -36,16 +37,22 @@ def _own_key(key: str) -> str:
     return key.split(".", 2)[-1] if key.startswith("stages.") else key
 
 
-def overridden(tree: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `tree` with dotted keys set. A mapping is merged into its section."""
-    tree = copy.deepcopy(tree)
-    for key, value in flatten(overrides).items():
-        *sections, last = key.split(".", 2 if key.startswith("mlflow.tags.") else -1)
-        branch = tree
-        for section in sections:
-            if branch.get(section) is None:
-                branch[section] = {}
-            if not isinstance(branch := branch[section], dict):
-                raise UsageError(f"cannot set {key}: {section} is a value, not a section")
-        branch[last] = value
+def nest(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Write the layers' keys, dotted or not, into one new tree. A later value for the same key wins."""
+    tree: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in flatten(layer).items():
+            _set(tree, key, copy.deepcopy(value))
     return tree
+
+
+def _set(tree: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".", 2) if key.startswith("mlflow.tags.") else key.split(".")  # a tag may hold dots
+    branch = tree
+    for section in sections:
+        if branch.get(section) is None:
+            branch[section] = {}
+        branch = branch[section]
+        if not isinstance(branch, dict):
+            raise UsageError(f"cannot set {key}: {section} is a value, not a section")
+    branch[last] = value
