@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
-from data_prep.manifest import ANNOTATION_COLUMNS, INDEX, Manifest
+from data_prep.labels import LabelCodec
+from data_prep.manifest import INDEX, Manifest
 
 Holdout = float | Literal["auto"]
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
@@ -39,7 +40,8 @@ class Samples:
     width: np.ndarray
     height: np.ndarray
     source: pa.ChunkedArray
-    annotations: np.ndarray | None = None  # for detection: the offset, size and checksum of each sample's JSON
+    codec: LabelCodec
+    label_places: np.ndarray | None  # the offset, size and checksum of each label, if the codec stores it in the shard
 
     def __len__(self) -> int:
         return len(self.label)
@@ -94,11 +96,13 @@ class PreparedSet:
             raise DataError(f"{self.folder} has no {name!r} split; it has {', '.join(self.counts)} (or use 'all')")
         rows = self.index if name == "all" else self.index.filter(pc.equal(self.index["split"], name))
         names = pc.unique(rows["shard"])
-        annotations = None
-        if self.manifest.task == "detection":
-            annotations = np.stack([rows[column].to_numpy().astype(np.int64) for column in ANNOTATION_COLUMNS], 1)
+        codec = self.manifest.codec
+        label_places = None
+        if codec.index_columns:
+            label_places = np.stack([rows[column].to_numpy().astype(np.int64) for column in codec.index_columns], 1)
         return Samples(
-            annotations=annotations,
+            codec=codec,
+            label_places=label_places,
             fingerprint=self.manifest.fingerprint,
             shards=[self._shard(shard) for shard in names.to_pylist()],
             shard=pc.index_in(rows["shard"], names).to_numpy(),

@@ -31,7 +31,7 @@ def write_description(listing: Listing, parts: list[Part], plan: str, has_own_va
     mean, std = _channel_statistics(parts)
     counts = {row["values"]: row["counts"] for row in pc.value_counts(index["split"]).to_pylist()}
     manifest = Manifest(
-        task="detection" if listing.objects else "classification",
+        task=listing.codec.task,
         classes=listing.classes,
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
@@ -71,9 +71,6 @@ def _fingerprint(listing: Listing, index: pa.Table) -> str:
     for column in ("split", "shard", "group"):
         numbered = pc.index_in(index[column], pc.unique(index[column]))
         digest.update(numbered.to_numpy().astype("<i8").tobytes())
-    content_columns = ["label", "size", "crc32"]
-    if listing.objects:
-        content_columns.append("json_crc32")
-    for column in content_columns:
+    for column in ("label", "size", "crc32", *listing.codec.fingerprint_columns):
         digest.update(index[column].to_numpy().astype("<i8").tobytes())
     return digest.hexdigest()[:16]

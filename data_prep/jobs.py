@@ -8,6 +8,7 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.files import Location
+from data_prep.labels import LabelCodec
 from data_prep.listing import Item
 from data_prep.manifest import SPLITS
 from data_prep.writer import ShardJob, read_part
@@ -16,7 +17,7 @@ SHARD_BYTES = 96 << 20
 
 
 def shard_jobs(
-    items: list[Item], out: Location, parts: Path, seed: int, shard_samples: int, resize: int | None
+    items: list[Item], codec: LabelCodec, out: Location, parts: Path, seed: int, shard_samples: int, resize: int | None
 ) -> list[ShardJob]:
     """Shuffle each split's items and make one job for each shard to write."""
     jobs = []
@@ -27,7 +28,7 @@ def shard_jobs(
         shuffled = [members[i] for i in np.random.default_rng([seed, number]).permutation(len(members))]
         for shard, group in enumerate(_cut(shuffled, shard_samples)):
             name = f"{split}-{shard:06d}.tar"
-            jobs.append(ShardJob(name, group, key, out, parts / f"{name}.parquet", resize))
+            jobs.append(ShardJob(name, group, key, out, parts / f"{name}.parquet", resize, codec))
             key += len(group)
     return jobs
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.images import SUFFIXES
+from data_prep.labels import CLASS_LABELS, LabelCodec
 
 MAX_CLASSES = 1_000_000
 
@@ -55,6 +56,7 @@ class Listing:
     items: list[Item]
     in_place: bool = False  # the items lie in WebDataset shards that are to be indexed, not copied
     warnings: list[str] = field(default_factory=list)
+    codec: LabelCodec = CLASS_LABELS
     objects: Objects | None = None
 
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from data_prep.errors import DataError
 from data_prep.files import Location
+from data_prep.labels import LabelCodec, codec_for
 
 FORMAT = "couplformer-shards"
 FORMAT_VERSION = 1
@@ -30,8 +31,6 @@ INDEX_SCHEMA = pa.schema(
         "group": pa.string(),
     }
 )
-# A detection set's index also says where each sample's JSON lies.
-ANNOTATION_COLUMNS = {"json_offset": pa.int64(), "json_size": pa.int64(), "json_crc32": pa.uint32()}
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,13 @@ class Manifest:
     masks: bool = False
     dropped_boxes: int = 0
 
+    @property
+    def codec(self) -> LabelCodec:
+        return codec_for(self.task)
+
     def summary(self) -> dict[str, object]:
         """Return what `prepare --json` prints."""
-        keys = ["classes", "splits", "skipped", "fingerprint"]
-        if self.task == "detection":
-            keys += ["masks", "dropped_boxes"]
+        keys = ["classes", "splits", "skipped", "fingerprint", *self.codec.summary_keys]
         return {key: getattr(self, key) for key in keys}
 
     def write(self, folder: Location) -> None:

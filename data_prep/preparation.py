@@ -80,7 +80,7 @@ def prepare(
         if listing.in_place:
             jobs = index_jobs(items, parts, options.resize)
         else:
-            jobs = shard_jobs(items, target, parts, options.seed, options.shard_samples, options.resize)
+            jobs = shard_jobs(items, listing.codec, target, parts, options.seed, options.shard_samples, options.resize)
         (work / "shards").write_text("\n".join(job.shard for job in jobs if job.out))
         pending = [job for job in jobs if not is_done(job)]
         if len(pending) < len(jobs):

@@ -1,6 +1,5 @@
 """Samples' bytes from their shards, checked against the index."""
 
-import json
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,10 +29,13 @@ class ShardReader:
         return self._read_all(rows, samples.offset[rows], samples.size[rows], samples.crc32[rows])
 
     def labels(self, rows: Sequence[int]) -> Any:
-        """Return an array of class numbers, or for detection each image's annotation."""
-        if self.samples.annotations is None:
-            return self.samples.label[rows].astype(np.int64)
-        return [json.loads(text) for text in self._read_all(rows, *self.samples.annotations[rows].T)]
+        """Read the samples' labels, in the form that the set's codec gives them."""
+
+        def read_members() -> list[bytes]:
+            assert self.samples.label_places is not None
+            return self._read_all(rows, *self.samples.label_places[rows].T)
+
+        return self.samples.codec.decode(self.samples.label[rows], read_members)
 
     def _read_all(self, rows: Sequence[int], *places: np.ndarray) -> list[bytes]:
         columns = [rows, *(column.tolist() for column in places)]

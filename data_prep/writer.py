@@ -17,8 +17,9 @@ from PIL import ExifTags, Image
 
 from data_prep.files import Location
 from data_prep.images import UnreadableImageError, open_image, upright_rgb
+from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.listing import Item
-from data_prep.manifest import ANNOTATION_COLUMNS, INDEX_SCHEMA
+from data_prep.manifest import INDEX_SCHEMA
 
 MAX_IMAGE_BYTES = 512 << 20
 _KEPT_AS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
@@ -32,6 +33,7 @@ class ShardJob:
     out: Location | None  # None for a foreign shard, which is only indexed
     part: Path  # where the outcome goes; once it exists, the job is done
     resize: int | None = None
+    codec: LabelCodec = CLASS_LABELS
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,16 @@ def run_job(job: ShardJob) -> int:
     read = _foreign_reader(job.shard) if tar is None else _read_file
     for number, item in enumerate(job.items, job.first_key):
         try:
-            data, suffix, picture = _stored_form(read(item), item, job.resize)
+            data, suffix, picture = _stored_form(read(item), item, job)
         except UnreadableImageError as error:
             unreadable.append(f"{item.name}: {error}")
             continue
         key = f"{number:09d}"
         offset = item.offset
-        annotation = {}
+        label_place = {}
         if tar is not None:
             offset = tar.add(key, suffix, data)
-            annotation = tar.add_labels(key, item)
+            label_place = tar.add_labels(key, item, job.codec)
         else:
             data = read(item)
         histogram += picture.histogram()
@@ -77,13 +79,13 @@ def run_job(job: ShardJob) -> int:
             "source": item.name,
             "group": item.group,
         }
-        rows.append(row | annotation)
+        rows.append(row | label_place)
 
     if tar is not None and job.out is not None and rows:
         (job.out / job.shard).write(tar.finish())
     shard = Location.of(job.shard) if job.out is None else job.out / job.shard
     facts = {"shard_bytes": shard.size() if rows else 0, "histogram": histogram.tolist(), "unreadable": unreadable}
-    schema = pa.schema([*INDEX_SCHEMA, *ANNOTATION_COLUMNS.items()]) if job.items[0].annotation else INDEX_SCHEMA
+    schema = pa.schema([*INDEX_SCHEMA, *job.codec.index_columns.items()])
     table = pa.Table.from_pylist(rows, schema.with_metadata({"facts": json.dumps(facts)}))
     Location.of(job.part).write(parquet_bytes(table))
     return len(job.items)
@@ -115,13 +117,14 @@ class _Tar:
         self.writer.write({"__key__": key, suffix: data})
         return offset
 
-    def add_labels(self, key: str, item: Item) -> dict[str, int]:
-        """Add a sample's label members, and return the index columns that locate its annotation, if it has one."""
-        about = json.dumps({"source": item.name} | json.loads(item.annotation or "{}")).encode()
-        if item.annotation is None:
-            self.add(key, "cls", str(item.label).encode())
-        place = (self.add(key, "json", about), len(about), zlib.crc32(about))
-        return dict(zip(ANNOTATION_COLUMNS, place, strict=True)) if item.annotation else {}
+    def add_labels(self, key: str, item: Item, codec: LabelCodec) -> dict[str, int]:
+        """Add a sample's label members, and return the index columns that locate the one which is read back."""
+        place = {}
+        for suffix, data in codec.encode(item).items():
+            offset = self.add(key, suffix, data)
+            if suffix == codec.member:
+                place = dict(zip(codec.index_columns, (offset, len(data), zlib.crc32(data)), strict=True))
+        return place
 
     def finish(self) -> bytes:
         self.writer.close()
@@ -146,13 +149,14 @@ def _foreign_reader(shard: str) -> Callable[[Item], bytes]:
     return lambda item: whole[item.offset : item.offset + item.size]
 
 
-def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, str, Image.Image]:
+def _stored_form(data: bytes, item: Item, job: ShardJob) -> tuple[bytes, str, Image.Image]:
     """Return the bytes to store, their suffix, and the picture that they decode to."""
     if item.raw_shape is None:
         image = open_image(data)
         suffix = _KEPT_AS.get(image.format or "")
         picture = upright_rgb(image)
-        if item.annotation and picture.size != (annotated := _annotated_size(item.annotation)):
+        annotated = job.codec.labelled_size(item)
+        if annotated and picture.size != annotated:
             if image.size != annotated:
                 raise UnreadableImageError(
                     "it is {} x {} pixels, but annotated as {} x {}".format(*picture.size, *annotated)
@@ -163,16 +167,11 @@ def _stored_form(data: bytes, item: Item, resize: int | None) -> tuple[bytes, st
         pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
         suffix = None
         picture = Image.fromarray(np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 else pixels)
-    if resize and min(picture.size) > resize:
-        width, height = (max(1, round(side * resize / min(picture.size))) for side in picture.size)
+    if job.resize and min(picture.size) > job.resize:
+        width, height = (max(1, round(side * job.resize / min(picture.size))) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
         return _encode(picture, "jpg" if suffix == "jpg" else "png")
     return (data, suffix, picture) if suffix else _encode(picture, "png")
-
-
-def _annotated_size(annotation: str) -> tuple[int, int]:
-    about = json.loads(annotation)
-    return about["width"], about["height"]
 
 
 def _encode(picture: Image.Image, suffix: str) -> tuple[bytes, str, Image.Image]:

@@ -13,6 +13,7 @@ from typing import Any
 from data_prep.annotations import clean_object, is_crowd
 from data_prep.errors import DataError
 from data_prep.images import UnreadableImageError, decode
+from data_prep.labels import OBJECT_LABELS
 from data_prep.listing import Item, Listing, Objects, entries, file_item, split_in_name, subfolders
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,9 @@ def read(path: Path, work: Path) -> Listing:
 
     has_masks = 2 * counts["masks"] >= counts["objects"]
     objects = Objects(list(names), has_masks, counts["degenerate"])
-    return Listing(list(names.values()), images, warnings=list(_warnings(counts, has_masks)), objects=objects)
+    return Listing(
+        list(names.values()), images, warnings=list(_warnings(counts, has_masks)), codec=OBJECT_LABELS, objects=objects
+    )
 
 
 def _warnings(counts: Counter[str], has_masks: bool) -> Iterator[str]:

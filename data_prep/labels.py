@@ -1,0 +1,101 @@
+"""How each kind of label is stored in a shard and read back: one codec per kind.
+
+A set's fingerprint depends on the exact bytes that a codec writes. Changing them would make every run on such a set
+look as if its data had changed.
+"""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_prep.errors import DataError
+
+if TYPE_CHECKING:
+    from data_prep.listing import Item
+    from data_prep.manifest import Manifest
+
+
+class LabelCodec:
+    """One kind of label. Every sample also has a class number in the index, by which a hold-out is stratified."""
+
+    task: str  # as the manifest names it
+    member: str | None = None  # the suffix of the tar member that holds the label, unless the index holds all of it
+    summary_keys: tuple[str, ...] = ()  # the manifest's fields that `prepare --json` adds for this kind
+
+    def encode(self, item: "Item") -> dict[str, bytes]:
+        """Return the members to store after the image, by suffix and in their order."""
+        raise NotImplementedError
+
+    def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> Any:
+        """Return some samples' labels, from their class numbers or from their `member`s."""
+        raise NotImplementedError
+
+    def labelled_size(self, item: "Item") -> tuple[int, int] | None:
+        """Return the width and height that the image must have, if the label refers to its pixels."""
+        return None
+
+    def describe(self, manifest: "Manifest") -> str:
+        """Say what the labels hold besides classes, such as "boxes"."""
+        return ""
+
+    @property
+    def index_columns(self) -> dict[str, pa.DataType]:
+        """The index's further columns: the offset, size and checksum of `member`."""
+        if self.member is None:
+            return {}
+        return {
+            f"{self.member}_offset": pa.int64(),
+            f"{self.member}_size": pa.int64(),
+            f"{self.member}_crc32": pa.uint32(),
+        }
+
+    @property
+    def fingerprint_columns(self) -> list[str]:
+        return [] if self.member is None else [f"{self.member}_crc32"]
+
+
+class ClassLabels(LabelCodec):
+    """One class per image. It is read from the index; the `cls` member is for other WebDataset readers."""
+
+    task = "classification"
+
+    def encode(self, item: "Item") -> dict[str, bytes]:
+        return {"cls": str(item.label).encode(), "json": json.dumps({"source": item.name}).encode()}
+
+    def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> np.ndarray:
+        return numbers.astype(np.int64)
+
+
+class ObjectLabels(LabelCodec):
+    """An image's id, its size and its objects, as JSON."""
+
+    task = "detection"
+    member = "json"
+    summary_keys = ("masks", "dropped_boxes")
+
+    def encode(self, item: "Item") -> dict[str, bytes]:
+        return {"json": json.dumps({"source": item.name} | json.loads(str(item.annotation))).encode()}
+
+    def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> list[dict[str, Any]]:
+        return [json.loads(member) for member in read_members()]
+
+    def labelled_size(self, item: "Item") -> tuple[int, int]:
+        annotation = json.loads(str(item.annotation))
+        return annotation["width"], annotation["height"]
+
+    def describe(self, manifest: "Manifest") -> str:
+        return "boxes and masks" if manifest.masks else "boxes"
+
+
+CLASS_LABELS = ClassLabels()
+OBJECT_LABELS = ObjectLabels()
+CODECS = {codec.task: codec for codec in (CLASS_LABELS, OBJECT_LABELS)}
+
+
+def codec_for(task: str) -> LabelCodec:
+    if task not in CODECS:
+        raise DataError(f"this version cannot read data for {task}; it reads data for {', '.join(CODECS)}. Upgrade it.")
+    return CODECS[task]
