@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from couplformer.preprocessing import LUMA, Preprocessing
 from couplformer.tasks import scores
 from couplformer.training.loop import Batch
+from couplformer.training.loss import Loss
 from couplformer.training.world import World
 
 
@@ -61,6 +62,9 @@ class Classification:
         if "weights" in batch:
             losses = torch.lerp(against(batch["other_labels"]), losses, batch["weights"])
         return losses.sum()
+
+    def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
+        return Loss(self.loss(model, batch))
 
     def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)

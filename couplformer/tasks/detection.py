@@ -15,6 +15,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks import average_precision
 from couplformer.tasks.average_precision import Found, Truth
 from couplformer.training.loop import Batch
+from couplformer.training.loss import Loss
 from couplformer.training.world import World
 
 
@@ -32,10 +33,16 @@ class Detection:
         self.scored: list[tuple[Truth, list[Found]]] = []  # the last evaluation's images, on the first rank
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Return the loss, summed over the batch's images."""
+        return self.loss_with_parts(model, batch).total
+
+    def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
+        """Return the same loss, with torchvision's terms: objectness, rpn_box_reg, classifier, box_reg and mask."""
         kinds = [kind for kind in ("boxes", "labels", "masks") if kind in batch]
         targets = [{kind: batch[kind][number] for kind in kinds} for number in range(len(batch["images"]))]
-        losses = model(*self._padded(batch["images"]), targets)
-        return torch.stack([loss.float() for loss in losses.values()]).sum() * len(targets)  # torchvision's are means
+        means = {name: loss.float() for name, loss in model(*self._padded(batch["images"]), targets).items()}
+        total = torch.stack(list(means.values())).sum() * len(targets)
+        return Loss(total, {name.removeprefix("loss_"): mean * len(targets) for name, mean in means.items()})
 
     def detect(self, picture: Image.Image) -> list[Found]:
         """The picture's objects in its own pixels, the surest first."""

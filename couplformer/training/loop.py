@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from couplformer import precision
 from couplformer.training import checkpoint, draws, optimisation
 from couplformer.training.best import Best, direction
+from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError, Meter
 from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
@@ -26,7 +27,7 @@ Probe = Callable[[nn.Module], dict[str, float]]
 class Task(Protocol):
     model: nn.Module
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+    def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
         """The sum over the batch's samples. `model` is `self.model`, wrapped for DDP or compiled."""
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
@@ -73,6 +74,7 @@ class Trainer:
         if settings.compile:
             self.runner = torch.compile(self.runner)
         self.step, self.best = 0, Best()
+        self.loss_parts: dict[str, Tensor] = {}  # the terms of what the last `train_step` returned
 
     def restore(self, state: bytes) -> None:
         self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler)
@@ -84,7 +86,8 @@ class Trainer:
         meter, saved_at, scores = Meter(self.world, settings.batch_size), time.monotonic(), None
         for batch in meter.timed(() if self.is_out_of_patience else batches.between(self.step, total)):
             lr = optimisation.learning_rate(settings, self.step, per_epoch)
-            meter.losses.append(self.train_step(batch, lr))
+            loss = self.train_step(batch, lr)
+            meter.add(loss, self.loss_parts)
             ends_epoch = self.step % per_epoch == 0 or self.step == total
             reports, stops = ends_epoch or self.step % settings.log_every == 0 or self.step == 1, False
             if reports:
@@ -114,15 +117,19 @@ class Trainer:
             self._enter_training()
         self._seed_dropout()
         total = torch.zeros((), device=self.world.device)
+        self.loss_parts = {}
         pieces = _micro_batches(batch, self.settings.micro_batch_size)
         for piece in pieces:
             postpone = self.parallel is not None and piece is not pieces[-1]
             with self.parallel.no_sync() if postpone and self.parallel else contextlib.nullcontext():
                 with precision.autocast(self.dtype, self.world.device):
-                    loss = self.task.loss(self.runner, on_device(piece, self.world.device)) / self.settings.batch_size
+                    summed = self.task.loss_with_parts(self.runner, on_device(piece, self.world.device))
+                    loss = summed.total / self.settings.batch_size
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
             total += loss.detach()
+            for name, part in summed.parts.items():
+                self.loss_parts[name] = self.loss_parts.get(name, 0) + part.detach() / self.settings.batch_size
         self._update(lr)
         self.step += 1
         return total

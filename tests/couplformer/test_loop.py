@@ -3,6 +3,7 @@ import torch
 from training import Noise, Record, fit, make_trainer
 
 from couplformer.training import optimisation
+from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError
 from couplformer.training.muon import Muon
 from couplformer.training.settings import TrainSettings
@@ -130,3 +131,19 @@ def test_scoring_turns_tf32_off_and_back_on():
     trainer.model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
     trainer.evaluate(Noise().between(0, 1))
     assert seen == [False] and torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 3])
+def test_the_parts_of_a_loss_are_reported_as_means_and_do_not_change_the_weights(micro_batch_size):
+    plain, in_parts = (make_trainer(micro_batch_size=micro_batch_size, log_every=3) for _ in range(2))
+
+    def loss_with_parts(model, batch):
+        total = in_parts.task.loss(model, batch)
+        return Loss(total, {"quarter": total / 4, "images": torch.tensor(float(len(batch["images"])))})
+
+    in_parts.task.loss_with_parts = loss_with_parts
+    without, reports = fit(plain).metrics, fit(in_parts).metrics
+    assert sorted(reports) == [1, 3, 4, 6, 8] and not any(name.startswith("loss/") for name in without[8])
+    for metrics in reports.values():
+        assert (metrics["loss/quarter"], metrics["loss/images"]) == pytest.approx((metrics["loss"] / 4, 1))
+    torch.testing.assert_close(in_parts.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
