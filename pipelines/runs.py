@@ -13,12 +13,12 @@ from collections import Counter
 from typing import Any
 
 from pipelines.runtime.config.keys import as_text
+from pipelines.runtime.config.metrics import Shown, metric_named, metrics_shown
 from pipelines.runtime.console import arguments, tables
 from pipelines.runtime.console.output import Output, counted, printable, size_text
 from pipelines.runtime.errors import UsageError
 
 Row = dict[str, Any]
-USUAL_SCORES = ("top1", "macro_f1", "box_ap", "mask_ap")
 MOST_COLUMNS = 5  # of settings; beyond that, a row names only those in which it is unusual
 
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "names", nargs="*", metavar="PATTERN", help="only these runs, sweeps or workflows; * and ? match"
     )
-    parser.add_argument("--sort", metavar="METRIC", help="best first, within each data set (default: top1 or box_ap)")
+    parser.add_argument("--sort", metavar="METRIC", help="best first, within each data set (default: the main score)")
     parser.add_argument("--out", metavar="FILE", help="also write every score and differing setting to this .csv file")
     arguments.add_storage(parser)
 
@@ -44,7 +44,8 @@ def run(options: argparse.Namespace) -> Output:
     known = list(dict.fromkeys(metric for group in groups for metric in group["scores"]))
     if options.sort and options.sort not in known:
         raise UsageError(f"no run has the metric {options.sort!r}; there are {', '.join(known) or 'none yet'}")
-    metrics = [metric for metric in dict.fromkeys([options.sort, *USUAL_SCORES]) if metric in known]
+    usual = [metric.name for metric in metrics_shown(Shown.RUNS)]
+    metrics = [metric for metric in dict.fromkeys([options.sort, *usual]) if metric in known]
     # Scores on other images do not compare, so each data set, hold-out and split is ranked by itself.
     groups.sort(key=lambda group: (_scored_on(group), _rank(group, metrics[:1] if options.sort else metrics)))
 
@@ -68,7 +69,10 @@ def _scored_on(group: Row) -> tuple[str, bool, str, float]:
 
 def _rank(group: Row, metrics: list[str]) -> float:
     metric = next((metric for metric in metrics if metric in group["scores"]), None)
-    return math.inf if metric is None else group["scores"][metric]["mean"] * (1 if metric.endswith("loss") else -1)
+    if metric is None:
+        return math.inf
+    mean = group["scores"][metric]["mean"]
+    return mean if metric_named(metric).lower_is_better else -mean
 
 
 def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
@@ -90,7 +94,7 @@ def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
 
 
 def _score(score: Row | None, metric: str) -> str | None:
-    return None if score is None else tables.score_text(metric, score["mean"], score["std"])
+    return None if score is None else metric_named(metric).number(score["mean"], score["std"])
 
 
 def _flat(group: Row) -> Row:

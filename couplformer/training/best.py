@@ -8,14 +8,9 @@ from torch import Tensor, nn
 from couplformer.saved import plain_tensors
 
 
-def direction(metric: str, mode: str = "auto") -> int:
-    """Return 1 if a higher value of the metric is better, and -1 if a lower one is."""
-    return -1 if mode == "min" or (mode == "auto" and metric.endswith("loss")) else 1
-
-
 @dataclass
 class Best:
-    merit: float | None = None  # the metric times its direction
+    merit: float | None = None  # the metric, negated if lower is better
     step: int = 0
     scores_since: int = 0
     loss: float = math.inf

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from couplformer import precision
 from couplformer.training import checkpoint, draws, optimisation
-from couplformer.training.best import Best, direction
+from couplformer.training.best import Best
 from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError, Meter
 from couplformer.training.settings import TrainSettings
@@ -162,7 +162,9 @@ class Trainer:
     def _compare_with_best(self, scores: dict[str, float]) -> None:
         if (metric := self.settings.keep_best) is None:
             return
-        merit = self.world.first_ranks(lambda: direction(metric, self.settings.best_mode) * scores[metric])
+        # The loop does not know the metrics, so its caller turns `auto` into `min` where lower is better.
+        sign = -1 if self.settings.best_mode == "min" else 1
+        merit = self.world.first_ranks(lambda: sign * scores[metric])
         self.best.consider(self.model, self.step, merit, self.world.first_ranks(lambda: scores.get("eval_loss", 0.0)))
 
     def _enter_training(self) -> None:

@@ -13,13 +13,13 @@ from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.config.loading import changed
-from pipelines.runtime.config.metrics import check_metric
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.records import check_is_free_for
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
+from pipelines.runtime.tasks.checks import check_metric
 from pipelines.runtime.tracking.client import check_reachable, database_file, tracking_uri
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.runtime.tracking.statuses import PARENT_TAG

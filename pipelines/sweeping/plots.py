@@ -6,20 +6,11 @@ from matplotlib.figure import Figure
 
 from couplformer.analysis.figures import WIDTH, plain
 from pipelines.runtime.config.keys import as_text
+from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.sweeping.report import Cell
 from pipelines.sweeping.trials import short_keys
 
-TITLES = {
-    "top1": "top-1 (%)",
-    "top5": "top-5 (%)",
-    "box_ap": "box AP",
-    "mask_ap": "mask AP",
-    "min_mad": "least MAD",
-    "min_entropy": "least entropy",
-    "early_mad": "early layers' MAD",
-    "early_entropy": "early layers' entropy",
-}
 MOST_LINES = 10
 
 
@@ -53,7 +44,7 @@ def results_figure(cells: list[Cell], metrics: list[str]) -> Figure:
                 label,
                 bool(along),
             )
-        title = TITLES.get(metric, metric)
+        title = metric_named(metric).title
         if along:
             ticks = sorted({cell.axes[along] for cell in cells})
             axes.set(xlabel=plain(along), ylabel=title, xscale="log" if 0 < 16 * ticks[0] <= ticks[-1] else "linear")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.runtime.config.keys import as_text, is_operational
+from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.sweeping.definition import PublishedFigure, Sweep
@@ -144,6 +145,6 @@ def _table(rows: list[Row], sweep: Sweep, sign: str) -> str:
             if not key.endswith("_std")
         }
         for metric in (metric for metric in sweep.report.metrics if row[metric] is not None):
-            line[metric] = tables.score_text(metric, row[metric], row[f"{metric}_std"], sign)
+            line[metric] = metric_named(metric).number(row[metric], row[f"{metric}_std"], sign)
         shown.append(line)
     return tables.markdown(shown)

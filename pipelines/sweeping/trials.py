@@ -12,10 +12,10 @@ import numpy as np
 
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import merge, run_name, validate
-from pipelines.runtime.config.metrics import check_metric
 from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
+from pipelines.runtime.tasks.checks import check_metric
 from pipelines.runtime.training.plan import check_model
 from pipelines.sweeping.definition import Distribution, Sweep
 

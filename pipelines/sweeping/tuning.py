@@ -9,9 +9,9 @@ from typing import Any
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
-from couplformer.training.best import direction
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.shared_paths import not_shared
+from pipelines.runtime.config.metrics import best_mode
 from pipelines.runtime.errors import NoRoomError, describe
 from pipelines.runtime.storage.journal import Entry
 from pipelines.runtime.training.job import Job
@@ -96,7 +96,7 @@ class _GentleAsha(ASHAScheduler):
         self.stop_requests = {name: job.run.stop_request for name, job in jobs.items()}
         longest = max(sweep.asha.grace_epochs, *(job.recipe.train.epochs for job in jobs.values()))
         rungs = {"grace_period": sweep.asha.grace_epochs, "reduction_factor": sweep.asha.reduction_factor}
-        mode = "max" if direction(sweep.asha.metric, sweep.asha.mode) > 0 else "min"
+        mode = best_mode(sweep.asha.metric, sweep.asha.mode)
         super().__init__(time_attr="epoch", metric=sweep.asha.metric, mode=mode, max_t=longest, **rungs)
 
     def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:

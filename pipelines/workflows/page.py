@@ -8,6 +8,7 @@ from typing import Any
 
 from couplformer.benchmark.report import COLUMNS
 from data_prep.files import Location
+from pipelines.runtime.config import metrics
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -16,14 +17,6 @@ from pipelines.workflows.work import StageContext, Value, Work
 
 TEMPLATE = Path(__file__).with_name("page.html")
 HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
-BY_CLASS = ("precision/", "recall/")
-CURVES = {
-    "loss": "training loss",
-    "top1": "top-1 (%)",
-    "box_ap": "box AP",
-    "mask_ap": "mask AP",
-    "images_per_second": "images/s",
-}
 FIGURES = {
     "results.png": "Each setting's results",
     "confusion.png": "True and predicted classes",
@@ -92,7 +85,7 @@ def render(title: str, about: str, shown: list[Shown]) -> str:
 
 def _headings(rows: list[Value]) -> list[str]:
     filled = (key for row in rows for key, value in row.items() if value is not None)
-    return [key for key in dict.fromkeys(filled) if key not in HIDDEN and not key.startswith(BY_CLASS)]
+    return [key for key in dict.fromkeys(filled) if key not in HIDDEN and not metrics.is_by_class(key)]
 
 
 def _cell(value: Any) -> str:
@@ -110,14 +103,16 @@ def _curves(stages: list[Shown]) -> bytes:
     from couplformer.analysis.figures import WIDTH, plain
 
     histories = {stage.name: [entry["metrics"] for entry in journal.entries_after(stage.folder, 0)] for stage in stages}
-    metrics = [name for name in CURVES if any(name in row for rows in histories.values() for row in rows)] or ["loss"]
+    logged = {name for history in histories.values() for row in history for name in row}
+    curves = metrics.metrics_shown(metrics.Shown.CURVES)
+    panels = [metric for metric in curves if metric.name in logged] or curves[:1]
     figure = Figure(figsize=(WIDTH, 3.2), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+    for axes, metric in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for name, history in histories.items():
-            rows = [row for row in history if metric in row]
+            rows = [row for row in history if metric.name in row]
             style = ".-" if len(rows) < 30 else "-"
-            axes.plot([row["epoch"] for row in rows], [row[metric] for row in rows], style, label=plain(name))
-        axes.set(xlabel="epoch", ylabel=CURVES[metric])
+            axes.plot([row["epoch"] for row in rows], [row[metric.name] for row in rows], style, label=plain(name))
+        axes.set(xlabel="epoch", ylabel=metric.title)
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(png := io.BytesIO(), format="png", dpi=110)

@@ -4,13 +4,13 @@ import statistics
 from typing import Any
 
 from couplformer.errors import nearest
-from couplformer.training.best import direction
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place_run
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.config.loading import changed, merge, read_recipe, validate
+from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import beside
 from pipelines.runtime.errors import RunFailedError, UsageError
@@ -129,7 +129,7 @@ class Sweep(Work):
         cells: dict[str, list[Value]] = {}
         for row in [row for row in rows if row["status"] == "finished"] or rows:
             cells.setdefault(axes[row["trial"]], []).append(row)
-        choose = max if direction(metric) > 0 else min
+        choose = min if metric_named(metric).lower_is_better else max
         return choose(cells.values(), key=lambda cell: statistics.mean(row[metric] for row in cell))[0]["trial"]
 
     def is_complete(self, folder: Location) -> bool:

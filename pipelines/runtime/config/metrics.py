@@ -1,27 +1,91 @@
-"""The metrics that a run is scored by, and that can therefore choose between models."""
+"""The table of metrics: which way is better, what each is called, and how it is printed.
 
-from collections.abc import Sequence
+This needs no torch, so that commands that only read run folders start at once.
+"""
 
-from couplformer.errors import nearest
-from couplformer.tasks.scores import score_names
-from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.errors import UsageError
-
-AVERAGE_PRECISIONS = ("ap", "ap50", "ap75")
-LOCALITY = ("min_mad", "early_mad", "min_entropy", "early_entropy", "early_self_weight")
+import enum
+from dataclasses import dataclass
 
 
-def check_metric(name: str, recipe: Recipe, classes: Sequence[str] | None = None, masks: bool = True) -> None:
-    """Before the data is known, and so without `classes`, any class's name passes."""
-    if recipe.task == "detection":
-        known = [f"{kind}_{ap}" for kind in ("box", *["mask"] * masks) for ap in AVERAGE_PRECISIONS]
-    elif classes is None and name.startswith(("precision/", "recall/")):
-        return
-    else:
-        known = [*score_names(classes or ["CLASS"]), *(LOCALITY if recipe.analysis.track else ())]
-    if name not in known:
-        if name in LOCALITY:
-            hint = " It needs analysis.track=true."
-        else:
-            hint = " This model has no masks." if name.startswith("mask_") and not masks else nearest(name, known)
-        raise UsageError(f"there is no metric {name!r}.{hint} There are {', '.join(known)}.")
+class Shown(enum.Flag):
+    """Where a metric appears without being asked for."""
+
+    NOWHERE = 0
+    PROGRESS = enum.auto()  # the progress line of a run
+    RUNS = enum.auto()  # the table that `runs` prints
+    CURVES = enum.auto()  # the training curves of a workflow's report
+    EVERYWHERE = PROGRESS | RUNS | CURVES
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str
+    lower_is_better: bool = False
+    digits: int = 3
+    unit: str = ""
+    shown: Shown = Shown.NOWHERE
+
+    @property
+    def title(self) -> str:
+        """The label of a plot's axis, such as "top-1 (%)"."""
+        return f"{self.label} ({self.unit})" if self.unit else self.label
+
+    def number(self, value: float, spread: float | None = None, sign: str = "") -> str:
+        """Format a value for a table, such as "97.25 ± 0.10"."""
+        text = f"{value:{sign}.{self.digits}f}"
+        return text if spread is None else f"{text} ± {spread:.{self.digits}f}"
+
+    def phrase(self, value: float) -> str:
+        """Format a value for a sentence, such as "top-1 97.25%"."""
+        return f"{self.label} {self.number(value)}{self.unit}"
+
+
+# What `analysis.track` adds to the scores of any task
+LOCALITY = (
+    Metric("min_mad", "least MAD"),
+    Metric("early_mad", "early layers' MAD"),
+    Metric("min_entropy", "least entropy"),
+    Metric("early_entropy", "early layers' entropy"),
+    Metric("early_self_weight", "early layers' self weight"),
+)
+# In the order of a table's columns and a figure's panels
+_BUILT_IN = (
+    Metric("loss", "training loss", lower_is_better=True, shown=Shown.CURVES),
+    Metric("eval_loss", "evaluation loss", lower_is_better=True),
+    Metric("top1", "top-1", digits=2, unit="%", shown=Shown.EVERYWHERE),
+    Metric("top5", "top-5", digits=2, unit="%"),
+    Metric("macro_f1", "macro-F1", shown=Shown.PROGRESS | Shown.RUNS),
+    Metric("pr_auc", "PR-AUC"),
+    Metric("box_ap", "box AP", shown=Shown.EVERYWHERE),
+    Metric("box_ap50", "box AP50"),
+    Metric("box_ap75", "box AP75"),
+    Metric("mask_ap", "mask AP", shown=Shown.RUNS | Shown.CURVES),
+    Metric("mask_ap50", "mask AP50"),
+    Metric("mask_ap75", "mask AP75"),
+    *LOCALITY,
+    Metric("images_per_second", "images/s", shown=Shown.CURVES),
+)
+METRICS = {metric.name: metric for metric in _BUILT_IN}
+LAST = "last_"  # with train.keep_best, a result also has the last model's score under this prefix
+
+
+def metric_named(name: str) -> Metric:
+    """Look a metric up. One that is not in the table, such as a class's recall, is better when it is higher."""
+    return METRICS.get(name) or METRICS.get(name.removeprefix(LAST)) or Metric(name, name)
+
+
+def metrics_shown(place: Shown) -> list[Metric]:
+    return [metric for metric in METRICS.values() if place in metric.shown]
+
+
+def best_mode(name: str, asked: str = "auto") -> str:
+    """Return `max` or `min`: what the user asked for, or else whichever is better for this metric."""
+    if asked != "auto":
+        return asked
+    return "min" if metric_named(name).lower_is_better else "max"
+
+
+def is_by_class(name: str) -> bool:
+    """Tell whether a score belongs to one class, as `recall/cat` does."""
+    return "/" in name

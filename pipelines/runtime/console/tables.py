@@ -48,8 +48,3 @@ def as_csv(rows: list[Row]) -> str:
 def mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
     has_spread = len(values) > 1 and all(map(math.isfinite, values))
     return statistics.mean(values) if values else None, statistics.stdev(values) if has_spread else None
-
-
-def score_text(metric: str, mean: float, spread: float | None, sign: str = "") -> str:
-    digits = 2 if metric.startswith("top") else 3
-    return f"{mean:{sign}.{digits}f}" + ("" if spread is None else f" ± {spread:.{digits}f}")

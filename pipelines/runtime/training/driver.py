@@ -16,6 +16,7 @@ from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
 from pipelines.runtime.cluster.placement import Placement, place_run
 from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
+from pipelines.runtime.config.metrics import Shown, metrics_shown
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.progress import Update, progress, time_left
 from pipelines.runtime.inputs.data import open_data
@@ -177,10 +178,8 @@ class TrainingProgress:
     def show(self, entry: journal.Entry) -> None:
         step, metrics = entry["step"], entry["metrics"]
         speed = metrics["images_per_second"]
-        if "top1" in metrics:
-            self.score = f"  top-1 {metrics['top1']:.2f}%  macro-F1 {metrics['macro_f1']:.3f}"
-        elif "box_ap" in metrics:
-            self.score = f"  box AP {metrics['box_ap']:.3f}"
+        if scores := [one.phrase(metrics[one.name]) for one in metrics_shown(Shown.PROGRESS) if one.name in metrics]:
+            self.score = "  " + "  ".join(scores)
         left = time_left((self.total_steps - step) * self.batch_size, speed)
         digits = 0 if speed > 20 else 1 if speed > 1 else 3
         where = f"epoch {metrics['epoch']:.1f}  step {step}/{self.total_steps}"

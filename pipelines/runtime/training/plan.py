@@ -18,9 +18,9 @@ from data_prep.files import Location
 from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
 from pipelines.runtime.cluster.user_code import UserCode
-from pipelines.runtime.config.metrics import check_metric
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks.checks import check_metric
 from pipelines.runtime.training import init_model
 
 CROP_PCT = 0.875

@@ -14,12 +14,14 @@ from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed
 from couplformer.saved import build, model_files
 from couplformer.tasks.classification import Classification
 from couplformer.training.loop import Probe, Trainer
+from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.cluster.shared_paths import not_shared
+from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
@@ -46,9 +48,8 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     if recipe.model.init and not start_step:
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
     parts = task_parts(recipe, plan.config, model, data.split("train"))
-    trainer = Trainer(
-        parts.task, recipe.train, world, recipe.seed, _locality_probe(plan, data) if recipe.analysis.track else None
-    )
+    probe = _locality_probe(plan, data) if recipe.analysis.track else None
+    trainer = Trainer(parts.task, _with_best_mode(recipe.train), world, recipe.seed, probe)
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
     batches, scored = _batches(plan, parts, data, world, cpus)
@@ -68,7 +69,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     outcome: dict[str, Any] = {"steps": trainer.step}
     if metric := recipe.train.keep_best:
         _write_model(run.last_model, trainer, plan, scores)
-        outcome |= {"best_step": trainer.best.step, f"last_{metric}": scores.get(metric)}
+        outcome |= {"best_step": trainer.best.step, LAST + metric: scores.get(metric)}
         outcome["out_of_patience"] = trainer.is_out_of_patience and trainer.step < plan.steps
         if trainer.best.weights and trainer.best.step != trainer.step:
             model.load_state_dict(trainer.best.weights)
@@ -77,6 +78,12 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     if isinstance(parts.task, Classification) and parts.task.answers and scored is not None:
         review.write_judgement(run.review, plan.config, scored.reader.samples, parts.task.answers, cache)
     return scores | outcome
+
+
+def _with_best_mode(settings: TrainSettings) -> TrainSettings:
+    if settings.keep_best is None:
+        return settings
+    return settings.model_copy(update={"best_mode": best_mode(settings.keep_best, settings.best_mode)})
 
 
 def _write_model(folder: Location, trainer: Trainer, plan: Plan, scores: dict[str, float]) -> None:
