@@ -66,7 +66,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def run_as_script(file: str) -> None:
-    """Makes `python pipelines/COMMAND.py ...` the same as `couplformer COMMAND ...`."""
+    """Make `python pipelines/COMMAND.py ...` the same as `couplformer COMMAND ...`."""
     folder = Path(file).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]  # our files would shadow packages
     sys.exit(main([Path(file).stem, *sys.argv[1:]]))
@@ -127,7 +127,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Libraries and child processes print too; standard output is kept for the result."""
+    """Send what libraries and child processes print to standard error, to keep standard output for the result."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)

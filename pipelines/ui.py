@@ -48,7 +48,8 @@ def run(options: argparse.Namespace) -> Output:
         raise UsageError(f"cannot listen on {options.host}:{options.port} ({error}); pass another --port") from error
 
     log.info("Starting the MLflow UI")
-    correct_statuses(client := open_client(uri), storage)
+    client = open_client(uri)
+    correct_statuses(client, storage)
     # The UI's front page is for language models' traces, and has no link to training runs.
     newest = max((experiment.experiment_id for experiment in client.search_experiments()), key=int, default="0")
     url = f"http://{options.host}:{options.port}/#/experiments/{newest}/runs?workflowType=machine_learning"

@@ -17,6 +17,10 @@ class RunFailedError(RuntimeError):
     """A run broke for a reason that is not in its command."""
 
 
+def no_room_for(what: object, minutes: float) -> NoRoomError:
+    return NoRoomError(f"the cluster had no room for {what} within ray.wait_minutes={minutes:g}")
+
+
 def describe(error: BaseException) -> str:
     """Word a failure that is reported while other work goes on. An unexpected one is named by its class."""
     is_ours = isinstance(error, RunFailedError) or is_users_mistake(error)
@@ -26,6 +30,11 @@ def describe(error: BaseException) -> str:
 def brief(error: BaseException) -> str:
     """Shorten a library's error and hide passwords in it, since MLflow's errors quote the whole address."""
     return without_password(str(error))[:300]
+
+
+def last_line(error: BaseException) -> str:
+    """Return the cause that ends one of Ray's errors, whose text is a whole traceback."""
+    return str(error).strip().splitlines()[-1]
 
 
 def without_password(text: str) -> str:

@@ -30,7 +30,7 @@ class Capacity:
 
 
 def capacity_at(address: str | None) -> Capacity:
-    """Of the cluster that this process has joined, or of the private one that it would start."""
+    """Measure the cluster that this process has joined, or the private one that it would start."""
     if not connection.is_private(address):
         return cluster_capacity()
     from couplformer.hardware import usable_gpus
@@ -46,9 +46,8 @@ def cluster_capacity() -> Capacity:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     now = [_group(node["Resources"], 1) for node in nodes]
     if config := state.get_cluster_config():  # managed platforms report their limits; `ray up` does not
-        return Capacity(
-            now, [_group(dict(kind.resources), kind.max_count) for kind in config.node_group_configs] or now
-        )
+        limits = [_group(dict(kind.resources), kind.max_count) for kind in config.node_group_configs]
+        return Capacity(now, limits or now)
     head = next(node["NodeID"] for node in nodes if "node:__internal_head__" in node["Resources"])
     if head == ray.get_runtime_context().get_node_id():
         launched = _launcher_config()
@@ -58,8 +57,9 @@ def cluster_capacity() -> Capacity:
 
 
 def launcher_groups(config: Mapping[str, Any]) -> list[NodeGroup]:
-    """The most nodes of each type that a cluster file allows; none if it does not say what they have."""
-    most, groups = config.get("max_workers", UNLIMITED), []
+    """List the most nodes of each type that a cluster file allows, or nothing if it does not give their resources."""
+    most = config.get("max_workers", UNLIMITED)
+    groups = []
     for name, kind in config.get("available_node_types", {}).items():
         count = 1 if name == config.get("head_node_type") else min(most, kind.get("max_workers", most))
         groups.append(_group(kind.get("resources") or {}, count))
@@ -67,7 +67,7 @@ def launcher_groups(config: Mapping[str, Any]) -> list[NodeGroup]:
 
 
 def _launcher_config() -> dict[str, Any]:
-    """`ray up` leaves its cluster file here on the head, with each instance type's resources filled in."""
+    """Read the cluster file that `ray up` leaves on the head, with each instance type's resources filled in."""
     file = Path.home() / "ray_bootstrap_config.yaml"
     return (yaml.safe_load(file.read_bytes()) or {}) if file.is_file() else {}
 

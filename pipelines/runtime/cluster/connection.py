@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -54,13 +55,16 @@ CARRIED = (
 
 
 def cluster_address(asked: str | None) -> str | None:
-    """None means a private cluster. A head that merely runs here is not joined: it may be dead, or not ours."""
+    """Return the address to join, or None for a private cluster.
+
+    A head that merely runs on this machine is not joined: it may be dead, or someone else's.
+    """
     address = asked or os.environ.get("RAY_ADDRESS")
     return None if address == "local" else address
 
 
 def is_private(asked: str | None) -> bool:
-    """Whether `connected` would start a cluster, whose size is then known beforehand."""
+    """Tell whether `connected` would start a cluster, whose size is then known beforehand."""
     return not is_connected() and cluster_address(asked) is None
 
 
@@ -69,7 +73,7 @@ def is_connected() -> bool:
 
 
 def local_cpus() -> int:
-    """The cores that this process may use, with affinity and a container's quota taken into account."""
+    """Count the cores that this process may use, within its affinity and a container's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -79,7 +83,7 @@ def local_cpus() -> int:
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Inside this block Ray is ready. An existing connection is used as it is."""
+    """Join or start a cluster for the length of the block. An existing connection is used as it is."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     if is_connected():
@@ -107,12 +111,12 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def joined(address: str | None) -> contextlib.AbstractContextManager[None]:
-    """Like `connected` for an existing cluster. A private one is not started yet, so mistakes are refused sooner."""
+    """Join an existing cluster, but do not start a private one yet, so that mistakes are refused sooner."""
     return contextlib.nullcontext() if is_private(address) else connected(address)
 
 
 def carried_environment() -> dict[str, str]:
-    """What a task needs to reach the same stores. A cluster's processes do not inherit the driver's variables."""
+    """Select the variables that a task needs to reach the same stores. It does not inherit the driver's."""
     return {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
 
 
@@ -123,7 +127,7 @@ def enter_task(environment: Mapping[str, str]) -> None:
 
 
 def on_node(node_id: str | None = None) -> dict[str, str]:
-    """A label selector for that node, or for this one."""
+    """Make a label selector for that node, or for this one."""
     import ray
 
     return {"ray.io/node-id": node_id or ray.get_runtime_context().get_node_id()}
@@ -142,9 +146,7 @@ def _join(address: str) -> None:
 
 
 def _check_listening(address: str) -> None:
-    """Ray would retry a dead address for minutes."""
-    import socket
-
+    """Refuse a dead address at once. Ray would retry it for minutes."""
     from ray._private.utils import read_ray_address
 
     target = read_ray_address() if address == "auto" else address
@@ -158,7 +160,7 @@ def _check_listening(address: str) -> None:
 
 
 def _private_token() -> dict[str, str]:
-    """A token of its own keeps other users of this machine out, and leaves nothing in the home folder."""
+    """Make a token that keeps other users of this machine out, and leaves nothing in the home folder."""
     has_one = "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ
     return {} if has_one else {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
@@ -169,12 +171,13 @@ def _start_private(scratch: Path) -> None:
     log.info("Starting Ray on this machine")
     # Only this file in HOME stops Ray from asking cloud metadata addresses which cloud it is on.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    torch = sys.modules.get("torch")
+    has_no_gpu = torch is not None and not torch.cuda.is_available()
     with _environment({"HOME": str(scratch), USERS_HOME: str(Path.home())}):
         ray.init(
             "local",
             num_cpus=local_cpus(),
-            # Ray would also count cards whose driver is too old for PyTorch.
-            num_gpus=0 if (torch := sys.modules.get("torch")) and not torch.cuda.is_available() else None,
+            num_gpus=0 if has_no_gpu else None,  # Ray would also count cards whose driver is too old for PyTorch
             include_dashboard=False,
             object_store_memory=256 << 20,  # batches never pass through it
             log_to_driver=False,

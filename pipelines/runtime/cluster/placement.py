@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
 from pipelines.runtime.config.recipe import RaySettings, Recipe
+from pipelines.runtime.console.output import counted
 from pipelines.runtime.errors import UsageError
 
 CPU_WORKERS_PER_NODE = 8
@@ -18,10 +19,16 @@ class Placement:
     gpu: bool
 
     def __str__(self) -> str:
-        each = f"{'1 GPU and ' if self.gpu else ''}{self.cpus} CPU core{'s' * (self.cpus > 1)}"
+        each = f"{'1 GPU and ' if self.gpu else ''}{counted(self.cpus, 'CPU core')}"
         return f"{self.workers} workers with {each} each" if self.workers > 1 else f"1 worker with {each}"
 
+    @property
+    def resources(self) -> dict[str, float]:
+        """What each worker asks Ray for."""
+        return {"CPU": self.cpus, "GPU": 1} if self.gpu else {"CPU": self.cpus}
+
     def room_in(self, nodes: list[NodeGroup]) -> int:
+        """Count how many such workers the nodes can hold."""
         per_node = (min(node.cpus // self.cpus, node.gpus) if self.gpu else node.cpus // self.cpus for node in nodes)
         return sum(fits * node.count for fits, node in zip(per_node, nodes, strict=True))
 
@@ -32,7 +39,7 @@ def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
 
 
 def place(settings: RaySettings, batch_size: int, capacity: Capacity, least_per_gpu: int = 1) -> Placement:
-    """By default all GPUs, else all cores. What the cluster can never hold is refused."""
+    """Choose the workers: by default all GPUs, else all cores. Refuse what the cluster can never hold."""
     has_gpus = any(node.gpus and node.count for node in capacity.at_most)
     gpu = has_gpus if settings.gpu == "auto" else settings.gpu
     if gpu and not has_gpus:
@@ -58,7 +65,8 @@ def place(settings: RaySettings, batch_size: int, capacity: Capacity, least_per_
 def _default_workers(nodes: list[NodeGroup], gpu: bool, cpus: int | None, batch_size: int) -> int:
     if gpu or cpus:
         return max(1, Placement(1, cpus or 1, gpu).room_in(nodes))
-    count, cores = sum(node.count for node in nodes), min(node.cpus for node in nodes)
+    count = sum(node.count for node in nodes)
+    cores = min(node.cpus for node in nodes)
     limit = max(1, min(CPU_WORKERS_PER_NODE, batch_size // SMALLEST_USEFUL_SLICE // count))
     return count * max(workers for workers in range(1, limit + 1) if cores % workers == 0)
 

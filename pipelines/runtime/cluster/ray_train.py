@@ -12,7 +12,7 @@ from data_prep.errors import UnreachableError
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import cluster_capacity
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
+from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake, no_room_for
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +25,16 @@ class WorkerLostError(RunFailedError):
 
 
 def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_minutes: float) -> dict[str, Any]:
-    """`work(device, cpus)` on every rank; returns the first one's result.
+    """Call `work(device, cpus)` on every rank, and return the first rank's result.
 
-    One attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off.
+    There is one attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off.
     """
     import ray.train
     from ray.train.torch import TorchTrainer
 
     _wait_for_room(placement, wait_minutes)
-    resources = {"CPU": placement.cpus} | ({"GPU": 1} if placement.gpu else {})
     scaling = ray.train.ScalingConfig(
-        num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=resources
+        num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=placement.resources
     )
     # Ray's own retries would start again from `start_step`, and would wait for workers without a limit.
     no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
@@ -54,8 +53,9 @@ def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_m
 
 
 def _worker_function(work: Callable[..., dict[str, Any]], cpus: int) -> Callable[[], dict[str, Any]]:
-    """A closure over bytes: only workers unpack them, which spares Ray Train's controller the import of timm."""
-    sealed, environment = pickle.dumps(work), connection.carried_environment()
+    """Wrap `work` as bytes that only the workers unpack, which spares Ray Train's controller the import of timm."""
+    sealed = pickle.dumps(work)
+    environment = connection.carried_environment()
 
     def run() -> dict[str, Any]:
         from ray.train.torch import get_device
@@ -94,14 +94,16 @@ def _wait_for_room(placement: Placement, minutes: float) -> None:
     import ray
     from ray.util.placement_group import placement_group, remove_placement_group
 
-    bundle = {"CPU": float(placement.cpus)} | ({"GPU": 1.0} if placement.gpu else {})
-    group = placement_group([bundle] * placement.workers)  # a pending group is also what makes an autoscaler act
-    deadline, patience = time.monotonic() + 60 * minutes, 3.0
+    # A pending group is also what makes an autoscaler act.
+    group = placement_group([placement.resources] * placement.workers)
+    deadline = time.monotonic() + 60 * minutes
+    patience = 3.0
     try:
         while not group.wait(min(patience, max(0.1, deadline - time.monotonic()))):
             if time.monotonic() >= deadline:
-                raise NoRoomError(f"the cluster had no room for {placement} within ray.wait_minutes={minutes:g}")
-            up, free = placement.room_in(cluster_capacity().now), ray.available_resources()
+                raise no_room_for(placement, minutes)
+            up = placement.room_in(cluster_capacity().now)
+            free = ray.available_resources()
             free_text = f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free"
             log.info("Waiting for %s: the nodes that are up hold %d, and %s", placement, up, free_text)
             patience = REMINDER_SECONDS

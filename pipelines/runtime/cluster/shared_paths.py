@@ -7,7 +7,7 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.cluster import connection
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.errors import UsageError, last_line
 
 PATIENCE_SECONDS = 120
 
@@ -43,7 +43,7 @@ def not_shared(node: str, place: Location, key: str) -> UsageError:
 
 
 def _other_nodes() -> dict[str, str]:
-    """The id and the address of each further node that can run a worker."""
+    """Map the id of each other node that can run a worker to its address."""
     if not connection.is_connected():
         return {}
     import ray
@@ -56,7 +56,8 @@ def _other_nodes() -> dict[str, str]:
 def _check(nodes: dict[str, str], file: Location, place: Location, key: str) -> None:
     import ray
 
-    look, environment = ray.remote(num_cpus=0)(_sees), connection.carried_environment()
+    look = ray.remote(num_cpus=0)(_sees)
+    environment = connection.carried_environment()
     answers = {node: look.options(label_selector=connection.on_node(node)).remote(file, environment) for node in nodes}
     ray.wait(list(answers.values()), num_returns=len(answers), timeout=PATIENCE_SECONDS)
     for node, answer in answers.items():
@@ -64,9 +65,8 @@ def _check(nodes: dict[str, str], file: Location, place: Location, key: str) -> 
             if not ray.get(answer, timeout=0):
                 raise not_shared(nodes[node], place, key)
         except ray.exceptions.RayTaskError as error:
-            cause = str(error).strip().splitlines()[-1]
             raise UsageError(
-                f"the node {nodes[node]} cannot run this project; is it installed there? {cause}"
+                f"the node {nodes[node]} cannot run this project; is it installed there? {last_line(error)}"
             ) from None
         except ray.exceptions.RayError:  # the node is going away; a worker checks again as it starts
             ray.cancel(answer)

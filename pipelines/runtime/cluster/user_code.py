@@ -21,7 +21,10 @@ class UserCode:
 
     @classmethod
     def of(cls, attention: Any) -> "UserCode":
-        spec = importlib.util.find_spec(attention.replace(":", ".").split(".")[0]) if names_code(attention) else None
+        """Read the source of the class that `model.attention` names, if it is the user's own."""
+        if not names_code(attention):
+            return cls()
+        spec = importlib.util.find_spec(attention.replace(":", ".").split(".")[0])
         if spec is None or spec.name == "couplformer":
             return cls()
         top = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
@@ -31,6 +34,7 @@ class UserCode:
         return cls(str(top.parent), {str(file.relative_to(top.parent)): file.read_bytes() for file in sources})
 
     def install(self) -> None:
+        """Make the class importable in this process."""
         if self.folder is None or self.folder in sys.path:
             return
         copy = tempfile.TemporaryDirectory(prefix="couplformer-code-")

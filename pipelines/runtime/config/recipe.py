@@ -144,9 +144,10 @@ class Recipe(Settings):
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
-    """The keys that change what is computed, with their old and new values."""
+    """Find the changed keys that affect what is computed, with their old and new values."""
     # A run may be older than one of its model's arguments.
     defaults = flatten(factory.default_arguments(old.model.name), "model.") if old.model.name == new.model.name else {}
-    before, after = defaults | old.flat(), defaults | new.flat()
+    before = defaults | old.flat()
+    after = defaults | new.flat()
     changed = (key for key in sorted(before | after) if before.get(key) != after.get(key))
     return {key: (before.get(key), after.get(key)) for key in changed if not is_operational(key)}

@@ -45,7 +45,7 @@ def parse_yaml(text: str | bytes, where: object) -> Any:
 
 
 def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[str, Any]]:
-    """A file's stem and content. A file of the user's wins over a shipped one of the same name."""
+    """Read a file's stem and content. A file of the user's wins over a shipped one of the same name."""
     known = sorted(file.stem for file in shipped.glob("*.yaml"))
     file = Path(name_or_path).expanduser()
     if not file.is_file():
@@ -59,7 +59,7 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
 
 
 def beside(folder: Path, name_or_path: str) -> str:
-    """A file that another one names is looked for in that one's folder first."""
+    """Look for a file in `folder`, that of the file which names it. Otherwise return the name as it is."""
     return str(folder / name_or_path) if (folder / name_or_path).is_file() else name_or_path
 
 

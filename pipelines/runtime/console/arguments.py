@@ -43,6 +43,6 @@ def add_inference(parser: argparse.ArgumentParser, batch_size: int = BATCH_SIZE)
 
 
 def check_out(out: str | None, suffix: str) -> None:
-    """Any other name might be that of an image or a model."""
+    """Refuse an output without the suffix: writing it might overwrite an image or a model."""
     if out and (not out.lower().endswith(suffix) or os.path.isdir(out)):
         raise UsageError(f"--out must name a {suffix} file, not {out}")

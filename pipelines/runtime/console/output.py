@@ -31,12 +31,12 @@ def score_line(scores: dict[str, Any]) -> str | None:
 
 
 def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer the terminal."""
+    """Spell out the control characters in users' text, so that it cannot steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def size_text(count: float) -> str:
@@ -47,5 +47,6 @@ def size_text(count: float) -> str:
 def route_logs(handler: logging.Handler) -> None:
     for package in ("pipelines", "data_prep", "couplformer"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(logging.INFO)

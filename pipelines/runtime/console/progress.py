@@ -19,7 +19,7 @@ Update = Callable[[int, str], None]
 
 @contextlib.contextmanager
 def progress(total: int) -> Iterator[Update]:
-    """Yields a function that takes the amount done and a line of text."""
+    """Show progress. Yield a function that takes the amount done and a line of text."""
     if sys.stderr.isatty():
         columns = BarColumn(bar_width=12), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:

@@ -18,7 +18,7 @@ def _headings(rows: list[Row]) -> list[str]:
 
 
 def markdown(rows: list[Row]) -> str:
-    """Padded, so that it also reads well in a terminal."""
+    """Write the rows as a Markdown table, padded so that it also reads well in a terminal."""
     columns = []
     for heading in _headings(rows):
         cells = [escaped(value) for value in (heading, *(row.get(heading) for row in rows))]
@@ -31,17 +31,22 @@ def escaped(value: Any) -> str:
     return "" if value is None else re.sub(r"([\\|<>*`&]|\](?=\())", r"\\\1", printable(str(value)))
 
 
-def as_csv(rows: list[Row]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would run text that starts like a formula."""
-        if not isinstance(value, str):
-            return value
-        text = value.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
-        return "'" * (text.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r", "'"))) + text
+def _inert(value: Any) -> Any:
+    """Put a quote before text that starts like a formula, which a spreadsheet would run."""
+    if not isinstance(value, str):
+        return value
+    text = value.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+    if text.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r", "'")):
+        return "'" + text
+    return text
 
-    text, headings = io.StringIO(), _headings(rows)
+
+def as_csv(rows: list[Row]) -> str:
+    text = io.StringIO()
+    headings = _headings(rows)
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # the quotes tell a name like 007 from a number
-    writer.writerows([map(inert, headings), *([inert(row.get(key)) for key in headings] for row in rows)])
+    writer.writerow(map(_inert, headings))
+    writer.writerows([_inert(row.get(key)) for key in headings] for row in rows)
     return text.getvalue()
 
 

@@ -43,7 +43,8 @@ class Checkpoints:
 
     def read(self, step: int) -> bytes:
         try:
-            expected, state = (self.folder(step) / MARKER).read(), (self.folder(step) / STATE).read()
+            expected = (self.folder(step) / MARKER).read()
+            state = (self.folder(step) / STATE).read()
         except FileNotFoundError:
             raise DamagedCheckpointError(f"checkpoint {self.folder(step)} is incomplete") from None
         if hashlib.sha256(state).hexdigest().encode() != expected:
@@ -51,8 +52,9 @@ class Checkpoints:
         return state
 
     def newest_good(self) -> int:
-        """The step to continue from; 0 if there is none."""
-        for step in reversed(steps := self._all_steps()):
+        """Return the step of the newest valid checkpoint, or 0 if there is none."""
+        steps = self._all_steps()
+        for step in reversed(steps):
             try:
                 self.read(step)
                 return step

@@ -34,7 +34,7 @@ class Waste:
     claim: Callable[[], contextlib.AbstractContextManager[Files]]  # keeps others out, and says what can go by now
 
     def remove(self) -> int:
-        """Returns the bytes freed. Only what was listed goes, and only if it still can."""
+        """Remove the listed files that are still unneeded, and return the bytes freed."""
         try:
             with self.claim() as unneeded:
                 names = [name for name in self.files if name in unneeded]
@@ -52,9 +52,11 @@ class Waste:
 
 
 def find_waste(storage: Location) -> list[Waste]:
-    found, homes = [], [storage]
+    found = []
+    homes = [storage]  # the folders that can hold prepared sources
     for kind, folder in folders_under(storage):
-        homes += [folder] * (kind == "workflow")
+        if kind == "workflow":
+            homes.append(folder)
         with _skipped_if_damaged(folder):
             if kind == "run" and _is_inside(folder / CHECKPOINTS, storage) and not _is_live(folder, storage):
                 found.append(_of_run(folder, storage))
@@ -77,14 +79,14 @@ def _skipped_if_damaged(folder: Location) -> Iterator[None]:
 
 
 def _is_inside(folder: Location, storage: Location) -> bool:
-    """What a link points to is someone else's."""
-    return not folder.is_local or folder.path.resolve() == storage.path.resolve() / folder.path.relative_to(
-        storage.path
-    )
+    """Tell whether `folder` is reached without a link. What a link points to is someone else's."""
+    if not folder.is_local:
+        return True
+    return folder.path.resolve() == storage.path.resolve() / folder.path.relative_to(storage.path)
 
 
 def _is_live(folder: Location, storage: Location) -> bool:
-    """A live sweep or workflow is about to continue its runs."""
+    """Tell whether a process holds `folder`, or the sweep or workflow around it, which is about to continue it."""
     return folder != storage and (lease.holder(folder) is not None or _is_live(folder.parent, storage))
 
 
@@ -145,7 +147,8 @@ def _is_unchanged(source: str, folder: Location) -> bool:
 
 
 def _idle_blocks(folder: Location) -> Files:
-    idle, before = {}, time.time() - 3600 * BLOCK_IDLE_HOURS
+    idle = {}
+    before = time.time() - 3600 * BLOCK_IDLE_HOURS
     for name in filter(BLOCK_FILE.fullmatch, folder.children()):
         with contextlib.suppress(FileNotFoundError):
             if (status := (folder.path / name).lstat()).st_mtime < before:

@@ -14,7 +14,7 @@ from pipelines.runtime.config.keys import as_text, flatten, is_operational
 from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.storage import lease
-from pipelines.runtime.storage.records import LEASE, RECIPE, RESULT, read_record, runs_under
+from pipelines.runtime.storage.records import LEASE, RECIPE, RESULT, read_record, run_status, runs_under
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,11 @@ def read_runs(storage: Location) -> list[Row]:
 
 def _read(folder: Location, storage: Location) -> Row | None:
     try:
-        record, sizes = read_record(folder, "run") or {}, folder.file_sizes()
+        record = read_record(folder, "run") or {}
+        sizes = folder.file_sizes()
         recipe = flatten(yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
         result = (folder / RESULT).read_json() if RESULT in sizes else {}
-        if LEASE in sizes and lease.holder(folder):
-            status = "running"
-        else:
-            status = "unfinished" if not result else "stopped early" if result["stopped_early"] else "finished"
+        status = "running" if LEASE in sizes and lease.holder(folder) else run_status(result)
         return {
             "name": folder.uri.removeprefix(f"{storage}/"),
             "status": status,
@@ -55,6 +53,7 @@ def _read(folder: Location, storage: Location) -> Row | None:
 
 
 def varying_keys(runs: list[Row]) -> list[str]:
+    """List the recipe keys in which the runs differ."""
     keys = []
     for key in sorted({key for run in runs for key in run["settings"]}):
         values: dict[str, set[str]] = {}
@@ -66,14 +65,17 @@ def varying_keys(runs: list[Row]) -> list[str]:
 
 
 def _compared_within(key: str, run: Row) -> str:
-    """Other data has other statistics, and another model other arguments; neither is worth listing."""
+    """Name the group of runs within which `key` is compared.
+
+    Other data has other statistics, and another model other arguments; neither is worth listing.
+    """
     if key.startswith("model.") and key not in ("model.name", "model.init"):
         return run["settings"].get("model.name", "")
     return run["data_fingerprint"] if key in OF_THE_DATA else ""
 
 
 def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
-    """One row for the runs that differ only in their seed. Unless none finished, only those that did are averaged."""
+    """Average the runs that differ only in their seed. Runs that stopped early count only if none finished."""
     groups: dict[str, list[Row]] = {}
     for run in runs:
         groups.setdefault(as_text([run["data_fingerprint"], *map(run["settings"].get, keys)]), []).append(run)

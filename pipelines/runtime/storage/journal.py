@@ -29,7 +29,9 @@ class JournalWriter:
     """One thread may append while another flushes."""
 
     def __init__(self, run: Location, step: int) -> None:
-        self.folder, self.start, self.flushed = run / "journal", step, 0
+        self.folder = run / "journal"
+        self.start = step
+        self.flushed = 0
         self.lines: list[str] = []
 
     def append(self, step: int, metrics: dict[str, float]) -> None:
@@ -47,11 +49,13 @@ class JournalWriter:
     def close_segment(self, step: int) -> None:
         if self.lines:
             self.flush(durable=True)
-        self.start, self.lines, self.flushed = step, [], 0
+        self.start = step
+        self.lines = []
+        self.flushed = 0
 
 
 def last_time(run: Location) -> float:
-    """When the newest entry was made; 0 if there is none."""
+    """Return the time of the newest entry, or 0 if there is none."""
     entries = entries_after(run, max(_segments(run / "journal"), default=0))
     return entries[-1]["time"] if entries else 0.0
 

@@ -26,7 +26,7 @@ EXPIRY_SECONDS = 60
 
 
 def holder(folder: Location) -> dict[str, Any] | None:
-    """The lease's content, if the process that wrote it is alive."""
+    """Read the lease, if the process that wrote it is alive."""
     try:
         lease = (folder / LEASE).read_json()
     except FileNotFoundError:
@@ -42,7 +42,7 @@ def holder(folder: Location) -> dict[str, Any] | None:
 
 
 def owner(folder: Location) -> str | None:
-    """The id of whoever took the lease last, alive or not."""
+    """Return the id of whoever took the lease last, alive or not."""
     try:
         return (folder / LEASE).read_json()["id"]
     except FileNotFoundError:
@@ -50,7 +50,7 @@ def owner(folder: Location) -> str | None:
 
 
 def wait_for_expiry(folder: Location) -> None:
-    """For a retry, whose last attempt may have died on another node."""
+    """Wait until the lease is free. A retry needs this, since its last attempt may have died on another node."""
     deadline = time.monotonic() + EXPIRY_SECONDS + RENEW_SECONDS
     if holder(folder):
         log.info("Waiting up to %d s for the last attempt's lease to expire", EXPIRY_SECONDS)
@@ -60,6 +60,7 @@ def wait_for_expiry(folder: Location) -> None:
 
 @contextlib.contextmanager
 def hold(folder: Location) -> Iterator[None]:
+    """Take the folder's lease, and keep renewing it until the block ends."""
     file = folder / LEASE
     ours = {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time(), "id": uuid.uuid4().hex}
     ours["taken"] = time.time()
@@ -106,7 +107,7 @@ def _refuse_if_held(folder: Location) -> None:
 
 
 def _host() -> str:
-    """Containers can share a host name and still not see each other's processes."""
+    """Name this host and its process namespace: containers can share a name and not see each other's processes."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.exists(namespace) else ''}"
 

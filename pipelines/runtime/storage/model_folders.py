@@ -11,7 +11,7 @@ def model_folder(location: Location) -> Location | None:
 
 
 def saved_at(place: str) -> Location | None:
-    """The model folder for what `model_place` returned; none for a timm name or an MLflow run."""
+    """Find the model folder for what `model_place` returned. A timm name or an MLflow run has none."""
     return model_folder(Location(place)) if names_folder(place) else None
 
 

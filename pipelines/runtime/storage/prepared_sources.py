@@ -14,14 +14,15 @@ FORMAT_VERSION = 1
 
 
 def note_of(folder: Location) -> Location:
-    """It lies beside the set and outlives it, so that a recipe that names the set can still find its source."""
+    """Locate a set's note. It outlives the set, so that a recipe that names the set can still find its source."""
     return folder.parent / f"{folder.name}.json"
 
 
 def source_of(folder: Location) -> str | None:
     if folder.parent.name != PREPARED_SOURCES or not note_of(folder).is_file():
         return None
-    if (version := (note := note_of(folder).read_json()).get("format_version")) != FORMAT_VERSION:
+    note = note_of(folder).read_json()
+    if (version := note.get("format_version")) != FORMAT_VERSION:
         raise UsageError(f"{note_of(folder)} has format {version}; this version reads {FORMAT_VERSION}")
     return note["source"]
 
@@ -33,7 +34,10 @@ def note_source(folder: Location, source: str) -> None:
 
 
 def mark_in_use(folder: Location, user: object) -> None:
-    """For as long as `user` exists. Commands that only read have no lease, and a run takes its own after this."""
+    """Keep `clean` from removing the set for as long as `user` exists.
+
+    A lease would not do: commands that only read have none, and a run takes its own only after this.
+    """
     with contextlib.suppress(OSError):
         if folder.is_local and folder.parent.name == PREPARED_SOURCES:
             descriptor = os.open(note_of(folder).path, os.O_RDONLY)
@@ -43,7 +47,7 @@ def mark_in_use(folder: Location, user: object) -> None:
 
 @contextlib.contextmanager
 def if_unused(folder: Location) -> Iterator[bool]:
-    """Yields whether no process has marked the set. If so, none can until the block ends."""
+    """Yield whether no process has marked the set. If so, none can until the block ends."""
     if not folder.is_local:
         yield True
         return

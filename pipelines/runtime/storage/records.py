@@ -28,15 +28,22 @@ def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
     return record
 
 
+def run_status(result: dict[str, Any] | None) -> str:
+    """Say how a run ended, from its `result.json`."""
+    if not result:
+        return "unfinished"
+    return "stopped early" if result["stopped_early"] else "finished"
+
+
 def check_is_free_for(folder: Location, kind: str) -> None:
-    # A run writes its recipe just before its record.
-    expected = {LEASE, *([RECIPE] if kind == "run" else [])}
+    """Refuse a folder that holds anything but a run, a sweep or a workflow, as `kind` says."""
+    expected = {LEASE, RECIPE} if kind == "run" else {LEASE}  # a run writes its recipe just before its record
     if read_record(folder, kind) is None and {name for name in folder.children() if name[0] != "."} - expected:
         raise UsageError(f"{folder} holds files that are not a {kind}; add name=NEW_NAME to the command")
 
 
 def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:
-    """The runs, sweeps and workflows in `folder` and in each other, with their kinds."""
+    """Find the runs, sweeps and workflows in `folder` and in each other, with their kinds."""
     for name in folder.children():
         child = folder / name
         if name[0] == "." or name == ARTIFACTS or child.is_file():

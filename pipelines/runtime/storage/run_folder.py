@@ -50,7 +50,7 @@ class RunFolder:
         return read_record(self.location, "run") or {}
 
     def is_done(self) -> bool:
-        """Finished, and all of it is in MLflow."""
+        """Tell whether the run has finished, and all of it is in MLflow."""
         return self.result() is not None and bool(self.record().get("tracked"))
 
     def update_record(self, **facts: Any) -> None:
@@ -99,7 +99,7 @@ class RunFolder:
 
 
 def save_now(runs: Iterable[RunFolder], is_running: Callable[[], bool] = lambda: True) -> None:
-    """Returns once each run that is taking steps has saved, or at a second interrupt."""
+    """Ask the runs that are taking steps for a checkpoint, and wait for them or for a second interrupt."""
     with contextlib.suppress(KeyboardInterrupt, OSError, DataError):
         waiting = [run for run in runs if is_running() and _is_taking_steps(run)]
         if waiting:
@@ -113,6 +113,6 @@ def save_now(runs: Iterable[RunFolder], is_running: Callable[[], bool] = lambda:
 
 
 def _is_taking_steps(run: RunFolder) -> bool:
-    """One that is still waiting for its workers has nothing to save."""
+    """Tell whether a live run has begun to train. One that is still waiting for its workers has nothing to save."""
     holder = lease.holder(run.location)
     return holder is not None and run.result() is None and journal.last_time(run.location) > holder["taken"]

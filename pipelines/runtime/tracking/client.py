@@ -29,6 +29,7 @@ PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "log
 
 
 def tracking_uri(asked: str | None, storage: Location) -> str:
+    """Choose the store: the one asked for, else $MLFLOW_TRACKING_URI, else a database in the storage."""
     uri = asked or os.environ.get("MLFLOW_TRACKING_URI")
     if uri and uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
         return _sqlite(output_location(uri.removeprefix("sqlite:///")))
@@ -46,21 +47,21 @@ def is_server(uri: str) -> bool:
 
 
 def run_id_in(model: str) -> str:
-    """From `runs:/ID` or `runs:/ID/model`."""
+    """Extract the ID from `runs:/ID` or `runs:/ID/model`."""
     return model.removeprefix("runs:/").strip("/").split("/")[0]
 
 
 def check_reachable(uri: str) -> None:
-    """MLflow itself would retry a wrong address for minutes."""
+    """Refuse a wrong address at once. MLflow itself would retry it for minutes."""
     scheme = uri.partition("://")[0].partition("+")[0]
     if scheme in ("http", "https"):
         _probe_server(uri)
     elif scheme in DATABASE_PORTS:
         try:
-            if (address := urlsplit(uri)).hostname:
-                socket.create_connection(
-                    (address.hostname, address.port or DATABASE_PORTS[scheme]), PROBE_SECONDS
-                ).close()
+            address = urlsplit(uri)
+            if address.hostname:
+                port = address.port or DATABASE_PORTS[scheme]
+                socket.create_connection((address.hostname, port), PROBE_SECONDS).close()
         except (OSError, ValueError) as error:
             raise UsageError(f"no database answers at {without_password(uri)} ({error})") from None
     elif scheme != "sqlite":
@@ -85,8 +86,9 @@ def _probe_server(uri: str) -> None:
 
 
 def wait_until_reachable(uri: str, minutes: float) -> None:
-    """For an address that has worked, and so is probably only down for a while."""
-    deadline, has_said = time.monotonic() + 60 * minutes, False
+    """Wait for a store that has answered before, and so is probably only down for a while."""
+    deadline = time.monotonic() + 60 * minutes
+    has_said = False
     while True:
         try:
             return check_reachable(uri)
@@ -125,12 +127,10 @@ def _client(uri: str) -> "MlflowClient":
 
 
 def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
+    """Find the experiment, or create it."""
     from mlflow.exceptions import MlflowException
 
-    database = database_file(client.tracking_uri)
-    # Without a place of their own, a database's artifacts would go under the current folder.
-    place = Location.of(database.path.with_name(ARTIFACTS)) if database else storage / ARTIFACTS
-    artifacts = None if is_server(client.tracking_uri) else place.path.as_uri() if place.is_local else place.uri
+    artifacts = _artifact_root(client.tracking_uri, storage)
     if name == "Default" and artifacts:
         raise UsageError("MLflow's Default experiment keeps its files under the current folder; set mlflow.experiment")
     try:
@@ -146,8 +146,17 @@ def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     return experiment.experiment_id
 
 
+def _artifact_root(uri: str, storage: Location) -> str | None:
+    """Choose where a database's files go, or MLflow would use the current folder. A server chooses for itself."""
+    if is_server(uri):
+        return None
+    database = database_file(uri)
+    root = (database.parent if database else storage) / ARTIFACTS
+    return root.path.as_uri() if root.is_local else root.uri
+
+
 def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: str) -> str:
-    """`run_id` if this store still has it, and otherwise a new run's."""
+    """Return `run_id` if this store still has that run, and otherwise the id of a new one."""
     from mlflow.exceptions import MlflowException
 
     try:
@@ -169,7 +178,7 @@ def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], 
 def log_files(
     client: "MlflowClient", run_id: str, folder: Location, names: list[str], under: str | None = None
 ) -> None:
-    """Those of `names` that are files in `folder`, wherever that lies."""
+    """Upload those of `names` that are files in `folder`, which may be remote."""
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in names if name[0] != "." and (folder / name).is_file()):
             Path(scratch, name).write_bytes((folder / name).read())

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 class ParentRun:
     def __init__(self, uri: str, kind: str, folder: Location, experiment: str, tags: dict[str, str]) -> None:
         record = read_record(folder, kind) or {"format_version": KINDS[kind]}
-        self.client, self.kind, self.file = open_client(uri), kind, folder / record_name(kind)
+        self.client = open_client(uri)
+        self.kind = kind
+        self.file = folder / record_name(kind)
         self.has_missed_something = False
         self.experiment = experiment_id(self.client, experiment, folder.parent)
         self.run_id = reattach(self.client, record.get("mlflow_run_id"), self.experiment, folder.name)

@@ -41,14 +41,14 @@ def _is_abandoned(run: Any, storage: Location) -> bool:
 
 
 def end_with_children(client: "MlflowClient", experiment: str, run_id: str, status: str) -> None:
+    """End a run, and every run under it that is still marked as running."""
     client.set_terminated(run_id, status)
+    unfinished = "KILLED" if status == "KILLED" else "FAILED"
     for child in client.search_runs([experiment], f"tags.{PARENT_TAG} = '{run_id}' and attributes.status = 'RUNNING'"):
-        end_with_children(
-            client, experiment, child.info.run_id, _finished_or(child, "KILLED" if status == "KILLED" else "FAILED")
-        )
+        end_with_children(client, experiment, child.info.run_id, _finished_or(child, unfinished))
 
 
 def _finished_or(run: Any, status: str) -> str:
-    """A run may have finished while the server was down."""
+    """Return `status`, unless the run's folder shows that it finished, perhaps while the server was down."""
     place = run.data.tags.get("run_folder")
     return "FINISHED" if place and (Location(place) / RESULT).is_file() else status
