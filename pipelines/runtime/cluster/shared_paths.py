@@ -34,11 +34,11 @@ def check_input(file: Location, key: str) -> None:
         _check(nodes, file, file, key)
 
 
-def not_shared(node: str, place: Location, key: str) -> UsageError:
-    if not place.is_local:
-        return UsageError(f"the node {node} cannot read {place}; give every node access to it")
+def not_shared(node: str, location: Location, key: str) -> UsageError:
+    if not location.is_local:
+        return UsageError(f"the node {node} cannot read {location}; give every node access to it")
     return UsageError(
-        f"the node {node} cannot see {place}. Set {key} to a folder that all nodes mount at the same path, or to s3://."
+        f"the node {node} cannot see {location}. Set {key} to a folder that all nodes mount at the same path, or to s3://."
     )
 
 
@@ -53,7 +53,7 @@ def _other_nodes() -> dict[str, str]:
     return {node["NodeID"]: node["NodeManagerAddress"] for node in usable if node["NodeID"] != here}
 
 
-def _check(nodes: dict[str, str], file: Location, place: Location, key: str) -> None:
+def _check(nodes: dict[str, str], file: Location, location: Location, key: str) -> None:
     import ray
 
     look = ray.remote(num_cpus=0)(_sees)
@@ -63,7 +63,7 @@ def _check(nodes: dict[str, str], file: Location, place: Location, key: str) -> 
     for node, answer in answers.items():
         try:
             if not ray.get(answer, timeout=0):
-                raise not_shared(nodes[node], place, key)
+                raise not_shared(nodes[node], location, key)
         except ray.exceptions.RayTaskError as error:
             raise UsageError(
                 f"the node {nodes[node]} cannot run this project; is it installed there? {last_line(error)}"

@@ -7,19 +7,19 @@ from data_prep.files import Location
 
 
 def model_folder(location: Location) -> Location | None:
-    return next((place for place in (location, location / "model") if (place / CONFIG).is_file()), None)
+    return next((folder for folder in (location, location / "model") if (folder / CONFIG).is_file()), None)
 
 
-def saved_at(place: str) -> Location | None:
+def saved_at(model: str) -> Location | None:
     """Find the model folder for what `model_place` returned. A timm name or an MLflow run has none."""
-    return model_folder(Location(place)) if names_folder(place) else None
+    return model_folder(Location(model)) if names_folder(model) else None
 
 
-def names_folder(place: str) -> bool:
-    return place.startswith("/") or "://" in place
+def names_folder(model: str) -> bool:
+    return model.startswith("/") or "://" in model
 
 
-def model_fingerprint(place: str) -> str:
-    if (folder := saved_at(place)) is None:
-        return place  # a timm name and an MLflow run do not change
+def model_fingerprint(model: str) -> str:
+    if (folder := saved_at(model)) is None:
+        return model  # a timm name and an MLflow run do not change
     return hashlib.sha256(b"".join((folder / name).read() for name in (CONFIG, WEIGHTS))).hexdigest()

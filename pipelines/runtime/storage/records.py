@@ -55,4 +55,4 @@ def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:
 
 
 def runs_under(folder: Location) -> Iterator[Location]:
-    return (place for kind, place in folders_under(folder) if kind == "run")
+    return (run for kind, run in folders_under(folder) if kind == "run")

@@ -77,10 +77,11 @@ class RunFolder:
                 f"{self.location} holds a run with other settings:{lines}\nAdd name=NEW_NAME to start another."
             )
 
-    def _started_from(self, place: str | None) -> bool:
-        return bool(
-            place and self.origin.is_file() and self.origin.read_json()["fingerprint"] == model_fingerprint(place)
-        )
+    def _started_from(self, model: str | None) -> bool:
+        """Tell whether `model` is the one that this run started from, wherever it lies now."""
+        if not model or not self.origin.is_file():
+            return False
+        return self.origin.read_json()["fingerprint"] == model_fingerprint(model)
 
     def start(self, recipe: Recipe, fingerprint: str) -> None:
         tree = recipe.model_dump(mode="json")

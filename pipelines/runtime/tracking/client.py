@@ -201,7 +201,7 @@ def follow_a_move(database: Path) -> None:
     if not (folder := database.with_name(ARTIFACTS)).is_dir():
         return
     with contextlib.closing(sqlite3.connect(database, timeout=30)) as connection, connection:
-        query = "SELECT DISTINCT artifact_location AS place FROM experiments WHERE place LIKE ? AND place != ?"
+        query = "SELECT DISTINCT artifact_location AS root FROM experiments WHERE root LIKE ? AND root != ?"
         for (old,) in connection.execute(query, [f"file://%/{ARTIFACTS}", folder.as_uri()]).fetchall():
             runs = connection.execute("SELECT run_uuid FROM runs WHERE instr(artifact_uri, ?) = 1", [f"{old}/"])
             if not any((folder / run_id).is_dir() for (run_id,) in runs.fetchall()):

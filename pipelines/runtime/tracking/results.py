@@ -37,14 +37,18 @@ class Target:
     run_id: str | None
 
 
+def _target_in(storage: str | None, uri: str | None, run_id: str | None) -> Target:
+    location = storage_location(storage)
+    return Target(tracking_uri(uri, location), location, run_id)
+
+
 def training_run(model: str, storage: str | None, uri: str | None = None) -> Target | None:
+    """Find the run that trained a MODEL, and its store."""
     if model.startswith("runs:/"):
-        place = storage_location(storage)
-        return Target(tracking_uri(uri, place), place, run_id_in(model))
-    location = Location.of(input_text(model))
-    run = RunFolder(
-        location.parent if location.name in ("model", "last") and not RunFolder(location).exists() else location
-    )
+        return _target_in(storage, uri, run_id_in(model))
+    run = RunFolder(Location.of(input_text(model)))
+    if run.location.name in ("model", "last") and not run.exists():
+        run = RunFolder(run.location.parent)
     if not run.exists():
         return None
     uri = tracking_uri(uri or run.recipe().mlflow.uri, run.location.parent)
@@ -54,7 +58,7 @@ def training_run(model: str, storage: str | None, uri: str | None = None) -> Tar
 def attach(
     model: str, storage: str | None, uri: str | None, files: Path, folder: str, metrics: dict[str, float]
 ) -> None:
-    """Does nothing for a model without a run. A store that fails does not cost the user the result."""
+    """Add files and metrics to a model's training run, if it has one. A store that fails costs only a warning."""
     try:
         if (target := training_run(model, storage, uri)) is None or target.run_id is None:
             return
@@ -66,16 +70,15 @@ def attach(
 
 
 def find_target(models: list[str], storage: str | None, uri: str | None) -> Target:
-    """The store to record in, and the first training run among `models`."""
-    place = storage_location(storage)
+    """Find the store to record in, and the first training run among `models`."""
     target = next(filter(None, (training_run(model, storage, uri) for model in models)), None)
-    target = target or Target(tracking_uri(uri, place), place, None)
+    target = target or _target_in(storage, uri, None)
     check_reachable(target.uri)
     return target
 
 
 def record(target: Target, result: dict[str, Any], report: Path) -> str | None:
-    """Returns the MLflow run's id. A store that fails now does not cost the user the measurements."""
+    """Record a benchmark as an MLflow run, and return its id. A store that fails now costs only a warning."""
     try:
         return _record(target, result, report)
     except Exception as error:
@@ -87,9 +90,8 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
     client = open_client(target.uri)
     from mlflow.exceptions import MlflowException
 
-    tags = {f"hardware.{key}": str(value) for key, value in result["hardware"].items()} | {
-        "baseline": result["baseline"]
-    }
+    tags = {f"hardware.{key}": str(value) for key, value in result["hardware"].items()}
+    tags["baseline"] = result["baseline"]
     experiment = None
     if target.run_id:
         try:
@@ -113,7 +115,7 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
 def show_on_training_runs(
     client: "MlflowClient", run_id: str, result: dict[str, Any], report: Location, storage: Location
 ) -> None:
-    """Speed then stands beside accuracy in MLflow's tables. `run_id` is the benchmark's own run."""
+    """Copy each model's speed to its training run, beside its accuracy. `run_id` is the benchmark's own run."""
     from mlflow.exceptions import MlflowException
 
     for model in dict.fromkeys(row["model"] for row in result["rows"]):
@@ -147,5 +149,5 @@ def _measures(row: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
 
 
 def _legal(model: str) -> str:
-    """MLflow allows few characters in a metric's name, and reads it as a path."""
+    """Make a model's name fit into a metric's, in which MLflow allows few characters and which it reads as a path."""
     return re.sub(r"[^\w-]+", "_", model, flags=re.ASCII).strip("_")[-120:] or "model"

@@ -32,11 +32,11 @@ def correct_statuses(client: "MlflowClient", storage: Location) -> None:
 
 def _is_abandoned(run: Any, storage: Location) -> bool:
     for kind in KINDS:
-        if (place := run.data.tags.get(f"{kind}_folder", "")).startswith(f"{storage}/"):
+        if (folder := run.data.tags.get(f"{kind}_folder", "")).startswith(f"{storage}/"):
             with contextlib.suppress(UsageError, DataError, OSError):
                 # Another machine that shares the server may use the same path for a run of its own.
-                is_ours = (read_record(Location(place), kind) or {}).get("mlflow_run_id") == run.info.run_id
-                return is_ours and lease.holder(Location(place)) is None
+                is_ours = (read_record(Location(folder), kind) or {}).get("mlflow_run_id") == run.info.run_id
+                return is_ours and lease.holder(Location(folder)) is None
     return False
 
 
@@ -50,5 +50,5 @@ def end_with_children(client: "MlflowClient", experiment: str, run_id: str, stat
 
 def _finished_or(run: Any, status: str) -> str:
     """Return `status`, unless the run's folder shows that it finished, perhaps while the server was down."""
-    place = run.data.tags.get("run_folder")
-    return "FINISHED" if place and (Location(place) / RESULT).is_file() else status
+    folder = run.data.tags.get("run_folder")
+    return "FINISHED" if folder and (Location(folder) / RESULT).is_file() else status
