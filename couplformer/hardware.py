@@ -1,6 +1,7 @@
 """The device that a model runs on, and its memory."""
 
 import ctypes
+import functools
 import logging
 import os
 import platform
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def choose_device(text: str) -> torch.device:
     if text == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return _first_usable_device()
     try:
         device = torch.device(text)
         torch.empty(0, device=device)
@@ -28,12 +29,60 @@ def choose_device(text: str) -> torch.device:
     return device
 
 
+def _first_usable_device() -> torch.device:
+    numbers = usable_gpu_numbers()
+    if not numbers:
+        return torch.device("cpu")
+    return torch.device("cuda") if numbers[0] == 0 else choose_device(f"cuda:{numbers[0]}")
+
+
 def usable_gpus() -> int:
-    """`device_count` also counts the cards whose driver is too old for this PyTorch."""
-    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
-        log.warning("The GPUs are left out: this PyTorch needs a driver for CUDA %s", torch.version.cuda)
-        return 0
-    return count
+    return len(usable_gpu_numbers())
+
+
+def usable_gpu_numbers() -> list[int]:
+    """List the GPUs that this PyTorch can run on. `device_count` also counts the others."""
+    count = torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        _warn_once(f"The GPUs are left out: this PyTorch needs a driver for CUDA {torch.version.cuda}")
+        return []
+    numbers = []
+    for number in range(count):
+        if reason := why_unsupported(torch.device("cuda", number)):
+            _warn_once(f"GPU {number} is left out: {reason}")
+        else:
+            numbers.append(number)
+    return numbers
+
+
+def why_unsupported(gpu: torch.device) -> str | None:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    if has_kernels_for((major, minor)):
+        return None
+    card = f"{torch.cuda.get_device_name(gpu)} (compute capability {major}.{minor})"
+    return f"PyTorch {torch.__version__} has no kernels for the {card}"
+
+
+def has_kernels_for(capability: tuple[int, int]) -> bool:
+    """Whether the installed PyTorch was built for such a card. A build that does not say is trusted."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)(a?)", _built_architectures())
+    for kind, major, minor, is_exact in builds:
+        built = int(major), int(minor)
+        # Machine code (sm) also runs on later cards of its generation, and PTX (compute) on every later card.
+        reaches_later = not is_exact and (kind == "compute" or built[0] == capability[0])
+        if built == capability or (reaches_later and built < capability):
+            return True
+    return not builds
+
+
+def _built_architectures() -> str:
+    # `torch.cuda.get_arch_list` is empty on a machine without a GPU, such as the head of a cluster.
+    return (torch._C._cuda_getArchFlags() or "") if torch.version.cuda else ""
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def keep_freed_memory() -> None:

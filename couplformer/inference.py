@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from couplformer import kernels
+from couplformer.backends import CPU, Backend
+from couplformer.backends.cpu.packed import NO_STATE, PACKED, PANEL, PackedLinear
+from couplformer.cuda_graphs import Replayer
 from couplformer.errors import CouplformerError
-from couplformer.kernels.packed import NO_STATE, PANEL, PackedLinear
-from couplformer.models import layers, lean
+from couplformer.models import layers
 from couplformer.models.network import Couplformer, Sizes
 
 PIECE_BYTES = 5 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
@@ -19,38 +20,51 @@ def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
     """A copy of `model` that can only infer. The original is left as it is.
 
     On a CPU a Couplformer gets packed weights and fused kernels. On a GPU any model is compiled with its weights
-    frozen, at its first call. Anything else comes back in eval mode without gradients.
+    frozen, at its first call, and a Couplformer's kernels are then replayed as a CUDA graph. Anything else comes back
+    in eval mode without gradients.
 
     `int8` gives up exactness: on a CPU, any model's linear layers then multiply 8-bit activations by 7-bit weights.
     """
     model = detached_copy(model).eval().requires_grad_(False)
     weight = next(model.parameters())
-    if kernels.takes(weight.data):
-        _pack_children(model, int8)
+    # A hook expects the whole batch, and expects to be called each time.
+    is_ours = type(model) is Couplformer and not any(map(layers.has_hooks, model.modules()))
+    if not CPU.declines(weight.data):
+        _pack(model, int8)
         if int8 and not any(isinstance(module, PackedLinear) for module in model.modules()):
             raise CouplformerError(f"int8 found no linear layer whose sides are multiples of {PANEL}")
-        if type(model) is Couplformer and not any(
-            map(lean.has_hooks, model.modules())
-        ):  # a hook expects the whole batch
+        if is_ours:
             model.__class__ = _InPieces
     elif int8:
         raise CouplformerError("int8 needs a float32 model on the CPU, AVX2 and g++; `export --int8` works anywhere")
     elif weight.is_cuda:
-        return Frozen(model)
+        # A part of the user's own might wait for the device, which cannot be recorded.
+        is_standard = all(part.is_standard() for part in model.modules() if isinstance(part, layers.BackendLayer))
+        return Frozen(model, cuda_graphs=is_ours and is_standard)
     return model
 
 
 class Frozen(nn.Module):
-    """`torch.compile` with the weights as constants, which Inductor folds and packs."""
+    """`torch.compile` with the weights as constants, which Inductor folds and packs.
 
-    def __init__(self, model: nn.Module, dynamic: bool | None = None) -> None:
+    With `cuda_graphs`, a call with nothing but a batch of images on a GPU is replayed from a recording.
+    """
+
+    def __init__(self, model: nn.Module, dynamic: bool | None = None, cuda_graphs: bool = False) -> None:
         super().__init__()
         self.model: Any = torch.compile(model, dynamic=dynamic)
+        self._replayer = Replayer(self.model) if cuda_graphs else None
         self.eval()
 
     def __getattr__(self, name: str) -> Any:
         """The model's other attributes and methods, as on a CPU. Only `forward` is compiled."""
         return super().__getattr__(name) if name == "model" or name[0] == "_" else getattr(self.model, name)
+
+    def _apply(self, *arguments: Any, **named: Any) -> Any:
+        """`to` and its like move the weights, whose addresses the recordings hold."""
+        if self._replayer is not None:
+            self._replayer = Replayer(self.model)
+        return super()._apply(*arguments, **named)
 
     def _save_to_state_dict(self, *arguments: object) -> NoReturn:
         raise CouplformerError(NO_STATE)
@@ -60,6 +74,8 @@ class Frozen(nn.Module):
 
         # As an option of `torch.compile` this would come too late: tracing has to see it too.
         with torch.no_grad(), config.patch(freezing=True):
+            if self._replayer is not None and len(arguments) == 1 and not named and arguments[0].is_cuda:
+                return self._replayer(arguments[0])
             return self.model(*arguments, **named)
 
 
@@ -69,12 +85,50 @@ def detached_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in attributes if not value.is_leaf})
 
 
-def _pack_children(parent: nn.Module, int8: bool) -> None:
+def _pack(parent: nn.Module, int8: bool) -> None:
+    """Replace the linear layers below `parent` by packed ones, where they fit."""
     for name, child in parent.named_children():
-        if (packed := _packed_form(child, int8)) is None:
-            _pack_children(child, int8)
+        fits = _is_packable(child)
+        if fits and type(child) is layers.Block and child.is_standard():
+            _PackedBlock.convert(child, int8)
+        elif fits and type(child) is layers.PatchMerging and child.is_standard():
+            _PackedMerging.convert(child, int8)
+        # Only for int8: in float32 a lone layer would gain little, and some of timm's models read its `weight`.
+        elif fits and int8 and type(child) is nn.Linear:
+            setattr(parent, name, PackedLinear(child, None, int8))
         else:
-            setattr(parent, name, packed)
+            _pack(child, int8)
+
+
+def _is_packable(module: nn.Module) -> bool:
+    linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
+    return (
+        all(side % PANEL == 0 for linear in linears for side in linear.weight.shape)
+        and not layers.has_hooks(module)
+        and not any(CPU.declines(parameter.data) for parameter in module.parameters())
+    )
+
+
+class _Packed(layers.BackendLayer):
+    def backend_for(self, x: Tensor) -> Backend:
+        return PACKED
+
+
+class _PackedMerging(_Packed, layers.PatchMerging):
+    @classmethod
+    def convert(cls, merging: Any, int8: bool) -> None:
+        merging.reduction = PackedLinear(merging.reduction, merging.norm, int8)
+        merging.__class__ = cls
+
+
+class _PackedBlock(_Packed, layers.Block):
+    @classmethod
+    def convert(cls, block: Any, int8: bool) -> None:
+        block.attn.qkv = PackedLinear(block.attn.qkv, block.norm1, int8)
+        block.attn.proj = PackedLinear(block.attn.proj, None, int8)
+        block.mlp.fc1 = PackedLinear(block.mlp.fc1, block.norm2, int8, gelu=True)
+        block.mlp.fc2 = PackedLinear(block.mlp.fc2, None, int8)
+        block.__class__ = cls
 
 
 class _InPieces(Couplformer):
@@ -88,39 +142,3 @@ class _InPieces(Couplformer):
         return torch.cat(
             [Couplformer.forward(self, x[part], None if sizes is None else sizes[part]) for part in pieces]
         )
-
-
-def _packed_form(module: nn.Module, int8: bool) -> nn.Module | None:
-    linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
-    fits = all(side % PANEL == 0 for linear in linears for side in linear.weight.shape)
-    if not linears or not fits or lean.has_hooks(module) or not all(kernels.takes(p.data) for p in module.parameters()):
-        return None
-    if type(module) is layers.Block and module.is_standard():
-        return _Block(module, int8)
-    if type(module) is layers.PatchMerging and module.is_standard():
-        return _Merging(module, int8)
-    # Only for int8: in float32 a lone layer would gain little, and some of timm's models read its `weight`.
-    return PackedLinear(module, None, int8) if int8 and type(module) is nn.Linear else None
-
-
-class _Merging(nn.Module):
-    def __init__(self, merging: layers.PatchMerging, int8: bool) -> None:
-        super().__init__()
-        self.reduction = PackedLinear(merging.reduction, merging.norm, int8)
-
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.reduction(layers.windows(x, mask))
-
-
-class _Block(nn.Module):
-    def __init__(self, block: Any, int8: bool) -> None:
-        super().__init__()
-        self.qkv, self.proj = PackedLinear(block.attn.qkv, block.norm1, int8), PackedLinear(block.attn.proj, None, int8)
-        self.fc1, self.fc2 = PackedLinear(block.mlp.fc1, block.norm2, int8), PackedLinear(block.mlp.fc2, None, int8)
-        self.local, self.attn = block.local, block.attn
-        del self.attn.qkv, self.attn.proj
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        x = x if self.local is None else self.local(x, mask)
-        x = self.proj(lean.mixed_without_gradients(self.qkv(x), self.attn, mask), residual=x)
-        return self.fc2(self.fc1(x, gelu=True), residual=x)

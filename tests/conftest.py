@@ -17,6 +17,10 @@ os.environ |= {
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "COUPLFORMER_STORAGE"):
     os.environ.pop(name, None)
 
+# Triton reads this as it is imported. Without a GPU, its interpreter runs our kernels.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -30,11 +34,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _built_kernels(tmp_path_factory):
-    from couplformer import kernels
+    from couplformer.backends.cpu import library
 
     os.environ["COUPLFORMER_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
     (cache / "kernels").mkdir()
-    kernels.available()
+    library.available()
     return cache / "kernels"
 
 

@@ -135,11 +135,25 @@ def _our_hooks(model: Couplformer, receive: Receiver) -> Iterator[tuple[nn.Modul
 def _maps_of(attention: Any, x: Tensor, stride: int) -> Maps:
     grid = x.shape[1], x.shape[2]
     if not hasattr(attention, "maps"):
-        q, k, _ = (part.flatten(2, 3) for part in attention.split(attention.qkv(x)))
-        return DenseMaps.from_projections(q, k, attention.head_dim**-0.5, grid, stride)
+        return _full_maps(attention, x, stride)
     if isinstance(weights := attention.maps(x), Tensor):
         return DenseMaps(lambda queries: weights[:, :, queries], grid, stride)
     return FactoredMaps(weights[0], weights[1], stride)
+
+
+def _full_maps(attention: FullAttention, x: Tensor, stride: int) -> DenseMaps:
+    grid = x.shape[1], x.shape[2]
+    scale = attention.head_dim**-0.5
+    q, k, _ = attention.split(attention.qkv(x))
+    k = k.flatten(2, 3)
+    if not attention.radius:
+        return DenseMaps.from_projections(q.flatten(2, 3), k, scale, grid, stride)
+    q = attention.with_gain(q).flatten(2, 3)
+
+    def of_queries(queries: slice) -> Tensor:
+        return (q[:, :, queries] @ k.mT * scale + attention.score_bias(*grid, queries)).softmax(-1)
+
+    return DenseMaps(of_queries, grid, stride)
 
 
 def _vit_hooks(model: Any, images: Tensor, receive: Receiver) -> Iterator[tuple[nn.Module, Callable[..., None]]]:

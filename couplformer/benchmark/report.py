@@ -34,17 +34,26 @@ COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
 
 
 def table(result: dict[str, Any]) -> str:
-    """Write the rows as Markdown, leaving out the columns that are empty."""
-    columns = []
-    for heading, (key, show) in COLUMNS.items():
-        cells = ["" if row.get(key) is None else show(row) for row in result["rows"]]
-        if any(cells):
-            width = max(map(len, [heading, *cells]))
-            columns.append([cell.ljust(width) for cell in (heading, "-" * width, *cells)])
     hardware = ", ".join(f"{key} {value}" for key, value in result["hardware"].items())
     legend = f"Speed-ups are over {result['baseline']}, the median of {result['repeats']} interleaved rounds."
-    lines = [f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)]
-    return "\n".join([*lines, "", legend, hardware])
+    return "\n".join([*row_lines(result["rows"]), "", legend, hardware])
+
+
+def row_lines(rows: list[Row]) -> list[str]:
+    columns = {}
+    for heading, (key, show) in COLUMNS.items():
+        columns[heading] = ["" if row.get(key) is None else show(row) for row in rows]
+    return markdown(columns)
+
+
+def markdown(columns: dict[str, list[str]]) -> list[str]:
+    """Lay out a table's lines, leaving out the columns that are empty."""
+    padded = []
+    for heading, cells in columns.items():
+        if any(cells):
+            width = max(map(len, [heading, *cells]))
+            padded.append([cell.ljust(width) for cell in (heading, "-" * width, *cells)])
+    return [f"| {' | '.join(line)} |" for line in zip(*padded, strict=True)]
 
 
 def write_report(result: dict[str, Any], folder: Path) -> None:

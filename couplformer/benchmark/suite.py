@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from couplformer import kernels
+from couplformer.backends.cpu import library
 from couplformer.benchmark import arguments, timing
 from couplformer.benchmark.cases import Case, Subject, exported_file, groups_of_cases, without_cpu_modes
 from couplformer.benchmark.counting import multiply_adds
@@ -42,7 +42,7 @@ def run_benchmark(options: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         for cases in groups:
             rows += _measure_group(cases, counted, baseline, options, Path(scratch))
-    hardware = describe_hardware(device) | {"cpu_kernels": device.type == "cpu" and kernels.available()}
+    hardware = describe_hardware(device) | {"cpu_kernels": device.type == "cpu" and library.available()}
     return {
         "format_version": FORMAT_VERSION,
         "hardware": hardware,

@@ -5,6 +5,7 @@ A mask is a boolean (B, H, W) that is true on an image's own cells; padding is a
 """
 
 import contextlib
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,14 @@ MERGES = ("pool", "concat")
 SCALES = ("length", "paper")
 
 
+class OffsetBias(NamedTuple):
+    """What lets a head prefer near rows and columns. Offsets beyond the radius R share a table's last entry."""
+
+    gain: Tensor  # (N,), the factor of the content scores
+    rows: Tensor  # (N, 2R + 1), by the key's row less the query's
+    columns: Tensor
+
+
 def coupled_attention(
     q: Tensor,
     k: Tensor,
@@ -25,16 +34,19 @@ def coupled_attention(
     *,
     mask: Tensor | None = None,
     dropout: float = 0.0,
+    bias: OffsetBias | None = None,
 ) -> Tensor:
     """Apply (rows kron columns) to `v` without forming it. q, k, v and the result are (B, N, H, W, D)."""
     if q.ndim != 5 or q.shape != k.shape or q.shape[:4] != v.shape[:4]:
         shapes = ", ".join(str(tuple(grid.shape)) for grid in (q, k, v))
         raise CouplformerError(f"q, k and v must each be (batch, heads, H, W, d); got {shapes}")
-    rows, columns = coupled_maps(q, k, merge, scale, mask)
+    rows, columns = coupled_maps(q, k, merge, scale, mask, bias)
     return mix(F.dropout(rows, dropout), F.dropout(columns, dropout), v)
 
 
-def coupled_maps(q: Tensor, k: Tensor, merge: str, scale: str, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def coupled_maps(
+    q: Tensor, k: Tensor, merge: str, scale: str, mask: Tensor | None = None, bias: OffsetBias | None = None
+) -> tuple[Tensor, Tensor]:
     """The row map (B, N, H, H) and the column map (B, N, W, W), in float32 or better."""
     check_choice("merge", merge, MERGES)
     check_choice("scale", scale, SCALES)
@@ -42,17 +54,19 @@ def coupled_maps(q: Tensor, k: Tensor, merge: str, scale: str, mask: Tensor | No
     if merge == "pool":
         # `max` keeps only its indices for the backward pass, where the quicker `amax` would keep all of q and k.
         q, k = (x.max(-1, keepdim=True).values if x.requires_grad else x.amax(-1, keepdim=True) for x in (q, k))
-    return merged_maps(q, k, head_dim, scale, mask)
+    return merged_maps(q, k, head_dim, scale, mask, bias)
 
 
-def merged_maps(q: Tensor, k: Tensor, head_dim: int, scale: str, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def merged_maps(
+    q: Tensor, k: Tensor, head_dim: int, scale: str, mask: Tensor | None, bias: OffsetBias | None
+) -> tuple[Tensor, Tensor]:
     """Both maps from q and k after the merge, so with D channels (`concat`) or one (`pool`)."""
     # Pooled scores share an offset that grows with the grid, and 16 bits would round their differences away.
     with _without_autocast(q.device.type):
         dtype = torch.promote_types(q.dtype, torch.float32)
         # With D between H and W, "everything in a row" and "everything in a column" are both plain views.
         q_BNHDW, k_BNHDW = (grid.transpose(-1, -2).contiguous().to(dtype) for grid in (q, k))
-        channels, height, width = q.shape[-1], q.shape[2], q.shape[3]
+        height, width, channels = q.shape[2:]
         valid_rows = valid_columns = None
         if mask is not None:
             q_BNHDW, k_BNHDW = (grid.masked_fill(~mask[:, None, :, None], 0) for grid in (q_BNHDW, k_BNHDW))
@@ -60,12 +74,17 @@ def merged_maps(q: Tensor, k: Tensor, head_dim: int, scale: str, mask: Tensor | 
 
         rows = q_BNHDW.flatten(3) @ k_BNHDW.flatten(3).mT
         columns = q_BNHDW.flatten(2, 3).mT @ k_BNHDW.flatten(2, 3)
-        if scale == "paper":
-            rows, columns = rows * head_dim**-0.25, columns * head_dim**-0.25
-        else:
-            rows = rows * (_count(valid_columns, width, rows) * channels).rsqrt()
-            columns = columns * (_count(valid_rows, height, columns) * channels).rsqrt()
+        rows = rows * score_scale(scale, head_dim, _count(valid_columns, width, rows) * channels)
+        columns = columns * score_scale(scale, head_dim, _count(valid_rows, height, columns) * channels)
+        if bias is not None:
+            rows = _biased(rows, bias.gain, bias.rows)
+            columns = _biased(columns, bias.gain, bias.columns)
         return _softmax(rows, valid_rows), _softmax(columns, valid_columns)
+
+
+def score_scale(scale: str, head_dim: int, terms: Any) -> Any:
+    """The factor of scores that are sums of `terms` products. `terms` is a number, or a tensor of them."""
+    return head_dim**-0.25 if scale == "paper" else terms**-0.5
 
 
 def mix(rows: Tensor, columns: Tensor, v: Tensor) -> Tensor:
@@ -89,6 +108,22 @@ def _count(valid: Tensor | None, length: int, like: Tensor) -> Tensor:
     return like.new_ones(length).sum() if valid is None else valid.sum(-1, keepdim=True, dtype=like.dtype)
 
 
+def _biased(scores: Tensor, gain: Tensor, table: Tensor) -> Tensor:
+    places = torch.arange(scores.shape[-1], device=scores.device)
+    entries = _table_entries(places, scores.shape[-1], table)
+    return gain[:, None, None] * scores + torch.einsum("qkr,nr->nqk", entries, table)
+
+
+def _table_entries(queries: Tensor, keys: int, table: Tensor) -> Tensor:
+    """(queries, keys, 2R + 1): one at the table's entry for each pair.
+
+    A product with this picks the entries. Indexing would too, but its backward pass adds in no fixed order.
+    """
+    radius = table.shape[-1] // 2
+    offsets = (torch.arange(keys, device=table.device) - queries[:, None]).clamp(-radius, radius)
+    return (offsets[..., None] == torch.arange(-radius, radius + 1, device=table.device)).to(table.dtype)
+
+
 def _softmax(scores: Tensor, valid_keys: Tensor | None) -> Tensor:
     if valid_keys is not None:
         scores = scores.masked_fill(~valid_keys, -torch.inf)
@@ -100,7 +135,9 @@ class GridAttention(nn.Module):
 
     def __init__(self, dim: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.dropout = heads, dim // heads, dropout
+        self.heads = heads
+        self.head_dim = dim // heads
+        self.dropout = dropout
         self.qkv = nn.Linear(dim, 3 * dim)
         self.proj = nn.Linear(dim, dim)
 
@@ -109,36 +146,79 @@ class GridAttention(nn.Module):
         q, k, v = qkv.unflatten(-1, (3, self.heads, self.head_dim)).permute(3, 0, 4, 1, 2, 5).unbind(0)
         return q, k, v
 
+    @property
+    def active_dropout(self) -> float:
+        return self.dropout if self.training else 0.0
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         raise NotImplementedError
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         q, k, v = self.split(self.qkv(x))
-        out_BNHWD = self.attend(q, k, v, mask, self.dropout if self.training else 0.0)
+        out_BNHWD = self.attend(q, k, v, mask, self.active_dropout)
         return self.proj(merge_heads(out_BNHWD))
 
 
 class CoupledAttention(GridAttention):
-    def __init__(self, dim: int, heads: int, dropout: float = 0.0, merge: str = "pool", scale: str = "length") -> None:
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        dropout: float = 0.0,
+        merge: str = "pool",
+        scale: str = "length",
+        offset_bias: int = 0,
+    ) -> None:
         super().__init__(dim, heads, dropout)
-        self.merge, self.scale = merge, scale
+        self.merge = merge
+        self.scale = scale
+        self.radius = offset_bias
+        if offset_bias:
+            self.gain = nn.Parameter(torch.ones(heads))
+            self.row_bias = nn.Parameter(torch.zeros(heads, 2 * offset_bias + 1))
+            self.column_bias = nn.Parameter(torch.zeros(heads, 2 * offset_bias + 1))
+
+    @property
+    def offset_bias(self) -> OffsetBias | None:
+        return OffsetBias(self.gain, self.row_bias, self.column_bias) if self.radius else None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-        return coupled_attention(q, k, v, self.merge, self.scale, mask=mask, dropout=dropout)
+        return coupled_attention(q, k, v, self.merge, self.scale, mask=mask, dropout=dropout, bias=self.offset_bias)
 
     def maps(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The row and column maps for a grid, for analysis."""
         q, k, _ = self.split(self.qkv(x))
-        return coupled_maps(q, k, self.merge, self.scale)
+        return coupled_maps(q, k, self.merge, self.scale, bias=self.offset_bias)
 
     def extra_repr(self) -> str:
-        return f"heads={self.heads}, merge={self.merge}, scale={self.scale}"
+        return f"heads={self.heads}, merge={self.merge}, scale={self.scale}, offset_bias={self.radius}"
 
 
 class FullAttention(GridAttention):
     """Ordinary attention over all H * W cells, on PyTorch's fused kernel."""
 
+    def __init__(self, dim: int, heads: int, dropout: float = 0.0, offset_bias: int = 0) -> None:
+        super().__init__(dim, heads, dropout)
+        self.radius = offset_bias
+        if offset_bias:
+            self.gain = nn.Parameter(torch.ones(heads))
+            self.cell_bias = nn.Parameter(torch.zeros(heads, 2 * offset_bias + 1, 2 * offset_bias + 1))
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         keys = None if mask is None else mask.flatten(1)[:, None, None]
+        if self.radius:
+            q = self.with_gain(q)
+            bias = self.score_bias(q.shape[2], q.shape[3]).to(q.dtype)[None]
+            keys = bias if keys is None else torch.where(keys, bias, -torch.inf)
         out = F.scaled_dot_product_attention(q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3), keys, dropout)
         return out.unflatten(2, q.shape[2:4])
+
+    def with_gain(self, q: Tensor) -> Tensor:
+        return (q * self.gain[:, None, None, None]).to(q.dtype)
+
+    def score_bias(self, height: int, width: int, queries: slice = slice(None)) -> Tensor:
+        """What the offset bias adds to the scores of these queries: (N, queries, H * W)."""
+        cells = torch.arange(height * width, device=self.cell_bias.device)[queries]
+        rows = _table_entries(cells // width, height, self.cell_bias)
+        columns = _table_entries(cells % width, width, self.cell_bias)
+        return (rows @ self.cell_bias[:, None] @ columns.mT).flatten(2)

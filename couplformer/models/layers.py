@@ -1,12 +1,13 @@
 """A block, and the layers between and after the stages. Grids are (B, H, W, C); masks are as in `attention`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from couplformer import kernels
-from couplformer.models import lean
+from couplformer import backends
 from couplformer.models.attention import CoupledAttention, FullAttention
 from couplformer.models.grids import convolve, pad_to_multiple, zero_padding
 
@@ -16,13 +17,36 @@ def windows(x: Tensor, mask: Tensor | None) -> Tensor:
     x = pad_to_multiple(zero_padding(x, mask), 2)
     # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
     pairs = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2 * x.shape[3])
-    return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)
+    if torch.compiler.is_exporting():  # with symbolic sizes, a tracer cannot prove that the reshape below is valid
+        return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)
+    return pairs.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)  # one copy, and one in the backward pass
 
 
-class PatchMerging(nn.Module):
-    """Each 2x2 window becomes one cell of twice the width."""
+def has_hooks(part: nn.Module) -> bool:
+    hooks = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+    return bool(hooks) or "forward" in vars(part)
+
+
+def _is_untouched(part: Any, *kinds: type, biased: bool = False) -> bool:
+    """Whether a part is as it was built. One that was replaced or given a hook has to be called."""
+    return type(part) in kinds and not has_hooks(part) and not (biased and part.bias is None)
+
+
+class BackendLayer(nn.Module):
+    """A layer whose arithmetic a back end carries out. A back end reads the weights of the parts, and may call none."""
 
     implementation = "native"
+
+    def is_standard(self) -> bool:
+        raise NotImplementedError
+
+    def backend_for(self, x: Tensor) -> backends.Backend | None:
+        """None if the parts themselves have to be called."""
+        return backends.for_input(self.implementation, x) if self.is_standard() else None
+
+
+class PatchMerging(BackendLayer):
+    """Each 2x2 window becomes one cell of twice the width."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -30,13 +54,14 @@ class PatchMerging(nn.Module):
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def is_standard(self) -> bool:
-        return lean.is_untouched(self.norm, nn.LayerNorm, biased=True) and lean.is_untouched(self.reduction, nn.Linear)
+        return _is_untouched(self.norm, nn.LayerNorm, biased=True) and _is_untouched(self.reduction, nn.Linear)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        if self.implementation == "plain" or not self.is_standard():
-            return self.reduction(self.norm(windows(x, mask)))
-        native = self.implementation == "native" and kernels.takes(x)
-        return lean.norm_linear(windows(x, mask), self.norm, self.reduction, native)
+        x = windows(x, mask)
+        backend = self.backend_for(x)
+        if backend is None:
+            return self.reduction(self.norm(x))
+        return backend.norm_linear(x, self.norm, self.reduction)[1]
 
 
 class LocalTerm(nn.Module):
@@ -59,40 +84,35 @@ class Mlp(nn.Module):
         return self.fc2(F.gelu(self.fc1(x)))
 
 
-class Block(nn.Module):
-    implementation = "native"
-
+class Block(BackendLayer):
     def __init__(self, dim: int, attention: nn.Module, mlp_ratio: float, drop_path: float, local: bool = False) -> None:
         super().__init__()
         self.local = LocalTerm(dim) if local else None
         self.norm1 = nn.LayerNorm(dim)
-        self.attn = attention
+        self.attn: Any = attention
         self.norm2 = nn.LayerNorm(dim)
         self.mlp = Mlp(dim, max(1, int(dim * mlp_ratio)))
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         x = x if self.local is None else self.local(x, mask)
-        if self.implementation != "plain" and self.is_standard():
-            return self._lean_forward(x, mask, self.attn)  # type: ignore[arg-type]
-        x = x + self.drop_path(self.attn(self.norm1(x), mask))
-        return x + self.drop_path(self.mlp(self.norm2(x)))
+        backend = self.backend_for(x)
+        if backend is None:
+            x = x + self.drop_path(self.attn(self.norm1(x), mask))
+            return x + self.drop_path(self.mlp(self.norm2(x)))
 
-    def _lean_forward(self, x: Tensor, mask: Tensor | None, attn: CoupledAttention | FullAttention) -> Tensor:
-        native = self.implementation == "native" and kernels.takes(x)
-        x = x + self.drop_path(lean.attention(lean.norm_linear(x, self.norm1, attn.qkv, native), attn, mask, native))
-        hidden = lean.norm_linear(x, self.norm2, self.mlp.fc1, native)
-        return x + self.drop_path(lean.gelu_linear(hidden, self.mlp.fc2, native))
+        x, qkv = backend.norm_linear(x, self.norm1, self.attn.qkv)
+        x = backend.add_attention(x, qkv, self.attn, mask, self.drop_path)
+        x, hidden = backend.norm_linear(x, self.norm2, self.mlp.fc1)
+        return backend.add_gelu_linear(x, hidden, self.mlp.fc2, self.drop_path)
 
     def is_standard(self) -> bool:
         attn, mlp = self.attn, self.mlp
         return (
-            lean.is_untouched(attn, CoupledAttention, FullAttention)
-            and lean.is_untouched(mlp, Mlp)
-            and all(lean.is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
-            and all(
-                lean.is_untouched(linear, nn.Linear, biased=True) for linear in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2)
-            )
+            _is_untouched(attn, CoupledAttention, FullAttention)
+            and _is_untouched(mlp, Mlp)
+            and all(_is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
+            and all(_is_untouched(part, nn.Linear, biased=True) for part in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
         )
 
 

@@ -10,6 +10,7 @@ from timm.models._features import feature_take_indices  # what timm's own models
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from couplformer import backends
 from couplformer.errors import CouplformerError, check_choice
 from couplformer.models import embedding, grids, layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention
@@ -19,6 +20,7 @@ Sizes = Tensor | Sequence[Sequence[int]] | None
 Part = TypeVar("Part", bound=nn.Module)
 STEMS = {"patch": embedding.PatchStem, "conv": embedding.ConvStem, "pooled": embedding.PooledStem}
 POOLS = ("attn", "avg", "")
+LARGEST_RADIUS = 128
 
 
 class Stage(nn.Module):
@@ -30,7 +32,8 @@ class Stage(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self.downsample is not None:
-            x, mask = self.downsample(x, mask), grids.shrink(mask, 2)
+            x = self.downsample(x, mask)
+            mask = grids.shrink(mask, 2)
         for block in self.blocks:
             recompute = self.grad_checkpointing and torch.is_grad_enabled()
             x = checkpoint(block, x, mask, use_reentrant=False) if recompute else block(x, mask)
@@ -47,6 +50,7 @@ class Couplformer(nn.Module):
         dim: the first stage's width; each later stage doubles it.
         depths: blocks per stage.
         heads: heads per stage, or one number for all stages.
+        offset_bias: the radius of each head's learned bias by row and column offset; 0 for none.
         local: whether each block starts by adding a depthwise convolution of its input.
         img_size: sets the size of the `learned` position table, and nothing else.
     """
@@ -69,6 +73,7 @@ class Couplformer(nn.Module):
         attention: str = "coupled",
         merge: str = "pool",
         scale: str = "length",
+        offset_bias: int = 0,
         local: bool = False,
         global_pool: str = "attn",
         drop_rate: float = 0.0,
@@ -81,11 +86,13 @@ class Couplformer(nn.Module):
         self.arguments: dict[str, Any] = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         _check_arguments(self.arguments)
 
-        self.in_chans, self.patch_size, self.drop_rate = in_chans, patch_size, drop_rate
+        self.in_chans = in_chans
+        self.patch_size = patch_size
+        self.drop_rate = drop_rate
         self.stem = STEMS[stem](in_chans, dim, patch_size)
         self.position = _positions(position, dim, [-(-side // patch_size) for side in to_2tuple(img_size)])
 
-        make_attention = _attention_factory(attention, merge, scale)
+        make_attention = _attention_factory(attention, merge, scale, offset_bias)
         drop_paths = (drop_path_rate * block / max(1, sum(depths) - 1) for block in range(sum(depths)))
         self.stages = nn.ModuleList()
         self.feature_info: list[dict[str, Any]] = []
@@ -176,7 +183,8 @@ class Couplformer(nn.Module):
         if global_pool is not None and global_pool != self.pool.kind:
             check_choice("global_pool", global_pool, POOLS)
             self.pool = self._adopt(layers.GlobalPool(self.num_features, global_pool))
-        self.num_classes, self.global_pool = num_classes, self.pool.kind
+        self.num_classes = num_classes
+        self.global_pool = self.pool.kind
         self.arguments.update(num_classes=num_classes, global_pool=self.global_pool)
         self.head = self._adopt(nn.Linear(self.num_features, num_classes) if num_classes else nn.Identity())
 
@@ -189,18 +197,20 @@ class Couplformer(nn.Module):
             stage.grad_checkpointing = enable  # type: ignore[assignment]
 
     def set_implementation(self, name: str) -> None:
-        """How the blocks compute. All three give the same results, to rounding.
+        """Choose the back end that the blocks compute on. All give the same results, to rounding.
 
-        `native` (the default) uses our CPU kernels where they apply, and is `lean` elsewhere. `lean` uses PyTorch's
-        operators and recomputes the cheap ones in the backward pass. `plain` is the textbook form.
+        `native` (the default) takes our kernels for the input's device, and PyTorch's operators where they decline.
+        `triton` and `cpu` insist on those kernels. `lean` uses PyTorch's operators and recomputes the cheap ones in
+        the backward pass. `plain` is the textbook form.
         """
-        check_choice("the implementation", name, ("native", "lean", "plain"))
+        check_choice("the implementation", name, backends.IMPLEMENTATIONS)
         for module in self.modules():
-            if isinstance(module, layers.Block | layers.PatchMerging):
+            if isinstance(module, layers.BackendLayer):
                 module.implementation = name
 
     def no_weight_decay(self) -> set[str]:
-        return {"position.table"}
+        tables = (".row_bias", ".column_bias", ".cell_bias")
+        return {"position.table"} | {name for name, _ in self.named_parameters() if name.endswith(tables)}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
         per_block = [(r"^stages\.(\d+)\.downsample", (0,)), (r"^stages\.(\d+)\.blocks\.(\d+)", None)]
@@ -211,11 +221,11 @@ def _pixel_mask(sizes: Sizes, images: Tensor) -> Tensor:
     sizes = torch.as_tensor(sizes)
     if sizes.shape != (images.shape[0], 2):
         raise CouplformerError(f"sizes must be one (height, width) per image; got shape {tuple(sizes.shape)}")
-    # Reading values that are on a GPU would stall it, and would break a compiled graph.
-    readable = sizes.device.type == "cpu" and not torch.compiler.is_compiling()
+    # Reading values that are on a GPU would stall it, and would break a compiled graph. A fake tensor has none.
+    readable = sizes.device.type == "cpu" and type(sizes) is Tensor and not torch.compiler.is_compiling()
     if readable and ((sizes < 1) | (sizes > torch.tensor(images.shape[2:]))).any():
         raise CouplformerError(f"sizes must lie between 1 and the batch's {tuple(images.shape[2:])}: {sizes.tolist()}")
-    return grids.size_mask(sizes.to(images.device), images.shape[2], images.shape[3])
+    return grids.size_mask(sizes.to(images.device, non_blocking=images.is_cuda), images.shape[2], images.shape[3])
 
 
 def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
@@ -224,10 +234,12 @@ def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
     return embedding.SinePositions() if kind == "sine" else None
 
 
-def _attention_factory(attention: str, merge: str, scale: str) -> Callable[[int, int, float], nn.Module]:
-    if attention not in BUILT_IN:
-        return attention_class(attention)
-    return FullAttention if attention == "full" else functools.partial(CoupledAttention, merge=merge, scale=scale)
+def _attention_factory(attention: str, merge: str, scale: str, radius: int) -> Callable[[int, int, float], nn.Module]:
+    if attention == "full":
+        return functools.partial(FullAttention, offset_bias=radius)
+    if attention == "coupled":
+        return functools.partial(CoupledAttention, merge=merge, scale=scale, offset_bias=radius)
+    return attention_class(attention)
 
 
 def _initialise(module: nn.Module) -> None:
@@ -250,6 +262,12 @@ def _check_arguments(given: dict[str, Any]) -> None:
             raise CouplformerError(f"{name} must be at least 0 and below 1, not {given[name]!r}")
     if not isinstance(given["mlp_ratio"], int | float) or given["mlp_ratio"] <= 0:
         raise CouplformerError(f"mlp_ratio must be a positive number, not {given['mlp_ratio']!r}")
+    if type(given["offset_bias"]) is not int or not 0 <= given["offset_bias"] <= LARGEST_RADIUS:
+        raise CouplformerError(
+            f"offset_bias must be a whole number from 0 to {LARGEST_RADIUS}, not {given['offset_bias']!r}"
+        )
+    if given["offset_bias"] and given["attention"] not in BUILT_IN:
+        raise CouplformerError("offset_bias applies to coupled and full attention, not to a class of your own")
     if not isinstance(given["local"], bool):
         raise CouplformerError(f"local must be true or false, not {given['local']!r}")
     if given["stem"] != "patch" and given["patch_size"].bit_count() != 1:

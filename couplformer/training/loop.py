@@ -1,9 +1,12 @@
 """The training loop. It knows nothing of Ray, MLflow or shards: they reach it through the protocols below."""
 
+from __future__ import annotations
+
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -12,12 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from couplformer import precision
 from couplformer.training import checkpoint, draws, optimisation
+from couplformer.training.backend_choice import Step, apply_backend
 from couplformer.training.best import Best
 from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError, Meter
-from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 from couplformer.transfer import freeze_backbone
+
+if TYPE_CHECKING:  # the check trains without pydantic
+    from couplformer.training.settings import TrainSettings
 
 Batch = dict[str, Any]  # each value has one entry per sample: a tensor's rows, or a list
 Probe = Callable[[nn.Module], dict[str, float]]
@@ -57,16 +63,29 @@ class Reporter(Protocol):
 
 class Trainer:
     def __init__(
-        self, task: Task, settings: TrainSettings, world: World, seed: int, probe: Probe | None = None
+        self,
+        task: Task,
+        settings: TrainSettings,
+        world: World,
+        seed: int,
+        probe: Probe | None = None,
+        image_size: tuple[int, int] = (0, 0),
     ) -> None:
+        """`image_size`, if it is given, lets the choice of a back end allow for the GPU's memory."""
+        self.task = task
+        self.settings = settings
+        self.world = world
+        self.seed = seed
         self.probe = probe
-        self.task, self.settings, self.world, self.seed = task, settings, world, seed
         self.model = task.model.to(world.device)
         self.frozen_norms = freeze_backbone(self.model) if settings.freeze_backbone else []
         self._enter_training()
         if settings.grad_checkpointing:
             self.model.set_grad_checkpointing(True)  # type: ignore[operator]
         self.dtype = precision.compute_dtype(settings.precision, world.device)
+        images = min(settings.micro_batch_size or math.inf, math.ceil(settings.batch_size / world.size))
+        step = Step(self.dtype, settings.compile, int(images * math.prod(image_size)))
+        self.backend = apply_backend(self.model, settings.backend, step, world)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.optimizers = optimisation.make_optimizers(self.model, settings)
         self.parallel = _parallel(self.model, world) if world.size > 1 else None

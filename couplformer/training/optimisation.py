@@ -1,14 +1,18 @@
 """The optimisers and their schedule."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from torch import nn
 
 from couplformer.training.muon import Muon
-from couplformer.training.settings import TrainSettings
+
+if TYPE_CHECKING:  # the check trains without pydantic
+    from couplformer.training.settings import TrainSettings
 
 DETECTORS_OUTPUTS = ("rpn.head.cls_logits.", "rpn.head.bbox_pred.", "roi_heads.box_predictor.")
 

@@ -34,6 +34,7 @@ class TrainSettings(Settings):
     best_mode: Literal["auto", "max", "min"] = "auto"
     patience: int | None = Field(default=None, ge=1)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    backend: Literal["auto", "native", "triton", "cpu", "eager", "lean", "plain"] = "auto"
     compile: bool = False
     grad_checkpointing: bool = False
     log_every: int = Field(default=20, ge=1)

@@ -34,6 +34,13 @@ class World:
         dist.gather_object(value, values)
         return values or []
 
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's value, in their order, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def first_ranks(self, question: Callable[[], float]) -> float:
         """The first rank's answer, on every rank."""
         answer = float(question()) if self.rank == 0 else 0.0

@@ -16,15 +16,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from couplformer import CouplformerError, kernels, optimize_for_inference
+from couplformer import CouplformerError, optimize_for_inference
+from couplformer.backends.cpu import library, operators
+from couplformer.backends.cpu.packed import PackedLinear
 from couplformer.benchmark.counting import kept_for_backward
 from couplformer.inference import Frozen
-from couplformer.kernels import operators
-from couplformer.kernels.packed import PackedLinear
 from couplformer.precision import without_tf32
 
 needs_kernels = pytest.mark.skipif(
-    not (kernels._has_avx2() and shutil.which("g++")), reason="the kernels need Linux, AVX2 and g++"
+    not (library._has_avx2() and shutil.which("g++")), reason="the kernels need Linux, AVX2 and g++"
 )
 ARGUMENTS = st.fixed_dictionaries(
     {
@@ -34,6 +34,7 @@ ARGUMENTS = st.fixed_dictionaries(
         "merge": st.sampled_from(["pool", "pool", "concat"]),
         "scale": st.sampled_from(["length", "paper"]),
         "local": st.booleans(),
+        "offset_bias": st.sampled_from([0, 0, 1, 5]),
     }
 )
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 60), st.integers(1, 60))
@@ -144,7 +145,7 @@ def test_a_packed_layer_equals_pytorchs(rows, depth, width, switches):
     x, residual = torch.randn(rows, depth) + 1, torch.randn(rows, width) if added else None
     expected = linear(norm(x) if normed else x)
     expected = (F.gelu(expected) if gelu else expected) + (residual if added else 0)
-    ours = PackedLinear(linear, norm if normed else None, int8)(x, gelu, residual)
+    ours = PackedLinear(linear, norm if normed else None, int8, gelu)(x, residual)
     torch.testing.assert_close(ours, expected, rtol=0, atol=0.05 if int8 else 1e-5)
 
 
@@ -170,12 +171,14 @@ def test_int8_keeps_a_models_decisions_and_leaves_the_original_alone():
         quantised.double()(images.double())
 
 
-@pytest.mark.parametrize("implementation", ["native", "lean"])
-def test_less_is_kept_than_by_swin(implementation):
+@pytest.mark.parametrize(
+    ("implementation", "saving"), [pytest.param("native", 0.575, marks=needs_kernels), ("lean", 0.55)]
+)
+def test_less_is_kept_than_by_swin(implementation, saving):
     images, ours = torch.randn(1, 3, 224, 224), timm.create_model("couplformer_tiny")
     ours.set_implementation(implementation)
     swin = timm.create_model("swin_tiny_patch4_window7_224", drop_path_rate=0.0)
-    assert kept_for_backward(ours, images) < 0.58 * kept_for_backward(swin, images)
+    assert kept_for_backward(ours, images) < (1 - saving) * kept_for_backward(swin, images)
 
 
 def test_the_lean_form_recomputes_no_linear_layer():
@@ -294,17 +297,17 @@ def test_the_optimised_copy_keeps_hooks_and_pruning(monkeypatch):
     torch.testing.assert_close(optimize_for_inference(model)(images), model(images), rtol=0, atol=1e-4)
 
 
-@pytest.mark.skipif(kernels._flags() == kernels.FLAGS or not shutil.which("g++"), reason="needs AVX-512 and g++")
+@pytest.mark.skipif(library._flags() == library.FLAGS or not shutil.which("g++"), reason="needs AVX-512 and g++")
 def test_avx2_and_avx512_products_agree_bit_for_bit(monkeypatch):
     torch.manual_seed(0)
     cases = [
-        (PackedLinear(torch.nn.Linear(48, 16 * panels), torch.nn.LayerNorm(48), int8), torch.randn(rows, 48))
+        (PackedLinear(torch.nn.Linear(48, 16 * panels), torch.nn.LayerNorm(48), int8, True), torch.randn(rows, 48))
         for panels, rows, int8 in itertools.product(range(1, 12), (1, 5, 13, 200), (False, True))
     ]
-    wide = [layer(x, gelu=True) for layer, x in cases]
-    monkeypatch.setattr(kernels, "_flags", lambda: kernels.FLAGS)
-    monkeypatch.setattr(kernels, "_library", functools.cache(kernels._library.__wrapped__))
-    torch.testing.assert_close([layer(x, gelu=True) for layer, x in cases], wide, rtol=0, atol=0)
+    wide = [layer(x) for layer, x in cases]
+    monkeypatch.setattr(library, "_flags", lambda: library.FLAGS)
+    monkeypatch.setattr(library, "_library", functools.cache(library._library.__wrapped__))
+    torch.testing.assert_close([layer(x) for layer, x in cases], wide, rtol=0, atol=0)
 
 
 def test_the_compiled_copy_has_the_models_attributes_and_no_state():

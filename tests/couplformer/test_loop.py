@@ -1,5 +1,8 @@
+import functools
+
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from training import Noise, Record, fit, make_trainer
 
 from couplformer.training import optimisation
@@ -104,10 +107,13 @@ def test_the_schedule_warms_up_then_follows_a_cosine():
 
 
 @pytest.mark.slow
-def test_a_compiled_model_trains_alike_and_saves_plain_names():
-    eager, compiled = make_trainer(max_steps=2), make_trainer(max_steps=2, compile=True)
-    compiled.runner = torch.compile(compiled.model, backend="aot_eager", fullgraph=True)  # no C++ build
-    expected, record = fit(eager), fit(compiled)
+def test_a_compiled_model_trains_alike_and_saves_plain_names(monkeypatch):
+    compiler = CompileCounterWithBackend("aot_eager")  # no C++ build
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=compiler, fullgraph=True))
+    eager = make_trainer(max_steps=2)
+    expected = fit(eager)
+    record = fit(make_trainer(max_steps=2, compile=True))
+    assert compiler.frame_count == 1
     assert record.metrics[2]["loss"] == pytest.approx(expected.metrics[2]["loss"], rel=1e-4)
     eager.restore(record.states[2])
 

@@ -96,6 +96,6 @@ def test_the_wheel_holds_the_recipes(tmp_path):
         *source.glob("pipelines/recipes/**/*.yaml"),
         *source.glob("[cdp]*/**/*.py"),
         *source.glob("pipelines/**/*.html"),
-        *source.glob("couplformer/kernels/*.[ch]*"),
+        *source.glob("couplformer/backends/cpu/*.[ch]*"),
     ]
     assert {str(file.relative_to(source)) for file in wanted} <= names and "pipelines/recipes/quickstart.yaml" in names

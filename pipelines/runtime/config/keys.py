@@ -13,6 +13,7 @@ OPERATIONAL = (
     "data.cache_gb",
     "train.micro_batch_size",
     "train.grad_checkpointing",
+    "train.backend",
     "train.compile",
     "train.log_every",
     "train.checkpoint_minutes",

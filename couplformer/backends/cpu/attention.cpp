@@ -122,14 +122,16 @@ extern "C" void correlate(Int threads, const float* a, const float* b, float* ma
   }
 }
 
-// Both attention maps from pooled q and k, which are (count, H, W). There is no backward pass for this one.
-extern "C" void pooled_maps(Int threads, const float* q, const float* k, float* rows, float* columns, Int count, Int height,
-                     Int width, double row_scale, double column_scale) {
+// Both attention maps from pooled q and k, which are (batch, heads, H, W). There is no backward pass for this one.
+// The offset bias is `gain` and two (heads, 2 * radius + 1) tables; without one, they are null.
+extern "C" void pooled_maps(Int threads, const float* q, const float* k, const float* gain, const float* row_bias,
+                            const float* column_bias, float* rows, float* columns, Int batch, Int heads, Int height,
+                            Int width, Int radius, double row_scale, double column_scale) {
 #pragma omp parallel num_threads(threads)
   {
     std::vector<float> keys, scores;
 #pragma omp for schedule(guided) nowait
-    for (Int task = 0; task < 2 * count; ++task) {
+    for (Int task = 0; task < 2 * batch * heads; ++task) {
       const bool vertical = task % 2;
       const Lines lines(height, width, 1, vertical);
       const Int length = lines.length, padded = ceil_div(length, LANES) * LANES, start = task / 2 * height * width;
@@ -145,8 +147,16 @@ extern "C" void pooled_maps(Int threads, const float* q, const float* k, float* 
         }
         for (int r = 0; r < tile_rows; ++r) {
           float* row = &scores[r * padded];
+          float scale = vertical ? row_scale : column_scale;
+          if (gain) {
+            const Int head = task / 2 % heads;
+            const float* centre = (vertical ? row_bias : column_bias) + head * (2 * radius + 1) + radius;
+            for (Int m = 0; m < length; ++m)
+              row[m] = gain[head] * scale * row[m] + centre[std::clamp(m - first - r, -radius, radius)];
+            scale = 1;
+          }
           std::fill(row + length, row + padded, -INFINITY);
-          softmax(row, padded, vertical ? row_scale : column_scale);
+          softmax(row, padded, scale);
           std::copy_n(row, length, (vertical ? rows : columns) + (task / 2 * length + first + r) * length);
         }
       });

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from couplformer.kernels import call
+from couplformer.backends.cpu.library import call
+from couplformer.models.attention import OffsetBias
 
 ROWS_PER_PARTIAL = 64  # as in pointwise.cpp
 
@@ -21,8 +22,10 @@ def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
 
 def norm_backward(x: Tensor, gain: Tensor, bias: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns `grad` into x's gradient in place. Returns the forward result and the gradients of gain and bias."""
-    x, (rows, width) = x.contiguous(), _rows(x)
-    y, partials = torch.empty_like(x), x.new_zeros(-(-rows // ROWS_PER_PARTIAL), 2, width)
+    x = x.contiguous()
+    rows, width = _rows(x)
+    y = torch.empty_like(x)
+    partials = x.new_zeros(-(-rows // ROWS_PER_PARTIAL), 2, width)
     call("norm_backward", x, gain.contiguous(), bias.contiguous(), grad, y, partials, rows, width, float(eps))
     gain_grad, bias_grad = partials.sum(0)
     return y, gain_grad, bias_grad
@@ -51,7 +54,8 @@ def pool(qkv: Tensor, heads: int, keep_places: bool) -> tuple[Tensor, Tensor | N
 
 
 def pool_backward(pooled_grad: Tensor, places: Tensor, v_grad: Tensor) -> Tensor:
-    (batch, height, width, channels), heads = v_grad.shape, places.shape[2]
+    batch, height, width, channels = v_grad.shape
+    heads = places.shape[2]
     grad = v_grad.new_empty(batch, height, width, 3 * channels)
     sizes = batch, height * width, heads, channels // heads
     call("pool_backward", pooled_grad.contiguous(), places, v_grad.contiguous(), grad, *sizes)
@@ -60,9 +64,12 @@ def pool_backward(pooled_grad: Tensor, places: Tensor, v_grad: Tensor) -> Tensor
 
 def mix(maps: Tensor, x: Tensor, vertical: bool, transposed: bool = False) -> Tensor:
     """Apply each head's map along the rows (`vertical`) or the columns. `x` may be a slice of wider cells."""
-    (batch, height, width, channels), heads, cell = x.shape, maps.shape[1], x.stride(2)
+    batch, height, width, channels = x.shape
+    heads = maps.shape[1]
+    cell = x.stride(2)
     if x.stride() != (height * width * cell, width * cell, cell, 1):
-        x, cell = x.contiguous(), channels
+        x = x.contiguous()
+        cell = channels
     y = x.new_empty(x.shape)
     call("mix", maps.contiguous(), x, y, batch, height, width, heads, channels // heads, cell, vertical, transposed)
     return y
@@ -77,9 +84,14 @@ def correlate(a: Tensor, b: Tensor, heads: int, vertical: bool) -> Tensor:
     return maps
 
 
-def pooled_maps(pooled: Tensor, row_scale: float, column_scale: float) -> tuple[Tensor, Tensor]:
+def pooled_maps(
+    pooled: Tensor, row_scale: float, column_scale: float, bias: OffsetBias | None
+) -> tuple[Tensor, Tensor]:
     """The row and column maps from `pool`'s result, for inference without padding."""
     _, batch, heads, height, width = pooled.shape
     rows, columns = pooled.new_empty(batch, heads, height, height), pooled.new_empty(batch, heads, width, width)
-    call("pooled_maps", pooled[0], pooled[1], rows, columns, batch * heads, height, width, row_scale, column_scale)
+    tables = [None] * 3 if bias is None else [table.float().contiguous() for table in bias]
+    radius = 0 if bias is None else bias.rows.shape[1] // 2
+    sizes = batch, heads, height, width, radius
+    call("pooled_maps", pooled[0], pooled[1], *tables, rows, columns, *sizes, row_scale, column_scale)
     return rows, columns

@@ -1,4 +1,4 @@
-"""CPU kernels for float32, compiled on first use. Without AVX2 or a C++ compiler, models run on PyTorch's operators.
+"""Build the C++ kernels on first use, and call them.
 
 The sources include no PyTorch header, so they build in seconds and work with any PyTorch version.
 """
@@ -15,6 +15,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from couplformer.backends.protocol import SWITCHED_OFF, switched_off
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +47,15 @@ def _has_avx2() -> bool:
 
 
 def available() -> bool:
-    return os.environ.get("COUPLFORMER_KERNELS") != "0" and _library() is not None
+    return why_unavailable() is None
 
 
-def takes(x: Tensor) -> bool:
-    """The kernels read memory directly, so nothing that traces or intercepts operators may be at work."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not x.is_cpu or x.dtype != torch.float32:
-        return False
-    is_watched = (
-        torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    )
-    return not is_watched and not torch.is_autocast_enabled("cpu") and x.numel() > 0 and available()
+def why_unavailable() -> str | None:
+    if switched_off():
+        return SWITCHED_OFF
+    if not _has_avx2():
+        return "it needs Linux and a processor with AVX2"
+    return "g++ could not build its kernels" if _library() is None else None
 
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
@@ -73,8 +73,6 @@ def _as_c(value: Tensor | int | float | None) -> object:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    if not _has_avx2():
-        return None
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in SOURCES) + repr(_flags()).encode()).hexdigest()[:16]
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "couplformer"
     built = Path(os.environ.get("COUPLFORMER_CACHE") or usual).absolute() / "kernels" / f"{digest}.so"

@@ -1,12 +1,14 @@
 """Linear layers for inference, on weights that are laid out once in the order that the product reads them."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from couplformer.backends.cpu import CPU, mixed_without_gradients
+from couplformer.backends.cpu.library import call
+from couplformer.backends.protocol import Attention
 from couplformer.errors import CouplformerError
-from couplformer.kernels import call, takes
 
 PANEL = 16  # as in linear.cpp
 INT8_LIMIT = 63
@@ -14,15 +16,22 @@ NO_STATE = "an optimised copy has no state_dict; save the original model"
 
 
 class PackedLinear(nn.Module):
-    """An optional layer norm, a linear layer, and then GELU or a residual. Both sides are multiples of `PANEL`."""
+    """A linear layer, optionally with a norm before it, and GELU and a residual after it.
 
-    def __init__(self, linear: nn.Linear, norm: nn.LayerNorm | None = None, int8: bool = False) -> None:
+    Both sides are multiples of `PANEL`.
+    """
+
+    def __init__(
+        self, linear: nn.Linear, norm: nn.LayerNorm | None = None, int8: bool = False, gelu: bool = False
+    ) -> None:
         super().__init__()
+        self.gelu = gelu
         self.width, self.depth = linear.weight.shape
         weight = linear.weight.detach()
         bias = weight.new_zeros(self.width) if linear.bias is None else linear.bias.detach()
         if norm is not None:
-            weight, bias = weight * norm.weight.detach(), bias + weight @ norm.bias.detach()
+            bias = bias + weight @ norm.bias.detach()
+            weight = weight * norm.weight.detach()
         self.eps = -1.0 if norm is None else float(norm.eps)
         # Not buffers: `.to()` must not change what the kernel expects to find.
         self.bias = bias.clone()
@@ -33,8 +42,8 @@ class PackedLinear(nn.Module):
             self.totals = weight.sum(1) * self.scales
         self.panels = weight.reshape(self.width // PANEL, PANEL, -1, 4 if int8 else 1).transpose(1, 2).contiguous()
 
-    def forward(self, x: Tensor, gelu: bool = False, residual: Tensor | None = None) -> Tensor:
-        if not takes(x) or x.shape[-1] != self.depth:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if CPU.declines(x) or x.shape[-1] != self.depth:
             raise CouplformerError("an optimised copy runs only eagerly, in float32 on the CPU; use the original model")
         y = x.new_empty(*x.shape[:-1], self.width)
         layer = self.panels, self.scales, self.totals, self.bias
@@ -46,7 +55,7 @@ class PackedLinear(nn.Module):
             None if residual is None else residual.contiguous(),
             y,
             *sizes,
-            gelu,
+            self.gelu,
             self.eps,
         )
         return y
@@ -62,3 +71,26 @@ class PackedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.depth} -> {self.width}, {self.panels.dtype}, norm={self.eps >= 0}"
+
+
+class Packed:
+    """The back end of a layer whose linear layers are `PackedLinear`: the norms and GELU are already inside those."""
+
+    name = "packed"
+
+    def declines(self, x: Tensor) -> str | None:
+        return CPU.declines(x)
+
+    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: Any) -> tuple[Tensor, Tensor]:
+        return x, linear(x)
+
+    def add_attention(
+        self, x: Tensor, qkv: Tensor, attn: Attention, mask: Tensor | None, drop_path: nn.Module
+    ) -> Tensor:
+        return attn.proj(mixed_without_gradients(qkv, attn, mask), residual=x)
+
+    def add_gelu_linear(self, x: Tensor, hidden: Tensor, linear: Any, drop_path: nn.Module) -> Tensor:
+        return linear(hidden, residual=x)
+
+
+PACKED = Packed()

@@ -10,18 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from couplformer.errors import CouplformerError
-from couplformer.kernels import operators
+from couplformer.backends.cpu import operators
+from couplformer.backends.protocol import Gradients, saved_tensors
 
-Gradients = tuple[Tensor | None, ...]
 PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
 FEWEST_ROWS = 512  # for oneDNN, which first lays the weight out anew
-
-
-def _saved(ctx: Any) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled():
-        raise CouplformerError('for gradients of gradients, call model.set_implementation("plain") first')
-    return ctx.saved_tensors
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -62,7 +55,7 @@ class NormLinear(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, gain, shift, weight = _saved(ctx)
+        x, gain, shift, weight = saved_tensors(ctx)
         x_grad = _linear(ctx, _flat(grad), weight.T)
         normed, gain_grad, shift_grad = operators.norm_backward(x, gain, shift, ctx.eps, x_grad)
         return x_grad.view(x.shape), gain_grad, shift_grad, None, *_parameter_gradients(ctx, grad, normed)
@@ -79,9 +72,10 @@ class GeluLinear(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        shaped, weight = _saved(ctx)
+        shaped, weight = saved_tensors(ctx)
         hidden, grad = _flat(shaped), _flat(grad)
-        hidden_grad, weight_grad = _linear(ctx, grad, weight.T), torch.zeros_like(weight)
+        hidden_grad = _linear(ctx, grad, weight.T)
+        weight_grad = torch.zeros_like(weight)
         for rows in _pieces(hidden):
             activated = operators.gelu_backward(hidden[rows], hidden_grad[rows])
             if ctx.needs_input_grad[1]:
@@ -101,7 +95,7 @@ class Pool(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, pooled_grad: Tensor, v_grad: Tensor) -> Gradients:
-        return operators.pool_backward(pooled_grad, _saved(ctx)[0], v_grad), None
+        return operators.pool_backward(pooled_grad, saved_tensors(ctx)[0], v_grad), None
 
 
 class MixLinear(torch.autograd.Function):
@@ -114,7 +108,7 @@ class MixLinear(torch.autograd.Function):
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        rows, columns, v, weight = _saved(ctx)
+        rows, columns, v, weight = saved_tensors(ctx)
         by_rows = operators.mix(rows, v, vertical=True)
         parameters = _parameter_gradients(ctx, grad, operators.mix(columns, by_rows, vertical=False))
         mixed_grad = _linear(ctx, _flat(grad), weight.T).view(v.shape)

@@ -1,0 +1,79 @@
+"""The back end on our C++ kernels, for float32 on a CPU. A step whose sizes they do not fit runs in the lean form."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from couplformer.backends.cpu import autograd, library, operators
+from couplformer.backends.cpu.library import LANES
+from couplformer.backends.eager import Lean
+from couplformer.backends.protocol import Attention, is_transformed
+from couplformer.models.attention import CoupledAttention, coupled_maps, merge_heads, merged_maps, score_scale
+
+NOT_COMPILED = "torch.compile cannot trace its kernels"
+LARGEST_HEAD = 256  # the place of a head's largest channel is kept in one byte
+
+
+class Cpu(Lean):
+    name = "cpu"
+
+    def declines(self, x: Tensor) -> str | None:
+        if torch.compiler.is_compiling():
+            return NOT_COMPILED
+        if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+            return "it computes only in float32 on a CPU"
+        if type(x) is not Tensor or is_transformed() or torch._C._len_torch_dispatch_stack():
+            return "its kernels read memory directly, which whatever is watching the operators would miss"
+        if x.numel() == 0:
+            return "the batch is empty"
+        return library.why_unavailable()
+
+    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, Tensor]:
+        if not _fits(x, norm.weight, norm.bias):
+            return super().norm_linear(x, norm, linear)
+        return x, autograd.NormLinear.apply(x, norm.weight, norm.bias, norm.eps, linear.weight, linear.bias)
+
+    def attention(self, qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
+        if not attn.active_dropout and not torch.is_grad_enabled():
+            return attn.proj(mixed_without_gradients(qkv, attn, mask))
+        if not isinstance(attn, CoupledAttention) or attn.head_dim % LANES or attn.head_dim > LARGEST_HEAD:
+            return super().attention(qkv, attn, mask)
+
+        if attn.merge == "pool":
+            pooled, v = autograd.Pool.apply(qkv, attn.heads)
+            q, k = pooled.unsqueeze(-1).unbind(0)
+            maps = merged_maps(q, k, attn.head_dim, attn.scale, mask, attn.offset_bias)
+        else:
+            q, k, v = attn.split(qkv)
+            maps = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
+            v = merge_heads(v).contiguous()
+        rows, columns = (F.dropout(weights, attn.active_dropout) for weights in maps)
+        return autograd.MixLinear.apply(rows, columns, v, attn.proj.weight, attn.proj.bias)
+
+    def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
+        if not _fits(hidden):
+            return super().gelu_linear(hidden, linear)
+        return autograd.GeluLinear.apply(hidden, linear.weight, linear.bias)
+
+
+def mixed_without_gradients(qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
+    """Attention up to its last projection. With no backward pass to come, v need not be copied."""
+    if not isinstance(attn, CoupledAttention) or attn.head_dim % LANES:
+        return merge_heads(attn.attend(*attn.split(qkv), mask, 0.0))
+    if attn.merge == "pool" and mask is None:
+        _, height, width, _ = qkv.shape
+        pooled, _ = operators.pool(qkv, attn.heads, keep_places=False)
+        row_scale, column_scale = (score_scale(attn.scale, attn.head_dim, terms) for terms in (width, height))
+        rows, columns = operators.pooled_maps(pooled, row_scale, column_scale, attn.offset_bias)
+    else:
+        q, k, _ = attn.split(qkv)
+        rows, columns = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
+    return operators.mix(columns, operators.mix(rows, qkv.chunk(3, -1)[2], vertical=True), vertical=False)
+
+
+def _fits(x: Tensor, *weights: Tensor) -> bool:
+    alike = all(weight.is_cpu and weight.dtype == x.dtype and weight.shape[-1] == x.shape[-1] for weight in weights)
+    return alike and x.shape[-1] % LANES == 0
+
+
+CPU = Cpu()

@@ -1,0 +1,62 @@
+"""The parts of the check, their order, and their share of the time."""
+
+import logging
+import os
+import time
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+
+from couplformer.check import correctness, speed
+from couplformer.check.processes import FAILED, OUT_OF_TIME, Job, run_apart, run_side_by_side
+from couplformer.errors import CouplformerError
+from couplformer.hardware import choose_device, describe_hardware
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+PARTS = ("parity", "training", "kernels", "speed")
+COMPILING_SHARE = 0.4  # of the time
+
+
+def run_check(device_name: str, parts: Collection[str], minutes: float) -> dict[str, Any]:
+    """Run the parts, the most important first, until the time is up. The result is what `--json` prints."""
+    started = time.monotonic()
+    device = choose_device(device_name)
+    if device.type not in ("cpu", "cuda"):
+        raise CouplformerError("the check knows only cpu and cuda devices")
+    comparisons = speed.comparisons_for(device) if "speed" in parts else []
+    jobs: list[tuple[str, str, Job]] = [
+        ("parity", "Parity with the plain form", partial(correctness.parity_of_back_ends, device)),
+        ("training", "A short training run", partial(correctness.short_training, device)),
+        ("kernels", "The slowest kernels", partial(speed.slowest_kernels, speed.comparisons_for(device)[0])),
+        *(("speed", comparison.title, comparison.measure) for comparison in comparisons),
+    ]
+
+    if device.type == "cuda" and comparisons:
+        # One after another, the compilations would take longer than the whole check may. They leave caches on disk.
+        log.info("Compiling")
+        warm_ups: list[Job] = [partial(speed.warm_up, case) for one in reversed(comparisons) for case in one.cases()]
+        run_side_by_side(warm_ups, max(1, (os.cpu_count() or 1) // 2), started + 60 * minutes * COMPILING_SHARE)
+
+    results = []
+    for part, title, job in jobs:
+        if part in parts:
+            log.info(title)
+            results.append({"part": part, "title": title} | run_apart(job, started + 60 * minutes))
+    statuses = {result["status"] for result in results}
+    return {
+        "format_version": FORMAT_VERSION,
+        "verdict": "failed" if FAILED in statuses else "incomplete" if OUT_OF_TIME in statuses else "ok",
+        "hardware": describe_hardware(device) | _gpu_facts(device),
+        "seconds": time.monotonic() - started,
+        "parts": results,
+    }
+
+
+def _gpu_facts(device: torch.device) -> dict[str, str]:
+    if device.type != "cuda":
+        return {}
+    return {"compute_capability": "{}.{}".format(*torch.cuda.get_device_capability(device))}
