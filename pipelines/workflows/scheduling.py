@@ -95,9 +95,9 @@ class Scheduler:
         entry.update()
         self.runs.start(entry)
         cpus, gpus = demand.totals if demand.in_task else (0, 0)
-        where = {} if demand.in_task else {"label_selector": connection.on_node()}
+        nodes = demand.placement.label_selector if demand.in_task else connection.on_node()
         # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
-        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, **where)
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, label_selector=nodes)
         sealed = pickle.dumps((entry.work, StageContext(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
         handle = task(run_stage).remote(entry.stage.name, sealed, connection.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())

@@ -1,6 +1,7 @@
 import pytest
 
-from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
+from pipelines.runtime.cluster import cards
+from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, _group
 from pipelines.runtime.cluster.placement import Placement, place, place_run
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.config.recipe import RaySettings
@@ -49,3 +50,17 @@ def test_what_can_never_run_is_refused(settings, batch, capacity, message):
 )
 def test_by_default_a_classifier_gets_16_images_on_each_gpu(words, workers):
     assert place_run(load_recipe(words[0], words[1:]), fixed(GPU_NODE)).workers == workers
+
+
+def test_nodes_whose_cards_pytorch_lacks_are_avoided(monkeypatch):
+    monkeypatch.setattr("couplformer.hardware._built_architectures", lambda: "sm_75 sm_80 sm_90")
+    cards._is_unsupported.cache_clear()
+    old, new = (_group({"CPU": 16, "GPU": 2, f"accelerator_type:{name}": 1}, 1) for name in ("V100", "A100"))
+    cards._is_unsupported.cache_clear()
+
+    placement = place(RaySettings(), 128, fixed(old, new))
+    assert (placement.workers, placement.gpu) == (2, True)
+    assert placement.label_selector == {"ray.io/accelerator-type": "!in(V100)"}
+    assert not place(RaySettings(), 128, fixed(old)).gpu
+    with pytest.raises(UsageError, match="no GPU that PyTorch can use"):
+        place(RaySettings(gpu=True), 128, fixed(old))

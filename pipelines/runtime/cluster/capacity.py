@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster import cards, connection
 
 UNLIMITED = 1 << 20
 
@@ -17,6 +17,7 @@ class NodeGroup:
     cpus: int
     gpus: int
     count: int
+    unsupported_card: str | None = None  # the kind of its GPUs, if they are left out of `gpus`
 
 
 @dataclass(frozen=True)
@@ -73,4 +74,6 @@ def _launcher_config() -> dict[str, Any]:
 
 
 def _group(resources: Mapping[str, float], count: int) -> NodeGroup:
-    return NodeGroup(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), count if count >= 0 else UNLIMITED)
+    unsupported = cards.unsupported_card(resources)
+    gpus = 0 if unsupported else int(resources.get("GPU", 0))
+    return NodeGroup(int(resources.get("CPU", 0)), gpus, count if count >= 0 else UNLIMITED, unsupported)

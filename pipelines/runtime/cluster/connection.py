@@ -171,18 +171,31 @@ def _start_private(scratch: Path) -> None:
     log.info("Starting Ray on this machine")
     # Only this file in HOME stops Ray from asking cloud metadata addresses which cloud it is on.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    torch = sys.modules.get("torch")
-    has_no_gpu = torch is not None and not torch.cuda.is_available()
-    with _environment({"HOME": str(scratch), USERS_HOME: str(Path.home())}):
+    gpus, only_those = _usable_gpus()
+    with _environment({"HOME": str(scratch), USERS_HOME: str(Path.home())} | only_those):
         ray.init(
             "local",
             num_cpus=local_cpus(),
-            num_gpus=0 if has_no_gpu else None,  # Ray would also count cards whose driver is too old for PyTorch
+            num_gpus=gpus,
             include_dashboard=False,
             object_store_memory=256 << 20,  # batches never pass through it
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
+
+
+def _usable_gpus() -> tuple[int | None, dict[str, str]]:
+    """Count the GPUs that PyTorch can run on, and make the variable that hides the others. Ray would take them all."""
+    if "torch" not in sys.modules:
+        return None, {}
+    from couplformer.hardware import usable_gpu_numbers
+
+    numbers = usable_gpu_numbers()
+    if len(numbers) in (0, sys.modules["torch"].cuda.device_count()):
+        return len(numbers), {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[number].strip() if visible else str(number) for number in numbers]
+    return len(numbers), {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
 def _shut_down(not_ours: set[psutil.Process]) -> None:

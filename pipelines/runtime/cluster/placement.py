@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pipelines.runtime.cluster import cards
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
 from pipelines.runtime.config.recipe import RaySettings, Recipe
 from pipelines.runtime.console.output import counted
@@ -17,6 +18,7 @@ class Placement:
     workers: int
     cpus: int  # each
     gpu: bool
+    avoided_cards: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         each = f"{'1 GPU and ' if self.gpu else ''}{counted(self.cpus, 'CPU core')}"
@@ -26,6 +28,11 @@ class Placement:
     def resources(self) -> dict[str, float]:
         """What each worker asks Ray for."""
         return {"CPU": self.cpus, "GPU": 1} if self.gpu else {"CPU": self.cpus}
+
+    @property
+    def label_selector(self) -> dict[str, str]:
+        """Which nodes a worker may be on."""
+        return cards.avoiding(self.avoided_cards)
 
     def room_in(self, nodes: list[NodeGroup]) -> int:
         """Count how many such workers the nodes can hold."""
@@ -43,7 +50,7 @@ def place(settings: RaySettings, batch_size: int, capacity: Capacity, least_per_
     has_gpus = any(node.gpus and node.count for node in capacity.at_most)
     gpu = has_gpus if settings.gpu == "auto" else settings.gpu
     if gpu and not has_gpus:
-        raise UsageError("ray.gpu=true, but the cluster has no GPU and cannot add one")
+        raise UsageError("ray.gpu=true, but the cluster has no GPU that PyTorch can use, and cannot add one")
     usable = [node for node in capacity.at_most if node.cpus and node.count and (node.gpus or not gpu)]
     if not usable:
         raise UsageError("the cluster has no node with CPU cores to run a worker on")
@@ -54,7 +61,9 @@ def place(settings: RaySettings, batch_size: int, capacity: Capacity, least_per_
     most = (batch_size + 1) // 2  # a worker takes at least one pair
     useful = min(most, max(1, batch_size // least_per_gpu)) if gpu else most
     workers = settings.workers or min(useful, _default_workers(nodes, gpu, settings.cpus_per_worker, batch_size))
-    placement = Placement(workers, settings.cpus_per_worker or _default_cpus(nodes, usable, gpu, workers), gpu)
+    cpus = settings.cpus_per_worker or _default_cpus(nodes, usable, gpu, workers)
+    avoided = {node.unsupported_card for node in (*capacity.now, *capacity.at_most) if gpu and node.unsupported_card}
+    placement = Placement(workers, cpus, gpu, tuple(sorted(avoided)))
     if (room := placement.room_in(capacity.at_most)) < workers:
         raise UsageError(f"the recipe asks for {placement}, but the cluster can hold at most {room}; lower ray.workers")
     if workers > most:

@@ -34,7 +34,10 @@ def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_m
 
     _wait_for_room(placement, wait_minutes)
     scaling = ray.train.ScalingConfig(
-        num_workers=placement.workers, use_gpu=placement.gpu, resources_per_worker=placement.resources
+        num_workers=placement.workers,
+        use_gpu=placement.gpu,
+        resources_per_worker=placement.resources,
+        label_selector=placement.label_selector or None,
     )
     # Ray's own retries would start again from `start_step`, and would wait for workers without a limit.
     no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
@@ -95,7 +98,9 @@ def _wait_for_room(placement: Placement, minutes: float) -> None:
     from ray.util.placement_group import placement_group, remove_placement_group
 
     # A pending group is also what makes an autoscaler act.
-    group = placement_group([placement.resources] * placement.workers)
+    group = placement_group(
+        [placement.resources] * placement.workers, bundle_label_selector=[placement.label_selector] * placement.workers
+    )
     deadline = time.monotonic() + 60 * minutes
     patience = 3.0
     try:

@@ -154,16 +154,25 @@ def _launch(plan: Plan, step: int, launcher: Launcher) -> Future[dict[str, Any]]
 def _follow(plan: Plan, step: int, outcome: Future[dict[str, Any]], watch: Watcher | None) -> None:
     with progress(plan.steps) as update:
         display = TrainingProgress(update, plan.steps, plan.recipe.train.batch_size)
+        has_named_backend = False
         while True:
             has_ended = bool(wait([outcome], POLL_SECONDS).done)
             with contextlib.suppress(OSError, DataError):  # a hiccup of the storage is no reason to stop the workers
                 for entry in journal.entries_after(plan.run, step):
+                    if not has_named_backend:  # the workers chose it before their first report
+                        has_named_backend = True
+                        _name_backend(plan)
                     display.show(entry)
                     if watch:
                         watch(entry)
                     step = entry["step"]
             if has_ended:
                 return
+
+
+def _name_backend(plan: Plan) -> None:
+    hardware = (plan.run / "hardware.json").read_json()
+    log.info("Back end: %s (%s)", hardware["backend"], hardware["backend_reason"])
 
 
 def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:

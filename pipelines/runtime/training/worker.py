@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from couplformer.analysis.capture import summary
-from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory
+from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory, why_unsupported
 from couplformer.saved import build, model_files
 from couplformer.tasks.classification import Classification
 from couplformer.training.loop import Probe, Trainer
@@ -36,12 +36,12 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     recipe, run, world = plan.recipe, RunFolder(plan.run), World.current(device)
     _check_visible(plan.run / RECORD, "storage")
     _check_visible(plan.data / MANIFEST, "data.path")
+    if world.device.type == "cuda" and (reason := why_unsupported(world.device)):
+        raise UsageError(f"on {os.uname().nodename}, {reason}. Install a build that has them, or set ray.gpu=false.")
     torch.set_num_threads(cpus)
     keep_freed_memory()
     plan.code.install()
     data = PreparedSet(plan.data, recipe.data.holdout)
-    if world.rank == 0:
-        (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size})
 
     torch.manual_seed(recipe.seed)
     model = build(plan.config)
@@ -49,7 +49,12 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
     parts = task_parts(recipe, plan.config, model, data.split("train"))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
-    trainer = Trainer(parts.task, _with_best_mode(recipe.train), world, recipe.seed, probe)
+    trainer = Trainer(
+        parts.task, _with_best_mode(recipe.train), world, recipe.seed, probe, plan.config.preprocessing.size
+    )
+    if world.rank == 0:
+        backend = {"backend": trainer.backend.name, "backend_reason": trainer.backend.reason}
+        (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size} | backend)
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
     batches, scored = _batches(plan, parts, data, world, cpus)
