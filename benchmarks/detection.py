@@ -29,7 +29,6 @@ from data_prep.files import Location
 from data_prep.images import decode
 from data_prep.reader import ShardReader
 from pipelines.runtime.config.loading import load_recipe
-from pipelines.runtime.tasks.parts import task_parts
 from pipelines.runtime.training.plan import make_plan
 
 BACKBONES = ("couplformer_tiny", "swin_tiny_patch4_window7_224")
@@ -46,7 +45,7 @@ class Subject:
         plan = make_plan(load_recipe("coco", [f"model.name={name}", "train.batch_size=1"]), Location.of("."), data)
         torch.manual_seed(0)
         self.model: Any = saved.build(plan.config)
-        task = task_parts(plan.recipe, plan.config, self.model, data.split("train")).task
+        task = plan.task.training(plan.recipe, plan.config, self.model, data.split("train")).task
         self.trainer = Trainer(task, plan.recipe.train, World(self.device), 0)
         reader = ShardReader(data.split("train"))
         picture = decode(reader.read([0])[0]).resize((WIDTH, HEIGHT))

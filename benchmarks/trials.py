@@ -17,7 +17,6 @@ from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.loader import TrainingBatches
-from pipelines.runtime.tasks.parts import task_parts
 from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.trials import list_trials
@@ -34,12 +33,13 @@ def main() -> None:
     for trial in list_trials(load_sweep(options.sweep, options.overrides)):
         data = PreparedSet(trial.recipe.data.path)
         recipe = trial.recipe
-        config = make_plan(recipe, Location.of("."), data).config
+        plan = make_plan(recipe, Location.of("."), data)
+        config = plan.config
         samples = data.split("train")
         model = saved.build(config)
         macs = multiply_adds(model.eval(), (3, *config.preprocessing.size))
-        parts = task_parts(recipe, config, model, samples)
-        batch = TrainingBatches(samples, parts.training, recipe.train.batch_size, 0)[0]
+        parts = plan.task.training(recipe, config, model, samples)
+        batch = TrainingBatches(samples, parts.transform, recipe.train.batch_size, 0)[0]
         subjects.append((trial.name, macs, Trainer(parts.task, recipe.train, World(torch.device("cpu")), 0), batch))
 
     speeds: dict[str, list[float]] = {name: [] for name, *_ in subjects}

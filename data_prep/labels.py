@@ -92,7 +92,7 @@ class ObjectLabels(LabelCodec):
 
 CLASS_LABELS = ClassLabels()
 OBJECT_LABELS = ObjectLabels()
-CODECS = {codec.task: codec for codec in (CLASS_LABELS, OBJECT_LABELS)}
+CODECS: dict[str, LabelCodec] = {codec.task: codec for codec in (CLASS_LABELS, OBJECT_LABELS)}
 
 
 def codec_for(task: str) -> LabelCodec:

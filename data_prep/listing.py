@@ -39,7 +39,7 @@ class Item(NamedTuple):
     size: int
     raw_shape: tuple[int, ...] | None = None  # for bare uint8 pixels: (H, W) or (3, H, W)
     group: str | None = None
-    annotation: str | None = None  # for detection: the image's id, size and objects, as JSON
+    annotation: str | None = None  # what the codec stores besides the class number, as text
 
 
 class Objects(NamedTuple):

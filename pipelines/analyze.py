@@ -75,10 +75,11 @@ def analyze(options: Options) -> Output:
     from pipelines.runtime.tasks.prediction import read_picture
     from pipelines.runtime.tracking import results
 
-    out, device = output_location(options.out), choose_device(options.device)
+    out = output_location(options.out)
+    device = choose_device(options.device)
     picture = read_picture(options.picture) if options.picture else None
     texts = list(dict.fromkeys([options.model, *options.others]))
-    size = options.size and (options.size[0], options.size[-1])
+    size = (options.size[0], options.size[-1]) if options.size else None
     models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
     data = open_data(options.data, storage_location(options.storage))
     names = short_names(texts)
@@ -88,11 +89,12 @@ def analyze(options: Options) -> Output:
     }
     summaries = {name: summary(result.rows) for name, result in found.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        locality.write_files(found, tuple(options.query), Path(scratch))
+        locality.write_files(found, (options.query[0], options.query[1]), Path(scratch))
         files = out.copy_from(Path(scratch))
-        for text, name in () if options.no_mlflow else zip(texts, names, strict=True):
-            metrics = {f"analysis/{key}": value for key, value in summaries[name].items()}
-            results.attach(text, options.storage, options.mlflow_uri, Path(scratch), "analysis", metrics)
+        if not options.no_mlflow:
+            for text, name in zip(texts, names, strict=True):
+                metrics = {f"analysis/{key}": value for key, value in summaries[name].items()}
+                results.attach(text, options.storage, options.mlflow_uri, Path(scratch), "analysis", metrics)
 
     rows = [{"model": name, "images": found[name].images} | summaries[name] for name in names]
     text = tables.markdown(

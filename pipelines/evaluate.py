@@ -8,19 +8,21 @@ examples:
 """
 
 import argparse
-import functools
 import json
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console import arguments
 from pipelines.runtime.console.options import InferenceOptions
-from pipelines.runtime.console.output import Output, score_line
+from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
-KINDS = ("precision", "recall")
+if TYPE_CHECKING:
+    from data_prep.dataset import PreparedSet
+    from data_prep.files import Location
+    from pipelines.runtime.tasks.specification import TaskSpec
 
 
 class Options(InferenceOptions):
@@ -52,7 +54,8 @@ def run(parsed: argparse.Namespace) -> Output:
     return evaluate(Options.from_arguments(parsed))
 
 
-def evaluate(options: Options) -> Output:
+def evaluate(options: Options, results_folder: "Location | None" = None) -> Output:
+    """Score a model. If its task has a results file, that goes into `results_folder`, or else where `out` says."""
     arguments.check_out(options.out, ".json")
     if options.int8 and (options.workers or options.device not in ("auto", "cpu")):
         raise UsageError("--int8 scores on the CPU, in this process; leave out --workers and --device")
@@ -63,48 +66,48 @@ def evaluate(options: Options) -> Output:
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
     from pipelines.runtime.inputs.data import open_data
-    from pipelines.runtime.inputs.models import classifier_only, open_given, short_names
+    from pipelines.runtime.inputs.models import open_given, short_names
     from pipelines.runtime.locations import output_location, storage_location
-    from pipelines.runtime.scoring.evaluation import evaluate_model
+    from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
+    from pipelines.runtime.tasks.registry import task_of
 
-    model, device = (
-        open_given(options, options.model),
-        choose_device("cpu" if options.int8 or options.workers else options.device),
-    )
+    model = open_given(options, options.model)
+    task = task_of(model)
+    device = choose_device("cpu" if options.int8 or options.workers else options.device)
+    if options.int8 and not task.scores_in_int8:
+        raise UsageError(f"--int8 does not apply, since this model is {task.noun}; try `export --int8 --data DIR`")
+    if options.review and not task.has_review:
+        raise UsageError(f"--review does not apply, since this model is {task.noun}")
     if options.int8:
-        model = optimize_for_inference(classifier_only(model, "--int8"), int8=True)
-    review = options.review and output_location(options.review)
-    if review:
-        classifier_only(model, "--review")
+        model = optimize_for_inference(model, int8=True)
+    review = output_location(options.review) if options.review else None
     data = open_data(options.data, storage_location(options.storage))
     if options.workers:
-        scores = _on_workers(options, data, review)
+        scores = _on_workers(options, options.workers, task, data, review)
     else:
         scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
-    text = str(score_line(scores))
-    if any(key.startswith("recall/") for key in scores):
-        text = f"{_class_table(scores, config_of(model).classes)}\n\n{text}"
-    text += f"\nReview: {review}" if review else ""
-    if "detections" in scores:
-        out = output_location(options.out or f"detections-{short_names([options.model])[0]}-{scores['split']}.json")
-        out.write(json.dumps(scores.pop("detections")).encode())
-        scores["out"], text = out.uri, f"{text}\nDetections: {out}"
+    text = task.score_line(scores)
+    if table := task.score_table(scores, config_of(model)):
+        text = f"{table}\n\n{text}"
+    if review:
+        text += f"\nReview: {review}"
+    if name := task.results_name:
+        if results_folder:
+            out = results_folder / f"{name}.json"
+        else:
+            out = output_location(options.out or f"{name}-{short_names([options.model])[0]}-{scores['split']}.json")
+        out.write(json.dumps(scores.pop(RESULTS)).encode())
+        scores["out"] = out.uri
+        text += f"\n{name.capitalize()}: {out}"
     elif options.out:
         text += "\n--out is for a detector, so nothing was written there; see --review and --json."
     return Output(scores, text)
 
 
-def _class_table(scores: dict[str, Any], classes: list[str]) -> str:
-    from couplformer.tasks.scores import metric_names
-
-    names = zip(classes, metric_names(classes), strict=True)
-    return tables.markdown(
-        [{"class": name} | {kind: f"{scores[f'{kind}/{key}']:.3f}" for kind in KINDS} for name, key in names]
-    )
-
-
-def _on_workers(options: Options, data: Any, review: Any) -> dict[str, Any]:
+def _on_workers(
+    options: Options, workers: int, task: "TaskSpec", data: "PreparedSet", review: "Location | None"
+) -> dict[str, Any]:
     from pipelines.runtime.cluster import connection, shared_paths
     from pipelines.runtime.cluster.capacity import capacity_at
     from pipelines.runtime.cluster.placement import place
@@ -112,15 +115,14 @@ def _on_workers(options: Options, data: Any, review: Any) -> dict[str, Any]:
     from pipelines.runtime.config.recipe import RaySettings
     from pipelines.runtime.inputs import models
     from pipelines.runtime.locations import storage_location
-    from pipelines.runtime.scoring.evaluation import evaluate_worker
+    from pipelines.runtime.scoring.evaluation import EvaluationJob
 
-    asked = RaySettings(workers=options.workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
+    asked = RaySettings(workers=workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
     model = models.model_place(options.model)
-    passed = {key: getattr(options, key) for key in ("split", "batch_size", "trust_code", "mlflow_uri")}
-    passed |= {"storage": storage_location(options.storage).uri, "review": review}
-    work = functools.partial(evaluate_worker, model, models.model_code(model), data.folder, passed)
+    placed = options.model_copy(update={"model": model, "storage": storage_location(options.storage).uri})
+    work = EvaluationJob(placed, task, models.model_code(model), data.folder, options.split, review)
     with connection.joined(None):
-        placement = place(asked, 2 * options.workers, capacity_at(None))
+        placement = place(asked, 2 * workers, capacity_at(None))
         with connection.connected(None):
             shared_paths.check_data(data)
             logging.getLogger("pipelines.evaluate").info("Scoring on %s", placement)

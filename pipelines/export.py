@@ -1,4 +1,4 @@
-"""Write a model as ONNX, with dynamic batch, height and width.
+"""Write a model as ONNX, for images of any height and width.
 
 The file carries its preprocessing and class names, and is checked in ONNX Runtime before it is written.
 
@@ -10,12 +10,17 @@ examples:
 import argparse
 import logging
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipelines.runtime.console import arguments
 from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from data_prep.dataset import PreparedSet
 
 log = logging.getLogger("pipelines.export")
 
@@ -50,46 +55,52 @@ def export(options: Options) -> Output:
 
     from couplformer import onnx_export
     from couplformer.saved import config_of
+    from pipelines.runtime.config.metrics import metric_named
     from pipelines.runtime.inputs.data import open_data
-    from pipelines.runtime.inputs.models import classifier_only, open_given
+    from pipelines.runtime.inputs.models import open_given
+    from pipelines.runtime.tasks.registry import task_of
 
-    model = classifier_only(open_given(options, options.model), "export")
-    data = options.data and open_data(options.data, storage_location(options.storage))
+    model = open_given(options, options.model)
     config = config_of(model)
+    task = task_of(model)
+    exporter = task.exporter()
+    data = open_data(options.data, storage_location(options.storage)) if options.data else None
     log.info("Tracing %s", config.name)
-    exported = onnx_export.to_onnx(model, config.preprocessing.size, config.preprocessing.channels)
-    checks = onnx_export.differences(exported, model, config.preprocessing.size)
-    if not all(difference <= onnx_export.TOLERANCE for difference in checks.values()):
+    exported = exporter.trace(model)
+    checks = exporter.differences(exported, model, config.preprocessing.size)
+    if not all(difference <= exporter.tolerance for difference in checks.values()):
         raise RunFailedError(f"ONNX Runtime disagrees with the model, so nothing was written: {checks}")
     if options.int8:
         exported = onnx_export.quantised(exported)
-        checks = onnx_export.differences(exported, model, config.preprocessing.size)
+        checks = exporter.differences(exported, model, config.preprocessing.size)
         if not all(map(math.isfinite, checks.values())):
-            raise RunFailedError("the int8 model's logits are not finite, so nothing was written")
-    onnx_export.describe(exported, config)
-    out.write(content := exported.SerializeToString())
+            raise RunFailedError(f"the int8 model's {exporter.outputs} are not finite, so nothing was written")
+    exporter.describe(exported, config)
+    content = exported.SerializeToString()
+    out.write(content)
 
+    largest = max(checks.values())
     value: dict[str, Any] = {"out": out.uri, "bytes": len(content), "int8": options.int8}
-    value |= {"checked_shapes": list(checks), "max_difference": max(checks.values())}
-    lines = [
-        f"{out} ({len(content) / 2**20:.1f} MiB): logits within {max(checks.values()):.1e} at {len(checks)} shapes"
-    ]
+    value |= {"checked_shapes": list(checks), "max_difference": largest}
+    text = f"{out} ({len(content) / 2**20:.1f} MiB): {exporter.outputs} within {largest:.1e} at {len(checks)} shapes"
     if data:
-        value |= _scores(model, content, data, options.split)
-        lines.append("Top-1 {top1:.2f}%, against the model's {model_top1:.2f}%, on {count} images".format(**value))
-    return Output(value, "\n".join(lines))
+        metric = metric_named(task.main_metric)
+        value |= _scores(exporter.as_model(content, config), data, options.split)
+        models_score = _scores(model, data, options.split)[metric.name]
+        value[f"model_{metric.name}"] = models_score
+        text += f"\n{metric.sentence(value[metric.name])}, against the model's "
+        text += f"{metric.number(models_score)}{metric.unit}, on {value['count']} images"
+    return Output(value, text)
 
 
-def _scores(model: Any, content: bytes, data: Any, split: str | None) -> dict[str, Any]:
+def _scores(model: "nn.Module", data: "PreparedSet", split: str | None) -> dict[str, Any]:
     import torch
 
-    from couplformer.onnx_export import OnnxModel
-    from pipelines.runtime.scoring.evaluation import evaluate_model
+    from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
 
-    own, theirs = (
-        evaluate_model(m, data, split, 64, torch.device("cpu")) for m in (OnnxModel(content, model.config), model)
-    )
-    return own | {"model_top1": theirs["top1"]}
+    scores = evaluate_model(model, data, split, arguments.BATCH_SIZE, torch.device("cpu"))
+    scores.pop(RESULTS, None)
+    return scores
 
 
 if __name__ == "__main__":

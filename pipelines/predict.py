@@ -8,7 +8,6 @@ examples:
 
 import argparse
 import os
-from typing import Any
 
 from pydantic import PositiveInt
 
@@ -45,28 +44,29 @@ def predict(options: Options) -> Output:
     files = [file for text in options.images for file in _image_files(text)]
 
     from couplformer.hardware import choose_device
-    from couplformer.saved import config_of
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.locations import output_location
-    from pipelines.runtime.tasks import prediction
+    from pipelines.runtime.tasks.registry import task_of
+    from pipelines.runtime.tasks.specification import Request
 
     table = options.out and output_location(options.out)
     if table and table.is_local:
         table.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
     model = open_given(options, options.model).to(choose_device(options.device))
-    if config_of(model).task == "classification":
-        rows, notes = prediction.classify(model, files, options.batch_size, options.top), []
-    else:
-        drawn = output_location(options.draw)
-        rows, notes = prediction.detect(model, files, options.min_score, drawn), [f"Drawn in {drawn}"]
+    task = task_of(model)
+    predictions = task.predict(model, Request(files, options.batch_size, options.top, options.min_score, options.draw))
 
-    lines = [_line(row) for row in rows if "error" not in row]
-    if unreadable := len(rows) - len(lines):
-        notes.append(f"{unreadable} of the {len(rows)} images could not be read")
+    rows = predictions.rows
+    answered = [row for row in rows if "error" not in row]
     if table:
-        table.write(tables.as_csv([line for row in rows for line in prediction.flat_rows(row)]).encode())
-        lines = [f"{counted(len(lines), 'image')}: {table}"]
-    return Output(rows, "\n".join(lines + notes), 2 if unreadable else 0)
+        table.write(tables.as_csv([line for row in rows for line in task.table_rows(row)]).encode())
+        lines = [f"{counted(len(answered), 'image')}: {table}"]
+    else:
+        lines = [printable(f"{row['image']}: {task.answer_text(row)}") for row in answered]
+    lines += predictions.notes
+    if unreadable := len(rows) - len(answered):
+        lines.append(f"{unreadable} of the {len(rows)} images could not be read")
+    return Output(rows, "\n".join(lines), 2 if unreadable else 0)
 
 
 def _image_files(text: str) -> list[str]:
@@ -78,14 +78,6 @@ def _image_files(text: str) -> list[str]:
     if not files:
         raise UsageError(f"there are no images under {text}")
     return files
-
-
-def _line(row: dict[str, Any]) -> str:
-    from couplformer.pretrained import readable
-
-    found = row["objects"] if "objects" in row else [row, *(one for one in row["top"] if one["label"] != row["label"])]
-    answers = ", ".join(f"{readable(one['label'])} {one['score']:.1%}" for one in found)
-    return printable(f"{row['image']}: {answers or 'nothing'}")
 
 
 if __name__ == "__main__":

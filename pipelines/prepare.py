@@ -60,12 +60,12 @@ def prepare(options: Options) -> Output:
     chosen = PrepareOptions(**{field.name: getattr(options, field.name) for field in fields(PrepareOptions)})
     manifest = prepare_with_progress(input_text(options.source), out, chosen, options.workers)
     counts = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
-    skipped = f" ({manifest.skipped} skipped)" if manifest.skipped else ""
-    if manifest.task == "detection":
-        skipped += ", with boxes" + " and masks" * manifest.masks
-    return Output(
-        manifest.summary() | {"out": out.uri}, f"{counts} images in {len(manifest.classes)} classes{skipped}: {out}"
-    )
+    text = f"{counts} images in {len(manifest.classes)} classes"
+    if manifest.skipped:
+        text += f" ({manifest.skipped} skipped)"
+    if labels := manifest.codec.describe(manifest):
+        text += f", with {labels}"
+    return Output(manifest.summary() | {"out": out.uri}, f"{text}: {out}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import shlex
 import shutil
 import sys
 
-from pipelines.runtime.console.output import Output, score_line
+from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import without_password
 
 
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.config.loading import load_recipe
     from pipelines.runtime.locations import storage_location
+    from pipelines.runtime.tasks.registry import task_named
     from pipelines.runtime.tracking.client import tracking_uri
     from pipelines.runtime.training.driver import run_training
 
@@ -42,18 +43,20 @@ def run(options: argparse.Namespace) -> Output:
     result = run_training(recipe)
 
     storage = storage_location(recipe.storage)
-    folder, uri = storage / str(recipe.name), tracking_uri(recipe.mlflow.uri, storage)
-    lines = [f"Model:  {folder / 'model'}", f"MLflow: {_how_to_open(uri, storage.uri)}"]
-    if "best_step" in result:
-        lines[0] += f" (the best by {recipe.train.keep_best}, from step {result['best_step']} of {result['steps']})"
-        lines.insert(1, f"Last:   {folder / 'last'}")
-    lines.insert(-1, f"Review: {folder / 'review'}")
-    if scores := score_line(result):
-        lines.insert(0, scores)
+    folder = storage / str(recipe.name)
+    task = task_named(recipe.task)
+    keep_best = recipe.train.keep_best
+    lines = []
     if result.get("out_of_patience"):
-        lines.insert(
-            0, f"Ended early: no better {recipe.train.keep_best} in train.patience={recipe.train.patience} scores"
-        )
+        lines.append(f"Ended early: no better {keep_best} in train.patience={recipe.train.patience} scores")
+    if task.main_metric in result:
+        lines.append(task.score_line(result))
+    lines.append(f"Model:  {folder / 'model'}")
+    if "best_step" in result:
+        lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"
+        lines.append(f"Last:   {folder / 'last'}")
+    lines.append(f"Review: {folder / 'review'}")
+    lines.append(f"MLflow: {_how_to_open(tracking_uri(recipe.mlflow.uri, storage), storage.uri)}")
     return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))
 
 

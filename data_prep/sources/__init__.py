@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.files import Location
@@ -41,6 +42,13 @@ LAYOUTS = {
     "folders": folders,
 }
 MAX_NESTING = 8
+
+
+def add_layout(name: str, reader: Any) -> None:
+    """Add a reader, to be tried before the others: `folders`, the last of them, takes almost anything."""
+    others = {key: value for key, value in LAYOUTS.items() if key != name}
+    LAYOUTS.clear()
+    LAYOUTS.update({name: reader} | others)
 
 
 def resolve(source: str | Path) -> str:

@@ -11,14 +11,19 @@ from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.config.loading import read_recipe, run_name
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.overrides import parse_overrides
+from pipelines.runtime.config.recipe import DEFAULT_TASK
 from pipelines.runtime.config.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.records import record_name
+from pipelines.runtime.tasks.registry import task_named
 
 SWEEPS = SHIPPED / "sweeps"
 RECORD = record_name("sweep")
 # Keys that do not change what the trials compute, and so stay out of the sweep's name
 PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
+
+# Cache keys leave defaults out, so this stays the fields' default, and another task's metric is written in.
+DEFAULT_METRIC = task_named(DEFAULT_TASK).main_metric
 
 Values = Annotated[list[Any], Field(min_length=1)]
 
@@ -40,7 +45,7 @@ class Distribution(Settings):
 
 
 class Asha(Settings):
-    metric: str = "top1"
+    metric: str = DEFAULT_METRIC
     mode: Literal["auto", "max", "min"] = "auto"
     grace_epochs: int = Field(default=1, ge=1)
     reduction_factor: float = Field(default=3, gt=1)
@@ -57,7 +62,7 @@ class PublishedFigure(Settings):
 
 
 class Report(Settings):
-    metrics: list[str] = Field(default=["top1"], min_length=1)
+    metrics: list[str] = Field(default=[DEFAULT_METRIC], min_length=1)
     effects: list[str] = []
     published: list[PublishedFigure] = []
     source: str = ""
@@ -97,10 +102,11 @@ def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Swee
         varied.pop("seeds", None)  # more seeds extend the same sweep
         tree["name"] = run_name(str(tree.get("name", stem)), varied)
     recipe = tree.get("recipe")
-    if tree["set"].get("task", isinstance(recipe, dict) and recipe.get("task")) == "detection":
-        tree["report"].setdefault("metrics", ["box_ap"])
-        if isinstance(tree.get("asha"), dict):
-            tree["asha"].setdefault("metric", "box_ap")
+    recipes_task = recipe.get("task", DEFAULT_TASK) if isinstance(recipe, dict) else DEFAULT_TASK
+    main_metric = task_named(str(tree["set"].get("task", recipes_task))).main_metric
+    tree["report"].setdefault("metrics", [main_metric])
+    if isinstance(tree.get("asha"), dict):
+        tree["asha"].setdefault("metric", main_metric)
     return checked(Sweep, tree)
 
 

@@ -133,7 +133,7 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
         if plan.scored_split is None:
             raise UsageError("the data has no val or test split to compare trials on; set data.holdout")
         for metric in sweep.metrics:
-            check_metric(metric, recipe, plan.config.classes, bool((plan.config.detector or {}).get("masks")))
+            check_metric(metric, recipe, plan.config)
         if sweep.asha and plan.scored_split != "val":
             raise UsageError("ASHA chooses between trials, which must not be done on test; set data.holdout")
 
@@ -154,7 +154,13 @@ def _run_pending(
     jobs = {}
     for name, placement in placements.items():
         recipe = changed(plans[name].recipe, links | {"data.path": plans[name].data.uri})
-        jobs[name] = Job(recipe, placement, plans[name].code, in_process=placement.workers == 1 and not tracked_here)
+        jobs[name] = Job(
+            recipe,
+            plans[name].task,
+            placement,
+            plans[name].code,
+            in_process=placement.workers == 1 and not tracked_here,
+        )
     return tuning.run_jobs(jobs, sweep, at_once)
 
 

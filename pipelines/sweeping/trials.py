@@ -15,7 +15,7 @@ from pipelines.runtime.config.loading import merge, run_name, validate
 from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
-from pipelines.runtime.tasks.checks import check_metric
+from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.training.plan import check_model
 from pipelines.sweeping.definition import Distribution, Sweep
 
@@ -60,6 +60,7 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
     def add(name: str) -> None:
         axes, tree = cells[name]
         recipe = validate(tree)
+        check_keys(recipe)
         for metric in sweep.metrics:
             check_metric(metric, recipe)
         model = json.dumps(

@@ -75,7 +75,7 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[s
 
     def report(entry: Entry) -> None:
         nonlocal reported_at
-        is_scored = not entry["metrics"].keys().isdisjoint(("top1", "box_ap"))
+        is_scored = job.task.main_metric in entry["metrics"]
         if is_scored or time.monotonic() - reported_at >= REMINDER_SECONDS:
             reported_at = time.monotonic()
             tune.report(entry["metrics"])

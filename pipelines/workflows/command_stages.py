@@ -19,6 +19,7 @@ from pipelines.runtime.console.options import CommandOptions
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import model_code
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
+from pipelines.runtime.tasks.registry import task_named
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import NOTHING, Demand, StageContext, Value, Work
@@ -147,11 +148,11 @@ class Evaluate(ModelCommand):
         return _deciding_options(self.options) | self.fingerprints()
 
     def run(self, context: StageContext) -> Value:
-        options = self.set_up(self.options, context, out=(context.folder / "detections.json").uri)
+        options = self.set_up(self.options, context, out=None)
         saved = saved_at(options.model)
-        if saved and (saved / CONFIG).read_json()["task"] == "classification":
+        if saved and task_named((saved / CONFIG).read_json()["task"]).has_review:
             options.review = context.folder.uri
-        value = evaluate.evaluate(options).value
+        value = evaluate.evaluate(options, results_folder=context.folder).value
         (context.folder / self.marker).write_json(value)
         return value
 

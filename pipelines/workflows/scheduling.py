@@ -1,12 +1,12 @@
 """Stages as Ray tasks. One is handed to Ray once its inputs exist and it fits beside those that are running."""
 
 import logging
-import pickle
 import time
 from collections import Counter
 from dataclasses import dataclass
 
 import ray
+from ray import cloudpickle
 from ray.util.queue import Queue
 
 from data_prep.errors import DataError
@@ -14,6 +14,7 @@ from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import NodeGroup, cluster_capacity
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
+from pipelines.runtime.tasks.registry import TASKS
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
 from pipelines.workflows.task import run_stage
@@ -98,7 +99,8 @@ class Scheduler:
         nodes = demand.placement.label_selector if demand.in_task else connection.on_node()
         # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, label_selector=nodes)
-        sealed = pickle.dumps((entry.work, StageContext(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)))
+        context = StageContext(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)
+        sealed = cloudpickle.dumps((entry.work, context, list(TASKS.values())))
         handle = task(run_stage).remote(entry.stage.name, sealed, connection.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
 

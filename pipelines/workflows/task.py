@@ -31,7 +31,10 @@ def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Q
     try:
         import torch
 
-        work, context = pickle.loads(sealed)
+        from pipelines.runtime.tasks.registry import register
+
+        work, context, tasks = pickle.loads(sealed)
+        register(*tasks)
         torch.set_num_threads(max(1, context.demand.placement.cpus))
         return work.run(context), None
     except Exception as error:

@@ -6,7 +6,7 @@ from typing import Any
 from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
-from pipelines.runtime.cluster.placement import Placement, place_run
+from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.config.loading import changed, merge, read_recipe, validate
@@ -18,11 +18,12 @@ from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.storage.model_folders import model_fingerprint
 from pipelines.runtime.storage.records import record_name
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tasks.checks import check_keys
+from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tracking.client import wait_until_reachable
 from pipelines.runtime.tracking.statuses import PARENT_TAG
-from pipelines.runtime.training.init_model import TRAINED_FOR
 from pipelines.runtime.training.job import Job
-from pipelines.runtime.training.plan import check_model
+from pipelines.runtime.training.plan import check_model, place_run
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.trials import Trial, list_trials
@@ -42,6 +43,7 @@ class Train(Work):
         if not isinstance(base, dict):
             base = read_recipe(beside(workflow.home, str(base)))[1]
         self.recipe = _placed(validate(merge(base, settings)), workflow)
+        check_keys(self.recipe)
         self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
 
     def check(self) -> None:
@@ -57,7 +59,7 @@ class Train(Work):
 
     def run(self, context: StageContext) -> Value:
         recipe = changed(self.recipe, _links(context) | {"name": context.folder.name})
-        return Job(recipe, context.demand.placement, self.code, context.demand.in_task).train()
+        return Job(recipe, task_named(recipe.task), context.demand.placement, self.code, context.demand.in_task).train()
 
     def is_complete(self, folder: Location) -> bool:
         return RunFolder(folder).is_done()
@@ -154,7 +156,6 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
     if recipe.model.init:  # where even a default counts, since it replaces that model's value
-        insisted = recipe.detection.model_dump(include=set(TRAINED_FOR), exclude_unset=True)
-        computed |= flatten({"detection": insisted}) if insisted else {}
+        computed |= task_named(recipe.task).insisted_keys(recipe)
         computed["model.init"] = model_fingerprint(recipe.model.init)
     return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}

@@ -21,7 +21,6 @@ from data_prep.preparation import prepare
 from pipelines.runtime.config.loading import load_recipe, validate
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.run_folder import Checkpoints
-from pipelines.runtime.tasks.parts import task_parts
 from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.trials import list_trials
@@ -117,7 +116,7 @@ def test_a_runs_batches_are_grouped_and_a_detector_hands_down_its_heads(detector
     plan = make_plan(recipe, Location.of(data), prepared := PreparedSet(data / "shards"))
     assert plan.config.detector["smallest_anchor"] == 12 and plan.starting_weights().keys() == weights(detector).keys()
     samples = prepared.split("train")
-    sampler = task_parts(plan.recipe, plan.config, couplformer.load(detector), samples).sampler
+    sampler = plan.task.training(plan.recipe, plan.config, couplformer.load(detector), samples).sampler
     for epoch in range(5):
         assert all(len(set(samples.width[step])) == 1 for step in epoch_order(samples.shard, 0, epoch, 2, sampler))
 
@@ -150,9 +149,9 @@ def test_boxes_alone_give_faster_rcnn_on_a_backbone_from_a_classifier(finished_r
         ("train coco model.init={classifier}", "model.init is a couplformer_micro, not a couplformer_tiny"),
         ("train coco-small model.init={classifier}", "in the model to start from"),
         ("evaluate {classifier} --data {data}", "the model is for classification"),
-        ("export {detector} --out a.onnx", "this model is a detector"),
-        ("benchmark {detector}", "is a detector"),
-        ("analyze {detector} --data {data} --out a", "this model is a detector"),
+        ("evaluate {detector} --data {data} --int8", "--int8 does not apply, since this model is a detector"),
+        ("evaluate {detector} --data {data} --review a", "--review does not apply, since this model is a detector"),
+        ("train task=detction", "no task 'detction'; it has classification, detection"),
     ],
 )
 def test_mistakes(cli, arguments, cause, data, detector, shards, finished_run):

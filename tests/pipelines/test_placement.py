@@ -2,10 +2,11 @@ import pytest
 
 from pipelines.runtime.cluster import cards
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, _group
-from pipelines.runtime.cluster.placement import Placement, place, place_run
+from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.config.recipe import RaySettings
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.training.plan import place_run
 
 HEAD, GPU_NODE = NodeGroup(4, 0, 1), NodeGroup(96, 8, 1)
 AUTOSCALING = Capacity([HEAD], [HEAD, NodeGroup(96, 8, 4)])

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from pipelines.runtime.cluster import cards
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
-from pipelines.runtime.config.recipe import RaySettings, Recipe
+from pipelines.runtime.config.recipe import RaySettings
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.errors import UsageError
 
 CPU_WORKERS_PER_NODE = 8
 CPUS_PER_GPU = 12
-SMALLEST_USEFUL_SLICE = 16  # of a classifier's batch; on fewer images, batch norm's statistics are mostly noise
+SMALLEST_USEFUL_SLICE = 16  # of a batch; on fewer images, batch norm's statistics are mostly noise
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,6 @@ class Placement:
         """Count how many such workers the nodes can hold."""
         per_node = (min(node.cpus // self.cpus, node.gpus) if self.gpu else node.cpus // self.cpus for node in nodes)
         return sum(fits * node.count for fits, node in zip(per_node, nodes, strict=True))
-
-
-def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
-    per_gpu = SMALLEST_USEFUL_SLICE if recipe.task == "classification" else 1
-    return place(recipe.ray, recipe.train.batch_size, capacity, per_gpu)
 
 
 def place(settings: RaySettings, batch_size: int, capacity: Capacity, least_per_gpu: int = 1) -> Placement:

@@ -57,7 +57,9 @@ def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_m
 
 def _worker_function(work: Callable[..., dict[str, Any]], cpus: int) -> Callable[[], dict[str, Any]]:
     """Wrap `work` as bytes that only the workers unpack, which spares Ray Train's controller the import of timm."""
-    sealed = pickle.dumps(work)
+    from ray import cloudpickle  # unlike pickle, it takes a task that a script defines
+
+    sealed = cloudpickle.dumps(work)
     environment = connection.carried_environment()
 
     def run() -> dict[str, Any]:

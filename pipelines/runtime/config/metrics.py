@@ -40,6 +40,11 @@ class Metric:
         """Format a value for a sentence, such as "top-1 97.25%"."""
         return f"{self.label} {self.number(value)}{self.unit}"
 
+    def sentence(self, value: float) -> str:
+        """Format a value for the start of a sentence, such as "Top-1 97.25%"."""
+        phrase = self.phrase(value)
+        return phrase[0].upper() + phrase[1:]
+
 
 # What `analysis.track` adds to the scores of any task
 LOCALITY = (

@@ -10,17 +10,8 @@ from couplformer.training.settings import AugmentSettings, DetectionSettings, Se
 from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.locations import ARTIFACTS
 
+DEFAULT_TASK = "classification"
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
-CLASSIFICATION_ONLY = (
-    "augment.",
-    "analysis.",
-    "data.crop_pct",
-    "data.fit",
-    "data.balanced",
-    "train.class_weights",
-    "train.threshold",
-    "train.layer_decay",
-)
 Side = Annotated[int, Field(ge=1)]
 Spread = Annotated[float, Field(gt=0)]
 
@@ -94,7 +85,7 @@ class Recipe(Settings):
     name: str | None = None
     storage: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
-    task: Literal["classification", "detection"] = "classification"
+    task: str = DEFAULT_TASK  # `tasks/checks.py` checks it, and that the other keys apply to it
     data: DataSettings
     model: ModelSettings = ModelSettings()
     detection: DetectionSettings = DetectionSettings()
@@ -114,17 +105,6 @@ class Recipe(Settings):
         if len(name.encode()) > 200:
             raise ValueError("must be at most 200 bytes long")
         return name
-
-    @model_validator(mode="after")
-    def _keys_fit_the_task(self) -> "Recipe":
-        given = flatten(self.model_dump(exclude_defaults=True))
-        foreign = ("detection.",) if self.task == "classification" else CLASSIFICATION_ONLY
-        unused = [
-            key for key, value in given.items() if key.startswith(foreign) and (value or foreign[0] != "augment.")
-        ]
-        if unused:
-            raise ValueError(f"{unused[0]} does not apply to task={self.task}")
-        return self
 
     @model_validator(mode="after")
     def _keys_fit_each_other(self) -> "Recipe":

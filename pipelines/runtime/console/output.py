@@ -4,30 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-CLASSIFIER_SCORES = {
-    "top1": "Top-1 {:.2f}%",
-    "top5": "top-5 {:.2f}%",
-    "macro_f1": "macro-F1 {:.3f}",
-    "pr_auc": "PR-AUC {:.3f}",
-}
-
 
 @dataclass(frozen=True)
 class Output:
     value: Any  # printed with --json
     text: str  # printed otherwise
     status: int = 0
-
-
-def score_line(scores: dict[str, Any]) -> str | None:
-    """None if nothing was scored."""
-    if "top1" in scores:
-        parts = [form.format(scores[key]) for key, form in CLASSIFIER_SCORES.items() if key in scores]
-        threshold = f", at threshold {scores['threshold']:.4g}" if "threshold" in scores else ""
-        return f"{', '.join(parts)} on {scores['count']} images ({scores['split']}){threshold}"
-    kinds = [kind for kind in ("box", "mask") if f"{kind}_ap" in scores]
-    parts = [f"{kind} AP {scores[f'{kind}_ap']:.3f} (AP50 {scores[f'{kind}_ap50']:.3f})" for kind in kinds]
-    return f"B{', '.join(parts)[1:]} on {scores['count']} images ({scores['split']})" if parts else None
 
 
 def printable(text: str) -> str:

@@ -30,7 +30,8 @@ def prepare_with_progress(
         images = sum(len(job.items) for job in jobs)
         is_large = images >= PARALLEL_IMAGES or sum(item.size for job in jobs for item in job.items) >= PARALLEL_BYTES
         at_once = min(len(jobs), workers or (connection.local_cpus() if is_large else 1))
-        done, started = 0, time.monotonic()
+        done = 0
+        started = time.monotonic()
         with progress(images) as update:
             for count in _run_on_ray(jobs, at_once, address) if at_once > 1 else run_here(jobs):
                 done += count
@@ -44,10 +45,13 @@ def prepare_with_progress(
 
 
 def open_data(path: str, storage: Location, holdout: Holdout = 0.0, address: str | None = None) -> PreparedSet:
-    """A prepared set as it is; a source is prepared under `<storage>/.data`, again only if its files change."""
-    if not is_prepared(location := Location.of(path := input_text(path))):
+    """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change."""
+    path = input_text(path)
+    location = Location.of(path)
+    if not is_prepared(location):
         location = _prepared_once(source_of(location) or path, storage, address)
-    mark_in_use(location, data := PreparedSet(location, holdout))
+    data = PreparedSet(location, holdout)
+    mark_in_use(location, data)
     return data
 
 

@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
+"""Resolving a MODEL argument: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from torch import nn
 
 import couplformer
 from couplformer.pretrained import is_pretrained_name, load_pretrained
-from couplformer.saved import CONFIG, WEIGHTS, config_of
+from couplformer.saved import CONFIG, WEIGHTS
 from data_prep.files import Location
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.console.options import ModelOptions
@@ -21,14 +21,12 @@ from pipelines.runtime.tracking.client import database_file, open_client, run_id
 def open_model(
     text: str, storage: str | None = None, trust_code: bool = False, mlflow_uri: str | None = None
 ) -> nn.Module:
-    """The model in eval mode, with its `config`. `storage` and `mlflow_uri` say where to look for `runs:/ID`."""
+    """Load a model in eval mode, with its `config`. `storage` and `mlflow_uri` say where to look for `runs:/ID`."""
     with tempfile.TemporaryDirectory() as scratch:
         local = local_copy(text, Path(scratch), storage, mlflow_uri)
-        return (
-            load_pretrained(text)
-            if not os.path.exists(local) and is_pretrained_name(text)
-            else couplformer.load(local, trust_code)
-        )
+        if not os.path.exists(local) and is_pretrained_name(text):
+            return load_pretrained(text)
+        return couplformer.load(local, trust_code)
 
 
 def open_given(options: ModelOptions, text: str) -> nn.Module:
@@ -37,32 +35,26 @@ def open_given(options: ModelOptions, text: str) -> nn.Module:
 
 
 def model_place(text: str) -> str:
-    """`text` in a form that means the same in any process."""
+    """Rewrite a MODEL argument so that it means the same in any process, and refuse a folder without a model."""
     if names_folder(place := absolute(text)) and saved_at(place) is None:
         raise UsageError(f"{place} is not a finished run or a model folder")
     return place
 
 
 def absolute(text: str) -> str:
-    """Like `model_place`, for a model that may be gone."""
+    """Rewrite a MODEL argument as `model_place` does, for a model that may be gone."""
     is_name = text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text))
     return text if is_name else Location.of(input_text(text)).uri
 
 
 def model_code(place: str) -> UserCode:
-    """The source of the attention class that a saved model names."""
+    """Collect the source of the attention class that a saved model names."""
     folder = saved_at(place)
     return UserCode.of(folder and (folder / CONFIG).read_json().get("arguments", {}).get("attention"))
 
 
-def classifier_only(model: nn.Module, command: str) -> nn.Module:
-    if config_of(model).task != "classification":
-        raise UsageError(f"{command} takes a classifier, and this model is a detector")
-    return model
-
-
 def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | None) -> str:
-    """A path for what `text` names, fetched into `scratch` if need be. A timm name comes back as it is."""
+    """Return a path for what `text` names, fetched into `scratch` if need be. A timm name comes back as it is."""
     if text.startswith("runs:/"):
         _fetch_from_mlflow(text, tracking_uri(mlflow_uri, storage_location(storage)), scratch)
         return str(scratch)
@@ -93,6 +85,6 @@ def _fetch_from_mlflow(text: str, uri: str, scratch: Path) -> None:
 
 
 def short_names(texts: list[str]) -> list[str]:
-    """Each model's folder name, unless two would then be alike."""
+    """Name each model after its folder, unless two would then be alike."""
     names = [os.path.basename(text.rstrip("/").removesuffix("/model")) for text in texts]
     return names if len(set(names)) == len(names) else texts

@@ -1,5 +1,6 @@
 """A model's locality on a prepared set, and the files that show it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +20,6 @@ from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.images import decode
 from data_prep.reader import ShardReader
-from pipelines.runtime.inputs.models import classifier_only
 from pipelines.runtime.scoring.evaluation import scored_part
 
 FORMAT_VERSION = 1
@@ -33,7 +33,8 @@ class Analysis:
 
 
 def at_size(model: nn.Module, size: tuple[int, int] | None) -> nn.Module:
-    check_analysable(classifier_only(model, "analyze"))
+    """Check that the model can be analysed, and set it up for images of `size`, if one is given."""
+    check_analysable(model)
     if not size:
         return model
     if hasattr(model, "set_input_size"):  # timm's ViTs resample their position table
@@ -50,18 +51,17 @@ def locality_on(
     batch_size: int,
     cache_bytes: int = DEFAULT_LIMIT,
 ) -> list[Row]:
-    """Over `images` of the samples, spread evenly, since someone else's shards may be sorted by class."""
-    count, reader, device = (
-        min(images, len(samples)),
-        ShardReader(samples, cache_bytes),
-        next(model.parameters()).device,
-    )
+    """Measure locality over `images` samples. They are spread evenly, since foreign shards may be sorted by class."""
+    count = min(images, len(samples))
+    reader = ShardReader(samples, cache_bytes)
+    device = next(model.parameters()).device
     chosen = (np.arange(count) * len(samples) // count).tolist()
 
     def batches() -> Iterator[torch.Tensor]:
         for first in range(0, count, batch_size):
             pictures = map(decode, reader.read(chosen[first : first + batch_size]))
-            yield torch.from_numpy(np.stack([preprocessing(picture) for picture in pictures])).to(device)
+            for _, alike in itertools.groupby(map(preprocessing, pictures), np.shape):  # a picture may keep its shape
+                yield torch.from_numpy(np.stack(list(alike))).to(device)
 
     return measure_locality(model, batches())
 
@@ -71,7 +71,8 @@ def analyse(
 ) -> Analysis:
     config = config_of(model)
     data, split = scored_part(config, data, split)
-    samples, preprocessing = data.split(split), config.preprocessing
+    samples = data.split(split)
+    preprocessing = config.preprocessing
     picture = picture or decode(ShardReader(samples).read([0])[0])
     maps = attention_maps(model, torch.from_numpy(preprocessing(picture))[None].to(next(model.parameters()).device))
     rows = locality_on(model, preprocessing, samples, images, batch_size)

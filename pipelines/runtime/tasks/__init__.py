@@ -1,1 +1,1 @@
-"""What differs from one task to the next."""
+"""What differs from one task to the next: one specification for each, and the registry that finds it."""

@@ -1,28 +1,40 @@
-"""The metrics that a run is scored by, and that can therefore choose between models."""
-
-from collections.abc import Sequence
+"""Refusing recipe keys and metrics that a run's task does not have."""
 
 from couplformer.errors import nearest
-from couplformer.tasks.scores import score_names
+from couplformer.saved import ModelConfig
 from pipelines.runtime.config import metrics
+from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks.registry import TASKS, task_named
 
-AVERAGE_PRECISIONS = ("ap", "ap50", "ap75")
 LOCALITY = [metric.name for metric in metrics.LOCALITY]
 
 
-def check_metric(name: str, recipe: Recipe, classes: Sequence[str] | None = None, masks: bool = True) -> None:
-    """Before the data is known, and so without `classes`, any class's name passes."""
-    if recipe.task == "detection":
-        known = [f"{kind}_{ap}" for kind in ("box", *["mask"] * masks) for ap in AVERAGE_PRECISIONS]
-    elif classes is None and name.startswith(("precision/", "recall/")):
+def check_keys(recipe: Recipe) -> None:
+    """Refuse a key that only other tasks take. An augmentation may be turned off in any recipe."""
+    task = task_named(recipe.task)
+    for key, value in flatten(recipe.model_dump(exclude_defaults=True)).items():
+        is_foreign = not task.takes(key) and any(other.takes(key) for other in TASKS.values())
+        is_turned_off = key.startswith("augment.") and not value
+        if is_foreign and not is_turned_off:
+            raise UsageError(f"{key} does not apply to task={task.name}")
+
+
+def check_metric(name: str, recipe: Recipe, config: ModelConfig | None = None) -> None:
+    """Refuse a metric that the run will not report. Without `config`, the score of any class passes."""
+    task = task_named(recipe.task)
+    if config is None and name.startswith(task.by_class):
         return
+    known = task.score_names(config)
+    if recipe.analysis.track:
+        known = [*known, *LOCALITY]
+    if name in known:
+        return
+    if name in LOCALITY:
+        hint = " It needs analysis.track=true."
+    elif reason := task.why_not_scored(name, config):
+        hint = f" {reason}"
     else:
-        known = [*score_names(classes or ["CLASS"]), *(LOCALITY if recipe.analysis.track else ())]
-    if name not in known:
-        if name in LOCALITY:
-            hint = " It needs analysis.track=true."
-        else:
-            hint = " This model has no masks." if name.startswith("mask_") and not masks else nearest(name, known)
-        raise UsageError(f"there is no metric {name!r}.{hint} There are {', '.join(known)}.")
+        hint = nearest(name, known)
+    raise UsageError(f"there is no metric {name!r}.{hint} There are {', '.join(known)}.")

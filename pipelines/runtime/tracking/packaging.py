@@ -11,19 +11,19 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
 import couplformer
-from couplformer.saved import CONFIG, WEIGHTS
+from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
 from data_prep import images
 from data_prep.files import Location
 from pipelines.runtime.tracking import serving
 
 LOADER = "couplformer_serving"
-REQUIREMENTS = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy", "pandas")
 
 
 def write_mlflow_model(model: Location, target: Path) -> None:
-    """`target` is then also an ordinary model folder. It holds source files and weights, and no pickle."""
-    task = (model / CONFIG).read_json()["task"]
-    needs = [*REQUIREMENTS, *(["pycocotools", "pydantic"] if task == "detection" else [])]
+    """Write an MLflow model that is also an ordinary model folder. It holds source files and weights, and no pickle."""
+    config = ModelConfig.from_json((model / CONFIG).read(), model / CONFIG)
+    server = serving.server_for(config)
+    versions = {name: importlib.metadata.version(name).partition("+")[0] for name in server.requirements}
     # MLflow asks for an input example, which it would run; the signature says all that there is to know.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         package = Path(couplformer.__file__).parent
@@ -36,9 +36,9 @@ def write_mlflow_model(model: Location, target: Path) -> None:
             code_paths=code,
             signature=ModelSignature(
                 Schema([ColSpec("binary")]),
-                Schema([ColSpec(kind, name) for name, kind in serving.COLUMNS[task].items()]),
+                Schema([ColSpec(kind, name) for name, kind in server.columns(config).items()]),
             ),
-            pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in needs],
+            pip_requirements=[f"{name}=={version}" for name, version in versions.items()],
         )
     for name in (WEIGHTS, CONFIG):
         (target / name).write_bytes((model / name).read())

@@ -5,6 +5,7 @@ model.predict([open("cat.jpg", "rb").read()])
 """
 
 import importlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,49 +13,82 @@ import pandas as pd
 import torch
 
 import couplformer
-from couplformer.saved import config_of
+from couplformer.saved import ModelConfig, config_of
 
 DECODER = "couplformer_images"  # the copy of data_prep/images.py; `data_prep` is too common a name to bring along
 BATCH_SIZE = 32
-COLUMNS = {
-    "classification": {"label": "string", "score": "double"},
-    "detection": {"image": "long", "label": "string"}
-    | dict.fromkeys(("score", "x", "y", "width", "height"), "double")
-    | {"mask": "string"},
-}
 
 
-class Classifier:
+class Outputs:
+    """Serves a model that gives one row of numbers for each image, with a column for each of its `classes`."""
+
+    requirements: tuple[str, ...] = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy", "pandas")
+
     def __init__(self, model: torch.nn.Module) -> None:
-        self.model, self.decode = model, importlib.import_module(DECODER).decode
+        self.model = model
+        self.config = config_of(model)
+        self.decode = importlib.import_module(DECODER).decode
+
+    @staticmethod
+    def columns(config: ModelConfig) -> dict[str, str]:
+        """Name the answer's columns, with their MLflow types."""
+        return dict.fromkeys(config.classes, "double")
 
     def predict(self, model_input: Any, params: Any = None) -> pd.DataFrame:
-        """A label and its probability for each encoded image."""
-        config, files, rows = config_of(self.model), pd.DataFrame(model_input).iloc[:, 0].tolist(), []
+        files = pd.DataFrame(model_input).iloc[:, 0].tolist()
+        return pd.DataFrame(list(self.rows(files)), columns=list(self.columns(self.config)))
+
+    def rows(self, files: list[bytes]) -> Iterator[Sequence[Any]]:
+        for outputs in self.run_batches(files):
+            yield from outputs.tolist()
+
+    @torch.no_grad()
+    def run_batches(self, files: list[bytes]) -> Iterator[torch.Tensor]:
         for first in range(0, len(files), BATCH_SIZE):
-            inputs = np.stack([config.preprocessing(self.decode(file)) for file in files[first : first + BATCH_SIZE]])
-            with torch.no_grad():
-                logits = self.model(torch.from_numpy(inputs))
-            answers = zip(config.decide(logits).tolist(), logits.softmax(-1).tolist(), strict=True)
-            rows += [(config.classes[label], scores[label]) for label, scores in answers]
-        return pd.DataFrame(rows, columns=list(COLUMNS["classification"]))
+            inputs = [self.config.preprocessing(self.decode(file)) for file in files[first : first + BATCH_SIZE]]
+            yield self.model(torch.from_numpy(np.stack(inputs)))
 
 
-class Detector(Classifier):
-    def predict(self, model_input: Any, params: Any = None) -> pd.DataFrame:
-        """A row for each object: its image's number, its label, score and box, and its mask as COCO's string."""
+class Classifier(Outputs):
+    """Gives each image a label and its probability."""
+
+    @staticmethod
+    def columns(config: ModelConfig) -> dict[str, str]:
+        return {"label": "string", "score": "double"}
+
+    def rows(self, files: list[bytes]) -> Iterator[Sequence[Any]]:
+        for logits in self.run_batches(files):
+            for label, scores in zip(self.config.decide(logits).tolist(), logits.softmax(-1).tolist(), strict=True):
+                yield self.config.classes[label], scores[label]
+
+
+class Detector(Outputs):
+    """Gives each object a row: its image's number, its label, score and box, and its mask as COCO's string."""
+
+    requirements = (*Outputs.requirements, "pycocotools", "pydantic")
+
+    @staticmethod
+    def columns(config: ModelConfig) -> dict[str, str]:
+        numbers = dict.fromkeys(("score", "x", "y", "width", "height"), "double")
+        return {"image": "long", "label": "string", **numbers, "mask": "string"}
+
+    def rows(self, files: list[bytes]) -> Iterator[Sequence[Any]]:
         from couplformer.tasks.detection import Detection
 
-        config = config_of(self.model)
-        task = Detection(self.model, config.preprocessing)
-        rows = [
-            (number, config.classes[one["label"]], one["score"], *one["box"], one.get("mask", ""))
-            for number, file in enumerate(pd.DataFrame(model_input).iloc[:, 0])
-            for one in task.detect(self.decode(file))
-        ]
-        return pd.DataFrame(rows, columns=list(COLUMNS["detection"]))
+        task = Detection(self.model, self.config.preprocessing)
+        for number, file in enumerate(files):
+            for one in task.detect(self.decode(file)):
+                yield number, self.config.classes[one["label"]], one["score"], *one["box"], one.get("mask", "")
 
 
-def _load_pyfunc(folder: str) -> Classifier:
+# A logged model runs without `pipelines`, so it cannot ask a task's specification.
+SERVERS: dict[str, type[Outputs]] = {"classification": Classifier, "detection": Detector}
+
+
+def server_for(config: ModelConfig) -> type[Outputs]:
+    return SERVERS.get(config.task, Outputs)
+
+
+def _load_pyfunc(folder: str) -> Outputs:
     model = couplformer.load(folder)
-    return (Detector if config_of(model).task == "detection" else Classifier)(model)
+    return server_for(config_of(model))(model)

@@ -14,7 +14,7 @@ from couplformer.saved import plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
-from pipelines.runtime.cluster.placement import Placement, place_run
+from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
 from pipelines.runtime.config.metrics import Shown, metrics_shown
 from pipelines.runtime.config.recipe import Recipe
@@ -25,7 +25,7 @@ from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri
 from pipelines.runtime.training import init_model
-from pipelines.runtime.training.plan import Plan, check_model, make_plan
+from pipelines.runtime.training.plan import Plan, check_model, make_plan, place_run
 from pipelines.runtime.training.worker import train_worker
 
 log = logging.getLogger(__name__)
@@ -87,13 +87,14 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
     # MLflow takes seconds to import, so mistakes are refused first.
     from pipelines.runtime.training.tracker import Tracker
 
-    run, tracker = RunFolder(plan.run), Tracker(uri, plan)
+    run = RunFolder(plan.run)
+    tracker = Tracker(uri, plan)
     try:
         tracker.start()
         result = run.result() or train(tracker.mark_killed)
         was_stopped = result["steps"] < plan.steps and not result.get("out_of_patience")
-        result |= {"split": plan.scored_split, "stopped_early": was_stopped}
-        run.write_result(result := result | {"mlflow_run_id": tracker.run_id})
+        result |= {"split": plan.scored_split, "stopped_early": was_stopped, "mlflow_run_id": tracker.run_id}
+        run.write_result(result)
         run.starting_weights.remove()
     except KeyboardInterrupt:
         tracker.end("KILLED")
@@ -108,7 +109,8 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
 def _train_with_retries(
     plan: Plan, launcher: Launcher, watch: Watcher | None, on_interrupt: Callable[[], None]
 ) -> dict[str, Any]:
-    checkpoints, failures = RunFolder(plan.run).checkpoints, 0
+    checkpoints = RunFolder(plan.run).checkpoints
+    failures = 0
     step = checkpoints.newest_good()
     while True:
         journal.rewind(plan.run, step)
@@ -124,7 +126,8 @@ def _train_with_retries(
             raise
         except WorkerLostError as error:
             # A long run on spot instances loses many workers; only losses without progress between them add up.
-            started_at, step = step, checkpoints.newest_good()
+            started_at = step
+            step = checkpoints.newest_good()
             failures = 1 if step > started_at else failures + 1
             if failures > plan.recipe.ray.max_failures:
                 raise
@@ -137,7 +140,7 @@ def _train_with_retries(
 
 
 def _launch(plan: Plan, step: int, launcher: Launcher) -> Future[dict[str, Any]]:
-    """From a thread, so that this one is free to show progress and to take signals."""
+    """Call the launcher in another thread, so that this one is free to show progress and to take signals."""
     outcome: Future[dict[str, Any]] = Future()
 
     def launch() -> None:
@@ -181,11 +184,14 @@ def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str,
 
 class TrainingProgress:
     def __init__(self, update: Update, total_steps: int, batch_size: int) -> None:
-        self.update, self.total_steps, self.batch_size = update, total_steps, batch_size
+        self.update = update
+        self.total_steps = total_steps
+        self.batch_size = batch_size
         self.score = ""
 
     def show(self, entry: journal.Entry) -> None:
-        step, metrics = entry["step"], entry["metrics"]
+        step = entry["step"]
+        metrics = entry["metrics"]
         speed = metrics["images_per_second"]
         if scores := [one.phrase(metrics[one.name]) for one in metrics_shown(Shown.PROGRESS) if one.name in metrics]:
             self.score = "  " + "  ".join(scores)

@@ -11,6 +11,8 @@ from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tasks.registry import register
+from pipelines.runtime.tasks.specification import TaskSpec
 from pipelines.runtime.tracking.client import wait_until_reachable
 from pipelines.runtime.training.driver import Watcher, run_training
 from pipelines.runtime.training.worker import train_worker
@@ -19,6 +21,7 @@ from pipelines.runtime.training.worker import train_worker
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe  # with absolute places
+    task: TaskSpec
     placement: Placement
     code: UserCode
     in_process: bool  # starting Ray Train costs half a minute, so a lone worker may run in the job's own process
@@ -28,6 +31,7 @@ class Job:
         return RunFolder(Location.of(str(self.recipe.storage)) / str(self.recipe.name))
 
     def train(self, watch: Watcher | None = None) -> dict[str, Any]:
+        register(self.task)
         self.code.install()
         lease.wait_for_expiry(self.run.location)
         wait_until_reachable(str(self.recipe.mlflow.uri), self.recipe.ray.wait_minutes)

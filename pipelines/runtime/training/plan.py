@@ -10,26 +10,43 @@ from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
 from couplformer.preprocessing import LUMA, Preprocessing
 from couplformer.saved import ModelConfig
-from couplformer.training.augmentation import crop_kind
 from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
+from pipelines.runtime.cluster.capacity import Capacity
+from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.tasks.checks import check_metric
+from pipelines.runtime.tasks.checks import check_keys, check_metric
+from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model
 
-CROP_PCT = 0.875
-DETECTION_SIZE = (800, 1333)
+# Stands in for the data while a model is checked before the data is prepared.
+ANY_DATA = Manifest(
+    task="",
+    classes=["one", "other"],
+    splits={},
+    skipped=0,
+    holdout=False,
+    mean=[0.0] * 3,
+    std=[1.0] * 3,
+    fingerprint="",
+    plan="",
+    index_sha256="",
+    shards={},
+    masks=True,
+)
 
 
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
+    task: TaskSpec
     run: Location
     data: Location
     fingerprint: str
@@ -44,103 +61,82 @@ class Plan:
 
 
 def check_model(recipe: Recipe) -> None:
-    """Refuse a model that cannot be built, before any time goes into its data."""
+    """Refuse a model that cannot be built or trained, before any time goes into its data."""
+    check_keys(recipe)
+    task = task_named(recipe.task)
     recipe = init_model.inherited(recipe)
-    name, size = recipe.model.name, image_size(recipe)
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe)
-    config = _config(recipe, ["one", "other"], (0.0,) * 3, (1.0,) * 3, masks=True)
+    config = _model_config(recipe, task, ANY_DATA)
     model = saved.build(config)
     if recipe.model.init and not init_model.noted_origin(recipe):
         starting_weights(init_model.source_model(recipe), model, config.classes)
     if recipe.analysis.track:
         check_analysable(model)
-    if recipe.task == "classification":
-        shape = min(2, recipe.train.micro_batch_size or 2), config.preprocessing.channels, *size
-        return factory.check_trainable(model, name, shape, recipe.train.grad_checkpointing)
-    try:
-        if recipe.train.grad_checkpointing:
-            model.set_grad_checkpointing(True)  # type: ignore[operator]
-        model.freeze_unused()  # type: ignore[operator]
-    except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
-        raise UsageError(f"{name} cannot be a backbone for images of any size: {error}") from error
+    task.check_trainable(recipe, config, model)
 
 
-def image_size(recipe: Recipe) -> tuple[int, int]:
-    """Height and width; for detection, the short side and the limit of the long one."""
-    size = recipe.data.image_size
-    if recipe.task == "detection":
-        short, long = DETECTION_SIZE
-        sides = (size, round(size * long / short)) if isinstance(size, int) else size or DETECTION_SIZE
-        return min(sides), max(sides)
-    size = size or factory.default_config(recipe.model.name)["input_size"][1:]
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
+def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
+    return place(recipe.ray, recipe.train.batch_size, capacity, task_named(recipe.task).least_images_per_gpu)
 
 
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
-    recipe, manifest = init_model.inherited(recipe), data.manifest
-    _check_data(recipe, manifest)
-    _check_choices(recipe, data)
+    task = task_named(recipe.task)
+    recipe = init_model.inherited(recipe)
+    manifest = data.manifest
+    _check_kind_of_data(recipe, manifest)
+    config = _model_config(recipe, task, manifest)
+    if recipe.train.keep_best:
+        check_metric(recipe.train.keep_best, recipe, config)
+        check_chosen_on_val("train.keep_best", data)
+    task.check_data(recipe, data)
+
     steps = total_steps(recipe.train, steps_per_epoch(len(data.split("train")), recipe.train.batch_size))
-    config = _config(recipe, manifest.classes, tuple(manifest.mean), tuple(manifest.std), manifest.masks)
     model = saved.build(config)
-    body = model.get_submodule("backbone.body") if config.detector else model
-    arguments = factory.resolved_arguments(body, config.arguments)
-    config = replace(
-        config,
-        arguments=arguments,
-        category_ids=manifest.category_ids,
-        data_fingerprint=manifest.fingerprint,
-        data_holdout=data.holdout,
-        threshold=recipe.train.threshold if isinstance(recipe.train.threshold, float) else None,
-    )
-
-    tree: dict[str, Any] = recipe.model_dump()
-    tree |= {"storage": storage.uri, "model": {"name": config.name, "init": recipe.model.init, **arguments}}
-    framing = config.preprocessing
-    tree["data"] |= {"image_size": framing.size, "mean": framing.mean, "std": framing.std, "holdout": data.holdout}
-    tree["data"] |= {} if config.detector else {"crop_pct": framing.crop_pct, "fit": framing.fit}
-    if "img_size" not in recipe.model.arguments:  # these two follow from the data, also when this recipe is reused
-        tree["model"].pop("img_size", None)
-    tree["model"].pop("num_classes", None)
+    arguments = factory.resolved_arguments(task.backbone(model), config.arguments)
+    config = replace(config, arguments=arguments, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout)
     return Plan(
-        Recipe(**tree),
-        storage / str(recipe.name),
-        data.folder,
-        manifest.fingerprint,
-        data.scored_split,
-        config,
-        sum(parameter.numel() for parameter in model.parameters()),
-        steps,
-        UserCode.of(arguments.get("attention")),
+        recipe=_resolved(recipe, task, config, storage),
+        task=task,
+        run=storage / str(recipe.name),
+        data=data.folder,
+        fingerprint=manifest.fingerprint,
+        scored_split=data.scored_split,
+        config=config,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        steps=steps,
+        code=UserCode.of(arguments.get("attention")),
     )
 
 
-def _check_data(recipe: Recipe, manifest: Manifest) -> None:
-    path, classes = recipe.data.path, len(manifest.classes)
+def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Location) -> Recipe:
+    """Write into the recipe what it left to the model and the data."""
+    tree: dict[str, Any] = recipe.model_dump()
+    tree["storage"] = storage.uri
+    tree["model"] = {"name": config.name, "init": recipe.model.init, **config.arguments}
+    # These two follow from the data, also when this recipe is reused.
+    tree["model"].pop("num_classes", None)
+    if "img_size" not in recipe.model.arguments:
+        tree["model"].pop("img_size", None)
+
+    preprocessing = config.preprocessing
+    tree["data"].update(
+        image_size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std, holdout=config.data_holdout
+    )
+    if task.takes("data.fit"):
+        tree["data"].update(crop_pct=preprocessing.crop_pct, fit=preprocessing.fit)
+    return Recipe(**tree)
+
+
+def _check_kind_of_data(recipe: Recipe, manifest: Manifest) -> None:
     if manifest.task != recipe.task:
-        remedy = "coco or coco-small" if manifest.task == "detection" else "finetune"
-        raise UsageError(f"{path} is data for {manifest.task}, and this recipe is for {recipe.task}; try {remedy}")
+        raise UsageError(
+            f"{recipe.data.path} is data for {manifest.task}, and this recipe is for {recipe.task}; "
+            f"try {task_named(manifest.task).recipes}"
+        )
+    classes = len(manifest.classes)
     if recipe.model.arguments.get("num_classes", classes) != classes:
         raise UsageError(f"the data has {classes} classes; remove model.num_classes")
-    if recipe.task == "classification" and classes < 2:
-        raise UsageError(f"{path} has only one class, {manifest.classes[0]!r}; training needs two or more")
-    if recipe.detection.masks is True and not manifest.masks:
-        raise UsageError(f"{path} has boxes but no masks; remove detection.masks")
-
-
-def _check_choices(recipe: Recipe, data: PreparedSet) -> None:
-    train, classes = recipe.train, data.manifest.classes
-    if isinstance(train.threshold, float) and len(classes) != 2:
-        raise UsageError(f"train.threshold is for two classes, and the data has {len(classes)}")
-    if isinstance(train.class_weights, list) and len(train.class_weights) != len(classes):
-        names = ", ".join(classes[:20]) + ", ..." * (len(classes) > 20)
-        raise UsageError(f"train.class_weights needs one number for each of the {len(classes)} classes: {names}")
-    if train.keep_best:
-        check_metric(train.keep_best, recipe, classes, data.manifest.masks and bool(recipe.detection.masks))
-    chooses = "keep_best" if train.keep_best else "threshold" if train.threshold is True and len(classes) == 2 else None
-    if chooses and data.scored_split != "val":
-        raise UsageError(f"train.{chooses} makes a choice, which must not be done on test; set data.holdout=auto")
 
 
 def _per_channel(key: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
@@ -151,21 +147,12 @@ def _per_channel(key: str, values: tuple[float, ...], channels: int) -> tuple[fl
     return values * (channels // len(values))
 
 
-def _config(
-    recipe: Recipe, classes: list[str], mean: tuple[float, ...], std: tuple[float, ...], masks: bool
-) -> ModelConfig:
-    """`mean`, `std` and `masks` are the data's, which hold unless the recipe says otherwise."""
-    name, size, given = recipe.model.name, image_size(recipe), recipe.model.arguments
-    channels, fit = given.get("in_chans", 3), recipe.data.fit or "crop"
-    if channels not in (1, 3) or (channels == 1 and recipe.task == "detection"):
+def _model_config(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> ModelConfig:
+    """Describe the recipe's model. Images are normalised as the manifest says, unless the recipe says otherwise."""
+    size = task.image_size(recipe)
+    channels = recipe.model.arguments.get("in_chans", 3)
+    if channels not in task.channels:
         raise UsageError("model.in_chans must be 3 (RGB) or, for a classifier, 1 (grey)")
-    mean = _per_channel("mean", recipe.data.mean or mean, channels)
-    preprocessing = Preprocessing(size, mean, _per_channel("std", recipe.data.std or std, channels), fit=fit)
-    if recipe.task == "detection":
-        heads = recipe.detection.model_dump(exclude={"min_scale"}) | {"masks": masks and bool(recipe.detection.masks)}
-        preprocessing = replace(preprocessing, fit="within", interpolation="bilinear")
-        return ModelConfig(name, given, preprocessing, classes, "detection", detector=heads)
-    zooms = fit == "crop" and crop_kind(recipe.augment, size) == "resized"
-    crop_pct = recipe.data.crop_pct or (CROP_PCT if zooms else 1.0)
-    arguments = factory.sized_arguments(name, given | {"num_classes": len(classes)}, size)
-    return ModelConfig(name, arguments, replace(preprocessing, crop_pct=crop_pct), classes)
+    mean = _per_channel("mean", recipe.data.mean or tuple(manifest.mean), channels)
+    std = _per_channel("std", recipe.data.std or tuple(manifest.std), channels)
+    return task.model_config(recipe, Preprocessing(size, mean, std, fit=recipe.data.fit or "crop"), manifest)

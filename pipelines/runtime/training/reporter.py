@@ -16,14 +16,18 @@ POLL_SECONDS = 1.0
 
 class RunReporter:
     def __init__(self, run: RunFolder, start_step: int, keep: int) -> None:
-        self.run, self.keep, self.saved_step = run, keep, start_step
-        self.journal, self.owner = JournalWriter(run.location, start_step), lease.owner(run.location)
-        self._stop_asked = self._save_asked = False
+        self.run = run
+        self.keep = keep
+        self.saved_step = start_step
+        self.journal = JournalWriter(run.location, start_step)
+        self.owner = lease.owner(run.location)
+        self._stop_asked = False
+        self._save_asked = False
         self._busy = threading.Lock()
 
     @contextlib.contextmanager
     def polling(self) -> Iterator[None]:
-        """A thread does the frequent reads and writes, so that a slow store does not slow the steps."""
+        """Do the frequent reads and writes in a thread, so that a slow store does not slow the steps."""
         ended = threading.Event()
 
         def keep_polling() -> None:
@@ -42,7 +46,8 @@ class RunReporter:
 
     def _poll(self) -> None:
         with self._busy, contextlib.suppress(OSError, DataError):  # what fails now is tried again at the next poll
-            self._stop_asked, self._save_asked = self.run.stop_request.is_file(), self.run.save_request.is_file()
+            self._stop_asked = self.run.stop_request.is_file()
+            self._save_asked = self.run.save_request.is_file()
             if self.journal.has_news and lease.owner(self.run.location) == self.owner:
                 self.journal.flush()
 
@@ -71,4 +76,5 @@ class RunReporter:
                 ) from None
             if self._save_asked:
                 self.run.save_request.remove()
-            self.saved_step, self._save_asked = step, False
+            self.saved_step = step
+            self._save_asked = False

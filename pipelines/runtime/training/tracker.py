@@ -44,7 +44,8 @@ BATCH_METRICS = 900
 
 class Tracker:
     def __init__(self, uri: str, plan: Plan) -> None:
-        self.plan, self.run = plan, RunFolder(plan.run)
+        self.plan = plan
+        self.run = RunFolder(plan.run)
         self.client = open_client(uri)
         self.run_id = self._attach()
         self._sent_step: int | None = None
@@ -74,7 +75,7 @@ class Tracker:
         self._sender.start()
 
     def mark_killed(self) -> None:
-        """`ray job stop` leaves three seconds, so the status cannot wait for a checkpoint or for the metrics."""
+        """Set the status at once. `ray job stop` leaves three seconds, too few to wait for a checkpoint."""
         with contextlib.suppress(Exception):  # `end` tries again, and says so
             self.client.set_terminated(self.run_id, "KILLED")
 
@@ -85,7 +86,9 @@ class Tracker:
             with contextlib.suppress(UsageError):
                 wait_until_reachable(self.client.tracking_uri, OUTAGE_MINUTES)
         set_status: Callable[[], None] = functools.partial(self.client.set_terminated, self.run_id, status)
-        steps: list[Callable[[], None]] = [self._send_rest, *([self._send_outcome] if status == "FINISHED" else [])]
+        steps: list[Callable[[], None]] = [self._send_rest]
+        if status == "FINISHED":
+            steps.append(self._send_outcome)
         failures = []
         for step in [set_status, *steps] if status == "KILLED" else [*steps, set_status]:
             try:
@@ -127,9 +130,11 @@ class Tracker:
             latest = self.client.get_run(self.run_id).data._metric_objs
             step = max((metric.step for metric in latest if metric.key == "loss"), default=0)
         self._sent_step = None
-        entries, batch = journal.entries_after(self.plan.run, step), []
+        entries = journal.entries_after(self.plan.run, step)
+        batch = []
         for entry in entries:
-            step, stamp = entry["step"], int(1000 * entry["time"])
+            step = entry["step"]
+            stamp = int(1000 * entry["time"])
             batch += [Metric(key, value, stamp, step) for key, value in entry["metrics"].items()]
             if len(batch) >= BATCH_METRICS or entry is entries[-1]:
                 self.client.log_batch(self.run_id, batch)
@@ -164,7 +169,8 @@ class Tracker:
             self.client.log_artifacts(self.run_id, scratch)
         self._send_review(self.run.review.children())
         # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.
-        if step := (result := self.run.result() or {}).get("best_step"):
+        result = self.run.result() or {}
+        if step := result.get("best_step"):
             scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
             best = {f"best/{key}": value for key, value in scored["metrics"].items() if key in result}
             log_metrics(self.client, self.run_id, best, step)
@@ -172,7 +178,7 @@ class Tracker:
 
 
 def _code_version() -> dict[str, str]:
-    """The release, and the commit if this is a checkout or was installed from one."""
+    """Find the release, and the commit if this is a checkout or was installed from one."""
     facts = {"code.version": couplformer.__version__}
     root = Path(couplformer.__file__).parents[1]
     try:

@@ -12,7 +12,6 @@ import torch
 from couplformer.analysis.capture import summary
 from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory, why_unsupported
 from couplformer.saved import build, model_files
-from couplformer.tasks.classification import Classification
 from couplformer.training.loop import Probe, Trainer
 from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
@@ -26,20 +25,24 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
-from pipelines.runtime.tasks.parts import TaskParts, task_parts
+from pipelines.runtime.tasks.registry import register
+from pipelines.runtime.tasks.specification import Training
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
 
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
-    """Train from the checkpoint at `start_step` (0 for none) and save the model; returns its scores."""
-    recipe, run, world = plan.recipe, RunFolder(plan.run), World.current(device)
+    """Train from the checkpoint at `start_step` (0 for none), save the model, and return its scores."""
+    recipe = plan.recipe
+    run = RunFolder(plan.run)
+    world = World.current(device)
     _check_visible(plan.run / RECORD, "storage")
     _check_visible(plan.data / MANIFEST, "data.path")
     if world.device.type == "cuda" and (reason := why_unsupported(world.device)):
         raise UsageError(f"on {os.uname().nodename}, {reason}. Install a build that has them, or set ray.gpu=false.")
     torch.set_num_threads(cpus)
     keep_freed_memory()
+    register(plan.task)
     plan.code.install()
     data = PreparedSet(plan.data, recipe.data.holdout)
 
@@ -47,7 +50,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     model = build(plan.config)
     if recipe.model.init and not start_step:
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
-    parts = task_parts(recipe, plan.config, model, data.split("train"))
+    parts = plan.task.training(recipe, plan.config, model, data.split("train"))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
     trainer = Trainer(
         parts.task, _with_best_mode(recipe.train), world, recipe.seed, probe, plan.config.preprocessing.size
@@ -60,7 +63,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     batches, scored = _batches(plan, parts, data, world, cpus)
     cache = batches.options.cache_bytes
     if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
-        review.write_augmented(run.review, plan.config, data.split("train"), parts.training, cache)
+        review.write_augmented(run.review, plan.task, plan.config, data.split("train"), parts.transform, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     try:
         with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
@@ -80,8 +83,8 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
             model.load_state_dict(trainer.best.weights)
             scores = trainer.evaluate(scored)
     _write_model(run.model, trainer, plan, scores)
-    if isinstance(parts.task, Classification) and parts.task.answers and scored is not None:
-        review.write_judgement(run.review, plan.config, scored.reader.samples, parts.task.answers, cache)
+    if scored is not None:
+        plan.task.write_review(run.review, parts.task, plan.config, scored.reader.samples, cache)
     return scores | outcome
 
 
@@ -93,13 +96,14 @@ def _with_best_mode(settings: TrainSettings) -> TrainSettings:
 
 def _write_model(folder: Location, trainer: Trainer, plan: Plan, scores: dict[str, float]) -> None:
     if trainer.world.rank == 0:
-        config = replace(plan.config, threshold=scores.get("threshold", plan.config.threshold))
+        config = plan.task.trained_config(plan.config, scores)
         for name, content in model_files(trainer.model, config).items():
             (folder / name).write(content)
 
 
 def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
-    samples, recipe = data.split(plan.scored_split or "train"), plan.recipe
+    samples = data.split(plan.scored_split or "train")
+    recipe = plan.recipe
 
     def probe(model: torch.nn.Module) -> dict[str, float]:
         batch_size = min(16, recipe.train.micro_batch_size or 16)
@@ -117,26 +121,28 @@ def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
 
 
 def _batches(
-    plan: Plan, parts: TaskParts, data: PreparedSet, world: World, cpus: int
+    plan: Plan, parts: Training, data: PreparedSet, world: World, cpus: int
 ) -> tuple[TrainingBatches, EvaluationBatches | None]:
     recipe = plan.recipe
-    samples, on_gpu = data.split("train"), world.device.type == "cuda"
+    samples = data.split("train")
+    on_gpu = world.device.type == "cuda"
     processes = recipe.data.loader_workers
-    # On the CPU a loader process would only take cores from the model, unless it waits on a network.
-    if processes is None:
-        processes = max(1, cpus - 1) if on_gpu else int(not samples.shards[0].location.is_local)
+    if processes is None and on_gpu:
+        processes = max(1, cpus - 1)
+    elif processes is None:  # a loader process would only take cores from the model, unless it waits on a network
+        processes = 0 if samples.shards[0].location.is_local else 1
     options = LoaderOptions(world.rank, world.size, processes, on_gpu, recipe.data.cache_bytes)
 
-    training = TrainingBatches(samples, parts.training, recipe.train.batch_size, recipe.seed, options, parts.sampler)
+    training = TrainingBatches(samples, parts.transform, recipe.train.batch_size, recipe.seed, options, parts.sampler)
     if plan.scored_split is None:
         return training, None
     size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
     if not on_gpu:  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
-    return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation, size, options)
+    return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation_transform, size, options)
 
 
 def _check_visible(file: Location, key: str) -> None:
-    """The driver has asked the nodes that were up; this one may have joined since."""
+    """Refuse a file that this node cannot see. The driver has asked the nodes, but this one may have joined since."""
     if not file.is_file():
         raise not_shared(os.uname().nodename, file.parent, key)

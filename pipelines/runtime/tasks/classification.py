@@ -1,0 +1,182 @@
+"""The specification of classification: one label for each image."""
+
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+from torch import Tensor, nn
+
+from couplformer.preprocessing import Preprocessing
+from couplformer.pretrained import readable
+from couplformer.saved import ModelConfig, config_of
+from couplformer.tasks.classification import Classification
+from couplformer.tasks.scores import metric_names, score_names
+from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.training.loop import Batch, Task
+from data_prep import order
+from data_prep.dataset import PreparedSet, Samples
+from data_prep.files import Location
+from data_prep.labels import CLASS_LABELS
+from data_prep.manifest import Manifest
+from pipelines.runtime.config.metrics import metric_named
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console import tables
+from pipelines.runtime.console.output import printable
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks import mistakes
+from pipelines.runtime.tasks.specification import (
+    Exporter,
+    Request,
+    Row,
+    Scores,
+    Scoring,
+    Training,
+    check_chosen_on_val,
+    scored_on,
+    unknown_classes,
+)
+from pipelines.runtime.tasks.whole_image import WholeImageSpec
+
+CLASSES_SHOWN = 20
+
+
+class ClassificationSpec(WholeImageSpec):
+    codec = CLASS_LABELS
+    noun = "a classifier"
+    main_metric = "top1"
+    by_class = ("precision/", "recall/")
+    keys = (*WholeImageSpec.keys, "augment.", "data.balanced", "train.class_weights", "train.threshold")
+    recipes = "finetune"
+    has_review = True
+
+    def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
+        config = super().model_config(recipe, preprocessing, manifest)
+        if isinstance(recipe.train.threshold, float):
+            return replace(config, threshold=recipe.train.threshold)
+        return config
+
+    def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
+        train = recipe.train
+        classes = data.manifest.classes
+        if len(classes) < 2:
+            raise UsageError(f"{recipe.data.path} has only one class, {classes[0]!r}; training needs two or more")
+        if isinstance(train.threshold, float) and len(classes) != 2:
+            raise UsageError(f"train.threshold is for two classes, and the data has {len(classes)}")
+        if isinstance(train.class_weights, list) and len(train.class_weights) != len(classes):
+            names = ", ".join(classes[:CLASSES_SHOWN])
+            if len(classes) > CLASSES_SHOWN:
+                names += ", ..."
+            raise UsageError(f"train.class_weights needs one number for each of the {len(classes)} classes: {names}")
+        if train.threshold is True and len(classes) == 2:
+            check_chosen_on_val("train.threshold", data)
+
+    def training(self, recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> Training:
+        task = Classification(
+            model,
+            config.preprocessing,
+            recipe.augment.label_smoothing,
+            classes=config.classes,
+            class_weights=_class_weights(recipe, np.bincount(samples.label, minlength=len(config.classes))),
+            threshold=recipe.train.threshold if len(config.classes) == 2 else None,
+        )
+        return Training(
+            task,
+            TrainingTransform(recipe.augment, config.preprocessing, recipe.seed),
+            EvaluationTransform(config.preprocessing),
+            order.BalancedSampler(samples.label) if recipe.data.balanced else order.lane_sampler,
+        )
+
+    def trained_config(self, config: ModelConfig, scores: Scores) -> ModelConfig:
+        return replace(config, threshold=scores.get("threshold", config.threshold))
+
+    def score_names(self, config: ModelConfig | None) -> list[str]:
+        return score_names(config.classes if config else ["CLASS"])
+
+    def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
+        config = config_of(model)
+        task = Classification(model, config.preprocessing, classes=config.classes, threshold=config.threshold)
+        samples = _with_models_labels(samples, manifest.classes, config)
+        return Scoring(task, samples, EvaluationTransform(config.preprocessing))
+
+    def score_line(self, scores: Scores) -> str:
+        parts = [metric_named("top1").sentence(scores["top1"])]
+        parts += [metric_named(name).phrase(scores[name]) for name in ("top5", "macro_f1", "pr_auc") if name in scores]
+        line = f"{', '.join(parts)} {scored_on(scores)}"
+        if "threshold" in scores:
+            line += f", at threshold {scores['threshold']:.4g}"
+        return line
+
+    def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
+        keys = metric_names(config.classes)
+        if not keys:
+            return None
+        rows = [
+            {
+                "class": name,
+                "precision": f"{scores[f'precision/{key}']:.3f}",
+                "recall": f"{scores[f'recall/{key}']:.3f}",
+            }
+            for name, key in zip(config.classes, keys, strict=True)
+        ]
+        return tables.markdown(rows)
+
+    def annotated(
+        self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
+    ) -> tuple[Image.Image, str]:
+        label = printable(config.classes[batch["labels"][number]])
+        weight = float(batch["weights"][number]) if "weights" in batch else 1
+        if weight == 1:
+            return picture, label
+        other = printable(config.classes[batch["other_labels"][number]])
+        return picture, f"{label} {weight:.0%}\n{other} {1 - weight:.0%}"
+
+    def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
+        assert isinstance(scored, Classification)
+        if scored.answers:
+            mistakes.write_class_scores(folder, scored.answers, config.classes)
+            mistakes.write_mistakes(folder, scored.answers, config, samples, self.pictures_per_sheet(config), cache)
+
+    def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
+        """`label` is the decision. With a threshold it may differ from the likeliest class, the first of `top`."""
+        rows = []
+        for label, scores in zip(config.decide(outputs).tolist(), outputs.softmax(-1).cpu(), strict=True):
+            likeliest = scores.topk(min(request.top, len(scores))).indices.tolist()
+            decided, *top = ({"label": config.classes[one], "score": float(scores[one])} for one in (label, *likeliest))
+            rows.append(decided | {"top": top})
+        return rows
+
+    def answer_text(self, row: Row) -> str:
+        others = [one for one in row["top"] if one["label"] != row["label"]]
+        return ", ".join(f"{readable(one['label'])} {one['score']:.1%}" for one in [row, *others])
+
+    def table_rows(self, row: Row) -> list[Row]:
+        line = {key: row.get(key) for key in ("image", "label", "score", "error")}
+        for rank, one in enumerate(row.get("top", ()), 1):
+            line[f"top{rank}_label"] = one["label"]
+            line[f"top{rank}_score"] = one["score"]
+        return [line]
+
+    def exporter(self) -> Exporter:
+        from couplformer import onnx_export
+
+        return replace(super().exporter(), describe=onnx_export.describe)
+
+
+def _class_weights(recipe: Recipe, counts: np.ndarray) -> list[float] | None:
+    """Scale the weights so that the average image drawn counts once, which keeps the loss's size and its clipping."""
+    asked = recipe.train.class_weights
+    if asked is None:
+        return None
+    weights = 1 / counts.clip(min=1) if asked == "balanced" else np.array(asked)
+    how_often_drawn = counts > 0 if recipe.data.balanced else counts
+    return (weights / np.average(weights, weights=how_often_drawn)).tolist()
+
+
+def _with_models_labels(samples: Samples, data_classes: list[str], config: ModelConfig) -> Samples:
+    """Match the classes by name, so that a set that lacks some of the model's is still scored rightly."""
+    if data_classes == config.classes:
+        return samples
+    numbers = {name: label for label, name in enumerate(config.classes)}
+    if unknown := [data_classes[label] for label in np.unique(samples.label) if data_classes[label] not in numbers]:
+        raise UsageError(unknown_classes(unknown, config))
+    return replace(samples, label=np.array([numbers.get(name, -1) for name in data_classes])[samples.label])

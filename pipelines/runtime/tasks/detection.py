@@ -1,0 +1,223 @@
+"""The specification of detection: boxes, and masks where the data has them."""
+
+import hashlib
+import io
+import logging
+import os
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from PIL import Image
+from torch import nn
+
+from couplformer.precision import without_tf32
+from couplformer.preprocessing import Preprocessing
+from couplformer.pretrained import readable
+from couplformer.saved import ModelConfig, config_of
+from couplformer.tasks.average_precision import Found, encoded_mask, results_file
+from couplformer.tasks.detection import Detection
+from couplformer.tasks.detection_batches import DetectionEvaluation, DetectionTraining
+from couplformer.tasks.drawing import drawn
+from couplformer.training.loop import Batch, Task
+from data_prep import order
+from data_prep.dataset import PreparedSet, Samples
+from data_prep.labels import OBJECT_LABELS
+from data_prep.manifest import Manifest
+from pipelines.runtime.config.metrics import metric_named
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.locations import output_location
+from pipelines.runtime.tasks.prediction import read_pictures
+from pipelines.runtime.tasks.specification import (
+    Exporter,
+    Predictions,
+    Request,
+    Row,
+    Scores,
+    Scoring,
+    Size,
+    TaskSpec,
+    Training,
+    scored_on,
+    unknown_classes,
+)
+
+log = logging.getLogger(__name__)
+
+USUAL_SIZE = (800, 1333)
+TRAINED_FOR = {"channels", "smallest_anchor"}  # the heads' arguments that their weights depend on
+BOX = ("x", "y", "width", "height")
+
+
+class DetectionSpec(TaskSpec):
+    codec = OBJECT_LABELS
+    noun = "a detector"
+    main_metric = "box_ap"
+    keys = ("detection.", "augment.flip")
+    recipes = "coco or coco-small"
+    channels = (3,)
+    results_name = "detections"
+
+    def image_size(self, recipe: Recipe) -> Size:
+        """Return the short side, and the limit of the long one."""
+        size = recipe.data.image_size or USUAL_SIZE
+        if isinstance(size, int):
+            return size, round(size * USUAL_SIZE[1] / USUAL_SIZE[0])
+        return min(size), max(size)
+
+    def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
+        heads = recipe.detection.model_dump(exclude={"min_scale"})
+        heads["masks"] = manifest.masks and bool(recipe.detection.masks)
+        return ModelConfig(
+            recipe.model.name,
+            recipe.model.arguments,
+            replace(preprocessing, fit="within", interpolation="bilinear"),
+            manifest.classes,
+            self.name,
+            detector=heads,
+            category_ids=manifest.category_ids,
+        )
+
+    def check_trainable(self, recipe: Recipe, config: ModelConfig, model: Any) -> None:
+        try:
+            if recipe.train.grad_checkpointing:
+                model.set_grad_checkpointing(True)
+            model.freeze_unused()
+        except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
+            raise UsageError(f"{config.name} cannot be a backbone for images of any size: {error}") from error
+
+    def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
+        if recipe.detection.masks is True and not data.manifest.masks:
+            raise UsageError(f"{recipe.data.path} has boxes but no masks; remove detection.masks")
+
+    def backbone(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule("backbone.body")
+
+    def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
+        return {f"detection.{key}": value for key, value in (source.detector or {}).items() if key in TRAINED_FOR}
+
+    def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
+        given = recipe.detection.model_dump(include=TRAINED_FOR, exclude_unset=True)
+        return {f"detection.{key}": value for key, value in given.items()}
+
+    def training(self, recipe: Recipe, config: ModelConfig, model: Any, samples: Samples) -> Training:
+        model.freeze_unused()
+        # A worker sees an image or two at a time: too few to improve on a trained backbone's statistics.
+        model.frozen_batch_norm = recipe.model.init is not None
+        preprocessing = config.preprocessing
+        min_scale = recipe.detection.min_scale
+        return Training(
+            Detection(model, preprocessing),
+            DetectionTraining(preprocessing, recipe.seed, min_scale, recipe.augment.flip, bool(model.has_masks)),
+            DetectionEvaluation(preprocessing),
+            order.GroupedSampler(samples.height > samples.width),
+        )
+
+    def score_names(self, config: ModelConfig | None) -> list[str]:
+        kinds = ("box", "mask") if _may_have_masks(config) else ("box",)
+        return [f"{kind}_{measure}" for kind in kinds for measure in ("ap", "ap50", "ap75")]
+
+    def why_not_scored(self, name: str, config: ModelConfig | None) -> str | None:
+        return "This model has no masks." if name.startswith("mask_") and not _may_have_masks(config) else None
+
+    def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
+        config = config_of(model)
+        task = Detection(model, config.preprocessing, _datas_labels(config, manifest.classes), manifest.masks)
+        return Scoring(task, samples, DetectionEvaluation(config.preprocessing), batch_size=1)
+
+    def score_line(self, scores: Scores) -> str:
+        line = f"{metric_named('box_ap').sentence(scores['box_ap'])} (AP50 {scores['box_ap50']:.3f})"
+        if "mask_ap" in scores:
+            line += f", {metric_named('mask_ap').phrase(scores['mask_ap'])} (AP50 {scores['mask_ap50']:.3f})"
+        return f"{line} {scored_on(scores)}"
+
+    def results(self, scored: Task, manifest: Manifest) -> list[Row]:
+        """Return COCO's results file."""
+        assert isinstance(scored, Detection)
+        return results_file(scored.scored, manifest.category_ids or [])
+
+    def annotated(
+        self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
+    ) -> tuple[Image.Image, str]:
+        pairs = zip(batch["labels"][number].tolist(), batch["boxes"][number].tolist(), strict=True)
+        objects = [{"label": label - 1, "box": [x, y, right - x, bottom - y]} for label, (x, y, right, bottom) in pairs]
+        return drawn(picture, objects, config.classes), source
+
+    @without_tf32()
+    def predict(self, model: nn.Module, request: Request) -> Predictions:
+        config = config_of(model)
+        task = Detection(model, config.preprocessing)
+        folder = output_location(request.draw)
+        names = _drawing_names(request.files)
+        rows: list[Row] = []
+        for row, picture in read_pictures(request.files, rows):
+            found = [one for one in task.detect(picture) if one["score"] >= request.min_score]
+            content = io.BytesIO()
+            drawn(picture, found, config.classes).save(content, "JPEG", quality=92)
+            drawing = folder / names[row["image"]]
+            drawing.write(content.getvalue(), durable=False)
+            row["objects"] = [_for_the_user(one, config, picture) for one in found]
+            row["drawn"] = drawing.uri
+        return Predictions(rows, [f"Drawn in {folder}"])
+
+    def answer_text(self, row: Row) -> str:
+        return ", ".join(f"{readable(one['label'])} {one['score']:.1%}" for one in row["objects"]) or "nothing"
+
+    def table_rows(self, row: Row) -> list[Row]:
+        """Give each object a line. An image without objects still has one."""
+        line = {key: row.get(key) for key in ("image", "label", "score", "error")}
+        lines = [
+            line | {"label": one["label"], "score": one["score"]} | dict(zip(BOX, one["box"], strict=True))
+            for one in row.get("objects", ())
+        ]
+        return lines or [line]
+
+    def exporter(self) -> Exporter:
+        from couplformer import onnx_detector
+
+        return Exporter(
+            outputs="objects",
+            tolerance=onnx_detector.TOLERANCE,
+            trace=onnx_detector.to_onnx,
+            differences=onnx_detector.differences,
+            describe=onnx_detector.describe,
+            as_model=onnx_detector.OnnxDetector,
+        )
+
+
+def _may_have_masks(config: ModelConfig | None) -> bool:
+    return config is None or bool((config.detector or {}).get("masks"))
+
+
+def _datas_labels(config: ModelConfig, data_classes: list[str]) -> dict[int, int]:
+    """Match the model's labels with the data's by name. Objects of a class that the model lacks count as missed."""
+    numbers = {name: label for label, name in enumerate(data_classes)}
+    labels = {label: numbers[name] for label, name in enumerate(config.classes) if name in numbers}
+    if unknown := sorted(set(data_classes) - set(config.classes)):
+        if not labels:
+            raise UsageError(unknown_classes(unknown, config))
+        log.warning(unknown_classes(unknown, config))
+    return labels
+
+
+def _drawing_names(files: list[str]) -> dict[str, str]:
+    """Name each file's drawing, so that it replaces neither the original nor the drawing of another folder's file."""
+    uses = Counter(map(os.path.basename, set(files)))
+    names = {}
+    for file in files:
+        name = os.path.basename(file)
+        if uses[name] > 1:
+            name += f".{hashlib.sha256(os.fsencode(file)).hexdigest()[:6]}"
+        names[file] = f"{name}.objects.jpg"
+    return names
+
+
+def _for_the_user(found: Found, config: ModelConfig, picture: Image.Image) -> Row:
+    """Give an object its class's name and id, and its mask in pycocotools' form."""
+    described = found | {"label": config.classes[found["label"]]}
+    if config.category_ids:
+        described["category_id"] = config.category_ids[found["label"]]
+    if "mask" in found:
+        described["mask"] = encoded_mask(found, *picture.size)
+    return described

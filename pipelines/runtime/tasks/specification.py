@@ -1,0 +1,218 @@
+"""All that commands, sweeps and workflows may ask about a task. docs/architecture.md shows how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL import Image
+from torch import nn
+
+from couplformer.preprocessing import Preprocessing
+from couplformer.saved import ModelConfig
+from couplformer.training.loop import Batch, Task
+from data_prep import order
+from data_prep.dataset import PreparedSet, Samples
+from data_prep.files import Location
+from data_prep.labels import LabelCodec
+from data_prep.loader import Transform
+from data_prep.manifest import Manifest
+from pipelines.runtime.config.metrics import Metric, metric_named
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.errors import UsageError
+
+Row = dict[str, Any]
+Scores = dict[str, Any]
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a worker hands to the loop and to the loaders."""
+
+    task: Task  # the model, its loss with named parts, and its scores
+    transform: Transform
+    evaluation_transform: Transform
+    sampler: order.Sampler = order.lane_sampler
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How to score a saved model on some samples."""
+
+    task: Task
+    samples: Samples  # with their labels in the form that `task` expects
+    transform: Transform
+    batch_size: int | None = None  # replaces the one that the user asked for
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `predict`. A task uses those that apply to it."""
+
+    files: list[str]
+    batch_size: int
+    top: int
+    min_score: float
+    draw: str  # the folder for pictures with the answers drawn on them
+
+
+@dataclass(frozen=True)
+class Predictions:
+    rows: list[Row]  # one for each file, with its `image`, and either the answer or an `error`
+    notes: list[str] = field(default_factory=list)  # printed after the answers
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """The steps of `export`. Each `Any` is an ONNX model, whose library only that command imports."""
+
+    outputs: str  # what the file returns, for messages
+    tolerance: float  # of `differences`, before quantising
+    trace: Callable[[nn.Module], Any]
+    differences: Callable[[Any, nn.Module, Size], dict[tuple[int, int, int], float]]  # by batch, height and width
+    describe: Callable[[Any, ModelConfig], None]  # adds the metadata
+    as_model: Callable[[bytes, ModelConfig], nn.Module]  # wraps the file so that `scoring` takes it
+
+
+class TaskSpec(ABC):
+    """One task. It holds no state, since one instance serves every run and is sent to the workers."""
+
+    codec: LabelCodec  # how its labels are stored; this also names the task
+    noun: str  # what its model is called in messages, such as "a classifier"
+    main_metric: str  # what a sweep reports and ASHA compares, unless told otherwise
+    new_metrics: tuple[Metric, ...] = ()  # those of its scores that are not in the table of metrics
+    by_class: tuple[str, ...] = ()  # the prefixes of the scores that are named after a class
+    new_layouts: Mapping[str, Any] = {}  # source readers that `data_prep.sources` does not list
+    keys: tuple[str, ...] = ()  # the recipe keys that it takes and some other task does not; "section." takes all
+    recipes: str = "a recipe for that task"  # what to suggest to someone who has this kind of data
+    channels: tuple[int, ...] = (1, 3)
+    least_images_per_gpu = 1  # a run gets no more GPUs by default than can each have this many of a batch
+    has_review = False  # whether `write_review` does anything
+    scores_in_int8 = False  # whether `optimize_for_inference(int8=True)` takes its models
+    results_name: str | None = None  # what `results` returns, if anything
+
+    @property
+    def name(self) -> str:
+        return self.codec.task
+
+    def takes(self, key: str) -> bool:
+        """Tell whether a recipe key is among `keys`."""
+        return any(key.startswith(own) if own.endswith(".") else key == own for own in self.keys)
+
+    # Planning a run
+
+    @abstractmethod
+    def image_size(self, recipe: Recipe) -> Size:
+        """Resolve `data.image_size` to the preprocessing's `size`."""
+
+    @abstractmethod
+    def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
+        """Describe the model to build. It is called first with a made-up manifest, before the data is prepared."""
+
+    @abstractmethod
+    def check_trainable(self, recipe: Recipe, config: ModelConfig, model: nn.Module) -> None:
+        """Try out a new model, and refuse one that would fail in a worker."""
+
+    def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
+        """Refuse data that is for this task but does not fit the recipe."""
+        return None
+
+    def backbone(self, model: nn.Module) -> nn.Module:
+        """Return the part of the model that `model.name` names."""
+        return model
+
+    def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
+        """Return the task's own recipe keys that a run takes over from `model.init`, unless it sets them."""
+        return {}
+
+    def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
+        """Return the keys that `inherited_keys` could give, where the recipe sets them itself."""
+        return {}
+
+    # Training
+
+    @abstractmethod
+    def training(self, recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> Training:
+        """Join a model with its loss, its scores and its batches. `samples` are the training split."""
+
+    def trained_config(self, config: ModelConfig, scores: Scores) -> ModelConfig:
+        """Add to the configuration what was chosen during scoring, before the model is saved."""
+        return config
+
+    # Scores
+
+    @abstractmethod
+    def score_names(self, config: ModelConfig | None) -> list[str]:
+        """List the scores that can choose between models. `config` is None while the data is not known."""
+
+    def why_not_scored(self, name: str, config: ModelConfig | None) -> str | None:
+        """Say in a sentence why this model lacks a score that others of the task have."""
+        return None
+
+    @abstractmethod
+    def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
+        """Prepare to score a saved model, perhaps on other data than its own."""
+
+    def score_line(self, scores: Scores) -> str:
+        """Put the scores, their `count` and their `split` into one sentence."""
+        return f"{metric_named(self.main_metric).sentence(scores[self.main_metric])} {scored_on(scores)}"
+
+    def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
+        """Return a table for `evaluate` to print above that sentence."""
+        return None
+
+    def results(self, scored: Task, manifest: Manifest) -> Any:
+        """Return the last evaluation's answers as JSON for other tools. `evaluate --out` writes them."""
+        return None
+
+    # Review
+
+    def pictures_per_sheet(self, config: ModelConfig) -> int:
+        return 8
+
+    def annotated(
+        self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
+    ) -> tuple[Image.Image, str]:
+        """Show the label of a training batch's image `number`: return its picture and a caption."""
+        return picture, source
+
+    def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
+        """Write files about the last evaluation's mistakes. Every rank calls this, and only the first has answers."""
+        return None
+
+    # Prediction and export
+
+    @abstractmethod
+    def predict(self, model: nn.Module, request: Request) -> Predictions:
+        """Answer for each image file. `prediction.read_pictures` reads them."""
+
+    @abstractmethod
+    def answer_text(self, row: Row) -> str:
+        """Word one image's answer for the terminal."""
+
+    def table_rows(self, row: Row) -> list[Row]:
+        """Turn one image's answer, or its `error`, into lines of a CSV file."""
+        return [row]
+
+    @abstractmethod
+    def exporter(self) -> Exporter:
+        """Say how its models become ONNX files."""
+
+
+def scored_on(scores: Scores) -> str:
+    return f"on {scores['count']} images ({scores['split']})"
+
+
+def unknown_classes(unknown: list[str], config: ModelConfig) -> str:
+    """Word the finding that the data has classes which the model lacks."""
+    return (
+        f"the model does not know {len(unknown)} of the data's classes, such as {unknown[0]!r}; "
+        f"its own are named like {config.classes[0]!r}"
+    )
+
+
+def check_chosen_on_val(key: str, data: PreparedSet) -> None:
+    """Refuse a recipe key that makes a choice, if the data has no `val` to make it on."""
+    if data.scored_split != "val":
+        raise UsageError(f"{key} makes a choice, which must not be done on test; set data.holdout=auto")

@@ -1,0 +1,104 @@
+"""What the tasks have in common whose model is a plain timm model: one row of outputs for each image."""
+
+import itertools
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from couplformer.models import factory
+from couplformer.precision import without_tf32
+from couplformer.preprocessing import Preprocessing
+from couplformer.saved import ModelConfig, config_of
+from couplformer.training.augmentation import crop_kind
+from data_prep.manifest import Manifest
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.tasks.prediction import read_pictures
+from pipelines.runtime.tasks.specification import Exporter, Predictions, Request, Row, Size, TaskSpec
+
+CROP_PCT = 0.875
+LARGEST_SMALL_PICTURE = 300
+
+
+class WholeImageSpec(TaskSpec):
+    """The model has one output for each of the manifest's `classes`. A subclass says what the outputs mean."""
+
+    # The augmentations that leave a label as it is. A task that can mix its labels adds the others.
+    keys: tuple[str, ...] = (
+        "analysis.",
+        "augment.crop",
+        "augment.crop_padding",
+        "augment.crop_min_area",
+        "augment.flip",
+        "augment.auto_augment",
+        "augment.rand_augment",
+        "augment.color_jitter",
+        "augment.erase",
+        "data.crop_pct",
+        "data.fit",
+        "train.layer_decay",
+    )
+    least_images_per_gpu = 16  # on fewer images, batch norm's statistics are mostly noise
+    scores_in_int8 = True
+
+    @abstractmethod
+    def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
+        """Turn a batch of the model's outputs into one answer for each image."""
+
+    def image_size(self, recipe: Recipe) -> Size:
+        size = recipe.data.image_size or factory.default_config(recipe.model.name)["input_size"][1:]
+        return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
+        size = preprocessing.size
+        zooms = preprocessing.fit == "crop" and crop_kind(recipe.augment, size) == "resized"
+        crop_pct = recipe.data.crop_pct or (CROP_PCT if zooms else 1.0)
+        given = recipe.model.arguments | {"num_classes": len(manifest.classes)}
+        arguments = factory.sized_arguments(recipe.model.name, given, size)
+        preprocessing = replace(preprocessing, crop_pct=crop_pct)
+        return ModelConfig(recipe.model.name, arguments, preprocessing, manifest.classes, self.name)
+
+    def check_trainable(self, recipe: Recipe, config: ModelConfig, model: nn.Module) -> None:
+        images = min(2, recipe.train.micro_batch_size or 2)
+        shape = (images, config.preprocessing.channels, *config.preprocessing.size)
+        factory.check_trainable(model, config.name, shape, recipe.train.grad_checkpointing)
+
+    def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
+        fit = source.preprocessing.fit
+        return {"data.fit": fit} if fit in ("squash", "pad") else {}
+
+    def pictures_per_sheet(self, config: ModelConfig) -> int:
+        return 24 if max(config.preprocessing.size) <= LARGEST_SMALL_PICTURE else 8
+
+    @without_tf32()
+    def predict(self, model: nn.Module, request: Request) -> Predictions:
+        config = config_of(model)
+        device = next(model.parameters()).device
+        rows: list[Row] = []
+        inputs = ((row, config.preprocessing(picture)) for row, picture in read_pictures(request.files, rows))
+        while batch := list(itertools.islice(inputs, request.batch_size)):
+            batch_rows, images = zip(*batch, strict=True)
+            with torch.inference_mode():
+                outputs = model(torch.from_numpy(np.stack(images)).to(device))
+            for row, answer in zip(batch_rows, self.answers(outputs, config, request), strict=True):
+                row.update(answer)
+        return Predictions(rows)
+
+    def exporter(self) -> Exporter:
+        from couplformer import onnx_export
+
+        def trace(model: nn.Module) -> Any:
+            preprocessing = config_of(model).preprocessing
+            return onnx_export.to_onnx(model, preprocessing.size, preprocessing.channels)
+
+        return Exporter(
+            outputs="logits",
+            tolerance=onnx_export.TOLERANCE,
+            trace=trace,
+            differences=onnx_export.differences,
+            describe=onnx_export.set_metadata,
+            as_model=onnx_export.OnnxModel,
+        )
