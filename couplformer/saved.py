@@ -20,6 +20,7 @@ from couplformer.tasks.scores import margin_of
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+CLASSIFICATION = "classification"
 # `timm.create_model` would take these as files to unpickle or addresses to fetch.
 LOADER_ARGUMENTS = frozenset(
     {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir", "pretrained_path"}
@@ -32,7 +33,7 @@ class ModelConfig:
     arguments: dict[str, Any]
     preprocessing: Preprocessing
     classes: list[str]
-    task: str = "classification"
+    task: str = CLASSIFICATION
     data_fingerprint: str | None = None
     data_holdout: float = 0.0
     detector: dict[str, Any] | None = None  # the heads' arguments; `name` and `arguments` are then the backbone's
@@ -41,13 +42,15 @@ class ModelConfig:
 
     @property
     def offsets(self) -> list[float]:
-        """What to take from the logits so that the largest is the answer."""
+        """What to subtract from a classifier's logits so that the largest is the answer."""
         if self.threshold is None:
             return [0.0] * len(self.classes)
         return [0.0, margin_of(self.threshold)]
 
     def decide(self, logits: torch.Tensor) -> torch.Tensor:
-        """Each image's label."""
+        """Choose each image's label from a classifier's logits."""
+        if self.task != CLASSIFICATION:
+            raise CouplformerError(f"only a classifier has one label to decide on, and this model is for {self.task}")
         return (logits - logits.new_tensor(self.offsets)).argmax(-1)
 
     def to_json(self) -> bytes:
@@ -70,24 +73,24 @@ class ModelConfig:
 
 
 def build(config: ModelConfig) -> nn.Module:
-    """With new weights."""
+    """Build the model that a configuration describes, with new weights."""
     if config.detector is None:
         return factory.create(config.name, config.arguments)
     return Detector(config.name, config.arguments, len(config.classes), **config.detector)
 
 
 def plain_tensors(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copies that safetensors accepts: on the CPU, contiguous, and sharing no memory."""
+    """Make copies that safetensors accepts: on the CPU, contiguous, and sharing no memory."""
     return {key: value.detach().to("cpu", copy=True).contiguous() for key, value in state.items()}
 
 
 def model_files(model: nn.Module, config: ModelConfig) -> dict[str, bytes]:
-    """The files of a model folder, in the order to write them: the configuration marks it as complete."""
+    """Return the files of a model folder, in the order to write them: the configuration marks it as complete."""
     return {WEIGHTS: safetensors.torch.save(plain_tensors(model.state_dict())), CONFIG: config.to_json()}
 
 
 def model_folder(path: str | os.PathLike[str]) -> Path:
-    """The model folder at `path`, which may also be a run folder."""
+    """Find the model folder at `path`, which may also be a run folder."""
     given = Path(path).expanduser()
     for folder in (given, given / "model"):
         if (folder / CONFIG).is_file():
@@ -98,7 +101,7 @@ def model_folder(path: str | os.PathLike[str]) -> Path:
 
 
 def safe_config(folder: Path, trust_code: bool) -> ModelConfig:
-    """The configuration, provided that building its model would run no code that the caller has not agreed to."""
+    """Read a configuration, and refuse it if building its model would run code that the caller has not agreed to."""
     config = ModelConfig.read(folder / CONFIG)
     if refused := LOADER_ARGUMENTS & set(config.arguments):
         raise CouplformerError(f"{folder / CONFIG} sets {', '.join(sorted(refused))}, which a saved model may not")
@@ -112,7 +115,7 @@ def safe_config(folder: Path, trust_code: bool) -> ModelConfig:
 
 
 def load(path: str | os.PathLike[str], trust_code: bool = False) -> nn.Module:
-    """The model of a run folder or a `model/` folder, in eval mode. Its `config` has the preprocessing and classes.
+    """Load the model of a run folder or a `model/` folder, in eval mode. Its `config` has preprocessing and classes.
 
     A model that names an attention class of its own has to import it, and so is loaded only with `trust_code`.
     """
@@ -129,16 +132,16 @@ def load(path: str | os.PathLike[str], trust_code: bool = False) -> nn.Module:
 
 def attach_config(model: nn.Module, config: ModelConfig) -> nn.Module:
     """Set `model.config`, and tell timm's `resolve_data_config` the same."""
-    steps = config.preprocessing
+    preprocessing = config.preprocessing
     model.config = config  # type: ignore[assignment]
     model.pretrained_cfg = model.default_cfg = {  # type: ignore[assignment]
         **{key: value for key, value in getattr(model, "pretrained_cfg", {}).items() if not key.startswith("test_")},
-        "input_size": (steps.channels, *steps.size),
-        "mean": steps.mean,
-        "std": steps.std,
-        "crop_pct": steps.crop_pct,
-        "crop_mode": {"squash": "squash", "pad": "border"}.get(steps.fit, "center"),
-        "interpolation": steps.interpolation,
+        "input_size": (preprocessing.channels, *preprocessing.size),
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "crop_pct": preprocessing.crop_pct,
+        "crop_mode": {"squash": "squash", "pad": "border"}.get(preprocessing.fit, "center"),
+        "interpolation": preprocessing.interpolation,
         "num_classes": len(config.classes),
         "label_names": config.classes,
     }

@@ -18,16 +18,17 @@ MEASURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
 
 
 def encoded_mask(one: Mapping[str, Any], width: int, height: int) -> dict[str, Any]:
-    """In pycocotools' form. An object without a mask fills its box."""
+    """Return an object's mask in pycocotools' form. An object without a mask fills its box."""
     if "mask" in one:
         return {"size": [height, width], "counts": one["mask"]}
     return rle.frPyObjects(np.array([one["box"]], float), height, width)[0]
 
 
 def score(images: Scored, masks: bool) -> dict[str, float]:
-    """A size of object that the data lacks has no score."""
+    """Compute AP for boxes, and for masks if asked. A size of object that the data lacks has no score."""
+    kinds = {"box": "bbox", "mask": "segm"} if masks else {"box": "bbox"}
     scores = {}
-    for name, kind in (("box", "bbox"), ("mask", "segm"))[: 1 + masks]:
+    for name, kind in kinds.items():
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools narrates
             judge = COCOeval(_dataset(images, kind, true=True), _dataset(images, kind, true=False), kind)
             judge.evaluate()
@@ -40,22 +41,24 @@ def score(images: Scored, masks: bool) -> dict[str, float]:
 
 
 def results_file(images: Scored, category_ids: Sequence[int]) -> list[dict[str, Any]]:
-    """What COCO's own tools and its evaluation server read."""
-    return [
-        {
-            "image_id": truth["image_id"],
-            "category_id": category_ids[one["label"]],
-            "bbox": one["box"],
-            "score": one["score"],
-        }
-        | ({"segmentation": encoded_mask(one, truth["width"], truth["height"])} if "mask" in one else {})
-        for truth, found in images
-        for one in found
-    ]
+    """List the found objects in the form that COCO's own tools and its evaluation server read."""
+    entries = []
+    for truth, found in images:
+        for one in found:
+            entry = {
+                "image_id": truth["image_id"],
+                "category_id": category_ids[one["label"]],
+                "bbox": one["box"],
+                "score": one["score"],
+            }
+            if "mask" in one:
+                entry["segmentation"] = encoded_mask(one, truth["width"], truth["height"])
+            entries.append(entry)
+    return entries
 
 
 def _dataset(images: Scored, kind: str, true: bool) -> COCO:
-    """Built directly, since `loadRes` fails on no detections. Ids start at 1: pycocotools takes 0 for no match."""
+    """Build a data set by hand, since `loadRes` fails on no detections. Ids start at 1, since 0 means no match."""
     annotations: list[dict[str, Any]] = []
     for number, (truth, found) in enumerate(images, 1):
         for one in truth["objects"] if true else found:

@@ -16,16 +16,18 @@ from couplformer.training.world import World
 
 
 class Normalise:
-    """uint8 (B, H, W, 3) to a model's float (B, channels, H, W), on whichever device the images are."""
+    """Turns uint8 (B, H, W, 3) images into a model's float (B, channels, H, W), on whichever device they are."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
-        self.width, self.is_grey = preprocessing.size[1], preprocessing.channels == 1
+        self.width = preprocessing.size[1]
+        self.is_grey = preprocessing.channels == 1
         # Repeated along a row, so that the inner loop is long and not three channels.
         self.mean = torch.tensor(preprocessing.mean).repeat(self.width) * 255
         self.scale = 1 / (torch.tensor(preprocessing.std).repeat(self.width) * 255)
 
     def __call__(self, images: Tensor) -> Tensor:
-        self.mean, self.scale = self.mean.to(images.device), self.scale.to(images.device)
+        self.mean = self.mean.to(images.device)
+        self.scale = self.scale.to(images.device)
         if self.is_grey:
             images = LUMA[0] * images[..., 0] + LUMA[1] * images[..., 1] + LUMA[2] * images[..., 2]
         rows = images.flatten(2).float().sub_(self.mean).mul_(self.scale)
@@ -33,7 +35,8 @@ class Normalise:
 
 
 class Classification:
-    """
+    """A classifier with its loss and its scores.
+
     Args:
         classes: their names, for the scores; by default their numbers.
         class_weights: what each class's images count for in the loss.
@@ -51,12 +54,16 @@ class Classification:
         class_weights: Sequence[float] | None = None,
         threshold: float | bool | None = None,
     ) -> None:
-        self.model, self.normalise, self.label_smoothing = model, Normalise(preprocessing), label_smoothing
-        self.classes, self.threshold = classes, threshold
+        self.model = model
+        self.normalise = Normalise(preprocessing)
+        self.label_smoothing = label_smoothing
+        self.classes = classes
+        self.threshold = threshold
         self.class_weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
         self.answers: scores.Answers | None = None  # the last evaluation's, on the first rank
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Return the cross-entropy, summed over the batch's images."""
         against = functools.partial(self._losses, model(self.normalise(batch["images"])).float())
         losses = against(batch["labels"])
         if "weights" in batch:
@@ -79,13 +86,14 @@ class Classification:
         return self.model.eval()(self.normalise(images)).float()
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
-        """The scores over all ranks' images, on the first rank."""
-        mine, count = [], 0
+        """Score all ranks' images. Only the first rank gets the scores."""
+        mine = []
+        outputs = 0
         for batch in batches:
             logits = self.logits(batch["images"])
             mine.append([column.cpu().numpy() for column in _answers(logits, batch["labels"])])
-            count = logits.shape[1]
-        parts = world.gather((count, mine))
+            outputs = logits.shape[1]
+        parts = world.gather((outputs, mine))
         if world.rank:
             return {}
         columns = zip(*(batch for _, part in parts for batch in part), strict=True)

@@ -20,6 +20,13 @@ from couplformer.training.world import World
 
 
 class Detection:
+    """A detector with its loss and its scores.
+
+    Args:
+        labels: turns the model's labels into the data's, where they differ.
+        masks: whether the data has any.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -27,8 +34,9 @@ class Detection:
         labels: Mapping[int, int] | None = None,
         masks: bool = True,
     ) -> None:
-        """`labels` turns the model's labels into the data's, where they differ. `masks`: whether the data has any."""
-        self.model, self.preprocessing, self.labels = model, preprocessing, labels
+        self.model = model
+        self.preprocessing = preprocessing
+        self.labels = labels
         self.scores_masks = masks and bool(model.has_masks)
         self.scored: list[tuple[Truth, list[Found]]] = []  # the last evaluation's images, on the first rank
 
@@ -45,12 +53,12 @@ class Detection:
         return Loss(total, {name.removeprefix("loss_"): mean * len(targets) for name, mean in means.items()})
 
     def detect(self, picture: Image.Image) -> list[Found]:
-        """The picture's objects in its own pixels, the surest first."""
+        """Find a picture's objects, in its own pixels, the surest first."""
         image = torch.from_numpy(np.array(self.preprocessing.frame(picture)))
         return self._detect(image.to(next(self.model.parameters()).device), picture.width, picture.height)
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
-        """pycocotools' AP, from 0 to 1, on the first rank."""
+        """Compute pycocotools' AP, from 0 to 1, over all ranks' images. Only the first rank gets the scores."""
         mine = []
         for batch in batches:
             for image, truth in zip(batch["images"], batch["truth"], strict=True):
@@ -64,7 +72,7 @@ class Detection:
 
     @torch.no_grad()
     def _detect(self, image: Tensor, width: int, height: int) -> list[Found]:
-        """One image at a time: the pyramid sees padding, and a score must not depend on how images are shared out."""
+        """Run on one image. The pyramid sees padding, and a score must not depend on which images share a batch."""
         return in_original_pixels(self.model.eval()(*self._padded([image]))[0], image.shape[:2], width, height)
 
     def _padded(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
@@ -77,7 +85,7 @@ class Detection:
 
 
 def in_original_pixels(objects: Objects, seen: tuple[int, ...], width: int, height: int) -> list[Found]:
-    """A detector's output for an image of size `seen`, as boxes [x, y, width, height] and COCO's compressed masks."""
+    """Turn a detector's output for an image of size `seen` into boxes [x, y, width, height] and COCO's masks."""
     scale = torch.tensor([width / seen[1], height / seen[0]] * 2, device=objects["boxes"].device)
     corners = objects["boxes"].float() * scale
     boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], 1).tolist()
@@ -92,7 +100,7 @@ def in_original_pixels(objects: Objects, seen: tuple[int, ...], width: int, heig
 
 
 def _pasted(mask: Tensor, box: list[float], width: int, height: int) -> np.ndarray:
-    """Sampled at the pixels' centres. torchvision's own pasting rounds the box, which blurs small objects."""
+    """Paste a mask into its box, sampled at the pixels' centres. torchvision rounds the box, blurring small objects."""
     canvas = np.zeros((height, width), np.uint8, order="F")
     left, top = max(0, int(box[0])), max(0, int(box[1]))
     right, bottom = min(width, int(box[2]) + 1), min(height, int(box[3]) + 1)
@@ -107,5 +115,5 @@ def _pasted(mask: Tensor, box: list[float], width: int, height: int) -> np.ndarr
 
 
 def mask_of(one: Mapping[str, Any], width: int, height: int) -> np.ndarray:
-    """A stored or a found object's (height, width) mask of 0 and 1."""
+    """Decode a stored or a found object's mask into a (height, width) array of 0 and 1."""
     return rle.decode(average_precision.encoded_mask(one, width, height))

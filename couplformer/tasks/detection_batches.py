@@ -29,7 +29,7 @@ class DetectionEvaluation:
 
 @dataclass(frozen=True)
 class DetectionTraining:
-    """A random short side, from `min_scale` of the usual one up to it, and a flip."""
+    """Resizes each picture to a random short side, from `min_scale` of the usual one up to it, and may flip it."""
 
     preprocessing: Preprocessing
     seed: int
@@ -40,7 +40,8 @@ class DetectionTraining:
     def __call__(self, pictures: Iterable[Image.Image], truths: Sequence[Truth], positions: np.ndarray) -> Batch:
         scales = self.min_scale + (1 - self.min_scale) * draws.uniforms(self.seed, "scale", positions, 1)[:, 0]
         flips = (draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5) & self.flip
-        (short, long), samples = self.preprocessing.size, []
+        short, long = self.preprocessing.size
+        samples = []
         for picture, truth, scale, flip in zip(pictures, truths, scales, flips, strict=True):
             framed = replace(self.preprocessing, size=(max(1, round(short * scale)), long)).frame(picture)
             sample = {"images": torch.from_numpy(np.array(framed))} | targets(truth, *framed.size, self.masks)
@@ -49,7 +50,7 @@ class DetectionTraining:
 
 
 def targets(truth: Truth, width: int, height: int, masks: bool) -> Objects:
-    """What is to be found in the image at this size. Crowds are left out, as usual."""
+    """Return the objects to be found in the image at this size. Crowds are left out, as usual."""
     objects = [one for one in truth["objects"] if not one["crowd"]]
     boxes = torch.tensor([one["box"] for one in objects], dtype=torch.float32).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
@@ -69,4 +70,6 @@ def _mirrored(sample: Objects) -> Objects:
     left, top, right, bottom = sample["boxes"].unbind(1)
     width = sample["images"].shape[1]
     mirrored = {"images": sample["images"].flip(1), "boxes": torch.stack([width - right, top, width - left, bottom], 1)}
-    return sample | mirrored | ({"masks": sample["masks"].flip(2)} if "masks" in sample else {})
+    if "masks" in sample:
+        mirrored["masks"] = sample["masks"].flip(2)
+    return sample | mirrored

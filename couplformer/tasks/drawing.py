@@ -13,16 +13,24 @@ OPACITY = 110
 
 
 def drawn(picture: Image.Image, found: Sequence[Found], classes: Sequence[str]) -> Image.Image:
-    canvas, unit = picture.copy(), max(1, round(max(picture.size) / 400))
-    pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(6 + 4 * unit)
-    for one in (one for one in reversed(found) if "mask" in one):
-        canvas.paste(_colour(one["label"]), mask=Image.fromarray(mask_of(one, *picture.size) * OPACITY))
+    """Return a copy of the picture with each object's mask, box and label on it."""
+    canvas = picture.copy()
+    unit = max(1, round(max(picture.size) / 400))
+    pen = ImageDraw.Draw(canvas)
+    font = ImageFont.load_default(6 + 4 * unit)
+    for one in reversed(found):
+        if "mask" in one:
+            canvas.paste(_colour(one["label"]), mask=Image.fromarray(mask_of(one, *picture.size) * OPACITY))
     for one in reversed(found):  # the surest comes last, and so lies on top
-        (x, y, width, height), colour = one["box"], _colour(one["label"])
+        x, y, width, height = one["box"]
+        colour = _colour(one["label"])
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=unit)
-        text = " ".join(classes[one["label"]].split()) + (f" {one['score']:.0%}" if "score" in one else "")
+        text = " ".join(classes[one["label"]].split())
+        if "score" in one:
+            text += f" {one['score']:.0%}"
         _, _, across, down = pen.textbbox((0, 0), text, font)
-        x, y = max(0, min(x, picture.width - across - 4)), max(0, y - down - 2)
+        x = max(0, min(x, picture.width - across - 4))
+        y = max(0, y - down - 2)
         pen.rectangle((x, y, x + across + 4, y + down + 2), colour)
         pen.text((x + 2, y), text, "black", font)
     return canvas

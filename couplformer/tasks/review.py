@@ -14,23 +14,27 @@ if TYPE_CHECKING:
 
 SHEET_WIDTH = 1350
 NARROWEST_CELL = 140
-GAP, LINE = 8, 16
+GAP = 8
+LINE = 16
 MATRIX_CLASSES = 30
 
 
 def sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
-    """No picture is shrunk, and small ones are enlarged without smoothing: the pixels are those that the model gets."""
+    """Lay pictures out in a grid. None is shrunk or smoothed, so the pixels are those that the model gets."""
     widest = max(picture.width for picture in pictures)
     scale = math.ceil(NARROWEST_CELL / widest)
     cell = scale * widest
     columns = max(1, min(len(pictures), SHEET_WIDTH // (cell + GAP)))
     lines = max(caption.count("\n") + 1 for caption in captions)
     tallest = scale * max(picture.height for picture in pictures)
-    across, down = cell + GAP, tallest + lines * LINE + GAP
+    across = cell + GAP
+    down = tallest + lines * LINE + GAP
     canvas = Image.new("RGB", (columns * across + GAP, math.ceil(len(pictures) / columns) * down + GAP), "white")
-    pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(12)
+    pen = ImageDraw.Draw(canvas)
+    font = ImageFont.load_default(12)
     for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-        left, top = GAP + number % columns * across, GAP + number // columns * down
+        left = GAP + number % columns * across
+        top = GAP + number // columns * down
         size = scale * picture.width, scale * picture.height
         canvas.paste(picture.resize(size, Image.Resampling.NEAREST), (left, top))
         for line, text in enumerate(caption.split("\n")):
@@ -41,7 +45,7 @@ def sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Ima
 
 
 def worst_mistakes(answers: Answers) -> list[int]:
-    """The wrong answers, the surest first. Classes take turns, so that a rare one's mistakes are not crowded out."""
+    """List the wrong answers, the surest first. Classes take turns, so that a rare one is not crowded out."""
     wrong = np.flatnonzero(answers.predicted != answers.labels)
     turns: dict[int, int] = {}
     ranked = []
@@ -52,16 +56,18 @@ def worst_mistakes(answers: Answers) -> list[int]:
 
 
 def confusion_figure(answers: Answers, classes: Sequence[str]) -> "Figure":
-    """Of many classes, those that take part in the most mistakes."""
+    """Draw the confusion matrix. Of many classes, it shows those that take part in the most mistakes."""
     from matplotlib.figure import Figure
 
     from couplformer.analysis.figures import plain
 
-    wrong, totals = answers.predicted != answers.labels, np.bincount(answers.labels, minlength=len(classes))
+    wrong = answers.predicted != answers.labels
+    totals = np.bincount(answers.labels, minlength=len(classes))
     mistakes = np.bincount(np.concatenate([answers.labels[wrong], answers.predicted[wrong]]), minlength=len(classes))
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:MATRIX_CLASSES])
     counts = (answers.labels == shown[:, None]).astype(float) @ (answers.predicted[:, None] == shown)
-    shares, names = counts / totals[shown, None].clip(min=1), [plain(classes[label][:24]) for label in shown]
+    shares = counts / totals[shown, None].clip(min=1)
+    names = [plain(classes[label][:24]) for label in shown]
 
     side = 3.6 + 0.28 * len(shown)
     figure = Figure(figsize=(side + 1, side), layout="constrained")

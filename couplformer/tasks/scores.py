@@ -29,12 +29,12 @@ class Answers:
 
 
 def margin_of(threshold: float) -> float:
-    """By how much the second logit must exceed the first for its probability to exceed `threshold`."""
+    """Compute by how much the second logit must exceed the first for its probability to exceed `threshold`."""
     return math.log(threshold) - math.log1p(-threshold)
 
 
 def best_threshold(answers: Answers) -> float:
-    """For two classes, by macro-F1. It lies midway between two images, so that rounding cannot tip either."""
+    """Choose a two-class threshold by macro-F1. It lies midway between two images, so that rounding tips neither."""
     margins, place = np.unique(answers.log_odds[:, 1].astype(np.float64).clip(-30, 30), return_inverse=True)
     if len(margins) < 2 or len(np.unique(answers.labels)) < 2:
         return 0.5
@@ -67,8 +67,9 @@ def class_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]
 
 
 def summary(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
-    """Top-1 and top-5 are in percent, the others from 0 to 1. Means are over the classes that the split has."""
-    table, count = class_table(answers, classes), len(answers.labels)
+    """Compute the scores: top-1 and top-5 in percent, the others from 0 to 1. Means are over the split's classes."""
+    table = class_table(answers, classes)
+    count = len(answers.labels)
     present = [row for row in table if row["count"]]
     scores = {
         "top1": 100 * int((answers.predicted == answers.labels).sum()) / count,
@@ -88,12 +89,15 @@ def summary(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
 
 
 def score_names(classes: Sequence[str]) -> list[str]:
-    by_class = [f"{kind}/{name}" for name in metric_names(classes) for kind in ("precision", "recall")]
-    return ["top1", "top5", "eval_loss", "macro_f1", *["pr_auc"] * (len(classes) <= RANKED_CLASSES), *by_class]
+    """List the scores of `summary` that can choose between models."""
+    names = ["top1", "top5", "eval_loss", "macro_f1"]
+    if len(classes) <= RANKED_CLASSES:
+        names.append("pr_auc")
+    return names + [f"{kind}/{name}" for name in metric_names(classes) for kind in ("precision", "recall")]
 
 
 def metric_names(classes: Sequence[str]) -> list[str]:
-    """Trackers take few signs in a name. If that would make two alike, all get their label's number."""
+    """Spell the classes with the few signs that trackers allow. If two would be alike, all get their label's number."""
     if len(classes) > NAMED_CLASSES:
         return []
     names = [re.sub(r"[^\w-]", "_", name)[:100] or "_" for name in classes]
