@@ -83,7 +83,7 @@ def usage(launch, compiled):
     return {
         "kernel": launch.kernel,
         "constants": launch.constants,
-        "dtype": str(launch.arguments[0].dtype),
+        "dtype": str(next(one.dtype for one in launch.arguments if isinstance(one, torch.Tensor))),
         "registers": found["REG"],
         "spilled": found["STACK"] + found["LOCAL"],
         "shared": compiled.metadata.shared,
