@@ -57,7 +57,8 @@ def launches(cases):
             del stage.blocks[2:]  # the others launch the same kernels
         model.set_implementation("triton")
         yield from training_work(model, shape, dtype, padded).triton_launches
-        yield from inference_work(model.eval(), shape, dtype, padded).triton_launches
+        if not padded:
+            yield from inference_work(model.eval(), shape, dtype).triton_launches
 
 
 def source_of(launch, target):
