@@ -5,6 +5,7 @@ import subprocess
 
 import mlflow
 import numpy as np
+import onnx
 import pytest
 import torch
 from making import BIN, ROOT, train_here, weights
@@ -88,6 +89,32 @@ def test_predict_draws_on_a_copy_and_the_mlflow_model_agrees(detector, data, cli
     script += "print(model.predict([open(sys.argv[2], 'rb').read()]).x[0])"
     command = [BIN / "python", "-c", script, f"{run.info.artifact_uri}/model", files[0]]
     assert float(subprocess.check_output(command)) == pytest.approx(rows[0]["objects"][0]["box"][0], abs=0.02)
+
+
+def test_its_onnx_file_scores_as_it_does(detector, data, cli, tmp_path):
+    status, out, error = cli("export", detector, "--out", "a.onnx", "--data", data / "shards", "--json")
+    assert status == 0, error
+    scores = json.loads(out)
+    result = json.loads((detector / "result.json").read_text())
+    for name in ("box_ap", "mask_ap"):
+        assert scores[name] == pytest.approx(result[name], abs=5e-3)
+    assert scores["model_box_ap"] == pytest.approx(result["box_ap"], abs=1e-3) and "results" not in scores
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(tmp_path / "a.onnx").metadata_props}
+    assert metadata["category_ids"] == [0, 7, 90] and metadata["preprocessing"]["fit"] == "within"
+
+
+def test_it_is_analysed_on_wide_and_tall_images_and_benchmarked(detector, data, cli, tmp_path):
+    def analysed(*words):
+        status, out, error = cli("analyze", detector, "--data", data / "shards", "--out", "maps", "--json", *words)
+        assert status == 0, error
+        return json.loads(out)["models"][0]
+
+    together = analysed("--no-mlflow")
+    assert together == pytest.approx(analysed("--no-mlflow", "--batch-size", "1"), abs=1e-5)
+    assert together["images"] == 5 and (tmp_path / "maps/factors.png").is_file()
+    words = ["--modes", "eager", "--batch-sizes", "1", "--repeats", "1", "--no-memory", "--no-mlflow", "--json"]
+    [row] = json.loads(cli("benchmark", detector, *words)[1])["rows"]
+    assert (row["status"], row["height"], row["width"]) == ("ok", 48, 64)
 
 
 def test_a_run_continues_exactly(recipe, data, monkeypatch):
