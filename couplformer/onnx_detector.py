@@ -39,9 +39,10 @@ class _OneImage(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.detector: Any = onnx_export.traceable_copy(model)
+        detector: Any = onnx_export.traceable_copy(model)
+        self.detector = detector
         # A timm ViT that may pad its input rounds its grid's size in Python, which the trace would keep as a constant.
-        patches: Any = getattr(self.detector.backbone.body, "patch_embed", None)
+        patches: Any = getattr(detector.backbone.body, "patch_embed", None)
         if getattr(patches, "dynamic_img_pad", False) and all(PADDED_TO % side == 0 for side in patches.patch_size):
             patches.dynamic_img_pad = False
         self.outputs = ["boxes", "labels", "scores"]

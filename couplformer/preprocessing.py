@@ -78,7 +78,7 @@ class Preprocessing:
         return canvas
 
     def __call__(self, picture: Image.Image) -> np.ndarray:
-        """A float32 (channels, H, W) array."""
+        """Turn a picture into a float32 (channels, H, W) array."""
         pixels = np.asarray(self.frame(picture), dtype=np.float32) / 255
         if self.channels == 1:
             pixels = pixels @ np.array(LUMA, dtype=np.float32)[:, None]

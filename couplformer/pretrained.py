@@ -21,7 +21,7 @@ def is_pretrained_name(name: str) -> bool:
 
 
 def load_pretrained(name: str) -> nn.Module:
-    """The model in eval mode, with its `config`. ImageNet's classes are named by wnid."""
+    """Load a pretrained model in eval mode, with its `config`. ImageNet's classes are named by wnid."""
     log.info("Loading %s; the first time, it is downloaded", name)
     try:
         model = factory.create(name, {}, pretrained=True)
@@ -49,7 +49,7 @@ def describe(name: str, model: nn.Module) -> ModelConfig:
 
 
 def readable(label: str) -> str:
-    """An ImageNet wnid with what it stands for; any other name as it is."""
+    """Add its meaning to an ImageNet wnid, and return any other name as it is."""
     meaning = re.fullmatch(r"n\d{8}", label) and _meanings().get(label)
     return f"{label} ({meaning.split(',')[0]})" if meaning else label
 

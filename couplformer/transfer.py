@@ -15,8 +15,9 @@ BODY = "backbone.body."
 
 
 def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -> dict[str, Tensor]:
-    """What `target` can take over from `source`, under its own names. What depends on other classes stays new."""
-    given, own = _at_size_of(source, target).state_dict(), target.state_dict()
+    """Select the weights that `target` can take from `source`, under its names. Layers for other classes stay new."""
+    given = _at_size_of(source, target).state_dict()
+    own = target.state_dict()
     if config_of(source).classes != classes:
         given = {key: value for key, value in given.items() if not key.startswith(_class_layers(source))}
     if isinstance(target, Detector) and not isinstance(source, Detector):
@@ -46,7 +47,7 @@ def freeze_backbone(model: nn.Module) -> list[nn.Module]:
 
 
 def _at_size_of(source: nn.Module, target: nn.Module) -> nn.Module:
-    """timm's models that are built for one image size can resample their own position tables."""
+    """Resample the position tables of a timm model that is built for another image size than the target's."""
     sizes = [getattr(getattr(model, "patch_embed", None), "img_size", None) for model in (source, target)]
     if not hasattr(source, "set_input_size") or None in sizes or sizes[0] == sizes[1]:
         return source

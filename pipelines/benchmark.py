@@ -101,10 +101,12 @@ def benchmark(options: Options) -> Output:
         timed.baseline = local.get(timed.baseline, timed.baseline)
         result = run_benchmark(timed)
         names = {copy: text for text, copy in local.items()}
-        for holder, key in [(result, "baseline"), *((row, "model") for row in result["rows"])]:
-            holder[key] = names.get(holder[key], holder[key])
+        result["baseline"] = names.get(result["baseline"], result["baseline"])
+        for row in result["rows"]:
+            row["model"] = names.get(row["model"], row["model"])
 
-        write_report(result, report := Path(scratch) / "report")
+        report = Path(scratch) / "report"
+        write_report(result, report)
         if out:
             out.copy_from(report)
         if target:

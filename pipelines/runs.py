@@ -39,8 +39,9 @@ def run(options: argparse.Namespace) -> Output:
     storage = storage_location(options.storage)
     runs = [run for run in inventory.read_runs(storage) if _is_wanted(run["name"], options.names)]
     if not runs:
-        return Output([], f"There are no {'such ' * bool(options.names)}runs in {storage}.")
-    groups = list(inventory.over_seeds(runs, keys := inventory.varying_keys(runs)))
+        return Output([], f"There are no {'such runs' if options.names else 'runs'} in {storage}.")
+    keys = inventory.varying_keys(runs)
+    groups = list(inventory.over_seeds(runs, keys))
     known = list(dict.fromkeys(metric for group in groups for metric in group["scores"]))
     if options.sort and options.sort not in known:
         raise UsageError(f"no run has the metric {options.sort!r}; there are {', '.join(known) or 'none yet'}")
@@ -52,7 +53,8 @@ def run(options: argparse.Namespace) -> Output:
     text = _table(groups, keys, metrics) + f"\n\n{counted(len(runs), 'run')}, "
     text += size_text(sum(run["bytes"] for run in runs))
     if options.out:
-        (out := output_location(options.out)).write(tables.as_csv(list(map(_flat, groups))).encode())
+        out = output_location(options.out)
+        out.write(tables.as_csv(list(map(_flat, groups))).encode())
         text += f"; written to {out}"
     return Output(groups, text)
 
@@ -81,7 +83,7 @@ def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
     rows = []
     for group, own in zip(groups, texts, strict=True):
         first, *others = group["runs"]
-        row = {"run": first + f" (+{len(others)})" * bool(others)}
+        row = {"run": f"{first} (+{len(others)})" if others else first}
         row |= {metric: _score(group["scores"].get(metric), metric) for metric in metrics}
         row |= {"seeds": len(group["seeds"]) or None, "split": group["split"], "data": group["data_fingerprint"][:8]}
         states = [state if not others else f"{count} {state}" for state, count in group["status"].items()]
@@ -89,8 +91,11 @@ def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
         if len(keys) > MOST_COLUMNS:
             own = {"differs in": " ".join(f"{key}={text}" for key, text in own.items() if text != usual[key])}
         rows.append(row | own)
-    note = "\n\nWhere a row does not say otherwise: " + " ".join(f"{key}={text}" for key, text in usual.items())
-    return tables.markdown(rows) + ("\n".join(map(printable, note.split("\n", 2))) if len(keys) > MOST_COLUMNS else "")
+    table = tables.markdown(rows)
+    if len(keys) <= MOST_COLUMNS:
+        return table
+    settings = " ".join(f"{key}={text}" for key, text in usual.items())
+    return f"{table}\n\nWhere a row does not say otherwise: {printable(settings)}"
 
 
 def _score(score: Row | None, metric: str) -> str | None:
