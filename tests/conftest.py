@@ -1,4 +1,8 @@
+import collections
+import fcntl
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -21,8 +25,26 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "COUPLFORMER_STORAGE"):
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Tests run side by side. An idle thread must sleep, and Ray's workers must not give way to every other process.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "RAY_worker_niceness": "0"}
+
+STARTUP = Path(__file__).parent / "support/startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+
+TYPICAL_SECONDS = {"faults": 120, "e2e": 60, "slow": 20}
+
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Put the slowest files first, so that parallel workers end together."""
+    seconds = collections.Counter()
+    for item in items:
+        seconds[item.path] += max((TYPICAL_SECONDS.get(mark.name, 0) for mark in item.iter_markers()), default=0)
+    items.sort(key=lambda item: (-seconds[item.path], item.path))
 
 
 def pytest_runtest_setup(item):
@@ -36,9 +58,15 @@ def pytest_runtest_setup(item):
 def _built_kernels(tmp_path_factory):
     from couplformer.backends.cpu import library
 
-    os.environ["COUPLFORMER_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
-    (cache / "kernels").mkdir()
-    library.available()
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent  # the workers share one build
+    cache = folder / "built"
+    (cache / "kernels").mkdir(parents=True, exist_ok=True)
+    os.environ["COUPLFORMER_CACHE"] = str(cache)
+    with open(cache / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        library.available()
     return cache / "kernels"
 
 

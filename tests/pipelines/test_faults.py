@@ -176,7 +176,7 @@ def test_a_run_ends_bit_for_bit_the_same_after_every_kind_of_stop(cluster, serve
         "submit", "--no-wait", "--submission-id=stopped", "--", "python", "pipelines/train.py", *words[1:]
     )
     assert job.returncode == 0, job.stderr
-    wait_until(lambda: followed.status() == "RUNNING", 200)
+    wait_until(lambda: time.sleep(1) or followed.status() == "RUNNING", 200)
     followed.wait_for_steps()
     assert cluster.job("stop", "stopped").returncode == 0
     assert followed.status() == "KILLED" and followed.run.result() is None

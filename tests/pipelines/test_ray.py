@@ -30,6 +30,7 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     # The command has to keep Ray and MLflow quiet by itself.
     bare = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "MLFLOW_", "GLOO_"))}
     bare |= noting_lookups(tmp_path / "lookups")
+    bare["RAY_worker_niceness"] = "0"  # or the tests that run beside this one would starve its workers
     with open(tmp_path / "log", "w") as log, socket.create_server(("127.0.0.1", 0)) as other_dashboard:
         bare["RAY_API_SERVER_ADDRESS"] = f"http://127.0.0.1:{other_dashboard.getsockname()[1]}"
         process = psutil.Popen(command, cwd=folder, env=bare | {"HOME": str(home)}, stdout=subprocess.PIPE, stderr=log)

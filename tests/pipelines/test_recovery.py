@@ -87,7 +87,7 @@ def client(finished_run, monkeypatch):
 
 
 def python(code, *arguments, before=()):
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}/tests/support:{ROOT}"}
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}/tests/support:{ROOT}:{os.environ['PYTHONPATH']}"}
     command = [*before, sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

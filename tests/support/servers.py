@@ -12,7 +12,9 @@ import time
 import urllib.parse
 
 import psutil
-from making import BIN
+from making import BIN, ROOT
+
+from pipelines.runtime.cluster.connection import IDLE_MONITORS
 
 
 def free_port():
@@ -48,7 +50,8 @@ def ray_environment(home):
     """A scratch home, whose bootstrap file keeps Ray from asking cloud metadata addresses."""
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    return os.environ | {"HOME": str(home), "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_AUTH_TOKEN": "a" * 64}
+    own = {"HOME": str(home), "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_AUTH_TOKEN": "a" * 64}
+    return os.environ | IDLE_MONITORS | own
 
 
 def kill_family(process):
@@ -75,7 +78,9 @@ def with_tmpfs(folder, size):
 def noting_lookups(file):
     """Variables under which every Python process adds each host that it looks up to `file`."""
     (folder := file.with_suffix(".site")).mkdir()
+    usual = (ROOT / "tests/support/startup/sitecustomize.py").read_text()
     (folder / "sitecustomize.py").write_text(
+        f"{usual}\n"
         "import sys\n"
         "def note(event, arguments):\n"
         "    if event in ('socket.getaddrinfo', 'socket.gethostbyname', 'socket.gethostbyaddr') and arguments[0]:\n"

@@ -44,7 +44,7 @@ await 'grep -q "Ray runtime started" neighbour.log'
 touch pace
 grep -v gpus-per-node "$root/slurm/couplformer.sbatch" >job.sbatch
 sbatch --cpus-per-task=1 --mem=4G job.sbatch train name=run data.image_size=8 model.dim=16 model.depths=1 \
-  model.attention=paced:Paced train.batch_size=4 train.epochs=1 train.log_every=1
+  model.attention=paced:Paced train.batch_size=16 train.epochs=1 train.log_every=1
 await '[[ -n $(ls runs/run/journal 2>/dev/null) || $(state) == FAILED ]]'
 scancel --batch --signal=USR1 1
 await '[[ $(state) == PENDING || $(state) == FAILED ]]'
