@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP_INSTALL ?= $(BIN)/pip install
+# Whole files go to the workers, in the order that tests/conftest.py gives them.
+SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: train ui test e2e faults lint install
+.PHONY: train ui test e2e faults test-all lint install
 
 train: install  ## the quick start; ARGS="RECIPE key=value" runs another
 	@$(BIN)/couplformer train $(ARGS)
@@ -11,13 +14,17 @@ ui: install
 	@$(BIN)/couplformer ui $(ARGS)
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m 'not e2e and not faults' $(ARGS)
+	$(SIDE_BY_SIDE) -n 2 -m 'not e2e and not faults' $(ARGS)
 
 e2e: install  ## whole commands on Ray, and the MLflow UI in Chromium
 	$(BIN)/pytest -m e2e $(ARGS)
 
 faults: install  ## the slow tests that break real clusters
 	$(BIN)/pytest -m faults $(ARGS)
+
+# The third worker uses the cores while the others wait for Ray.
+test-all: install  ## test, e2e and faults in one run
+	$(SIDE_BY_SIDE) -n 3 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -30,5 +37,5 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(PIP_INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
