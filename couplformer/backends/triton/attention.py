@@ -240,6 +240,7 @@ class _Grid:
             PLACES=places,
             TERMS=terms,
             ONE_TILE=length <= places,
+            num_warps=4 if length <= places else 8,  # with four, the loop over tiles spills registers on sm_86
             num_stages=2,
         )
         return target
