@@ -21,7 +21,7 @@ from couplformer.training.world import World
 SIDE = 32
 CLASSES = 4
 BATCH = 32
-LEAST_TOP1 = 0.9
+LEAST_TOP1 = 90  # per cent
 MOST_DRIFT = 0.05  # of the distance that the weights travel after the checkpoint; GPUs need not add in a fixed order
 # In place of `TrainSettings`, which needs pydantic.
 SETTINGS: Any = SimpleNamespace(

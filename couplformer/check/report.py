@@ -33,5 +33,5 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
 
 def _cell(key: str, value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.3g}"
+        return f"{value:.4g}"
     return str(value)[:LONGEST_CELL] if key == "kernel" else str(value)

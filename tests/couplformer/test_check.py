@@ -1,0 +1,81 @@
+"""`python -m couplformer.check`, as far as it goes without a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+
+import pytest
+import torch
+
+from couplformer import backends
+from couplformer.check import correctness, report, speed
+from couplformer.check.processes import run_apart, run_side_by_side
+from couplformer.training import checkpoint, optimisation
+
+CPU = torch.device("cpu")
+ABSENT = ("ray", "mlflow", "pydantic", "pyarrow", "matplotlib", "onnx", "pycocotools", "psutil", "rich")
+
+
+@pytest.mark.slow
+def test_the_command_needs_only_torch_torchvision_and_timm(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
+    command = [sys.executable, "-m", "couplformer.check", "--json", "--only", "parity", "training"]
+    result = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}))
+    parity, training = result["parts"]
+    assert result["verdict"] == "ok"
+    assert {row["status"] for row in parity["rows"]} <= {"ok", "unavailable"}
+    assert training["rows"][0]["last_loss"] < training["rows"][0]["first_loss"] / 2
+    assert "| lean " in report.text(result)
+
+
+def test_parity_fails_for_a_wrong_back_end(monkeypatch):
+    monkeypatch.setattr(backends.LEAN, "gelu_linear", lambda hidden, linear: linear(hidden.relu()))
+    monkeypatch.setenv("COUPLFORMER_KERNELS", "0")
+    monkeypatch.setattr(backends.CPU, "declines", lambda x: "no compiler")
+    result = correctness.parity_of_back_ends(CPU)
+    assert result["status"] == "failed"
+    assert [row["status"] for row in result["rows"]] == ["unavailable", "failed"]
+
+
+def test_training_fails_if_the_model_does_not_learn(monkeypatch):
+    monkeypatch.setattr(correctness._Stripes, "steps_per_epoch", 1)
+    monkeypatch.setattr(optimisation, "learning_rate", lambda *_: 1e-6)
+    result = correctness.short_training(CPU)
+    assert result["status"] == "failed" and result["rows"][0]["drift_after_resume"] == 0
+
+
+def test_training_notices_a_resume_that_loses_the_optimiser(monkeypatch):
+    restore = checkpoint.restore
+    monkeypatch.setattr(correctness._Stripes, "steps_per_epoch", 3)
+    monkeypatch.setattr(correctness, "LEAST_TOP1", 0)
+    monkeypatch.setattr(checkpoint, "restore", lambda data, model, optimizers, scaler: restore(data, model, [], scaler))
+    assert correctness.short_training(CPU)["status"] == "failed"
+
+
+@pytest.mark.slow
+def test_speed_is_a_ratio_to_swin_in_the_same_mode(monkeypatch):
+    monkeypatch.setattr(speed, "OURS", "couplformer_micro")
+    monkeypatch.setattr(speed, "SWIN", "swin_tiny_patch4_window7_224,embed_dim=12,depths=(1,1,1,1)")
+    monkeypatch.setattr("couplformer.benchmark.timing.SHORTEST_TURN", 0)
+    comparison = speed.Comparison(CPU, "fp32", 1, (64, 64))
+    result = comparison.measure()
+    ours = [row for row in result["rows"] if row["model"] == "couplformer_micro"]
+    assert [(row["mode"], row["baseline_mode"]) for row in ours] == [("eager", "eager"), ("train", "train")]
+    assert all(row["peak_memory_mib"] > 0 for row in ours)
+    kernels = speed.slowest_kernels(comparison)["rows"]
+    assert kernels[0]["ms"] >= kernels[-1]["ms"] > 0 and 0.5 < sum(row["share"] for row in kernels) <= 1
+
+
+@pytest.mark.slow
+def test_a_part_that_raises_dies_or_hangs_does_not_end_the_check(tmp_path):
+    soon = time.monotonic() + 300
+    assert run_apart(partial(dict, rows=[1]), soon) == {"status": "ok", "rows": [1]}
+    assert "ValueError" in run_apart(partial(int, "x"), soon)["error"]
+    assert run_apart(partial(os._exit, 1), soon) == {"status": "failed", "error": "its process died"}
+    assert run_apart(partial(time.sleep, 600), time.monotonic() + 0.5) == {"status": "out of time"}
+
+    run_side_by_side([partial(os._exit, 1), *((tmp_path / name).touch for name in "abc")], 2, soon)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a", "b", "c"]
