@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
 from couplformer.models.attention import CoupledAttention, FullAttention
+from couplformer.models.grids import is_exporting
 
 Attention = CoupledAttention | FullAttention
 Gradients = tuple[Tensor | None, ...]
@@ -43,7 +44,7 @@ def switched_off() -> bool:
 
 def is_transformed() -> bool:
     """Whether an exporter or `torch.func` is at work. They know PyTorch's operators, and not ours."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def saved_tensors(ctx: Any) -> tuple[Any, ...]:

@@ -79,7 +79,8 @@ def short_training(device: torch.device) -> dict[str, Any]:
     stripes = _Stripes()
     record = _Record()
     straight = _trainer(device)
-    scores = straight.fit(stripes, stripes.between(1000, 1004), record)
+    straight.fit(stripes, None, record)
+    top1 = _top1(straight, stripes.between(1000, 1004))
 
     resumed = _trainer(device)
     resumed.restore(record.states[stripes.steps_per_epoch])
@@ -92,10 +93,10 @@ def short_training(device: torch.device) -> dict[str, Any]:
         "steps": straight.step,
         "first_loss": record.losses[0],
         "last_loss": record.losses[-1],
-        "top1": scores["top1"],
+        "top1": top1,
         "drift_after_resume": drift,
     }
-    return {"rows": [row], "status": OK if scores["top1"] >= LEAST_TOP1 and drift <= MOST_DRIFT else FAILED}
+    return {"rows": [row], "status": OK if top1 >= LEAST_TOP1 and drift <= MOST_DRIFT else FAILED}
 
 
 def _trainer(device: torch.device) -> Trainer:
@@ -103,6 +104,16 @@ def _trainer(device: torch.device) -> Trainer:
     model = timm.create_model("couplformer_micro", num_classes=CLASSES, offset_bias=3, drop_path_rate=0.1)
     task = Classification(model, Preprocessing((SIDE, SIDE), (0.5,) * 3, (0.25,) * 3))
     return Trainer(task, SETTINGS, World(device), seed=0)
+
+
+@precision.without_tf32()
+def _top1(trainer: Any, batches: Iterator[Batch]) -> float:
+    """Not the task's own scores, which need scikit-learn."""
+    right = [
+        trainer.task.logits(batch["images"].to(trainer.world.device)).argmax(1).cpu() == batch["labels"]
+        for batch in batches
+    ]
+    return 100 * float(torch.cat(right).float().mean())
 
 
 def _weights(model: nn.Module) -> Tensor:

@@ -21,10 +21,15 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else x.masked_fill(~mask[..., None], 0)
 
 
+@torch.compiler.assume_constant_result  # traced, PyTorch 2.11's own answer would be yes under `torch.compile` too
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
     # Not `-side % multiple`: in this form a tracer's symbolic sizes stay simple, and exporting is much quicker.
     extra_rows, extra_columns = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[1:3])
-    if not torch.compiler.is_exporting() and extra_rows == extra_columns == 0:
+    if not is_exporting() and extra_rows == extra_columns == 0:
         return x
     return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from couplformer import backends
 from couplformer.models.attention import CoupledAttention, FullAttention
-from couplformer.models.grids import convolve, pad_to_multiple, zero_padding
+from couplformer.models.grids import convolve, is_exporting, pad_to_multiple, zero_padding
 
 
 def windows(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -17,7 +17,7 @@ def windows(x: Tensor, mask: Tensor | None) -> Tensor:
     x = pad_to_multiple(zero_padding(x, mask), 2)
     # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
     pairs = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2 * x.shape[3])
-    if torch.compiler.is_exporting():  # with symbolic sizes, a tracer cannot prove that the reshape below is valid
+    if is_exporting():  # with symbolic sizes, a tracer cannot prove that the reshape below is valid
         return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)
     return pairs.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)  # one copy, and one in the backward pass
 

@@ -16,7 +16,19 @@ from couplformer.check.processes import run_apart, run_side_by_side
 from couplformer.training import checkpoint, optimisation
 
 CPU = torch.device("cpu")
-ABSENT = ("ray", "mlflow", "pydantic", "pyarrow", "matplotlib", "onnx", "pycocotools", "psutil", "rich")
+ABSENT = (
+    "ray",
+    "mlflow",
+    "pydantic",
+    "pyarrow",
+    "matplotlib",
+    "onnx",
+    "pycocotools",
+    "psutil",
+    "rich",
+    "sklearn",
+    "scipy",
+)
 
 
 @pytest.mark.slow

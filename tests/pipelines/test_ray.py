@@ -54,6 +54,26 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
         )
 
 
+def test_a_run_on_the_triton_kernels_says_so_and_has_the_eager_losses(shards, tmp_path):
+    from mlflow import MlflowClient
+
+    overrides = ["model.depths=1", "model.heads=1", "train.batch_size=4", "train.max_steps=3", "train.log_every=1"]
+    overrides += ["train.precision=fp32", "model.offset_bias=2"]
+    command = [BIN / "couplformer", "train", f"data.path={shards}", "name=triton", *SMALL, *overrides, "--json"]
+    done = subprocess.run(
+        [*command, "train.backend=triton", "ray.workers=1"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Back end: triton (train.backend names it)") == 1
+
+    eager = train_here(small_recipe(shards, tmp_path / "runs", *overrides, "train.backend=eager"))
+    client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
+    runs = json.loads(done.stdout)["mlflow_run_id"], eager["mlflow_run_id"]
+    assert [client.get_run(run).data.tags["hardware.backend"] for run in runs] == ["triton", "lean"]
+    ours, expected = ([point.value for point in client.get_metric_history(run, "loss")] for run in runs)
+    assert len(ours) == 3 and ours == pytest.approx(expected, rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     """A head started in the checkout; yields a function that submits jobs, and the head's folder."""
