@@ -27,6 +27,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.sweeping.definition import load_sweep
     from pipelines.sweeping.execution import run_sweep, sweep_folder
+    from pipelines.sweeping.report import unfinished_trials
     from pipelines.sweeping.trials import list_trials
 
     sweep = load_sweep(options.sweep, options.overrides)
@@ -37,14 +38,19 @@ def run(options: argparse.Namespace) -> Output:
         rows = []
         for trial in trials:
             stored = RunFolder(folder / trial.name)
-            status = "finished" if stored.result() else "started" if stored.exists() else "new"
+            if stored.result():
+                status = "finished"
+            elif stored.exists():
+                status = "started"
+            else:
+                status = "new"
             rows.append({"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": status})
         text = f"{tables.markdown(rows)}\n\n{counted(len(rows), 'trial')} in {folder}"
         return Output({"sweep": folder.uri, "trials": rows}, text)
 
     result = run_sweep(sweep, trials)
     text = f"{result.pop('text')}\n\nTables and plot: {folder}"
-    return Output(result, text, status=int(any(row["status"] in ("failed", "unfinished") for row in result["trials"])))
+    return Output(result, text, status=1 if unfinished_trials(result) else 0)
 
 
 if __name__ == "__main__":

@@ -89,11 +89,12 @@ class Sweep(Settings):
 
 
 def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
-    """An override is one of the sweep's own keys, or a recipe key, which then holds in every trial."""
+    """Read a sweep. An override is one of its own keys, or a recipe key, which then holds in every trial."""
     return sweep_with(name_or_path, parse_overrides(overrides), Path.cwd())
 
 
 def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Sweep:
+    """Read a sweep, apply the changes, and name it after them unless they name it."""
     stem, tree = _read(name_or_path, folder, MAX_EXTENDS)
     for key, value in changes.items():
         _override(tree, key, value)
@@ -111,7 +112,7 @@ def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Swee
 
 
 def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, Any]]:
-    """Other files are looked for beside the one that names them."""
+    """Read a sweep's stem and keys. Other files are looked for beside the one that names them."""
     if not depth:
         raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
     source = beside(folder, name_or_path)
@@ -121,18 +122,34 @@ def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, A
         tree["recipe"] = read_recipe(beside(folder, tree["recipe"]))[1]
     for key in ("set", "grid", "sample", "conditions", "report"):
         tree[key] = mapping(tree.get(key), key)
-    tree["set"], tree["grid"] = flatten(tree["set"]), flatten(tree["grid"])
+    tree["set"] = flatten(tree["set"])
+    tree["grid"] = flatten(tree["grid"])
     tree["conditions"] = {str(k): flatten(mapping(v, f"conditions.{k}")) for k, v in tree["conditions"].items()}
     if "extends" in tree:
-        base = _read(str(tree.pop("extends")), folder, depth - 1)[1]
-        base.pop("name", None)
-        for key in (*tree["set"], *tree["grid"], *tree["sample"]):  # what this file says of a key replaces the base's
-            for section in ("set", "grid", "sample"):
-                if key not in tree[section]:
-                    base[section].pop(key, None)
-        merged = {key: base[key] | tree[key] for key in ("set", "grid", "sample", "report")}
-        tree = base | tree | merged | {"conditions": tree["conditions"] or base["conditions"]}
+        _, base = _read(str(tree.pop("extends")), folder, depth - 1)
+        tree = _extend(base, tree)
     return stem, tree
+
+
+def _extend(base: dict[str, Any], tree: dict[str, Any]) -> dict[str, Any]:
+    """Merge a sweep into the one that it `extends`. What it says of a recipe key replaces what the base says."""
+    base.pop("name", None)
+    for key in (*tree["set"], *tree["grid"], *tree["sample"]):
+        for section in ("set", "grid", "sample"):
+            if key not in tree[section]:
+                base[section].pop(key, None)
+    merged = {section: base[section] | tree[section] for section in ("set", "grid", "sample", "report")}
+    return base | tree | merged | {"conditions": tree["conditions"] or base["conditions"]}
+
+
+def _pin(tree: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Give recipe keys one value in every trial. A key that was an axis stops being one."""
+    for key, value in flatten(changes).items():
+        if users := [name for name, condition in tree["conditions"].items() if key in condition]:
+            raise UsageError(f"conditions differ in {key}; change one with conditions.{users[0]}.{key}=...")
+        tree["set"][key] = value
+        tree["grid"].pop(key, None)
+        tree["sample"].pop(key, None)
 
 
 def _override(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -141,13 +158,10 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> None:
         tree["seeds"] = [value]
     elif key == "recipe":
         tree[key] = read_recipe(str(value))[1]
-    elif section not in Sweep.model_fields or section in ("set", "recipe"):
-        for pinned, one in flatten({rest if section in Sweep.model_fields and rest else key: value}).items():
-            if users := [name for name, changes in tree["conditions"].items() if pinned in changes]:
-                raise UsageError(f"conditions differ in {pinned}; change one with conditions.{users[0]}.{pinned}=...")
-            tree["set"][pinned] = one
-            tree["grid"].pop(pinned, None)
-            tree["sample"].pop(pinned, None)
+    elif section not in Sweep.model_fields:
+        _pin(tree, {key: value})
+    elif section in ("set", "recipe"):
+        _pin(tree, {rest or key: value})
     elif section == "conditions":
         name, _, rest = rest.partition(".")
         if not rest:

@@ -21,12 +21,12 @@ from pipelines.runtime.storage.records import check_is_free_for
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tasks.checks import check_metric
 from pipelines.runtime.tracking.client import check_reachable, database_file, tracking_uri
-from pipelines.runtime.tracking.parent_run import ParentRun
-from pipelines.runtime.tracking.statuses import PARENT_TAG
+from pipelines.runtime.tracking.parent_run import ParentRun, nested_under
 from pipelines.runtime.training.job import Job
 from pipelines.runtime.training.plan import Plan, make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import Sweep
+from pipelines.sweeping.outcomes import Outcome
 from pipelines.sweeping.trials import Trial, for_each_trial
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,9 @@ def sweep_folder(sweep: Sweep, trials: list[Trial]) -> Location:
 
 
 def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
-    folder, shared = sweep_folder(sweep, trials), trials[0].recipe
+    """Run the trials that are unfinished, and report on all of them."""
+    folder = sweep_folder(sweep, trials)
+    shared = trials[0].recipe  # for the keys that cannot vary between trials
     uri = tracking_uri(shared.mlflow.uri, folder.parent)
     check_is_free_for(folder, "sweep")
     log.info("Sweep folder: %s", folder)
@@ -58,11 +60,11 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
         plans = _plans(sweep, trials, folder)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
-        failures, status = {}, "FAILED"
-        try:
+        with parent.ended_afterwards():
+            failures = {}
             if pending:
                 log.info("Running %d of %d trials, %d at a time", len(pending), len(trials), at_once)
-                links = {"mlflow.uri": uri, f"mlflow.tags.{PARENT_TAG}": parent.run_id}
+                links = nested_under(uri, parent.run_id)
                 with connection.connected(shared.ray.address):
                     try:
                         failures = _run_pending(sweep, plans, placements, links, at_once, tracked_here)
@@ -70,22 +72,9 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
                         parent.end("KILLED")
                         save_now(RunFolder(folder / trial.name) for trial in pending)
                         raise
-            outcomes = [
-                report.Outcome(
-                    trial,
-                    plans[trial.name].recipe.flat(),
-                    RunFolder(folder / trial.name).result(),
-                    failures.get(trial.name),
-                )
-                for trial in trials
-            ]
+            outcomes = [_outcome(trial, plans[trial.name], failures.get(trial.name)) for trial in trials]
             result = _publish(parent, sweep, folder, outcomes)
-            status = "FINISHED" if all(outcome.result for outcome in outcomes) else "FAILED"
-        except KeyboardInterrupt:
-            status = "KILLED"
-            raise KeyboardInterrupt("Interrupted. The same command runs what is unfinished.") from None
-        finally:
-            parent.end(status)
+            parent.has_failures = bool(report.unfinished_trials(result))
     return result | {"sweep": folder.uri, "mlflow_run_id": parent.run_id}
 
 
@@ -95,13 +84,16 @@ def _common_tags(trials: list[Trial]) -> dict[str, str]:
 
 
 def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity) -> tuple[dict[str, Placement], int]:
-    """Each trial's workers, and how many trials run at once. Unless told otherwise, a trial is one worker."""
-    recipes, placements, rooms = {trial.name: trial.recipe for trial in trials}, {}, []
+    """Choose each trial's workers, and how many trials run at once. Unless told otherwise, a trial is one worker."""
+    recipes = {trial.name: trial.recipe for trial in trials}
+    most_at_once = min(len(trials), sweep.max_concurrent or len(trials))
+    placements = {}
+    rooms = []  # for each trial, how many of its kind the cluster can hold
 
     def add(name: str) -> None:
-        asked, batch_size = recipes[name].ray, recipes[name].train.batch_size
+        asked = recipes[name].ray
         workers = asked.workers or 1
-        whole = place(asked.model_copy(update={"workers": workers}), batch_size, capacity)
+        whole = place(asked.model_copy(update={"workers": workers}), recipes[name].train.batch_size, capacity)
         if sweep.gpus_per_trial < 1 and workers > 1:
             raise UsageError("DDP workers need whole GPUs; set gpus_per_trial=1 or ray.workers=1")
         per_gpu = int(1 / sweep.gpus_per_trial) if whole.gpu else 1
@@ -109,21 +101,23 @@ def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity) -> tuple
             cpus = whole.cpus // per_gpu
         else:  # the cores are divided among as many trials as can run at once
             cores = sum(node.cpus * node.count for node in capacity.now)
-            cpus = min(whole.cpus, cores // (workers * min(len(trials), sweep.max_concurrent or len(trials))))
+            cpus = min(whole.cpus, cores // (workers * most_at_once))
         placements[name] = Placement(workers, asked.cpus_per_worker or max(1, cpus), whole.gpu)
         rooms.append(placements[name].room_in(capacity.at_most) * per_gpu // workers)
 
     for_each_trial(recipes, add)
-    return placements, min(len(trials), sweep.max_concurrent or len(trials), *rooms)
+    return placements, min(most_at_once, *rooms)
 
 
 def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Plan]:
-    """Prepares the data, and checks each trial against it and against what its folder already holds."""
-    recipes, plans = {trial.name: trial.recipe for trial in trials}, {}
+    """Prepare the data, and check each trial against it and against what its folder already holds."""
+    recipes = {trial.name: trial.recipe for trial in trials}
+    plans = {}
 
     @functools.cache
     def data_at(path: str, holdout: Holdout) -> PreparedSet:
-        shared_paths.check_data(data := open_data(path, folder.parent, holdout, trials[0].recipe.ray.address))
+        data = open_data(path, folder.parent, holdout, trials[0].recipe.ray.address)
+        shared_paths.check_data(data)
         return data
 
     def add(name: str) -> None:
@@ -164,7 +158,12 @@ def _run_pending(
     return tuning.run_jobs(jobs, sweep, at_once)
 
 
-def _publish(parent: ParentRun, sweep: Sweep, folder: Location, outcomes: list[report.Outcome]) -> dict[str, Any]:
+def _outcome(trial: Trial, plan: Plan, error: str | None) -> Outcome:
+    return Outcome(trial, plan.recipe.flat(), RunFolder(plan.run).result(), error)
+
+
+def _publish(parent: ParentRun, sweep: Sweep, folder: Location, outcomes: list[Outcome]) -> dict[str, Any]:
+    """Write the report into the sweep's folder and into its MLflow run."""
     with tempfile.TemporaryDirectory() as scratch:
         result = report.write_report(sweep, outcomes, Path(scratch))
         folder.copy_from(Path(scratch))

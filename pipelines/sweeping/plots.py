@@ -8,68 +8,73 @@ from couplformer.analysis.figures import WIDTH, plain
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.console.tables import mean_and_spread
-from pipelines.sweeping.report import Cell
+from pipelines.sweeping.outcomes import Cell
 from pipelines.sweeping.trials import short_keys
 
 MOST_LINES = 10
 
+Point = tuple[float, float, float]  # position, mean, spread
+
 
 def results_figure(cells: list[Cell], metrics: list[str]) -> Figure:
-    """Along the numeric axis with the most values, if there is one; otherwise a row of dots per setting."""
-    choices = {key: list(dict.fromkeys(as_text(cell.axes[key]) for cell in cells)) for key in cells[0].axes}
-    varying = sorted((key for key in choices if len(choices[key]) > 1), key=lambda key: -len(choices[key]))
-    numeric = [
-        key for key in varying if len(choices[key]) > 2 and all(type(cell.axes[key]) in (int, float) for cell in cells)
-    ]
-    along = numeric[0] if numeric and len(_groups(cells, set(varying) - {numeric[0]})) <= MOST_LINES else None
-    # As dots, the axis with the fewest values gives the colours.
-    coloured = set(varying) - {along} if along else set(varying[1:][-1:])
-    places = list(_groups(cells, set(varying) - coloured))
+    """Draw lines along the numeric axis with the most values, if there is one, and otherwise rows of dots."""
+    counts = {key: len({as_text(cell.axes[key]) for cell in cells}) for key in cells[0].axes}
+    varying = sorted((key for key in counts if counts[key] > 1), key=lambda key: -counts[key])
+    numeric = [key for key in varying if all(type(cell.axes[key]) in (int, float) for cell in cells)]
+    along = next((key for key in numeric if counts[key] > 2), None)
+    if along and len(lines := _groups(cells, set(varying) - {along})) <= MOST_LINES:
+        figure = _as_lines(lines, metrics, along)
+    else:
+        figure = _as_dots(cells, metrics, varying)
 
-    lines = _groups(cells, coloured)
-    height = (3.2 if along else 1.2 + 0.35 * len(places)) + 0.25 * len(lines)
-    figure = Figure(figsize=(WIDTH, height), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False, sharey=not along)[0], metrics, strict=True):
-        for number, (label, members) in enumerate(lines.items()):
-            shift = 0.5 * ((number + 0.5) / len(lines) - 0.5)
-            at = [
-                cell.axes[along] if along else places.index(_label(cell, set(varying) - coloured)) + shift
-                for cell in members
-            ]
-            _draw(
-                axes,
-                sorted(zip(at, members, strict=True), key=lambda pair: pair[0]),
-                metric,
-                f"C{number % 10}",
-                label,
-                bool(along),
-            )
-        title = metric_named(metric).title
-        if along:
-            ticks = sorted({cell.axes[along] for cell in cells})
-            axes.set(xlabel=plain(along), ylabel=title, xscale="log" if 0 < 16 * ticks[0] <= ticks[-1] else "linear")
-            if len(ticks) <= 9 and all(type(tick) is int for tick in ticks):
-                axes.set_xticks(ticks, map(str, ticks))
-                axes.minorticks_off()
-        else:
-            axes.set(xlabel=title, yticks=range(len(places)), yticklabels=places, ylim=(len(places) - 0.5, -0.5))
-            axes.locator_params("x", nbins=4)
+    legend: dict[str, Any] = {}
+    for axes in figure.axes:
         axes.grid(alpha=0.3)
-    legend = {
-        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
+        handles, labels = axes.get_legend_handles_labels()
+        legend |= dict(zip(labels, handles, strict=True))
     if legend:
         figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
+def _as_lines(lines: dict[str, list[Cell]], metrics: list[str], along: str) -> Figure:
+    ticks = sorted({cell.axes[along] for members in lines.values() for cell in members})
+    scale = "log" if 0 < 16 * ticks[0] <= ticks[-1] else "linear"
+    figure = Figure(figsize=(WIDTH, 3.2 + 0.25 * len(lines)), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+        for number, (label, members) in enumerate(lines.items()):
+            _draw(axes, [(cell.axes[along], cell) for cell in members], metric, number, label, as_line=True)
+        axes.set(xlabel=plain(along), ylabel=metric_named(metric).title, xscale=scale)
+        if len(ticks) <= 9 and all(type(tick) is int for tick in ticks):
+            axes.set_xticks(ticks, map(str, ticks))
+            axes.minorticks_off()
+    return figure
+
+
+def _as_dots(cells: list[Cell], metrics: list[str], varying: list[str]) -> Figure:
+    """Of several `varying` axes, colour by the last, which has the fewest values. The others make the rows."""
+    colour_keys = {varying[-1]} if len(varying) > 1 else set()
+    row_keys = set(varying) - colour_keys
+    colours = _groups(cells, colour_keys)
+    rows = list(_groups(cells, row_keys))
+    figure = Figure(figsize=(WIDTH, 1.2 + 0.35 * len(rows) + 0.25 * len(colours)), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False, sharey=True)[0], metrics, strict=True):
+        for number, (label, members) in enumerate(colours.items()):
+            shift = 0.5 * ((number + 0.5) / len(colours) - 0.5)  # so that one row's dots do not cover each other
+            positioned = [(rows.index(_label(cell, row_keys)) + shift, cell) for cell in members]
+            _draw(axes, positioned, metric, number, label, as_line=False)
+        title = metric_named(metric).title
+        axes.set(xlabel=title, yticks=range(len(rows)), yticklabels=rows, ylim=(len(rows) - 0.5, -0.5))
+        axes.locator_params("x", nbins=4)
+    return figure
+
+
 def _label(cell: Cell, keys: set[str]) -> str:
     short = short_keys(cell.axes)
-    parts = (
-        as_text(v) if key == "condition" else f"{short[key]}={as_text(v)}"
-        for key, v in cell.axes.items()
-        if key in keys
-    )
+    parts = []
+    for key, value in cell.axes.items():
+        if key in keys:
+            parts.append(as_text(value) if key == "condition" else f"{short[key]}={as_text(value)}")
     return plain(", ".join(parts))
 
 
@@ -80,16 +85,26 @@ def _groups(cells: list[Cell], keys: set[str]) -> dict[str, list[Cell]]:
     return groups
 
 
-def _draw(axes: Any, placed: list[tuple[float, Cell]], metric: str, colour: str, label: str, as_line: bool) -> None:
-    ours = [(at, *mean_and_spread(cell.values(metric))) for at, cell in placed if cell.values(metric)]
-    theirs = [(at, value, 0) for at, cell in placed if isinstance(value := cell.published.get(metric), float)]
-    styles = [("o", "-", colour, label or "ours"), ("D", ":", "none", f"{label} (published)".strip())]
-    series: list[list[Any]] = [ours, theirs]
-    for points, (marker, dashes, face, name) in zip(series, styles, strict=True):
-        if points:
-            places, means, spreads = zip(*((at, mean, spread or 0) for at, mean, spread in points), strict=True)
-            style = {"color": colour, "marker": marker, "markerfacecolor": face, "label": name}
-            if as_line:
-                axes.errorbar(places, means, yerr=spreads, linestyle=dashes, **style)
-            else:
-                axes.errorbar(means, places, xerr=spreads, linestyle="none", **style)
+def _draw(axes: Any, cells: list[tuple[float, Cell]], metric: str, number: int, label: str, as_line: bool) -> None:
+    """Draw cells at their positions, in one colour: our means with their spreads, and the published values."""
+    colour = f"C{number % 10}"
+    ours: list[Point] = []
+    published: list[Point] = []
+    for position, cell in sorted(cells, key=lambda pair: pair[0]):
+        mean, spread = mean_and_spread(cell.values(metric))
+        if mean is not None:
+            ours.append((position, mean, spread or 0))
+        if isinstance(value := cell.published.get(metric), float):
+            published.append((position, value, 0))
+
+    def draw_points(points: list[Point], dashes: str, **style: str) -> None:
+        if not points:
+            return
+        positions, means, spreads = zip(*points, strict=True)
+        if as_line:
+            axes.errorbar(positions, means, yerr=spreads, linestyle=dashes, color=colour, **style)
+        else:
+            axes.errorbar(means, positions, xerr=spreads, linestyle="none", color=colour, **style)
+
+    draw_points(ours, "-", marker="o", markerfacecolor=colour, label=label or "ours")
+    draw_points(published, ":", marker="D", markerfacecolor="none", label=f"{label} (published)".strip())

@@ -32,58 +32,70 @@ class Trial:
 
 
 def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
-    """Refuses the whole sweep if any trial is invalid. Seeds come last, so a partial sweep covers every cell."""
-    varied = [*sweep.grid, *sweep.sample, *(key for changes in sweep.conditions.values() for key in flatten(changes))]
-    if shared := [key for key in varied if key in SHARED_KEYS]:
-        raise UsageError(f"{shared[0]} cannot vary between trials" + "; use `seeds`" * (shared[0] == "seed"))
-    if "seed" in sweep.set:
-        raise UsageError(f"a sweep's trials take their seed from `seeds`; write seeds: [{sweep.set['seed']}]")
-    if twice := [key for key in (*sweep.grid, *sweep.sample) if varied.count(key) > 1 or key in sweep.set]:
-        raise UsageError(f"{twice[0]} is an axis, and is also given in `set`, a condition or another axis")
-    conditions, samples = sweep.conditions or {"": {}}, range(sweep.samples if sweep.sample else 1)
-    factors: list[Any] = [sweep.seeds, conditions, samples, *sweep.grid.values()]
-    if (count := math.prod(map(len, factors))) > MAX_TRIALS:
-        raise UsageError(f"this sweep has {count:,} trials; the limit is {MAX_TRIALS:,}")
-
-    cells = {}
-    for seed, condition, sample, *point in itertools.product(*factors):
-        values = dict(zip(sweep.grid, point, strict=True))
-        values |= {key: _draw(key, distribution, sample) for key, distribution in sweep.sample.items()}
-        name = _name(condition, values, seed)
-        if name in cells and not sweep.sample:  # random draws may repeat; then they are run once
-            raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
-        tree = merge(sweep.recipe, nest(sweep.set, conditions[condition], values, {"seed": seed, "name": name}))
-        cells[name] = ({"condition": condition} if condition else {}) | values, tree
-
-    trials, checked = [], set()
+    """List the trials, and refuse the whole sweep if any of them is invalid."""
+    _check_axes(sweep)
+    unchecked = _combinations(sweep)
+    trials = []
+    checked_models = set()
 
     def add(name: str) -> None:
-        axes, tree = cells[name]
+        axes, tree = unchecked[name]
         recipe = validate(tree)
         check_keys(recipe)
         for metric in sweep.metrics:
             check_metric(metric, recipe)
-        model = json.dumps(
-            [
-                recipe.model.model_dump(),
-                recipe.data.image_size,
-                recipe.task,
-                recipe.analysis.track,
-                recipe.train.keep_best,
-            ],
-            default=str,
-        )
-        if check_models and model not in checked:
+        if check_models and _model_key(recipe) not in checked_models:
             check_model(recipe)
-            checked.add(model)
+            checked_models.add(_model_key(recipe))
         trials.append(Trial(name, axes, recipe))
 
-    for_each_trial(cells, add)
+    for_each_trial(unchecked, add)
     for key in sweep.report.effects:
         states = {json.dumps(value): bool(value) for value in (trial.recipe.flat().get(key) for trial in trials)}
         if sorted(states.values()) != [False, True]:
             raise UsageError(f"report.effects: {key} must take one off and one on value; it takes {', '.join(states)}")
     return trials
+
+
+def _check_axes(sweep: Sweep) -> None:
+    varied = [*sweep.grid, *sweep.sample, *(key for changes in sweep.conditions.values() for key in flatten(changes))]
+    if shared := [key for key in varied if key in SHARED_KEYS]:
+        hint = "; use `seeds`" if shared[0] == "seed" else ""
+        raise UsageError(f"{shared[0]} cannot vary between trials{hint}")
+    if "seed" in sweep.set:
+        raise UsageError(f"a sweep's trials take their seed from `seeds`; write seeds: [{sweep.set['seed']}]")
+    if twice := [key for key in (*sweep.grid, *sweep.sample) if varied.count(key) > 1 or key in sweep.set]:
+        raise UsageError(f"{twice[0]} is an axis, and is also given in `set`, a condition or another axis")
+
+
+def _combinations(sweep: Sweep) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+    """Map each trial's name to its axes and its recipe's keys.
+
+    The seed changes most slowly, so that a sweep that has only partly run covers every cell.
+    """
+    conditions = sweep.conditions or {"": {}}
+    samples = range(sweep.samples if sweep.sample else 1)
+    factors: list[Any] = [sweep.seeds, conditions, samples, *sweep.grid.values()]
+    if (count := math.prod(map(len, factors))) > MAX_TRIALS:
+        raise UsageError(f"this sweep has {count:,} trials; the limit is {MAX_TRIALS:,}")
+
+    combinations = {}
+    for seed, condition, sample, *point in itertools.product(*factors):
+        values = dict(zip(sweep.grid, point, strict=True))
+        values |= {key: _draw(key, distribution, sample) for key, distribution in sweep.sample.items()}
+        name = _name(condition, values, seed)
+        if name in combinations and not sweep.sample:  # random draws may repeat; then they are run once
+            raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
+        axes = {"condition": condition} | values if condition else values
+        tree = merge(sweep.recipe, nest(sweep.set, conditions[condition], values, {"seed": seed, "name": name}))
+        combinations[name] = (axes, tree)
+    return combinations
+
+
+def _model_key(recipe: Recipe) -> str:
+    """Join what `check_model` depends on, so that trials with the same model build it only once."""
+    facts = [recipe.data.image_size, recipe.task, recipe.analysis.track, recipe.train.keep_best]
+    return json.dumps([recipe.model.model_dump(), *facts], default=str)
 
 
 def for_each_trial(names: Iterable[str], check: Callable[[str], None]) -> None:
@@ -96,13 +108,15 @@ def for_each_trial(names: Iterable[str], check: Callable[[str], None]) -> None:
             if not is_users_mistake(error):
                 raise
             problems.setdefault(str(error), []).append(name)
-    if problems:
-        lines = [f"{cause} (in {at[0]}{f' and {len(at) - 1} more' * (len(at) > 1)})" for cause, at in problems.items()]
+    lines = []
+    for cause, (first, *others) in problems.items():
+        lines.append(f"{cause} (in {first} and {len(others)} more)" if others else f"{cause} (in {first})")
+    if lines:
         raise UsageError("no trial was started:\n" + "\n".join(lines[:PROBLEMS_SHOWN]))
 
 
 def short_keys(keys: Iterable[str]) -> dict[str, str]:
-    """Each key's last part, unless two would then be alike."""
+    """Shorten each key to its last part, unless two would then be alike."""
     short = {key: key.rsplit(".", 1)[-1] for key in keys}
     return short if len(set(short.values())) == len(short) else {key: key for key in short}
 
@@ -110,15 +124,15 @@ def short_keys(keys: Iterable[str]) -> dict[str, str]:
 def _name(condition: str, values: dict[str, Any], seed: int) -> str:
     short = short_keys(values)
     varied = {short[key]: value for key, value in values.items()}
-    return (
-        run_name("", {"": condition} | varied if condition else varied).lstrip("-=.")
-        + "-" * bool(condition or varied)
-        + f"seed={seed}"
-    )
+    if condition:
+        varied = {"": condition} | varied  # it sorts first, and has no key to show
+    if not varied:
+        return f"seed={seed}"
+    return f"{run_name('', varied).lstrip('-=.')}-seed={seed}"
 
 
 def _draw(key: str, distribution: Distribution, sample: int) -> Any:
-    """A function of the key and the sample's number, so that a repeated command lists the same trials."""
+    """Draw a value from the key and the sample's number alone, so that a repeated command lists the same trials."""
     random = np.random.default_rng([zlib.crc32(key.encode()), sample])
     if distribution.choice:
         return distribution.choice[random.integers(len(distribution.choice))]

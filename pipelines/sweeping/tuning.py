@@ -12,7 +12,7 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import best_mode
-from pipelines.runtime.errors import NoRoomError, describe
+from pipelines.runtime.errors import describe, no_room_for
 from pipelines.runtime.storage.journal import Entry
 from pipelines.runtime.training.job import Job
 from pipelines.sweeping.definition import RECORD, Sweep
@@ -31,7 +31,7 @@ SETTINGS = {
 
 
 def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]:
-    """Returns the failed trials' causes."""
+    """Run the trials, `at_once` at a time, and return the cause of each failure by its trial's name."""
     for name, value in (SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(at_once)}).items():
         os.environ.setdefault(name, value)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
@@ -70,7 +70,8 @@ def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
 
 
 def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[str, str]) -> None:
-    job, reported_at = jobs[config["trial"]], time.monotonic()
+    job = jobs[config["trial"]]
+    reported_at = time.monotonic()
     connection.enter_task(environment)
 
     def report(entry: Entry) -> None:
@@ -81,8 +82,9 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[s
             tune.report(entry["metrics"])
 
     try:
-        if not ((sweep := job.run.location.parent) / RECORD).is_file():
-            raise not_shared(os.uname().nodename, sweep, "storage")
+        sweep_folder = job.run.location.parent
+        if not (sweep_folder / RECORD).is_file():
+            raise not_shared(os.uname().nodename, sweep_folder, "storage")
         job.train(report)
     except Exception as error:  # reported, not raised: Tune is to repeat only the trials whose process was lost
         tune.report({"error": describe(error)})
@@ -107,8 +109,12 @@ class _GentleAsha(ASHAScheduler):
 
 
 class _Follower(tune.Callback):
+    """Logs the trials' progress, collects their failures, and gives up if none finds room."""
+
     def __init__(self, total: int, wait_minutes: float) -> None:
-        self.total, self.ended, self.wait_minutes = total, 0, wait_minutes
+        self.total = total
+        self.ended = 0
+        self.wait_minutes = wait_minutes
         self.spoke_at = self.ran_at = time.monotonic()
         self.failures: dict[str, str] = {}
 
@@ -141,7 +147,7 @@ class _Follower(tune.Callback):
         if any(trial.status == "RUNNING" for trial in trials):
             self.ran_at = now
         elif now - self.ran_at >= max(60 * self.wait_minutes, REMINDER_SECONDS):  # a trial's process takes a while
-            raise NoRoomError(f"the cluster had no room for a trial within ray.wait_minutes={self.wait_minutes:g}")
+            raise no_room_for("a trial", self.wait_minutes)
         elif now - self.spoke_at >= REMINDER_SECONDS:
             self.spoke_at = now
             log.info("Waiting for the cluster to have room for a trial")

@@ -14,6 +14,7 @@ from pipelines.runtime.console import tables
 from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import SWEEPS, load_sweep
+from pipelines.sweeping.outcomes import Outcome
 from pipelines.sweeping.trials import list_trials
 
 COUNTS = {
@@ -48,7 +49,7 @@ def made_up_outcomes(sweep, score):
     outcomes = []
     for trial in list_trials(sweep):
         result = dict.fromkeys(sweep.report.metrics, score(trial.recipe)) | {"stopped_early": False}
-        outcomes.append(report.Outcome(trial, trial.recipe.flat(), result))
+        outcomes.append(Outcome(trial, trial.recipe.flat(), result))
     return outcomes
 
 
@@ -125,7 +126,7 @@ def test_an_effect_is_found_for_a_key_that_is_left_out_or_that_others_follow_fro
     (file := tmp_path / "s.yaml").write_text(yaml.safe_dump(written))
     sweep = load_sweep(str(file), ["model.name=test_resnet", "data.image_size=32"])
     outcomes = [
-        report.Outcome(
+        Outcome(
             trial,
             make_plan(trial.recipe, Location.of("."), PreparedSet(shards)).recipe.flat(),
             {"top1": top1, "stopped_early": False},

@@ -9,9 +9,14 @@ from data_prep.files import Location
 from pipelines.runtime.errors import brief
 from pipelines.runtime.storage.records import KINDS, read_record, record_name
 from pipelines.runtime.tracking.client import experiment_id, open_client, reattach
-from pipelines.runtime.tracking.statuses import correct_statuses, end_with_children
+from pipelines.runtime.tracking.statuses import PARENT_TAG, correct_statuses, end_with_children
 
 log = logging.getLogger(__name__)
+
+
+def nested_under(uri: str, run_id: str) -> dict[str, str]:
+    """Make the recipe keys that put a training run under a parent."""
+    return {"mlflow.uri": uri, f"mlflow.tags.{PARENT_TAG}": run_id}
 
 
 class ParentRun:
@@ -21,6 +26,7 @@ class ParentRun:
         self.kind = kind
         self.file = folder / record_name(kind)
         self.has_missed_something = False
+        self.has_failures = False  # set by its user: a trial or a stage failed, and the others went on
         self.experiment = experiment_id(self.client, experiment, folder.parent)
         self.run_id = reattach(self.client, record.get("mlflow_run_id"), self.experiment, folder.name)
         self.file.write_json(record | {"mlflow_run_id": self.run_id, "tracked": False})
@@ -29,6 +35,19 @@ class ParentRun:
         self.end("KILLED")  # whatever is still marked as running under it belonged to a process that is gone
         self.client.update_run(self.run_id, status="RUNNING")
         correct_statuses(self.client, folder.parent)
+
+    @contextlib.contextmanager
+    def ended_afterwards(self) -> Iterator[None]:
+        """End the run when the block ends, with the status that says how it did."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.end("KILLED")
+            raise KeyboardInterrupt("Interrupted. The same command runs what is unfinished.") from None
+        except BaseException:
+            self.end("FAILED")
+            raise
+        self.end("FAILED" if self.has_failures else "FINISHED")
 
     def end(self, status: str) -> None:
         with self.if_mlflow_answers():
@@ -41,6 +60,7 @@ class ParentRun:
 
     @contextlib.contextmanager
     def if_mlflow_answers(self) -> Iterator[None]:
+        """Turn a failure in the block into a warning, and leave the work marked as not yet tracked."""
         try:
             yield
         except Exception as error:

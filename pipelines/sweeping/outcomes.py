@@ -1,0 +1,64 @@
+"""How each trial ended, and the trials grouped over seeds. The tables and the plot are both made from these."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from pipelines.runtime.storage.records import run_status
+from pipelines.sweeping.definition import PublishedFigure, Sweep
+from pipelines.sweeping.trials import Trial
+
+
+@dataclass(frozen=True)
+class Outcome:
+    trial: Trial
+    settings: dict[str, Any]  # the resolved recipe, flat
+    result: dict[str, Any] | None
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.error and self.result is None else run_status(self.result)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The trials that differ only in their seed."""
+
+    axes: dict[str, Any]
+    outcomes: list[Outcome]
+    published: dict[str, float | str]
+
+    def values(self, metric: str) -> list[float]:
+        """List the seeds' scores. A trial that was stopped early counts only if none finished: it had fewer steps."""
+        scored = [outcome for outcome in self.outcomes if outcome.status == "finished"] or self.outcomes
+        return [outcome.result[metric] for outcome in scored if outcome.result and metric in outcome.result]
+
+    @property
+    def status(self) -> str:
+        statuses = [outcome.status for outcome in self.outcomes]
+        return ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+
+
+def cells_of(sweep: Sweep, outcomes: list[Outcome]) -> list[Cell]:
+    groups: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        groups.setdefault(json.dumps(outcome.trial.axes), []).append(outcome)
+    return [Cell(group[0].trial.axes, group, _published(sweep.report.published, group[0])) for group in groups.values()]
+
+
+def _published(figures: list[PublishedFigure], outcome: Outcome) -> dict[str, float | str]:
+    """Find the published value of each metric that has one for this trial's settings."""
+    facts = outcome.settings | outcome.trial.axes
+
+    def holds(key: str, value: Any) -> bool:
+        return facts.get(key) in (value, [value])  # a resolved recipe has a list per stage
+
+    found = {}
+    for figure in figures:
+        options = {None: figure.value} if figure.by is None else figure.values
+        for option, value in options.items():
+            where = figure.where | ({figure.by: option} if figure.by else {})
+            if value is not None and all(holds(*pair) for pair in where.items()):
+                found[figure.metric] = value
+    return found
