@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> Output:
     else:
         result = run_workflow(workflow, options.force)
 
-    rows, lines = result["stages"], [f"Folder: {workflow.folder}"]
+    rows = result["stages"]
+    lines = [f"Folder: {workflow.folder}"]
     reports = [row["stage"] for row in rows if row["run"] == "report" and "value" in row and not options.dry_run]
     lines += [f"Report: {workflow.folder / name}.html" for name in reports]
     return Output(result, "\n".join([draw(rows), "", *lines]), status=int(any("error" in row for row in rows)))

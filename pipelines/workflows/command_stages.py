@@ -15,7 +15,7 @@ from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.messages import checked
-from pipelines.runtime.console.options import CommandOptions
+from pipelines.runtime.console.options import CommandOptions, as_list
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import model_code
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
@@ -50,7 +50,7 @@ def parse_options(schema: type[Options], settings: dict[str, Any]) -> Options:
 
 def _as_typed(value: Any) -> str | list[str]:
     """Turn a YAML value into the words of a command line, so that a folder named 2024 stays a name."""
-    words = [str(one) for one in value] if isinstance(value, list) else [str(value)]
+    words = [str(one) for one in as_list(value)]
     return words[0] if len(words) == 1 else words
 
 
@@ -94,7 +94,7 @@ class Prepare(Work):
 
 
 class ModelCommand(Work):
-    """A command that opens models. `models` are the places of those that are saved, and `data` is that of its data."""
+    """A command that opens models. `models` lists the saved ones, and `data` is the path of its data."""
 
     def __init__(self, workflow: Workflow, models: list[str], data: str | None, trust_code: bool, on_cpu: bool) -> None:
         self.ray = workflow.common.ray
@@ -179,7 +179,7 @@ class Analyze(ModelCommand):
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         models = settings.pop("models", None) or [settings.get("model")]
-        first, *others = models if isinstance(models, list) else [models]
+        first, *others = as_list(models)
         options = parse_options(analyze.Options, settings | {"model": first})
         options.data = inputs.resolve_data(options.data)
         options.model = inputs.resolve_model(options.model)

@@ -14,6 +14,7 @@ from pipelines.runtime.config.loading import merge, validate
 from pipelines.runtime.config.overrides import parse_overrides
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import SHIPPED, mapping, read_yaml
+from pipelines.runtime.console.options import as_list
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.tracking.client import tracking_uri
@@ -22,6 +23,7 @@ WORKFLOWS = SHIPPED / "workflows"
 COMMON_KEYS = ("name", "storage", "mlflow", "ray")
 FILE_KEYS = (*COMMON_KEYS, "about", "set", "stages")
 KINDS = ("prepare", "train", "sweep", "evaluate", "analyze", "benchmark", "export", "report")
+TRAINING_KINDS = ("train", "sweep")
 WHOLE_WORKFLOW = ("name", "storage", "ray.address", "mlflow.uri", "mlflow.experiment")
 # ${stage}, or ${sweep.best} or ${sweep.TRIAL}. A benchmark's modes may follow.
 REFERENCE = re.compile(r"\$\{([^.}]*)(?:\.([^}]+))?\}(@[\w,-]+)?")
@@ -34,6 +36,9 @@ class Reference:
     stage: str
     part: str | None  # of a sweep: `best`, or a trial's name
 
+    def __str__(self) -> str:
+        return f"${{{self.stage}.{self.part}}}" if self.part else f"${{{self.stage}}}"
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -43,17 +48,20 @@ class Stage:
     needs: tuple[str, ...]
 
     def references(self) -> Iterator[tuple[str, Reference]]:
+        """Find the references to other stages, each with its key."""
         for key, value in self.settings.items():
-            for one in value if isinstance(value, list) else [value]:
+            for one in as_list(value):
                 if found := _reference_in(one):
                     yield key, Reference(found[1], found[2])
 
-    def resolved(self, place_of: Callable[[Reference], str]) -> dict[str, Any]:
+    def resolved(self, output_of: Callable[[Reference], str]) -> dict[str, Any]:
+        """Return the settings with each reference replaced by the output that it stands for."""
+
         def resolve(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(resolve, value))
             found = _reference_in(value)
-            return place_of(Reference(found[1], found[2])) + (found[3] or "") if found else value
+            return output_of(Reference(found[1], found[2])) + (found[3] or "") if found else value
 
         return {key: resolve(value) for key, value in self.settings.items()}
 
@@ -75,7 +83,7 @@ class Workflow:
 
 
 def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
-    """An override is `stages.NAME.key`, or a recipe key, which then holds in every train and sweep stage."""
+    """Read a workflow. An override is `stages.NAME.key`, or a recipe key for every train and sweep stage."""
     stem, tree = read_yaml(name_or_path, WORKFLOWS, "workflow")
     if unknown := [str(key) for key in tree if key not in FILE_KEYS]:
         raise UsageError(f"{unknown[0]} is not a key of a workflow.{nearest(unknown[0], FILE_KEYS)}")
@@ -83,22 +91,18 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     if not written:
         raise UsageError("the workflow has no stages")
 
-    shared = flatten({key: tree[key] for key in COMMON_KEYS if key in tree})
-    shared, typed = {"name": stem} | flatten(mapping(tree.get("set"), "set")) | shared, parse_overrides(overrides)
-    for_one = {key: typed.pop(key) for key in list(typed) if key.startswith("stages.")}
-    typed = flatten(typed)
-    if "data.path" in typed:
-        for_one = {f"stages.{_only_source(written)}.source": typed.pop("data.path")} | for_one
+    top_level = flatten({key: tree[key] for key in COMMON_KEYS if key in tree})
+    shared = {"name": stem} | flatten(mapping(tree.get("set"), "set")) | top_level
+    for_all, for_one = _split_overrides(overrides, written)
     # The other keys are checked by the stages, against their own recipes.
-    everywhere = {key: value for key, value in (shared | typed).items() if key.partition(".")[0] in COMMON_KEYS}
+    everywhere = {key: value for key, value in (shared | for_all).items() if key.partition(".")[0] in COMMON_KEYS}
     common = validate(merge({"data": {"path": "-"}}, everywhere))
-    trains = any(settings["run"] in ("train", "sweep") for settings in written.values())
-    if not trains and (unused := _without(typed, list(everywhere))):
+    training = [name for name, settings in written.items() if settings["run"] in TRAINING_KINDS]
+    if not training and (unused := _without(for_all, list(everywhere))):
         raise UsageError(f"{min(unused)} would be for train and sweep stages, and this workflow has none")
 
-    for name, settings in written.items():
-        if settings["run"] in ("train", "sweep"):
-            written[name] = _without(shared, WHOLE_WORKFLOW) | settings | _without(typed, WHOLE_WORKFLOW)
+    for name in training:
+        written[name] = _without(shared, WHOLE_WORKFLOW) | written[name] | _without(for_all, WHOLE_WORKFLOW)
     for path, value in for_one.items():
         name, _, key = path.removeprefix("stages.").partition(".")
         if name not in written or key in ("", "run"):
@@ -111,6 +115,18 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     file = Path(name_or_path).expanduser()
     home = file.absolute().parent if file.is_file() else WORKFLOWS
     return Workflow(str(tree.get("about") or ""), common, _in_order(stages), home)
+
+
+def _split_overrides(
+    overrides: Sequence[str], written: dict[str, dict[str, Any]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Separate the overrides for all stages from those for one, which have the form `stages.NAME.key`."""
+    parsed = parse_overrides(overrides)
+    for_one = {key: value for key, value in parsed.items() if key.startswith("stages.")}
+    for_all = flatten(_without(parsed, list(for_one)))
+    if "data.path" in for_all:
+        for_one = {f"stages.{_only_source(written)}.source": for_all.pop("data.path")} | for_one
+    return for_all, for_one
 
 
 def _without(settings: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
@@ -127,7 +143,7 @@ def _settings(name: str, given: Any) -> dict[str, Any]:
 
 
 def _flat(given: dict[Any, Any]) -> dict[str, Any]:
-    """Dotted keys, as on the command line. A few values are mappings in their own right."""
+    """Write a stage's keys with dots, as on the command line. A few values are mappings in their own right."""
     flat: dict[str, Any] = {}
     for key, value in given.items():
         if key == "sample" and isinstance(value, dict):
@@ -140,7 +156,7 @@ def _flat(given: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _only_source(written: dict[str, dict[str, Any]]) -> str:
-    """Changing only the recipes' data would leave the other stages on the old data."""
+    """Name the prepare stage that `data.path=` changes. Changing the recipes would leave the rest on the old data."""
     names = [name for name, settings in written.items() if settings["run"] == "prepare"]
     if len(names) != 1:
         raise UsageError("data.path= needs a workflow with one prepare stage; here, use stages.NAME.key=...")
@@ -149,13 +165,14 @@ def _only_source(written: dict[str, dict[str, Any]]) -> str:
 
 def _stage(name: str, written: dict[str, dict[str, Any]]) -> Stage:
     settings = dict(written[name])
-    kind, after = settings.pop("run"), settings.pop("after", None)
+    kind = settings.pop("run")
+    after = settings.pop("after", None)
     if fixed := [key for key in settings if key in WHOLE_WORKFLOW]:
         raise UsageError(f"stage {name}: {fixed[0]} holds for the whole workflow; set it at the top of the file")
     if after is None:
         after = [other for other in written if written[other]["run"] != "report"] if kind == "report" else []
     referred = [reference.stage for _, reference in Stage(name, kind, settings, ()).references()]
-    needs = [*referred, *map(str, after if isinstance(after, list) else [after])]
+    needs = [*referred, *map(str, as_list(after))]
     return Stage(name, kind, settings, tuple(dict.fromkeys(needs)))
 
 
@@ -172,13 +189,15 @@ def _check_references(stage: Stage, stages: dict[str, Stage]) -> None:
         kind = stages[reference.stage].kind
         if GIVES.get(kind) != takes:
             raise UsageError(f"stage {stage.name}: {key} takes {takes}, and {reference.stage} is a {kind} stage")
-        if (kind == "sweep") != bool(reference.part):
-            form = "${%s.best} or ${%s.TRIAL}" if kind == "sweep" else "${%s}"
-            raise UsageError(f"stage {stage.name}: write {form.replace('%s', reference.stage)}")
+        if kind == "sweep" and not reference.part:
+            best = Reference(reference.stage, "best")
+            raise UsageError(f"stage {stage.name}: write {best} or {Reference(reference.stage, 'TRIAL')}")
+        if kind != "sweep" and reference.part:
+            raise UsageError(f"stage {stage.name}: write {Reference(reference.stage, None)}")
 
 
 def _in_order(stages: dict[str, Stage]) -> dict[str, Stage]:
-    """The file's order, except that a stage comes after those that it needs."""
+    """Keep the file's order, except that a stage comes after those that it needs."""
     try:
         graphlib.TopologicalSorter({name: stage.needs for name, stage in stages.items()}).prepare()
     except graphlib.CycleError as error:

@@ -8,40 +8,51 @@ MARKS = {"cached": "●", "done": "●", "failed": "✗"}
 
 
 def draw(rows: list[dict[str, Any]]) -> str:
-    """Each stage has a line that runs down to the last stage that needs it."""
+    """Draw a row for each stage: its part of the graph, its name, its kind and its status."""
     needs = _direct_needs(rows)
+    columns = [_graph(rows, needs), [row["stage"] for row in rows], [row["run"] for row in rows]]
+    widths = [max(map(len, column)) for column in columns]
+    lines = []
+    for number, row in enumerate(rows):
+        status = row["status"]
+        if status == "waits":
+            status += f" for {', '.join(needs[row['stage']])}"
+        if "error" in row:
+            status += f": {printable(' '.join(row['error'].split())[:500])}"
+        cells = [column[number].ljust(width) for column, width in zip(columns, widths, strict=True)]
+        lines.append("  ".join([*cells, status]))
+    return "\n".join(lines)
+
+
+def _graph(rows: list[dict[str, Any]], needs: dict[str, list[str]]) -> list[str]:
+    """Give each stage a lane that runs down to the last stage that needs it."""
     last_use = {need: number for number, row in enumerate(rows) for need in needs[row["stage"]]}
-    lanes: list[str | None] = []
+    lanes: list[str | None] = []  # the stage in each lane above this row
     lines = []
     for number, row in enumerate(rows):
         joined = [lanes.index(need) for need in needs[row["stage"]]]
-        after = [name if name and last_use.get(name, -1) > number else None for name in lanes] + [None]
-        own = after.index(None, max(joined, default=0))
+        below = [name if name and last_use.get(name, -1) > number else None for name in lanes] + [None]
+        own = below.index(None, max(joined, default=0))
         cells = []
         for lane, name in enumerate([*lanes, None][: max(len(lanes), own + 1)]):
-            is_crossed = bool(joined) and min(joined) <= lane < own
+            filler = "─" if joined and min(joined) <= lane < own else " "
             if lane == own:
                 letter = MARKS.get(row["status"], "○")
-            elif lane in joined:
-                letter = ("├┼" if after[lane] else "└┴")[lane > min(joined)]
+            elif lane not in joined:
+                letter = "│" if name else filler
+            elif lane == min(joined):
+                letter = "├" if below[lane] else "└"
             else:
-                letter = "│" if name else "─" if is_crossed else " "
-            cells.append(letter + ("─" if is_crossed else " "))
+                letter = "┼" if below[lane] else "┴"
+            cells.append(letter + filler)
         lines.append("".join(cells).rstrip())
-        after[own] = row["stage"] if row["stage"] in last_use else None
-        lanes = after if after[-1] else after[:-1]
-
-    widths = [max(map(len, texts)) for texts in (lines, [row["stage"] for row in rows], [row["run"] for row in rows])]
-    return "\n".join(
-        f"{line:{widths[0]}}  {row['stage']:{widths[1]}}  {row['run']:{widths[2]}}  {row['status']}"
-        + (f" for {', '.join(needs[row['stage']])}" if row["status"] == "waits" else "")
-        + (f": {printable(' '.join(row['error'].split())[:500])}" if "error" in row else "")
-        for line, row in zip(lines, rows, strict=True)
-    )
+        below[own] = row["stage"] if row["stage"] in last_use else None
+        lanes = below if below[-1] else below[:-1]
+    return lines
 
 
 def _direct_needs(rows: list[dict[str, Any]]) -> dict[str, list[str]]:
-    """Without the edges that others imply, or the report would have a line to every stage."""
+    """Drop the edges that others imply, or the report would have a line to every stage."""
     above: dict[str, set[str]] = {}
     direct = {}
     for row in rows:

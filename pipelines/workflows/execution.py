@@ -8,7 +8,7 @@ from typing import Any
 from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime.cluster import connection, shared_paths
-from pipelines.runtime.cluster.capacity import capacity_at
+from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.records import check_is_free_for, read_record, runs_under
@@ -17,6 +17,7 @@ from pipelines.runtime.tracking.client import check_reachable
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.ledger import Ledger
+from pipelines.workflows.work import Work
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,10 @@ def summary(ledger: Ledger, states: dict[str, str], errors: dict[str, str]) -> d
 
 
 def run_workflow(workflow: Workflow, forced: Collection[str] = ()) -> dict[str, Any]:
-    folder, common, uri = workflow.folder, workflow.common, workflow.tracking_uri
+    """Run the stages that are not cached, and summarise all of them."""
+    folder = workflow.folder
+    common = workflow.common
+    uri = workflow.tracking_uri
     ledger = open_ledger(workflow, forced)
     states, left = ledger.survey()
     log.info("Workflow folder: %s", folder)
@@ -53,56 +57,61 @@ def run_workflow(workflow: Workflow, forced: Collection[str] = ()) -> dict[str, 
     with contextlib.ExitStack() as held:
         if left:
             held.enter_context(connection.joined(common.ray.address))
-            capacity = capacity_at(common.ray.address)
-            for name, work in left.items():
-                try:
-                    for key, path in work.local_inputs().items() if work.demand(capacity).in_task else ():
-                        shared_paths.check_input(Location(path), key)
-                except UsageError as error:
-                    raise UsageError(f"stage {name}: {error}") from None
+            _check_inputs(left, capacity_at(common.ray.address))
             shared_paths.check_storage(folder.parent)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "workflow", folder, common.mlflow.experiment, common.mlflow.tags)
-        states, errors = _tracked(ledger, uri, parent, has_work=bool(left))
+        with parent.ended_afterwards():
+            states, errors = _run_stages(ledger, parent, has_work=bool(left))
         _copy_reports(ledger)
     return summary(ledger, states, errors)
 
 
-def _tracked(ledger: Ledger, uri: str, parent: ParentRun, has_work: bool) -> tuple[dict[str, str], dict[str, str]]:
+def _check_inputs(left: dict[str, Work], capacity: Capacity) -> None:
+    """Refuse a stage that the cluster cannot hold, or whose files some node that might run it cannot see."""
+    for name, work in left.items():
+        try:
+            if work.demand(capacity).in_task:
+                for key, path in work.local_inputs().items():
+                    shared_paths.check_input(Location(path), key)
+        except UsageError as error:
+            raise UsageError(f"stage {name}: {error}") from None
+
+
+def _run_stages(ledger: Ledger, parent: ParentRun, has_work: bool) -> tuple[dict[str, str], dict[str, str]]:
+    """Run what is left and send MLflow what it lacks. Return each stage's state, and the failed stages' causes."""
     from pipelines.workflows.stage_runs import StageRuns  # MLflow takes seconds to import
 
-    workflow, runs, status = ledger.workflow, StageRuns(uri, parent), "FAILED"
-    states, errors = dict.fromkeys(ledger.done, "cached"), {}
-    try:
-        if has_work:
-            with connection.connected(workflow.common.ray.address):
-                from pipelines.workflows.scheduling import Scheduler  # Ray reads its settings as it is imported
+    workflow = ledger.workflow
+    runs = StageRuns(workflow.tracking_uri, parent)
+    states = dict.fromkeys(ledger.done, "cached")
+    errors = {}
+    if has_work:
+        with connection.connected(workflow.common.ray.address):
+            from pipelines.workflows.scheduling import Scheduler  # Ray reads its settings as it is imported
 
-                scheduler = Scheduler(ledger, runs)
-                try:
-                    scheduler.run()
-                except BaseException as error:
-                    parent.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
-                    save_now(map(RunFolder, runs_under(workflow.folder)))
-                    raise
-                states, errors = scheduler.states, scheduler.errors
-        for entry in ledger.done.values():
-            if not entry.record["tracked"]:
-                runs.end(entry)
-        parent.update_record(rounds=ledger.round)
-        status = "FAILED" if errors else "FINISHED"
-    except KeyboardInterrupt:
-        status = "KILLED"
-        raise KeyboardInterrupt("Interrupted. The same command runs what is unfinished.") from None
-    finally:
-        parent.end(status)
+            scheduler = Scheduler(ledger, runs)
+            try:
+                scheduler.run()
+            except BaseException as error:
+                parent.end("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
+                save_now(map(RunFolder, runs_under(workflow.folder)))
+                raise
+            states = scheduler.states
+            errors = scheduler.errors
+    for entry in ledger.done.values():
+        if not entry.record["tracked"]:
+            runs.end(entry)
+    parent.update_record(rounds=ledger.round)
+    parent.has_failures = bool(errors)
     return states, errors
 
 
 def _copy_reports(ledger: Ledger) -> None:
-    """The current report is also kept under a name that does not change."""
+    """Copy each current report to a name that does not change."""
     for name, entry in ledger.done.items():
         if entry.stage.kind == "report":
-            copy, content = ledger.workflow.folder / f"{name}.html", (entry.folder / entry.work.marker).read()
+            copy = ledger.workflow.folder / f"{name}.html"
+            content = (entry.folder / entry.work.marker).read()
             if not copy.is_file() or copy.read() != content:
                 copy.write(content)

@@ -1,4 +1,4 @@
-"""A stage's data and models: their absolute places, and fingerprints of what they hold."""
+"""A stage's data and models: their absolute paths, and fingerprints of what they hold."""
 
 import hashlib
 import json
@@ -28,13 +28,14 @@ def resolve_data(text: Any) -> str:
         raise UsageError(f"{text!r} is not a path")
     if is_pending(text):
         return text
-    location = Location.of(text := input_text(text))
+    text = input_text(text)
+    location = Location.of(text)
     return location.uri if is_prepared(location) else sources.resolve(text)
 
 
-def data_fingerprint(place: str, storage: Location) -> str:
-    location = Location.of(place)
-    return Manifest.read(location).fingerprint if is_prepared(location) else sources.signature(place, storage)
+def data_fingerprint(path: str, storage: Location) -> str:
+    location = Location.of(path)
+    return Manifest.read(location).fingerprint if is_prepared(location) else sources.signature(path, storage)
 
 
 def resolve_model(text: str) -> str:

@@ -33,9 +33,11 @@ class Entry:
 
     @property
     def folder(self) -> Location:
-        """A repeated stage gets a new folder, so nothing is overwritten."""
-        again = f"-{self.record['attempt']}" * (self.record["attempt"] > 1)
-        return self.file.parent.parent / (self.file.name.removesuffix(".json") + again)
+        """The stage's folder. Each attempt gets a new one, so nothing is overwritten."""
+        name = self.file.name.removesuffix(".json")
+        if self.record["attempt"] > 1:
+            name += f"-{self.record['attempt']}"
+        return self.file.parent.parent / name
 
     @property
     def is_cached(self) -> bool:
@@ -52,7 +54,8 @@ class Entry:
 
 class Ledger:
     def __init__(self, workflow: Workflow, forced: Collection[str] = ()) -> None:
-        self.workflow, self.forced = workflow, forced
+        self.workflow = workflow
+        self.forced = forced
         # An interrupted command and its repeats count as one round, in which a stage is forced only once.
         self.round = (read_record(workflow.folder, "workflow") or {}).get("rounds", 0) + 1
         self.done: dict[str, Entry] = {}
@@ -61,19 +64,20 @@ class Ledger:
         return self.done.keys() >= set(stage.needs)
 
     def work_of(self, stage: Stage) -> Work:
-        """Outputs that do not exist yet are filled in with `PENDING`, which is enough to check the rest."""
-        settings = stage.resolved(self._place_of)
+        """Fill in a stage's references. An output that does not exist yet is `PENDING`, so the rest can be checked."""
+        settings = stage.resolved(self._output_of)
         if stage.kind == "sweep":
             referred = (found for other in self.workflow.stages.values() for _, found in other.references())
             parts = {str(found.part) for found in referred if found.stage == stage.name}
             return training_stages.Sweep(settings, self.workflow, parts)
         if stage.kind == "report":
             entries = [self.done[name] for name in self.workflow.stages if name in stage.needs and name in self.done]
-            shown = [page.Shown(e.stage.name, e.stage.kind, e.folder, e.record["value"]) for e in entries]
+            shown = [page.DoneStage(e.stage.name, e.stage.kind, e.folder, e.record["value"]) for e in entries]
             return page.Report(settings, self.workflow, shown)
         return SIMPLE_KINDS[stage.kind](settings, self.workflow)
 
     def entry_of(self, stage: Stage, work: Work) -> Entry:
+        """Find a stage's record by its key. A stage that is forced, or whose output is lost, gets a new attempt."""
         key = inputs.digest([stage.kind, work.identity()])[:KEY_LENGTH]
         file = self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
         entry = Entry(stage, work, file, file.read_json() if file.is_file() else {"attempt": 1})
@@ -86,18 +90,24 @@ class Ledger:
         return entry
 
     def survey(self) -> tuple[dict[str, str], dict[str, Work]]:
-        """Check every stage and take in the cached ones. Returns each stage's state, and the work that is left."""
-        states, left, problems = {}, {}, []
+        """Check every stage and take in the cached ones. Return each stage's state, and the work that is left."""
+        states = {}
+        left = {}
+        problems = []
         for name, stage in self.workflow.stages.items():
             try:
                 work = self.work_of(stage)
                 entry = self.entry_of(stage, work) if self.is_ready(stage) else None
                 if entry and entry.is_cached:
-                    self.done[name], states[name] = entry, "cached"
+                    self.done[name] = entry
+                    states[name] = "cached"
                     continue
                 work.check()
                 left[name] = work
-                states[name] = "waits" if entry is None else "started" if entry.folder.children() else "new"
+                if entry is None:
+                    states[name] = "waits"
+                else:
+                    states[name] = "started" if entry.folder.children() else "new"
             except Exception as error:
                 if not is_users_mistake(error):
                     raise
@@ -106,7 +116,7 @@ class Ledger:
             raise UsageError("\n".join(problems))
         return states, left
 
-    def _place_of(self, reference: Reference) -> str:
+    def _output_of(self, reference: Reference) -> str:
         if (entry := self.done.get(reference.stage)) is None:
-            return f"{inputs.PENDING}${{{'.'.join(filter(None, (reference.stage, reference.part)))}}}"
+            return f"{inputs.PENDING}{reference}"
         return entry.work.output(entry.folder, entry.record["value"], reference.part)

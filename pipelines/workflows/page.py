@@ -9,6 +9,7 @@ from typing import Any
 from couplformer.benchmark.report import COLUMNS
 from data_prep.files import Location
 from pipelines.runtime.config import metrics
+from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -30,7 +31,7 @@ FIGURES = {
 
 
 @dataclass(frozen=True)
-class Shown:
+class DoneStage:
     name: str
     kind: str
     folder: Location
@@ -48,9 +49,10 @@ class Section:
 class Report(Work):
     marker = "report.html"
 
-    def __init__(self, settings: dict[str, Any], workflow: Workflow, shown: list[Shown]) -> None:
+    def __init__(self, settings: dict[str, Any], workflow: Workflow, shown: list[DoneStage]) -> None:
         self.title = str(settings.pop("title", workflow.common.name))
-        self.about, self.shown = workflow.about, shown
+        self.about = workflow.about
+        self.shown = shown
         if settings:
             raise UsageError(f"{min(settings)} is not one of its keys. They are title and after.")
 
@@ -58,13 +60,12 @@ class Report(Work):
         return [self.title, self.about, [(stage.folder.name, stage.value) for stage in self.shown]]
 
     def run(self, context: StageContext) -> Value:
-        (file := context.folder / self.marker).write(
-            render(self.title, self.about, self.shown).encode(errors="replace")
-        )
+        file = context.folder / self.marker
+        file.write(render(self.title, self.about, self.shown).encode(errors="replace"))
         return {"out": file.uri}
 
 
-def render(title: str, about: str, shown: list[Shown]) -> str:
+def render(title: str, about: str, shown: list[DoneStage]) -> str:
     import jinja2
 
     sections = [_training([stage for stage in shown if stage.kind == "train"])]
@@ -89,15 +90,17 @@ def _headings(rows: list[Value]) -> list[str]:
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _training(stages: list[Shown]) -> Section:
+def _training(stages: list[DoneStage]) -> Section:
     rows = [{"stage": s.name, "model": RunFolder(s.folder).recipe().model.name} | s.value for s in stages]
     return Section("Training", [rows], {"Training curves": _curves(stages)} if stages else {})
 
 
-def _curves(stages: list[Shown]) -> bytes:
+def _curves(stages: list[DoneStage]) -> bytes:
     from matplotlib.figure import Figure
 
     from couplformer.analysis.figures import WIDTH, plain
@@ -115,25 +118,27 @@ def _curves(stages: list[Shown]) -> bytes:
         axes.set(xlabel="epoch", ylabel=metric.title)
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
     return png.getvalue()
 
 
-def _figures(stage: Shown) -> dict[str, bytes]:
+def _figures(stage: DoneStage) -> dict[str, bytes]:
     return {caption: file.read() for name, caption in FIGURES.items() if (file := stage.folder / name).is_file()}
 
 
-def _sweep(stage: Shown) -> Section:
+def _sweep(stage: DoneStage) -> Section:
     value = stage.value
     return Section(f"Sweep: {stage.name}", [value["results"], value["effects"]], _figures(stage), value["published"])
 
 
-def _attention(stage: Shown) -> Section:
+def _attention(stage: DoneStage) -> Section:
     return Section(f"Attention: {stage.name}", [stage.value["models"]], _figures(stage))
 
 
-def _speed(stage: Shown) -> Section:
-    result, here = stage.value, f"{stage.folder.parent}/"
+def _speed(stage: DoneStage) -> Section:
+    result = stage.value
+    here = f"{stage.folder.parent}/"
     rows = [
         {heading: None if row.get(key) is None else show(row) for heading, (key, show) in COLUMNS.items()}
         | {"model": row["model"].removeprefix(here)}
@@ -144,8 +149,8 @@ def _speed(stage: Shown) -> Section:
     return Section(f"Speed: {stage.name}", [rows], _figures(stage), note)
 
 
-def _data(stage: Shown) -> Value:
+def _data(stage: DoneStage) -> Value:
     value = stage.value
-    names = ", ".join(value["classes"][:20]) + ", ..." * (len(value["classes"]) > 20)
+    names = first_names(value["classes"])
     counts = {"classes": len(value["classes"]), **value["splits"], "skipped": value["skipped"]}
     return {"stage": stage.name, **counts, "fingerprint": value["fingerprint"], "class names": names}

@@ -11,10 +11,11 @@ from ray.util.queue import Queue
 
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection
-from pipelines.runtime.cluster.capacity import NodeGroup, cluster_capacity
+from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, cluster_capacity
 from pipelines.runtime.console.output import printable
-from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake
+from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake, last_line, no_room_for
 from pipelines.runtime.tasks.registry import TASKS
+from pipelines.workflows.definition import Stage
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
 from pipelines.workflows.task import run_stage
@@ -39,7 +40,9 @@ class _Task:
 
 class Scheduler:
     def __init__(self, ledger: Ledger, runs: StageRuns) -> None:
-        self.ledger, self.runs, self.settings = ledger, runs, ledger.workflow.common.ray
+        self.ledger = ledger
+        self.runs = runs
+        self.settings = ledger.workflow.common.ray
         self.states = dict.fromkeys(ledger.done, "cached")  # of the stages that have ended
         self.errors: dict[str, str] = {}
         self.ready: dict[str, Entry] = {}
@@ -49,6 +52,7 @@ class Scheduler:
         self.messages = Queue(actor_options={"num_cpus": 0, "label_selector": connection.on_node()})
 
     def run(self) -> None:
+        """Run the stages until each is done, cached, failed or skipped."""
         while True:
             self._advance()
             if not self.running:
@@ -61,6 +65,7 @@ class Scheduler:
             self._collect(next(name for name, task in self.running.items() if task.handle in ended))
 
     def _advance(self) -> None:
+        """Start the stages that can start now, and skip those that need a failed one."""
         capacity = cluster_capacity()
         for name, stage in self.ledger.workflow.stages.items():
             if name in self.states or name in self.running:
@@ -69,51 +74,72 @@ class Scheduler:
                 self._end(name, "skipped", f"it needs {broken[0]}")
             elif self.ledger.is_ready(stage):
                 try:
-                    if name not in self.ready:
-                        self.ready[name] = self.ledger.entry_of(stage, self.ledger.work_of(stage))
-                    if (entry := self.ready[name]).is_cached:
-                        self.ledger.done[name] = entry
-                        self._end(name, "cached")
-                    elif self._fits(
-                        demand := entry.work.demand(capacity),
-                        capacity.now if name in self.crowded_out else capacity.at_most,
-                    ):
-                        self._send(entry, demand)
+                    self._start_if_it_fits(stage, capacity)
                 except Exception as error:
                     if not is_users_mistake(error) and not isinstance(error, OSError):
                         raise
                     self._end(name, "failed", str(error))
 
+    def _start_if_it_fits(self, stage: Stage, capacity: Capacity) -> None:
+        if stage.name not in self.ready:
+            self.ready[stage.name] = self.ledger.entry_of(stage, self.ledger.work_of(stage))
+        entry = self.ready[stage.name]
+        if entry.is_cached:
+            self.ledger.done[stage.name] = entry
+            self._end(stage.name, "cached")
+            return
+        demand = entry.work.demand(capacity)
+        nodes = capacity.now if stage.name in self.crowded_out else capacity.at_most
+        if self._fits(demand, nodes):
+            self._send(entry, demand)
+
     def _fits(self, demand: Demand, nodes: list[NodeGroup]) -> bool:
-        """Ray would queue the stage too, but its time limit is not meant for waiting behind its neighbours."""
-        if any(demand.disturbs(task.demand) or task.demand.disturbs(demand) for task in self.running.values()):
+        """Tell whether a stage fits beside those that are running.
+
+        Ray would queue the stage too, but its time limit is not meant for waiting behind its neighbours.
+        """
+        others = [task.demand for task in self.running.values()]
+        if any(demand.disturbs(other) or other.disturbs(demand) for other in others):
             return False
-        totals = [sum(getattr(node, kind) * node.count for node in nodes) for kind in ("cpus", "gpus")]
-        used = [sum(task.demand.totals[kind] for task in self.running.values()) for kind in (0, 1)]
-        return all(not (a and b) or a + b <= c for a, b, c in zip(used, demand.totals, totals, strict=True))
+
+        def has_room(kind: str) -> bool:
+            wanted = getattr(demand, kind)
+            used = sum(getattr(other, kind) for other in others)
+            total = sum(getattr(node, kind) * node.count for node in nodes)
+            return not wanted or not used or wanted + used <= total
+
+        return has_room("cpus") and has_room("gpus")
 
     def _send(self, entry: Entry, demand: Demand) -> None:
         entry.update()
         self.runs.start(entry)
-        cpus, gpus = demand.totals if demand.in_task else (0, 0)
-        nodes = demand.placement.label_selector if demand.in_task else connection.on_node()
+        if demand.in_task:
+            needs = {
+                "num_cpus": demand.cpus,
+                "num_gpus": demand.gpus,
+                "label_selector": demand.placement.label_selector,
+            }
+        else:
+            needs = {"num_cpus": 0, "num_gpus": 0, "label_selector": connection.on_node()}
         # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
-        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0, label_selector=nodes)
+        task = ray.remote(max_calls=1, max_retries=0, **needs)
         context = StageContext(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)
         sealed = cloudpickle.dumps((entry.work, context, list(TASKS.values())))
         handle = task(run_stage).remote(entry.stage.name, sealed, connection.carried_environment(), self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
 
     def _relay(self) -> None:
+        """Log what the stages have said. A stage's first message shows that it has started."""
         for name, level, text in self.messages.get_nowait_batch(self.messages.size()):
             if name in self.running:
                 self.running[name].has_started = True
             log.log(level, "[%s] %s", name, text)
 
     def _mind_the_waiting(self) -> None:
+        """Say which stages still wait for room, and cancel those that have waited too long."""
         for name, task in self.running.items():
             others = (other for other in self.running.values() if other is not task)
-            task.had_company |= any(other.has_started and other.demand.totals[0] for other in others)
+            task.had_company |= any(other.has_started and other.demand.cpus > 0 for other in others)
             waited = time.monotonic() - task.sent_at
             if task.has_started or not task.demand.in_task or waited < REMINDER_SECONDS * (task.reminders + 1):
                 continue
@@ -123,21 +149,22 @@ class Scheduler:
                 ray.cancel(task.handle, force=True)
 
     def _collect(self, name: str) -> None:
-        """A stage that is neither running nor ended afterwards is sent again."""
-        task, cause = self.running.pop(name), None
+        """Take in an ended task. A stage that is neither running nor ended afterwards is sent again."""
+        task = self.running.pop(name)
+        value = {}
         try:
             value, error = ray.get(task.handle)
         except ray.exceptions.TaskCancelledError:
-            limit = f"ray.wait_minutes={self.settings.wait_minutes:g}"
-            value, error = None, NoRoomError(f"the cluster had no room for {task.demand.placement} within {limit}")
+            error = no_room_for(task.demand.placement, self.settings.wait_minutes)
         except ray.exceptions.RayError as lost:
-            value, error = None, RunFailedError(f"its process was lost: {str(lost).strip().splitlines()[-1]}")
+            error = RunFailedError(f"its process was lost: {last_line(lost)}")
             self.losses[name] += 1
             if self.losses[name] <= self.settings.max_failures:
                 return log.warning("[%s] Its process was lost; starting again", name)
         if isinstance(error, NoRoomError) and task.had_company and name not in self.crowded_out:
             self.crowded_out.add(name)
             return log.info("[%s] The cluster has not grown, so this stage waits for the others", name)
+        cause = None
         try:
             if error:
                 raise error

@@ -13,7 +13,9 @@ from pipelines.workflows.ledger import Entry
 
 class StageRuns:
     def __init__(self, uri: str, parent: ParentRun) -> None:
-        self.uri, self.parent, self.client = uri, parent, parent.client
+        self.uri = uri
+        self.parent = parent
+        self.client = parent.client
 
     def start(self, entry: Entry) -> None:
         if not entry.work.tracks_itself:
@@ -47,8 +49,9 @@ class StageRuns:
 
     def _log_files(self, entry: Entry, run_id: str) -> None:
         names = [entry.work.marker] if entry.stage.kind == "prepare" else entry.folder.children()
-        for target in (run_id, self.parent.run_id) if entry.stage.kind == "report" else (run_id,):
-            log_files(self.client, target, entry.folder, names)
+        log_files(self.client, run_id, entry.folder, names)
+        if entry.stage.kind == "report":
+            log_files(self.client, self.parent.run_id, entry.folder, names)
 
 
 def _metrics(kind: str, value: dict[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""One stage's process. This file imports little, so that the driver hears at once that the stage has a place."""
+"""One stage's process. This file imports little, so that the driver hears at once that the stage has started."""
 
 import logging
 import pickle
@@ -17,14 +17,15 @@ log = logging.getLogger(__name__)
 class _Relay(logging.Handler):
     def __init__(self, stage: str, messages: Queue) -> None:
         super().__init__()
-        self.stage, self.messages = stage, messages
+        self.stage = stage
+        self.messages = messages
 
     def emit(self, record: logging.LogRecord) -> None:
         self.messages.put((self.stage, record.levelno, record.getMessage()))
 
 
 def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, Exception | None]:
-    """Returns the stage's value, or why it failed."""
+    """Run a pickled stage, and return its value or why it failed."""
     connection.enter_task(environment)
     route_logs(_Relay(name, messages))
     log.info("started")
@@ -40,4 +41,6 @@ def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Q
     except Exception as error:
         if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
             log.warning(traceback.format_exc())
-        return None, (NoRoomError if isinstance(error, NoRoomError) else RunFailedError)(describe(error))
+        if isinstance(error, NoRoomError):
+            return None, NoRoomError(describe(error))
+        return None, RunFailedError(describe(error))

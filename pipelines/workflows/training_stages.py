@@ -21,11 +21,11 @@ from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tracking.client import wait_until_reachable
-from pipelines.runtime.tracking.statuses import PARENT_TAG
 from pipelines.runtime.training.job import Job
 from pipelines.runtime.training.plan import check_model, place_run
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
+from pipelines.sweeping.report import unfinished_trials
 from pipelines.sweeping.trials import Trial, list_trials
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
@@ -42,9 +42,10 @@ class Train(Work):
         base = settings.pop("recipe", {})
         if not isinstance(base, dict):
             base = read_recipe(beside(workflow.home, str(base)))[1]
-        self.recipe = _placed(validate(merge(base, settings)), workflow)
+        self.recipe = _in_workflow(validate(merge(base, settings)), workflow)
         check_keys(self.recipe)
-        self.code, self.storage = UserCode.of(self.recipe.model.arguments.get("attention")), workflow.folder.parent
+        self.code = UserCode.of(self.recipe.model.arguments.get("attention"))
+        self.storage = workflow.folder.parent
 
     def check(self) -> None:
         if not inputs.is_pending(self.recipe.model.init):  # otherwise its architecture is not known yet
@@ -58,7 +59,7 @@ class Train(Work):
         return Demand(placement, in_task=placement.workers == 1 and capacity.is_one_node)
 
     def run(self, context: StageContext) -> Value:
-        recipe = changed(self.recipe, _links(context) | {"name": context.folder.name})
+        recipe = changed(self.recipe, context.links | {"name": context.folder.name})
         return Job(recipe, task_named(recipe.task), context.demand.placement, self.code, context.demand.in_task).train()
 
     def is_complete(self, folder: Location) -> bool:
@@ -73,29 +74,33 @@ class Sweep(Work):
         """`parts` are those that other stages refer to."""
         if not isinstance(name := settings.pop("sweep", None), str):
             raise UsageError("`sweep` must name a shipped sweep or a file")
-        self.sweep, self.parts = sweep_with(name, settings, workflow.home), parts
+        self.sweep = sweep_with(name, settings, workflow.home)
+        self.parts = parts
         listed = list_trials(self.sweep, check_models=False)
-        self.trials = [Trial(trial.name, trial.axes, _placed(trial.recipe, workflow)) for trial in listed]
+        self.trials = [Trial(trial.name, trial.axes, _in_workflow(trial.recipe, workflow)) for trial in listed]
         classes = [trial.recipe.model.arguments.get("attention") for trial in listed]
-        self.code, self.storage = {name: UserCode.of(name) for name in set(classes)}, workflow.folder.parent
+        self.code = {name: UserCode.of(name) for name in set(classes)}
+        self.storage = workflow.folder.parent
         names = ["best", *(trial.name for trial in listed)]
         if unknown := parts - set(names):
             raise UsageError(f"it has no trial {min(unknown)!r}.{nearest(min(unknown), names)}")
 
     def check(self) -> None:
-        list_trials(self.sweep, not any(inputs.is_pending(trial.recipe.model.init) for trial in self.trials))
+        is_waiting = any(inputs.is_pending(trial.recipe.model.init) for trial in self.trials)
+        list_trials(self.sweep, check_models=not is_waiting)
 
     def identity(self) -> Any:
-        """Without the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
-        recipes, axes = [trial.recipe for trial in self.trials], {"seed", *self.sweep.grid, *self.sweep.sample}
+        """Leave out the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
+        recipes = [trial.recipe for trial in self.trials]
+        axes = {"seed", *self.sweep.grid, *self.sweep.sample}
         data = {path: inputs.data_fingerprint(path, self.storage) for path in {recipe.data.path for recipe in recipes}}
         conditions = {}
-        for trial in {trial.axes.get("condition", ""): trial for trial in self.trials}.values():
-            given = _identity(trial.recipe, data[trial.recipe.data.path], UserCode())
-            conditions[trial.axes.get("condition", "")] = {key: given[key] for key in given.keys() - axes}
+        for condition, recipe in {trial.axes.get("condition", ""): trial.recipe for trial in self.trials}.items():
+            given = _identity(recipe, data[recipe.data.path], UserCode())
+            conditions[condition] = {key: given[key] for key in given.keys() - axes}
         code = {name: inputs.code_fingerprint(code) for name, code in self.code.items() if code.files}
-        places = {recipe.model.init for recipe in recipes if recipe.model.init}
-        starts = sorted(set(map(model_fingerprint, places)) - places)  # a folder's weights can change, a name's cannot
+        models = {recipe.model.init for recipe in recipes if recipe.model.init}
+        starts = sorted(set(map(model_fingerprint, models)) - models)  # a folder's weights can change, a name's cannot
         asha = self.sweep.asha and self.sweep.asha.model_dump(exclude_defaults=True)
         return [conditions, sorted(axes), sorted(data.values()), starts, code, asha]
 
@@ -110,13 +115,13 @@ class Sweep(Work):
     def run(self, context: StageContext) -> Value:
         for code in self.code.values():
             code.install()
-        trials = [Trial(trial.name, trial.axes, changed(trial.recipe, _links(context))) for trial in self.trials]
+        trials = [Trial(trial.name, trial.axes, changed(trial.recipe, context.links)) for trial in self.trials]
         for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
             if "best" in self.parts and open_data(path, context.folder.parent, holdout).scored_split != "val":
                 raise UsageError(NOT_ON_TEST)
         wait_until_reachable(context.tracking_uri, trials[0].recipe.ray.wait_minutes)
         result = run_sweep(self.sweep.model_copy(update={"name": context.folder.name}), trials)
-        if failed := [row for row in result["trials"] if row["status"] in ("failed", "unfinished")]:
+        if failed := unfinished_trials(result):
             raise RunFailedError(f"{len(failed)} trial(s) failed, such as {failed[0]['trial']}: {failed[0]['error']}")
         return {key: value for key, value in result.items() if key != "text"}
 
@@ -124,10 +129,11 @@ class Sweep(Work):
         return (folder / (self._best(value["trials"]) if part == "best" else str(part))).uri
 
     def _best(self, rows: list[Value]) -> str:
-        """The first seed of the setting whose mean is best by the report's first metric."""
+        """Name the first seed of the setting whose mean is best by the report's first metric."""
         if any(row["split"] != "val" for row in rows):
             raise UsageError(NOT_ON_TEST)
-        metric, axes = self.sweep.report.metrics[0], {trial.name: inputs.digest(trial.axes) for trial in self.trials}
+        metric = self.sweep.report.metrics[0]
+        axes = {trial.name: inputs.digest(trial.axes) for trial in self.trials}
         cells: dict[str, list[Value]] = {}
         for row in [row for row in rows if row["status"] == "finished"] or rows:
             cells.setdefault(axes[row["trial"]], []).append(row)
@@ -139,20 +145,21 @@ class Sweep(Work):
         return is_published and all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
 
 
-def _placed(recipe: Recipe, workflow: Workflow) -> Recipe:
-    """With places that mean the same in any process."""
-    common = {"storage": workflow.folder.uri, "mlflow.experiment": workflow.common.mlflow.experiment}
-    common["mlflow.uri"] = workflow.tracking_uri
-    common |= {"model.init": inputs.resolve_model(recipe.model.init)} if recipe.model.init else {}
-    return changed(recipe, common | {"data.path": inputs.resolve_data(recipe.data.path)})
-
-
-def _links(context: StageContext) -> dict[str, Any]:
-    return {"mlflow.uri": context.tracking_uri, f"mlflow.tags.{PARENT_TAG}": context.parent_run_id}
+def _in_workflow(recipe: Recipe, workflow: Workflow) -> Recipe:
+    """Give a recipe the workflow's storage and store, and paths that mean the same in any process."""
+    changes = {
+        "storage": workflow.folder.uri,
+        "mlflow.experiment": workflow.common.mlflow.experiment,
+        "mlflow.uri": workflow.tracking_uri,
+    }
+    if recipe.model.init:
+        changes["model.init"] = inputs.resolve_model(recipe.model.init)
+    changes["data.path"] = inputs.resolve_data(recipe.data.path)
+    return changed(recipe, changes)
 
 
 def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
-    """Defaults are left out, so that a release with a new key finds the old stages."""
+    """Select what decides a run's result. Defaults are left out, so that a release with a new key finds old stages."""
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
     if recipe.model.init:  # where even a default counts, since it replaces that model's value

@@ -6,6 +6,7 @@ from typing import Any
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
+from pipelines.runtime.tracking.parent_run import nested_under
 
 Value = dict[str, Any]  # what the stage's command prints with --json
 
@@ -17,13 +18,16 @@ class Demand:
     needs_quiet: bool = False
 
     def disturbs(self, other: "Demand") -> bool:
-        """Ray keeps others off the cores that a stage has asked for, but not those that ask for none."""
-        return other.needs_quiet and not any(self.totals)
+        """Tell whether this stage would spoil the other's timings. Ray keeps away only stages that ask for cores."""
+        return other.needs_quiet and not self.cpus and not self.gpus
 
     @property
-    def totals(self) -> tuple[int, int]:
-        """CPU cores and GPUs."""
-        return self.placement.workers * self.placement.cpus, self.placement.workers * self.placement.gpu
+    def cpus(self) -> int:
+        return self.placement.workers * self.placement.cpus
+
+    @property
+    def gpus(self) -> int:
+        return self.placement.workers if self.placement.gpu else 0
 
 
 NOTHING = Demand(Placement(0, 0, False), in_task=False)
@@ -38,6 +42,11 @@ class StageContext:
     tracking_uri: str
     parent_run_id: str
 
+    @property
+    def links(self) -> dict[str, str]:
+        """The recipe keys that put a training run under the workflow's MLflow run."""
+        return nested_under(self.tracking_uri, self.parent_run_id)
+
 
 class Work:
     """A stage with its references filled in. Making one checks its settings; it is then pickled for Ray."""
@@ -46,29 +55,31 @@ class Work:
     tracks_itself = False
 
     def check(self) -> None:
-        """The slower checks, which a cached stage is spared."""
+        """Make the slower checks, which a cached stage is spared."""
 
     def identity(self) -> Any:
-        """Everything that its output depends on. Another identity means another folder."""
+        """Return everything that its output depends on. Another identity means another folder."""
         raise NotImplementedError
 
     def extent(self) -> Any:
-        """What may grow within the same folder."""
+        """Return what may grow within the same folder."""
 
     def demand(self, capacity: Capacity) -> Demand:
+        """Say what the stage needs of the cluster."""
         return NOTHING
 
     def run(self, context: StageContext) -> Value:
+        """Do the work in `context.folder`."""
         raise NotImplementedError
 
     def output(self, folder: Location, value: Value, part: str | None) -> str:
-        """What a reference to this stage stands for."""
+        """Return the path that a reference to this stage stands for."""
         return folder.uri
 
     def is_complete(self, folder: Location) -> bool:
-        """If not, running it again in the same folder makes up what is missing."""
+        """Tell whether the folder lacks nothing. If it does, running the stage there again makes that up."""
         return True
 
     def local_inputs(self) -> dict[str, str]:
-        """By key, the paths that any node which runs it has to see."""
+        """Return, by key, the paths that any node which runs the stage has to see."""
         return {}

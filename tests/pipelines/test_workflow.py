@@ -209,7 +209,7 @@ def test_a_benchmark_asks_for_a_node_that_exists_and_for_quiet(write):
     ledger = Ledger(load_workflow(write({"set": {}}, speed={"run": "benchmark", "models": ["resnet18"]})))
     nodes = [NodeGroup(64, 0, 1), NodeGroup(16, 1, 1)]
     data, speed = (ledger.work_of(stage).demand(Capacity(nodes, nodes)) for stage in ledger.workflow.stages.values())
-    assert speed.totals == (16, 1) and data.disturbs(speed) and not speed.disturbs(data)
+    assert (speed.cpus, speed.gpus) == (16, 1) and data.disturbs(speed) and not speed.disturbs(data)
 
 
 def test_the_best_trial_is_chosen_by_its_mean_over_seeds_and_never_on_test(write, tmp_path):

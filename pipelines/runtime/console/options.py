@@ -9,8 +9,13 @@ from pipelines.runtime.console.arguments import BATCH_SIZE
 
 T = TypeVar("T")
 
-# A list's only item may be given without brackets.
-AS_LIST = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+def as_list(value: Any) -> list[Any]:
+    """Wrap a single value: a list's only item may be given without brackets."""
+    return value if isinstance(value, list) else [value]
+
+
+AS_LIST = BeforeValidator(as_list)
 OneOrMore = Annotated[list[T], Field(min_length=1), AS_LIST]
 
 

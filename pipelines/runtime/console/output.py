@@ -1,6 +1,7 @@
 """What a command hands back, and where its messages go."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,11 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def first_names(names: Sequence[str], most: int = 20) -> str:
+    """Join the names with commas, and end with "..." if some are left out."""
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
 
 
 def size_text(count: float) -> str:
