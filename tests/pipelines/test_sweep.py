@@ -5,9 +5,11 @@ import subprocess
 
 import pytest
 import yaml
-from making import BIN, ROOT, SMALL, files_in
+from making import BIN, ROOT, SMALL, files_in, small_recipe, train_here
 from mlflow import MlflowClient
+from rescoring import assert_scores_are_the_models, distance, plain_scores
 
+import couplformer
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.console import tables
@@ -183,7 +185,7 @@ def mlflow_family(tmp_path, done):
 
 
 @pytest.mark.slow
-def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path):
+def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, photos, shards, monkeypatch):
     """The user's attention lies in a folder that workers do not import from, and fails until it is mended."""
     mine = tmp_path / "mine.py"
     broken = "\n\nclass Mine(RowAttention):\n    def forward(self, x, mask):\n"
@@ -191,7 +193,8 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path):
     mine.write_text(
         (ROOT / "examples/row_attention.py").read_text() + broken + "        return super().forward(x, mask)\n"
     )
-    file = write(conditions={"ours": {}, "theirs": {"model.attention": "mine:Mine"}, "last": {"model.heads": 1}})
+    conditions = {"ours": {}, "theirs": {"model.attention": "mine:Mine"}, "last": {"model.heads": 1, "train.lr": 0.01}}
+    file = write(conditions=conditions, set={"ray.gpu": False}, report={"metrics": ["top1", "eval_loss"]})
     done, trials = sweep_command(file, cwd=tmp_path)
     assert done.returncode == 1 and [row["status"] for row in trials.values()] == ["finished", "failed", "finished"]
     assert "not mended" in trials["theirs-seed=0"]["error"] and "Traceback" not in done.stderr
@@ -208,11 +211,22 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path):
     assert mlflow_family(tmp_path, done) == ("FINISHED", [(name, "FINISHED") for name in sorted(trials)])
     assert {"results.md", "results.csv", "results.png"} <= set(files_in(tmp_path / "runs/mine"))
 
+    # Each row's scores are those of its own model, which is the one that `train` makes from the same keys.
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, row in trials.items():
+        assert_scores_are_the_models(row, tmp_path / "runs/mine" / name, photos / "test")
+    theirs = couplformer.load(tmp_path / "runs/mine/theirs-seed=0", trust_code=True)
+    assert "Mine" in {type(module).__name__ for module in theirs.modules()}
+    train_here(small_recipe(shards, tmp_path / "runs", "model.heads=1", "train.lr=0.01"))
+    assert distance(tmp_path / "runs/mine/last-seed=0", tmp_path / "runs/run") < 1e-3
+    assert distance(tmp_path / "runs/mine/ours-seed=0", tmp_path / "runs/run") > 1e-2
+
 
 @pytest.mark.slow
 @pytest.mark.e2e
-def test_asha_ends_a_losing_ddp_trial_and_the_next_one_still_gets_its_cores(write, tmp_path):
+def test_asha_ends_a_losing_ddp_trial_and_the_next_one_still_gets_its_cores(write, tmp_path, photos, monkeypatch):
     shutil.copy(ROOT / "examples/row_attention.py", tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     settings = {
         "ray.workers": 2,
         "ray.gpu": False,
@@ -229,6 +243,8 @@ def test_asha_ends_a_losing_ddp_trial_and_the_next_one_still_gets_its_cores(writ
     ]
     assert trials["bad-seed=0"]["steps"] < 2000 and trials["bad-seed=0"]["split"] == "val"
     assert json.loads((tmp_path / "runs/mine/good-seed=0/hardware.json").read_text())["workers"] == 2
+    good, bad = (plain_scores(tmp_path / f"runs/mine/{name}-seed=0", photos / "test") for name in ("good", "bad"))
+    assert good["top1"] == 100 and good["eval_loss"] < bad["eval_loss"]  # the stopped trial has a model too
 
 
 def test_a_users_code_travels_to_a_worker_that_lacks_it(tmp_path, monkeypatch):

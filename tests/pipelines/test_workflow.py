@@ -9,11 +9,13 @@ import subprocess
 
 import psutil
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from making import BIN, COLOURS, ROOT, SMALL, class_folders, files_in
+from making import BIN, COLOURS, ROOT, SMALL, class_folders, files_in, small_recipe, train_here, weights
 from mlflow import MlflowClient
+from rescoring import assert_scores_are_the_models, distance, plain_scores
 from servers import Watcher
 
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup
@@ -140,6 +142,27 @@ def test_only_what_changed_runs_again(write, run_here, tmp_path, cli):
     (source / "red/0.png").unlink()
     assert run_here(file) == ["data", "model", "score", "report"]
     assert first in [files_in(folder) for folder in (tmp_path / "runs/mine").glob("model-*")]
+
+
+def test_the_stages_make_and_pass_on_the_right_models(write, run_here, finished_run, photos, shards, tmp_path):
+    file = write(
+        data={"run": "prepare", "source": str(shards)},
+        model=TRAIN | {"train.epochs": 4},
+        other=TRAIN | {"seed": 1},
+        tuned=TRAIN | {"model.init": "${other}", "train.freeze_backbone": True},
+        score=SCORE | {"model": "${tuned}"},
+    )
+    run_here(file)
+    model, other, tuned, score = (
+        next(tmp_path.glob(f"runs/mine/{name}-*")) for name in ("model", "other", "tuned", "score")
+    )
+    assert distance(model, finished_run) == 0  # `train` made that one, from the same keys
+    assert plain_scores(model, photos / "test")["top1"] == 100
+
+    start = weights(other)
+    moved = {key.partition(".")[0] for key, value in weights(tuned).items() if not torch.equal(value, start[key])}
+    assert "head" in moved and "stages" not in moved
+    assert_scores_are_the_models(json.loads((score / "scores.json").read_text()), tuned, photos / "test")
 
 
 def folder_of(file, stage, *overrides):
@@ -277,15 +300,17 @@ def test_the_drawn_lines_lead_from_each_stage_to_exactly_its_ancestors(choices):
 
 @pytest.mark.slow
 @pytest.mark.e2e
-def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_rest(write, tmp_path):
-    (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, max_concurrent: 1}")
+def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_rest(write, photos, tmp_path):
+    study = {"recipe": "quickstart", "grid": {"train.lr": [1e-4, 5e-3]}, "report": {"metrics": ["eval_loss"]}}
+    (tmp_path / "s.yaml").write_text(yaml.safe_dump(study | {"max_concurrent": 1}))
     stages = {
         "model": TRAIN | {"train.batch_size": 99},
         "score": SCORE,
         "study": {"run": "sweep", "sweep": "s.yaml", "data.path": "${data}", "data.holdout": 0.25},
         "best": SCORE | {"model": "${study.best}"},
     }
-    file = write({"ray": {"workers": 1, "cpus_per_worker": 1, "gpu": False}}, **stages)
+    shared = {key: value for key, value in TINY.items() if key != "train.lr"}
+    file = write({"ray": {"workers": 1, "cpus_per_worker": 1, "gpu": False}, "set": shared}, **stages)
     client = MlflowClient(f"sqlite:///{(tmp_path / 'tracking.db')}")
 
     def command(*words):
@@ -308,7 +333,12 @@ def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_re
     assert (done.returncode, again.status, again.run_id) == (0, "FINISHED", parent.run_id)
     assert states == ["cached", "done", "done", "cached", "cached"]
     assert {name: run.status for name, run in children(parent).items()} == dict.fromkeys(["data", *stages], "FINISHED")
-    assert set(children(children(parent)["study"])) == {"heads=1", "heads=2"}
+    assert set(children(children(parent)["study"])) == {"lr=0.0001", "lr=0.005"}
+
+    rows = {row["stage"]: row for row in json.loads(done.stdout)["stages"]}
+    assert_scores_are_the_models(rows["score"]["value"], rows["model"]["folder"], photos / "test")
+    idle, learnt = (trial["eval_loss"] for trial in rows["study"]["value"]["trials"])
+    assert rows["best"]["value"]["eval_loss"] == pytest.approx(learnt, abs=1e-4) and learnt < idle - 0.1
 
     done, _, states = command("stages.model.train.batch_size=8")
     assert states == ["cached"] * 5 and "Starting Ray" not in done.stderr
@@ -316,7 +346,7 @@ def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_re
 
 @pytest.mark.slow
 @pytest.mark.faults
-def test_a_stopped_workflow_saves_its_training_and_continues(write, shards, tmp_path):
+def test_a_stopped_workflow_saves_its_training_and_continues(write, shards, tmp_path, monkeypatch):
     shutil.copy(ROOT / "tests/support/paced.py", tmp_path)
     (pace := tmp_path / "pace").touch()
     slow = {"model.attention": "paced:Paced", "train.batch_size": 2, "train.epochs": 4, "train.log_every": 1}
@@ -339,3 +369,7 @@ def test_a_stopped_workflow_saves_its_training_and_continues(write, shards, tmp_
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "[model] Continuing from step" in done.stderr
     assert statuses() == dict.fromkeys(["mine", "data", "model"], "FINISHED")
+
+    monkeypatch.syspath_prepend(tmp_path)
+    train_here(small_recipe(shards, tmp_path / "runs", *(f"{key}={value}" for key, value in slow.items())))
+    assert distance(next(tmp_path.glob("runs/mine/model-*")), tmp_path / "runs/run") < 1e-3  # as if never stopped
