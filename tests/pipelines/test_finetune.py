@@ -115,6 +115,13 @@ def test_exported_models_decide_as_predict_does(tuned, strips, cli, tmp_path):
     assert (label, float(score)) == (row["label"], pytest.approx(row["score"], abs=1e-4))
 
 
+def test_the_best_loss_is_the_lowest(strips, tmp_path):
+    result = train_here(small_recipe(strips, tmp_path, "train.keep_best=eval_loss", "train.epochs=3"))
+    entries = journal.entries_after(Location.of(tmp_path / "run"), 0)
+    losses = [entry["metrics"]["eval_loss"] for entry in entries if "eval_loss" in entry["metrics"]]
+    assert result["eval_loss"] == pytest.approx(min(losses)) and min(losses) < max(losses) - 1e-3
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

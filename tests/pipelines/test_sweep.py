@@ -162,6 +162,20 @@ def test_means_spreads_effects_and_published_figures(tmp_path):
     assert len(list(csv.DictReader((tmp_path / "trials.csv").read_text().splitlines()))) == 32
 
 
+def test_a_trial_that_was_stopped_early_counts_only_where_no_seed_finished(write, tmp_path):
+    sweep = load_sweep(write(grid={"model.heads": [1, 2]}, seeds=[0, 1]))
+    endings = [(90, False), (30, True), (10, True), (40, True)]
+    outcomes = [
+        Outcome(trial, trial.recipe.flat(), {"top1": top1, "stopped_early": stopped})
+        for trial, (top1, stopped) in zip(list_trials(sweep), endings, strict=True)
+    ]
+    rows = report.write_report(sweep, outcomes, tmp_path)["results"]
+    assert [(row["top1"], row["trials"]) for row in rows] == [
+        (90, "1 finished, 1 stopped early"),
+        (35, "2 stopped early"),
+    ]
+
+
 def test_users_text_stays_text_in_tables():
     rows = [{"condition": "=cmd|<b>\n", "change": -1.5}]
     assert list(csv.reader(tables.as_csv(rows).splitlines(keepends=True)))[1] == ["'=cmd|<b>\n", "-1.5"]

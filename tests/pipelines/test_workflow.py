@@ -194,6 +194,17 @@ def test_a_benchmark_is_keyed_by_the_users_code_and_by_the_device(write, tmp_pat
     assert before != folder_of(file, "speed")
 
 
+@pytest.mark.parametrize("kind", [{"run": "train", "recipe": "quickstart"}, {"run": "sweep", "sweep": "s.yaml"}])
+def test_training_is_keyed_by_the_users_code(write, shards, tmp_path, monkeypatch, kind):
+    (tmp_path / "s.yaml").write_text("{recipe: quickstart}")
+    (source := tmp_path / "trained.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    file = write(model=kind | {"data.path": str(shards), "model.attention": "trained:Mine"})
+    before = folder_of(file, "model")
+    source.write_text("# mended")
+    assert folder_of(file, "model") != before
+
+
 def test_overrides_reach_the_stages(write, shards):
     file = write({"ray": {"workers": 1}}, a=TRAIN | {"train": {"lr": 1}}, b=TRAIN | {"train.epochs": 7})
     stages = load_workflow(file, [f"data.path={shards}", "train.lr=2", "stages.b.train.lr=3"]).stages
