@@ -21,7 +21,7 @@ from data_prep.manifest import Manifest
 from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console import tables
-from pipelines.runtime.console.output import printable
+from pipelines.runtime.console.output import first_names, printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import mistakes
 from pipelines.runtime.tasks.specification import (
@@ -36,8 +36,6 @@ from pipelines.runtime.tasks.specification import (
     unknown_classes,
 )
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
-
-CLASSES_SHOWN = 20
 
 
 class ClassificationSpec(WholeImageSpec):
@@ -63,9 +61,7 @@ class ClassificationSpec(WholeImageSpec):
         if isinstance(train.threshold, float) and len(classes) != 2:
             raise UsageError(f"train.threshold is for two classes, and the data has {len(classes)}")
         if isinstance(train.class_weights, list) and len(train.class_weights) != len(classes):
-            names = ", ".join(classes[:CLASSES_SHOWN])
-            if len(classes) > CLASSES_SHOWN:
-                names += ", ..."
+            names = first_names(classes)
             raise UsageError(f"train.class_weights needs one number for each of the {len(classes)} classes: {names}")
         if train.threshold is True and len(classes) == 2:
             check_chosen_on_val("train.threshold", data)
