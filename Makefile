@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL ?= $(BIN)/pip install
 # Whole files go to the workers, in the order that tests/conftest.py gives them.
-SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+# With more workers than cores, a Ray head can miss its own deadline of 30 seconds for starting.
+SIDE_BY_SIDE := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: train ui test e2e faults test-all lint install
 
@@ -14,7 +15,7 @@ ui: install
 	@$(BIN)/couplformer ui $(ARGS)
 
 test: install
-	$(SIDE_BY_SIDE) -n 2 -m 'not e2e and not faults' $(ARGS)
+	$(SIDE_BY_SIDE) -m 'not e2e and not faults' $(ARGS)
 
 e2e: install  ## whole commands on Ray, and the MLflow UI in Chromium
 	$(BIN)/pytest -m e2e $(ARGS)
@@ -22,9 +23,8 @@ e2e: install  ## whole commands on Ray, and the MLflow UI in Chromium
 faults: install  ## the slow tests that break real clusters
 	$(BIN)/pytest -m faults $(ARGS)
 
-# The third worker uses the cores while the others wait for Ray.
 test-all: install  ## test, e2e and faults in one run
-	$(SIDE_BY_SIDE) -n 3 $(ARGS)
+	$(SIDE_BY_SIDE) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
