@@ -65,7 +65,9 @@ def parity_of_back_ends(device: torch.device) -> dict[str, Any]:
                 # An old card or a missing compiler only costs speed. A wrong result is a fault.
                 status = FAILED if parity.WRONG in reason else "unavailable"
             else:
-                worst = parity.compare(backend, device, dtype, full_size=True)
+                # PyTorch's own 16-bit gradients of long sums are too coarse for the tolerance, or overflow.
+                full_size = backend is kernels or dtype == torch.float32
+                worst = parity.compare(backend, device, dtype, full_size)
                 status = OK if worst.is_close else FAILED
                 reason = str(worst)
             rows.append({"backend": backend.name, "precision": name, "status": status, "detail": reason})
