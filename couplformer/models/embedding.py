@@ -26,7 +26,8 @@ class ConvStem(nn.Module):
 
     def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
         super().__init__()
-        widths, self.stride = _widths(in_chans, dim, patch_size), min(2, patch_size)
+        widths = _widths(in_chans, dim, patch_size)
+        self.stride = min(2, patch_size)
         self.convs = nn.ModuleList(nn.Conv2d(a, b, 3, self.stride, 1) for a, b in itertools.pairwise(widths))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for width in widths[1:])
 
@@ -42,7 +43,8 @@ class PooledStem(nn.Module):
 
     def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
         super().__init__()
-        widths, self.stride = _widths(in_chans, dim, patch_size), min(2, patch_size)
+        widths = _widths(in_chans, dim, patch_size)
+        self.stride = min(2, patch_size)
         self.convs = nn.ModuleList(nn.Conv2d(a, b, 3, 1, 1, bias=False) for a, b in itertools.pairwise(widths))
         self.batch_norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths[1:])
         self.norm = nn.LayerNorm(dim)

@@ -78,7 +78,8 @@ class LocalTerm(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
-        self.fc1, self.fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
+        self.fc1 = nn.Linear(dim, hidden)
+        self.fc2 = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x)))
@@ -107,7 +108,8 @@ class Block(BackendLayer):
         return backend.add_gelu_linear(x, hidden, self.mlp.fc2, self.drop_path)
 
     def is_standard(self) -> bool:
-        attn, mlp = self.attn, self.mlp
+        attn = self.attn
+        mlp = self.mlp
         return (
             _is_untouched(attn, CoupledAttention, FullAttention)
             and _is_untouched(mlp, Mlp)

@@ -92,7 +92,8 @@ class Trainer:
         self.runner: Any = self.parallel or self.model
         if settings.compile:
             self.runner = torch.compile(self.runner)
-        self.step, self.best = 0, Best()
+        self.step = 0
+        self.best = Best()
         self.loss_parts: dict[str, Tensor] = {}  # the terms of what the last `train_step` returned
 
     def restore(self, state: bytes) -> None:
@@ -100,15 +101,19 @@ class Trainer:
 
     def fit(self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter) -> dict[str, float]:
         """Train to the end of the schedule; returns the last model's scores on `scored`."""
-        settings, per_epoch = self.settings, batches.steps_per_epoch
+        settings = self.settings
+        per_epoch = batches.steps_per_epoch
         total = optimisation.total_steps(settings, per_epoch)
-        meter, saved_at, scores = Meter(self.world, settings.batch_size), time.monotonic(), None
+        meter = Meter(self.world, settings.batch_size)
+        saved_at = time.monotonic()
+        scores = None
         for batch in meter.timed(() if self.is_out_of_patience else batches.between(self.step, total)):
             lr = optimisation.learning_rate(settings, self.step, per_epoch)
             loss = self.train_step(batch, lr)
             meter.add(loss, self.loss_parts)
             ends_epoch = self.step % per_epoch == 0 or self.step == total
-            reports, stops = ends_epoch or self.step % settings.log_every == 0 or self.step == 1, False
+            reports = ends_epoch or self.step % settings.log_every == 0 or self.step == 1
+            stops = False
             if reports:
                 metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
                 stops = bool(self.world.first_ranks(reporter.wants_stop))

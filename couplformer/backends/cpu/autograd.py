@@ -73,7 +73,8 @@ class GeluLinear(torch.autograd.Function):
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         shaped, weight = saved_tensors(ctx)
-        hidden, grad = _flat(shaped), _flat(grad)
+        hidden = _flat(shaped)
+        grad = _flat(grad)
         hidden_grad = _linear(ctx, grad, weight.T)
         weight_grad = torch.zeros_like(weight)
         for rows in _pieces(hidden):

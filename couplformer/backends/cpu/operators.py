@@ -89,7 +89,8 @@ def pooled_maps(
 ) -> tuple[Tensor, Tensor]:
     """The row and column maps from `pool`'s result, for inference without padding."""
     _, batch, heads, height, width = pooled.shape
-    rows, columns = pooled.new_empty(batch, heads, height, height), pooled.new_empty(batch, heads, width, width)
+    rows = pooled.new_empty(batch, heads, height, height)
+    columns = pooled.new_empty(batch, heads, width, width)
     tables = [None] * 3 if bias is None else [table.float().contiguous() for table in bias]
     radius = 0 if bias is None else bias.rows.shape[1] // 2
     sizes = batch, heads, height, width, radius
