@@ -75,6 +75,18 @@ def rank_of_three(rank, file):
         trainer.train_step(batch, 0.01)
     torch.testing.assert_close(straight.model.state_dict(), resumed.model.state_dict(), rtol=0, atol=0)
 
+    # AdamW hides a wrong scale from the weights, but clipping does not; so the gradients themselves are compared.
+    def gradient(world, rows):
+        torch.manual_seed(0)
+        whole = {"images": torch.randint(256, (7, 8, 8, 3), dtype=torch.uint8), "labels": torch.randint(10, (7,))}
+        trainer = Trainer(task(), TrainSettings(batch_size=7, clip_grad=None), world, 0)
+        seen = []
+        trainer.optimizers[0].register_step_pre_hook(lambda *_: seen.append(trainer.model.head.weight.grad.clone()))
+        trainer.train_step({key: value[rows] for key, value in whole.items()}, 0.01)
+        return seen[0]
+    own = slice(*(0, 2, 6, 7)[rank : rank + 2])
+    torch.testing.assert_close(gradient(World.current("cpu"), own), gradient(World(torch.device("cpu")), slice(7)))
+
 torch.multiprocessing.start_processes(rank_of_three, (sys.argv[1],), 3, start_method="fork")
 """
 
@@ -121,7 +133,7 @@ def test_a_kill_while_saving_falls_back_and_any_next_run_corrects_the_status(sha
 
 
 @pytest.mark.slow
-def test_three_ranks_resume_exactly(tmp_path):
+def test_three_ranks_resume_exactly_and_have_the_whole_batchs_gradient(tmp_path):
     done = python(THREE_RANKS, tmp_path / "rendezvous")
     assert done.returncode == 0, done.stderr
 
