@@ -19,7 +19,6 @@ from couplformer.models.attention import CoupledAttention
 from couplformer.models.grids import size_mask
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 5e-2}
-WRONG = "a wrong result"
 WIDTH = 32
 Step = Callable[..., tuple[Tensor, ...] | Tensor]  # takes a back end, the residual stream and a product
 

@@ -1,10 +1,11 @@
-"""The command line of the check. It ends with status 1 if a part failed."""
+"""The command line of the check. It ends with status 1 if a part failed, or if parity is unproven."""
 
 import argparse
 import json
 import logging
 import sys
 
+from couplformer.check.processes import OK
 from couplformer.check.report import text
 from couplformer.check.schedule import PARTS, run_check
 from couplformer.errors import CouplformerError
@@ -30,7 +31,8 @@ def main() -> None:
     except KeyboardInterrupt:
         parser.exit(130, "Interrupted.\n")
     print(json.dumps(result, indent=2) if options.json else text(result))
-    sys.exit(1 if result["verdict"] == "failed" else 0)
+    is_unproven = any(part["part"] == "parity" and part["status"] != OK for part in result["parts"])
+    sys.exit(1 if result["verdict"] == "failed" or is_unproven else 0)
 
 
 if __name__ == "__main__":

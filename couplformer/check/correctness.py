@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from couplformer import backends, precision
 from couplformer.backends import parity
+from couplformer.backends.triton import TRIAL
 from couplformer.check.processes import FAILED, OK
 from couplformer.hardware import choose_device
 from couplformer.preprocessing import Preprocessing
@@ -62,8 +63,8 @@ def parity_of_back_ends(device: torch.device) -> dict[str, Any]:
             with precision.autocast(dtype, device):
                 reason = backend.declines(torch.zeros(1, 1, 1, 8, device=device))
             if reason:
-                # An old card or a missing compiler only costs speed. A wrong result is a fault.
-                status = FAILED if parity.WRONG in reason else "unavailable"
+                # An old card only costs speed. Kernels that should work on this one and do not are a fault.
+                status = FAILED if reason.startswith(TRIAL) else "unavailable"
             else:
                 # PyTorch's own 16-bit gradients of long sums are too coarse for the tolerance, or overflow.
                 full_size = backend is kernels or dtype == torch.float32

@@ -17,6 +17,8 @@ def text(result: dict[str, Any]) -> str:
     lines = []
     for part in result["parts"]:
         lines += [f"## {part['title']}: {part['status']}", ""]
+        if "backend" in part:
+            lines += [f"Back end: {part['backend']}", ""]
         rows = part.get("rows", [])
         if rows:
             lines += [*(benchmark.row_lines(rows) if part["part"] == "speed" else _table(rows)), ""]

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 PARTS = ("parity", "training", "kernels", "speed")
 COMPILING_SHARE = 0.4  # of the time
+WARM_UP_BYTES = 16 << 30  # room for a training step of Swin-T on the largest input
 
 
 def run_check(device_name: str, parts: Collection[str], minutes: float) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def run_check(device_name: str, parts: Collection[str], minutes: float) -> dict[
         # One after another, the compilations would take longer than the whole check may. They leave caches on disk.
         log.info("Compiling")
         warm_ups: list[Job] = [partial(speed.warm_up, case) for one in reversed(comparisons) for case in one.cases()]
-        run_side_by_side(warm_ups, max(1, (os.cpu_count() or 1) // 2), started + 60 * minutes * COMPILING_SHARE)
+        run_side_by_side(warm_ups, _warm_ups_at_once(device), started + 60 * minutes * COMPILING_SHARE)
 
     results = []
     for part, title, job in jobs:
@@ -54,6 +55,11 @@ def run_check(device_name: str, parts: Collection[str], minutes: float) -> dict[
         "seconds": time.monotonic() - started,
         "parts": results,
     }
+
+
+def _warm_ups_at_once(device: torch.device) -> int:
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return max(1, min(len(os.sched_getaffinity(0)) // 2, memory // WARM_UP_BYTES))
 
 
 def _gpu_facts(device: torch.device) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from couplformer import precision
+from couplformer import backends, precision
 from couplformer.benchmark.arguments import OURS, SWIN, add_arguments
 from couplformer.benchmark.cases import Case, Subject
 from couplformer.benchmark.suite import run_benchmark
@@ -49,6 +49,7 @@ class Comparison:
         return [self.case(model, mode) for mode in reversed(self.modes) for model in models]
 
     def measure(self) -> dict[str, Any]:
+        _forget_autotuning()
         parser = argparse.ArgumentParser()
         add_arguments(parser)
         options = parser.parse_args([OURS, SWIN])
@@ -61,7 +62,9 @@ class Comparison:
         options.no_memory = self.is_compiled  # measuring it would trace each model once more
         result = run_benchmark(options)
         has_failed = any(row["status"] == "failed" and row["model"] == OURS for row in result["rows"])
-        return result | {"status": FAILED if has_failed else OK}
+        with precision.autocast(precision.DTYPES[self.precision], self.device):
+            backend = backends.for_input("native", torch.zeros(1, 1, 1, 8, device=self.device))
+        return result | {"backend": backend.name, "status": FAILED if has_failed else OK}
 
 
 def comparisons_for(device: torch.device) -> list[Comparison]:
@@ -72,9 +75,17 @@ def comparisons_for(device: torch.device) -> list[Comparison]:
 
 
 def warm_up(case: Case) -> dict[str, Any]:
+    _forget_autotuning()
     choose_device(str(case.device))
     case.prepare(Path())()
     return {}
+
+
+def _forget_autotuning() -> None:
+    """The warm-ups share the GPU, so the tiles that Inductor finds fastest there are not the fastest."""
+    from torch._inductor import config
+
+    config.autotune_local_cache = False
 
 
 def slowest_kernels(comparison: Comparison) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -50,6 +51,19 @@ def test_parity_fails_for_a_wrong_back_end(monkeypatch):
     result = correctness.parity_of_back_ends(CPU)
     assert result["status"] == "failed"
     assert [row["status"] for row in result["rows"]] == ["unavailable", "failed"]
+
+
+def test_parity_fails_for_kernels_that_do_not_compile(monkeypatch):
+    monkeypatch.setattr(backends.CPU, "declines", lambda x: f"{backends.triton.TRIAL} failed with CompilationError")
+    monkeypatch.setattr(backends.LEAN, "declines", lambda x: "left out")
+    assert correctness.parity_of_back_ends(CPU)["status"] == "failed"
+
+
+def test_a_check_that_never_reached_parity_does_not_pass(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["check", "--minutes", "1e-9"])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_module("couplformer.check", run_name="__main__")
+    assert "the time ran out" in capsys.readouterr().out
 
 
 def test_training_fails_if_the_model_does_not_learn(monkeypatch):

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import timm
@@ -136,6 +138,25 @@ def test_kernels_that_do_not_compile_are_tried_once_and_leave_the_random_stream(
         assert "failed with RuntimeError: Failed to find C compiler" in backends.TRITON.declines(x)
     assert len(attempts) == 1
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_threads_share_one_trial_and_a_full_memory_is_no_verdict(monkeypatch, fresh_trials):
+    trials = []
+
+    def compare(*arguments):
+        trials.append(arguments)
+        if len(trials) == 1:
+            raise torch.OutOfMemoryError
+        time.sleep(0.1)
+        return parity.Difference("", 0, 1)
+
+    monkeypatch.setattr(parity, "compare", compare)
+    x = torch.zeros(1, 2, 2, 8, device=DEVICE)
+    with pytest.raises(torch.OutOfMemoryError):
+        backends.TRITON.declines(x)
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(backends.TRITON.declines, [x] * 3)) == [None] * 3
+    assert len(trials) == 2
 
 
 def test_an_old_card_gets_the_plain_form_and_one_warning(monkeypatch, fresh_trials, caplog):

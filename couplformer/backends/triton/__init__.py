@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -20,6 +21,9 @@ from couplformer.precision import DTYPES, product_dtype
 OLDEST_CARD = (8, 0)  # the first with bf16 and TF32 tensor cores
 WIDEST_LAYER = 8192
 LARGEST_GRID = 2**31 // 3  # numbers in one image's grid; the kernels address an image's qkv with 32 bits
+TRIAL = "its trial on this device"
+
+_trial_lock = threading.Lock()  # a trial seeds the random generators, which all threads share
 
 
 class Triton(Plain):
@@ -91,7 +95,10 @@ def why_unusable(device: torch.device, dtype: torch.dtype) -> str | None:
     """Say what is wrong with the kernels on this device. They are tried once for each device and type."""
     if switched_off():
         return SWITCHED_OFF
-    return None if launching.is_diverted() else _verdict(device, dtype)
+    if launching.is_diverted():
+        return None
+    with _trial_lock:
+        return _verdict(device, dtype)
 
 
 @functools.cache
@@ -107,9 +114,13 @@ def _verdict(device: torch.device, dtype: torch.dtype) -> str | None:
         # A new thread has none of the caller's modes: no_grad, autocast, a checkpoint's hooks, a tracer.
         with ThreadPoolExecutor(1) as thread:
             worst = thread.submit(parity.compare, TRITON, device, dtype).result()
-    except Exception as error:  # Triton may be missing, or lack a C compiler, or fail to compile for this card
-        return f"its trial on this device failed with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
-    return None if worst.is_close else f"its trial on this device gave {parity.WRONG}: {worst}"
+    except ModuleNotFoundError as error:
+        return f"{error.name} is not installed"
+    except torch.OutOfMemoryError:  # no verdict on the kernels, so none is kept
+        raise
+    except Exception as error:  # Triton may lack a C compiler, or fail to compile for this card
+        return f"{TRIAL} failed with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    return None if worst.is_close else f"{TRIAL} gave a wrong result: {worst}"
 
 
 TRITON = Triton()
