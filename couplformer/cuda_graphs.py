@@ -31,6 +31,8 @@ class Replayer:
         self.recordings: dict[tuple[object, ...], _Recording] = {}
         self.lock = threading.Lock()
         self.last_replay: torch.cuda.Event | None = None
+        # One for all recordings, since PyTorch reuses a pool's memory only on the stream that freed it.
+        self.stream: torch.cuda.Stream | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Replayer, (self.forward,)  # a copy makes recordings of its own
@@ -57,7 +59,7 @@ class Replayer:
         # Made in inference mode, the recording's input could not be written to outside it.
         with torch.inference_mode(False), torch.no_grad():
             images = example.clone()
-            stream = torch.cuda.Stream()
+            stream = self.stream = self.stream or torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 for _ in range(WARM_UP_CALLS):

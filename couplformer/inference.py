@@ -1,6 +1,7 @@
 """`optimize_for_inference`: the same float32 function, in the fastest form that we have for the device."""
 
 import copy
+import threading
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +15,10 @@ from couplformer.models import layers
 from couplformer.models.network import Couplformer, Sizes
 
 PIECE_BYTES = 5 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
+KNOWN_MODULES = ("couplformer.", "torch.nn.", "timm.layers.")  # whose layers never wait for the device
+
+# PyTorch 2.11 has one Inductor configuration for all threads, and a process records one CUDA graph at a time.
+_frozen_lock = threading.RLock()
 
 
 def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
@@ -39,8 +44,8 @@ def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
         raise CouplformerError("int8 needs a float32 model on the CPU, AVX2 and g++; `export --int8` works anywhere")
     elif weight.is_cuda:
         # A part of the user's own might wait for the device, which cannot be recorded.
-        is_standard = all(part.is_standard() for part in model.modules() if isinstance(part, layers.BackendLayer))
-        return Frozen(model, cuda_graphs=is_ours and is_standard)
+        is_known = all(type(part).__module__.startswith(KNOWN_MODULES) for part in model.modules())
+        return Frozen(model, cuda_graphs=is_ours and is_known)
     return model
 
 
@@ -73,7 +78,7 @@ class Frozen(nn.Module):
         from torch._inductor import config
 
         # As an option of `torch.compile` this would come too late: tracing has to see it too.
-        with torch.no_grad(), config.patch(freezing=True):
+        with _frozen_lock, torch.no_grad(), config.patch(freezing=True):
             if self._replayer is not None and len(arguments) == 1 and not named and arguments[0].is_cuda:
                 return self._replayer(arguments[0])
             return self.model(*arguments, **named)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
 def size_mask(sizes: Tensor, height: int, width: int) -> Tensor:
@@ -29,7 +30,10 @@ def is_exporting() -> bool:
 def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
     # Not `-side % multiple`: in this form a tracer's symbolic sizes stay simple, and exporting is much quicker.
     extra_rows, extra_columns = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[1:3])
-    if not is_exporting() and extra_rows == extra_columns == 0:
+    fits = extra_rows + extra_columns == 0
+    if torch.compiler.is_compiling():  # testing a symbolic size would compile odd and even grids apart, at every stage
+        fits = statically_known_true(fits)
+    if not is_exporting() and fits:
         return x
     return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
 

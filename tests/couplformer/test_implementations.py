@@ -21,6 +21,7 @@ from couplformer.backends.cpu import library, operators
 from couplformer.backends.cpu.packed import PackedLinear
 from couplformer.benchmark.counting import kept_for_backward
 from couplformer.inference import Frozen
+from couplformer.models.grids import pad_to_multiple
 from couplformer.precision import without_tf32
 
 needs_kernels = pytest.mark.skipif(
@@ -272,10 +273,21 @@ def test_bf16_stays_close_and_its_products_are_16_bit(device):
 
 @pytest.mark.gpu
 def test_the_optimised_copy_on_a_gpu():
-    (model, oracle), images = pair(), torch.randn(4, 3, 32, 40)
+    model, oracle = pair()
+    fast = optimize_for_inference(model.cuda())
+    batches = [torch.randn(4, 3, 32, width) for width in (40, 40, 24, 40)]
     with torch.no_grad(), without_tf32():
-        logits = optimize_for_inference(model.cuda())(images.cuda())
-    torch.testing.assert_close(logits.cpu().double(), oracle(images.double()), rtol=0, atol=1e-4)
+        results = [fast(images.cuda()) for images in batches]
+    for logits, images in zip(results, batches, strict=True):
+        torch.testing.assert_close(logits.cpu().double(), oracle(images.double()), rtol=0, atol=1e-4)
+
+
+def test_odd_and_even_sizes_share_a_compiled_graph():
+    graphs = []
+    torch.compiler.reset()
+    pad = torch.compile(pad_to_multiple, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert {pad(torch.zeros(3, *sides, 5), 2).shape[1:3] for sides in [(8, 10), (7, 10), (8, 9), (7, 9)]} == {(8, 10)}
+    assert len(graphs) == 1
 
 
 def test_a_backward_pass_inside_autocast_stays_float32():
