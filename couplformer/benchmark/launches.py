@@ -25,6 +25,7 @@ ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 READ_NOTHING = ("zeros_like", "ones_like", "new_zeros", "new_ones", "fill_", "zero_", "bernoulli_")
 COPIES = ("copy_", "_foreach_copy_")  # their first argument is the result, and is not read
 WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
+HOST_COPIES = ("cpu", "numpy", "tolist")  # on the CPU tensors that stand in for a GPU's, these call no operator
 
 
 @dataclass
@@ -91,7 +92,7 @@ def counting() -> Iterator[Work]:
         work.add(launch.kernel, launch.arguments)
         work.triton_launches.append(launch)
 
-    with launching.diverted(note), _Counter(work):
+    with launching.diverted(note), _HostCopies(work), _Counter(work):
         yield work
 
 
@@ -115,6 +116,17 @@ class _Float32Reductions(TorchFunctionMode):
         ):
             args = (args[0].float(), *args[1:])
         return function(*args, **kwargs)
+
+
+class _HostCopies(TorchFunctionMode):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.work = work
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(function, "__name__", "")) in HOST_COPIES:
+            self.work.waits[name] += 1
+        return function(*args, **kwargs or {})
 
 
 class _Counter(TorchDispatchMode):

@@ -10,6 +10,7 @@ import pytest
 import timm
 import torch
 from torch._subclasses import FakeTensorMode
+from training import make_trainer
 
 from couplformer.benchmark.launches import counting, inference_work, training_work
 
@@ -41,6 +42,17 @@ def test_the_counter_skips_views_and_sees_bytes_and_waits():
     assert work.launches.keys() == {"mm", "add", "sum", "_local_scalar_dense"}
     assert work.bytes_moved["add"] == 4 * (64 + 8 + 64) and "mm" not in work.bytes_moved
     assert work.waits.total() == 1
+    with counting() as work:
+        x.cpu().tolist()
+    assert work.waits.keys() == {"cpu", "tolist"}
+
+
+def test_a_step_of_the_real_loop_never_waits():
+    trainer = make_trainer(backend="plain")
+    batch = {"images": torch.zeros(4, 8, 8, 3, dtype=torch.uint8), "labels": torch.zeros(4, dtype=torch.long)}
+    with counting() as work:
+        trainer.train_step(batch, 0.01)
+    assert work.launches["_fused_adamw_"] and not work.waits
 
 
 def test_every_tensor_of_a_padded_forward_pass_is_on_the_gpu():

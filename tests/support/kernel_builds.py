@@ -1,7 +1,7 @@
 """Compile every kernel that some models launch, for a card that is not here, and print what each one uses.
 
-`python kernel_builds.py 90` prints JSON. It is a program of its own because Triton cannot compile in a process that
-has imported it as an interpreter.
+`python kernel_builds.py 90` prints JSON, and `--wider` takes every model in every type. It is a program of its own
+because Triton cannot compile in a process that has imported it as an interpreter.
 """
 
 import json
@@ -28,6 +28,7 @@ CASES = [
     ("couplformer_tiny", {}, (128, 3, 224, 224), False, torch.bfloat16),
     ("couplformer_tiny", EVERY_OPTION, (2, 3, 800, 1333), True, torch.bfloat16),
     *(("couplformer_cifar", {}, (128, 3, 32, 32), False, dtype) for dtype in (torch.float16, torch.float32)),
+    ("couplformer_tiny", {"depths": [1], "heads": [3]}, (2, 3, 800, 1333), True, torch.float32),
     ("couplformer_cifar", {"merge": "concat"}, (128, 3, 32, 32), False, torch.bfloat16),
 ]
 WIDER_CASES = [

@@ -58,7 +58,7 @@ def coupled_attention(
         TERMS=16,
         **grid.map_tiles,
     )
-    by_rows = grid.mix(kept.maps, v, vertical=True, source_copy=kept.v if for_backward else None)
+    by_rows = grid.mix(kept.maps, v, vertical=True, from_qkv=True, source_copy=kept.v if for_backward else None)
     mixed = grid.mix(kept.maps, by_rows, vertical=False)
     return [mixed, *kept] if for_backward else [mixed]
 
@@ -92,7 +92,7 @@ def coupled_attention_backward(
     by_rows = grid.mix(kept.maps, kept.v, vertical=True)
     mixed = grid.mix(kept.maps, by_rows, vertical=False)
     by_rows_grad = grid.mix(kept.maps, mixed_grad, vertical=False, transposed=True)
-    grid.mix(kept.maps, by_rows_grad, vertical=True, transposed=True, target=v_grad)
+    grid.mix(kept.maps, by_rows_grad, vertical=True, transposed=True, into_qkv=v_grad)
     maps_grad = torch.empty_like(kept.softmax)
     grid.correlate(by_rows_grad, kept.v, mixed_grad, by_rows, maps_grad)
 
@@ -219,20 +219,26 @@ class _Grid:
         source: Tensor,
         vertical: bool,
         transposed: bool = False,
-        target: Tensor | None = None,
+        from_qkv: bool = False,
+        into_qkv: Tensor | None = None,
         source_copy: Tensor | None = None,
     ) -> Tensor:
-        """Apply the row maps (`vertical`) or the column maps. Source and target may be v's part of a qkv."""
-        target = source.new_empty(source.shape) if target is None else target
+        """Apply the row maps (`vertical`) or the column maps.
+
+        With `from_qkv` the source is v's part of a qkv. `into_qkv` is such a part to write the result to.
+        """
+        target = source.new_empty(source.shape) if into_qkv is None else into_qkv
         length, across = self.sides if vertical else reversed(self.sides)
         places = _places(length)
-        terms = 128 if source.element_size() == 2 else 64
+        terms = 128
+        if source.dtype == torch.float32:  # its three products need more registers, and more still in a loop over tiles
+            terms = 64 if length <= places else 32
         launch(
             "mix.mix",
             self.batch * self.heads * ceil_div(length, places) * ceil_div(across * self.head_dim, terms),
             *(maps, source, target, source_copy, *self.sides),
-            SOURCE_CELL=source.stride(2),
-            TARGET_CELL=target.stride(2),
+            SOURCE_CELL=3 * self.channels if from_qkv else self.channels,
+            TARGET_CELL=self.channels if into_qkv is None else 3 * self.channels,
             HEADS=self.heads,
             D=self.head_dim,
             VERTICAL=vertical,
