@@ -108,6 +108,7 @@ def test_the_schedule_warms_up_then_follows_a_cosine():
 
 @pytest.mark.slow
 def test_a_compiled_model_trains_alike_and_saves_plain_names(monkeypatch):
+    torch.compiler.reset()  # other tests' models would make it trace this one's sizes as variables
     compiler = CompileCounterWithBackend("aot_eager")  # no C++ build
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=compiler, fullgraph=True))
     eager = make_trainer(max_steps=2)

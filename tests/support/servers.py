@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import itertools
 import os
 import re
 import shutil
@@ -16,10 +17,15 @@ from making import BIN, ROOT
 
 from pipelines.runtime.cluster.connection import IDLE_MONITORS
 
+# The system gives ports from 32768 on to any socket, and Ray's workers take those below 20000. One of either kind
+# could be taken before its server has started. Each process of a parallel test run has a thousand of its own.
+_ports = itertools.count(20000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition, seconds=120):
