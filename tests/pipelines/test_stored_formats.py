@@ -51,6 +51,13 @@ def test_the_run_is_listed_and_scores_as_it_did(stored, cli):
         assert row["scores"][key]["mean"] == result[key] == pytest.approx(scores[key], abs=1e-4)
 
 
+def test_a_new_seed_of_the_run_is_averaged_with_it(stored, cli):
+    words = ["name=run-again", "seed=77", f"storage={stored / 'runs'}", f"data.path={stored / 'shards'}"]
+    train_here(load_recipe(str(stored / "runs/run/recipe.yaml"), words))
+    rows = json.loads(cli("runs", "--storage", stored / "runs", "--json")[1])
+    assert ["run", "run-again"] in [row["runs"] for row in rows]
+
+
 def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
     run = stored / "runs/run"
     last = weights(run, "last")

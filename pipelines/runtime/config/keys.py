@@ -19,6 +19,15 @@ OPERATIONAL = (
     "train.checkpoint_minutes",
     "train.keep_checkpoints",
 )
+# Keys that a run of an earlier release lacks, with the value that it ran under.
+LATER_KEYS: dict[str, Any] = {}
+LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0}
+
+
+def with_later_keys(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Complete a run's stored, flat recipe, so that it compares equal with a new run of the same recipe."""
+    is_ours = str(recipe.get("model.name")).startswith("couplformer_")
+    return LATER_KEYS | (LATER_COUPLFORMER_KEYS if is_ours else {}) | recipe
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

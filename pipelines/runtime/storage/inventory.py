@@ -10,7 +10,7 @@ import yaml
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from pipelines.runtime.config.keys import as_text, flatten, is_operational
+from pipelines.runtime.config.keys import as_text, flatten, is_operational, with_later_keys
 from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.storage import lease
@@ -34,7 +34,8 @@ def _read(folder: Location, storage: Location) -> Row | None:
     try:
         record = read_record(folder, "run") or {}
         sizes = folder.file_sizes()
-        recipe = flatten(yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        stored = yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        recipe = with_later_keys(flatten(stored))
         result = (folder / RESULT).read_json() if RESULT in sizes else {}
         status = "running" if LEASE in sizes and lease.holder(folder) else run_status(result)
         return {
