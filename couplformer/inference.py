@@ -22,7 +22,7 @@ _frozen_lock = threading.RLock()
 
 
 def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
-    """A copy of `model` that can only infer. The original is left as it is.
+    """Make a copy of `model` that can only infer. The original is left as it is.
 
     On a CPU a Couplformer gets packed weights and fused kernels. On a GPU any model is compiled with its weights
     frozen, at its first call, and a Couplformer's kernels are then replayed as a CUDA graph. Anything else comes back
@@ -66,7 +66,7 @@ class Frozen(nn.Module):
         return super().__getattr__(name) if name == "model" or name[0] == "_" else getattr(self.model, name)
 
     def _apply(self, *arguments: Any, **named: Any) -> Any:
-        """`to` and its like move the weights, whose addresses the recordings hold."""
+        """Drop the recordings when `to` or its like moves the weights, since they hold the old addresses."""
         if self._replayer is not None:
             self._replayer = Replayer(self.model)
         return super()._apply(*arguments, **named)
@@ -85,7 +85,7 @@ class Frozen(nn.Module):
 
 
 def detached_copy(model: nn.Module) -> nn.Module:
-    """`deepcopy` refuses computed tensors, such as a pruned layer's weight."""
+    """Copy a model, even one with computed tensors (a pruned layer's weight), which `deepcopy` refuses."""
     attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in attributes if not value.is_leaf})
 

@@ -101,7 +101,7 @@ def evaluate(options: Options, results_folder: "Location | None" = None) -> Outp
         scores["out"] = out.uri
         text += f"\n{name.capitalize()}: {out}"
     elif options.out:
-        text += "\n--out is for a detector, so nothing was written there; see --review and --json."
+        text += f"\nNothing was written to --out, since {task.noun} has no file of results; see --review and --json."
     return Output(scores, text)
 
 
@@ -118,9 +118,9 @@ def _on_workers(
     from pipelines.runtime.scoring.evaluation import EvaluationJob
 
     asked = RaySettings(workers=workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
-    model = models.model_place(options.model)
-    placed = options.model_copy(update={"model": model, "storage": storage_location(options.storage).uri})
-    work = EvaluationJob(placed, task, models.model_code(model), data.folder, options.split, review)
+    model = models.model_address(options.model)
+    portable = options.model_copy(update={"model": model, "storage": storage_location(options.storage).uri})
+    work = EvaluationJob(portable, task, models.model_code(model), data.folder, options.split, review)
     with connection.joined(None):
         placement = place(asked, 2 * workers, capacity_at(None))
         with connection.connected(None):

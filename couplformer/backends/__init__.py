@@ -19,7 +19,7 @@ IMPLEMENTATIONS = ("native", *BACKENDS)
 
 
 def for_input(implementation: str, x: Tensor) -> Backend:
-    """The back end for a layer's input. One that was asked for by name and declines it is an error."""
+    """Choose the back end for a layer's input. One that was asked for by name and declines it is an error."""
     if implementation != "native":
         backend = BACKENDS[implementation]
         if reason := backend.declines(x):

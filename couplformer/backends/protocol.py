@@ -48,7 +48,7 @@ def is_transformed() -> bool:
 
 
 def saved_tensors(ctx: Any) -> tuple[Any, ...]:
-    """What a backward pass on our kernels was left. Such a pass cannot itself be differentiated."""
+    """Return what the forward pass saved. A backward pass on our kernels cannot itself be differentiated."""
     if torch.is_grad_enabled():
         raise CouplformerError('for gradients of gradients, call model.set_implementation("plain") first')
     return ctx.saved_tensors

@@ -150,7 +150,7 @@ class _Counter(TorchDispatchMode):
 
 
 def _size(tensor: Tensor) -> int:
-    """In bytes. A broadcast axis is read once."""
+    """Count a tensor's bytes. A broadcast axis is read once."""
     size = tensor.element_size()
     for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
         size *= length if stride else 1

@@ -54,7 +54,7 @@ def _measure(case: Case, scratch: Path, limit: int | None, threads: int) -> Memo
 
 
 def _kept_per_image(case: Case) -> int:
-    """The difference of two batch sizes leaves out what does not grow with them, such as 16-bit copies of weights."""
+    """Measure at two batch sizes, and subtract. That leaves out what does not grow, such as 16-bit weights."""
     model = case.subject.build(case.size).to(case.device).train()
     workload = case.subject.workload
     image = case.images()[:1]

@@ -134,7 +134,7 @@ def _medians(rounds: timing.Rounds) -> np.ndarray:
 
 @contextlib.contextmanager
 def _failure_as_status(case: Case, row: Row, doing: str) -> Iterator[None]:
-    """One case that cannot run must not cost the others' measurements."""
+    """Note a failure in the case's row, so that the other cases are still measured."""
     log.info("%s %s, %s, %d x %d x %d", doing, case.subject.label, case.mode, case.batch, *case.size)
     try:
         yield

@@ -82,7 +82,7 @@ def warm_up(case: Case) -> dict[str, Any]:
 
 
 def _forget_autotuning() -> None:
-    """The warm-ups share the GPU, so the tiles that Inductor finds fastest there are not the fastest."""
+    """Keep Inductor from storing its choice of tiles: the warm-ups share the GPU, so their timings mislead it."""
     from torch._inductor import config
 
     config.autotune_local_cache = False

@@ -104,7 +104,7 @@ def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[obj
 
 
 def _count(valid: Tensor | None, length: int, like: Tensor) -> Tensor:
-    """A tensor even without padding, so that an exported graph follows its input's size."""
+    """Count the valid cells. The count is always a tensor, so that an exported graph follows its input's size."""
     return like.new_ones(length).sum() if valid is None else valid.sum(-1, keepdim=True, dtype=like.dtype)
 
 

@@ -13,7 +13,7 @@ from couplformer.models.grids import convolve, is_exporting, pad_to_multiple, ze
 
 
 def windows(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Each 2x2 window as one cell of four times the width."""
+    """Join each 2x2 window into one cell of four times the width."""
     x = pad_to_multiple(zero_padding(x, mask), 2)
     # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
     pairs = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2 * x.shape[3])

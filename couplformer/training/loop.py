@@ -34,7 +34,7 @@ class Task(Protocol):
     model: nn.Module
 
     def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
-        """The sum over the batch's samples. `model` is `self.model`, wrapped for DDP or compiled."""
+        """Sum the loss over the batch's samples. `model` is `self.model`, wrapped for DDP or compiled."""
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         """Scores over all ranks' batches, on the first rank at least."""
@@ -136,7 +136,7 @@ class Trainer:
         return self.evaluate(scored) if scores is None else scores  # other ranks' may be empty
 
     def train_step(self, batch: Batch, lr: float) -> Tensor:
-        """One optimiser step; returns this rank's part of the mean loss, without waiting for the device."""
+        """Take one optimiser step. Return this rank's part of the mean loss, without waiting for the device."""
         if not self.model.training:  # the call visits every module, which a small model on a GPU would notice
             self._enter_training()
         self._seed_dropout()
@@ -173,7 +173,7 @@ class Trainer:
 
     @precision.without_tf32()
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
-        """In float32, as `evaluate` and `predict` later run the saved model."""
+        """Score the model in float32, as the commands `evaluate` and `predict` will run it."""
         self.world.share_buffers(self.model)
         moved = (on_device(batch, self.world.device) for batch in batches or ())
         scores = {} if batches is None else self.task.evaluate(moved, self.world)
@@ -225,7 +225,7 @@ def _parallel(model: nn.Module, world: World) -> DistributedDataParallel:
 
 
 def _micro_batches(batch: Batch, most: int | None) -> list[Batch]:
-    """As few pieces as `most` allows, of nearly equal size."""
+    """Split a batch into as few pieces as `most` allows, of nearly equal size."""
     count = len(batch["images"])
     pieces = -(-count // (most or count))
     bounds = [count * piece // pieces for piece in range(pieces + 1)]

@@ -39,7 +39,7 @@ def data_fingerprint(path: str, storage: Location) -> str:
 
 
 def resolve_model(text: str) -> str:
-    return text if is_pending(text) else models.model_place(text)
+    return text if is_pending(text) else models.model_address(text)
 
 
 def code_fingerprint(code: UserCode) -> dict[str, str]:

@@ -20,10 +20,13 @@ SIDES = st.tuples(st.integers(1, 90), st.integers(1, 90))
 
 @given(SIDES, SIDES, st.sampled_from(["pad", "squash"]), st.sampled_from([1, 3]))
 def test_training_evaluation_and_prediction_see_the_same_whole_picture(size, given_size, fit, channels):
-    steps, image = Preprocessing(size, (0.4,) * channels, (0.2,) * channels, fit=fit), picture(size=given_size)
-    for transform in (TrainingTransform(AugmentSettings(crop=False, flip=False), steps, 0), EvaluationTransform(steps)):
+    preprocessing, image = Preprocessing(size, (0.4,) * channels, (0.2,) * channels, fit=fit), picture(size=given_size)
+    for transform in (
+        TrainingTransform(AugmentSettings(crop=False, flip=False), preprocessing, 0),
+        EvaluationTransform(preprocessing),
+    ):
         batch = transform([image], np.zeros(1, np.int64), np.zeros(1, np.int64))
-        np.testing.assert_allclose(Normalise(steps)(batch["images"])[0], steps(image), atol=1e-5)
+        np.testing.assert_allclose(Normalise(preprocessing)(batch["images"])[0], preprocessing(image), atol=1e-5)
 
 
 def test_padding_keeps_the_corners_and_the_shape():
@@ -36,8 +39,8 @@ def test_padding_keeps_the_corners_and_the_shape():
 
 
 def started(source, target):
-    steps = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3)
-    attach_config(source, ModelConfig("", {}, steps, ["a", "b"]))
+    preprocessing = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3)
+    attach_config(source, ModelConfig("", {}, preprocessing, ["a", "b"]))
     target.load_state_dict(starting_weights(source, target, ["a", "b"]))
     return target.eval()
 

@@ -55,7 +55,7 @@ def test_preprocessing_equals_timms(width, height, crop_pct, fit):
 
 @pytest.mark.parametrize("fit", ["crop", "squash", "pad"])
 def test_timm_is_told_how_the_model_frames_a_picture(fit):
-    steps, image = Preprocessing((24, 24), (0.4,) * 3, (0.2,) * 3, fit=fit), picture(size=(24, 12))
-    model = attach_config(timm.create_model("resnet18"), ModelConfig("resnet18", {}, steps, ["a", "b"]))
+    preprocessing, image = Preprocessing((24, 24), (0.4,) * 3, (0.2,) * 3, fit=fit), picture(size=(24, 12))
+    model = attach_config(timm.create_model("resnet18"), ModelConfig("resnet18", {}, preprocessing, ["a", "b"]))
     theirs = timm.data.create_transform(**timm.data.resolve_data_config(model=model, use_test_size=True))
-    torch.testing.assert_close(torch.from_numpy(steps(image)), theirs(image))
+    torch.testing.assert_close(torch.from_numpy(preprocessing(image)), theirs(image))

@@ -22,7 +22,7 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In training, oneDNN's product. On an AMD processor with AVX-512 it beats the one that `F.linear` calls."""
+    """Multiply, in training with oneDNN. On an AMD processor with AVX-512 that beats what `F.linear` calls."""
     is_large = x.numel() >= FEWEST_ROWS * x.shape[-1] and weight.dtype == x.dtype and weight.shape[1] == x.shape[-1]
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if any(ctx.needs_input_grad) and is_large and has_onednn:
@@ -31,7 +31,7 @@ def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor) -> Gradients:
-    """For a linear layer whose weight and bias were the last two arguments."""
+    """Compute the gradients of the linear layer whose weight and bias were the step's last two arguments."""
     wants_weight, wants_bias = ctx.needs_input_grad[-2:]
     return _flat(grad).T @ _flat(inputs) if wants_weight else None, _flat(grad).sum(0) if wants_bias else None
 

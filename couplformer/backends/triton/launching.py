@@ -88,5 +88,5 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The smallest that is at least `count`."""
+    """Round `count` up to a power of two."""
     return 1 << (count - 1).bit_length()

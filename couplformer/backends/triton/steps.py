@@ -139,7 +139,7 @@ def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 
 def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor) -> Gradients:
-    """For a linear layer whose weight and bias were the last two arguments."""
+    """Compute the float32 gradients of the linear layer whose weight and bias were the last two arguments."""
     wants_weight, wants_bias = ctx.needs_input_grad[-2:]
     grad = grad.flatten(0, -2)
     weight_grad = linear.weight_gradient(grad, inputs.flatten(0, -2)) if wants_weight else None

@@ -80,8 +80,8 @@ def metric_named(name: str) -> Metric:
     return METRICS.get(name) or METRICS.get(name.removeprefix(LAST)) or Metric(name, name)
 
 
-def metrics_shown(place: Shown) -> list[Metric]:
-    return [metric for metric in METRICS.values() if place in metric.shown]
+def metrics_shown(where: Shown) -> list[Metric]:
+    return [metric for metric in METRICS.values() if where in metric.shown]
 
 
 def best_mode(name: str, asked: str = "auto") -> str:

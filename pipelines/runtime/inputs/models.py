@@ -34,22 +34,22 @@ def open_given(options: ModelOptions, text: str) -> nn.Module:
     return open_model(text, options.storage, options.trust_code, options.mlflow_uri)
 
 
-def model_place(text: str) -> str:
+def model_address(text: str) -> str:
     """Rewrite a MODEL argument so that it means the same in any process, and refuse a folder without a model."""
-    if names_folder(place := absolute(text)) and saved_at(place) is None:
-        raise UsageError(f"{place} is not a finished run or a model folder")
-    return place
+    if names_folder(address := absolute(text)) and saved_at(address) is None:
+        raise UsageError(f"{address} is not a finished run or a model folder")
+    return address
 
 
 def absolute(text: str) -> str:
-    """Rewrite a MODEL argument as `model_place` does, for a model that may be gone."""
+    """Rewrite a MODEL argument as `model_address` does, for a model that may be gone."""
     is_name = text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text))
     return text if is_name else Location.of(input_text(text)).uri
 
 
-def model_code(place: str) -> UserCode:
+def model_code(address: str) -> UserCode:
     """Collect the source of the attention class that a saved model names."""
-    folder = saved_at(place)
+    folder = saved_at(address)
     return UserCode.of(folder and (folder / CONFIG).read_json().get("arguments", {}).get("attention"))
 
 

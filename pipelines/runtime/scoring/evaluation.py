@@ -61,7 +61,7 @@ def evaluate_model(
 class EvaluationJob:
     """What each rank does when several share the images."""
 
-    options: InferenceOptions  # with places that mean the same on any node
+    options: InferenceOptions  # with locations that mean the same on any node
     task: TaskSpec
     code: UserCode
     data: Location

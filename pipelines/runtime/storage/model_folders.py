@@ -11,7 +11,7 @@ def model_folder(location: Location) -> Location | None:
 
 
 def saved_at(model: str) -> Location | None:
-    """Find the model folder for what `model_place` returned. A timm name or an MLflow run has none."""
+    """Find the model folder for what `model_address` returned. A timm name or an MLflow run has none."""
     return model_folder(Location(model)) if names_folder(model) else None
 
 

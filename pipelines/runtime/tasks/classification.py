@@ -133,7 +133,7 @@ class ClassificationSpec(WholeImageSpec):
             mistakes.write_mistakes(folder, scored.answers, config, samples, self.pictures_per_sheet(config), cache)
 
     def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
-        """`label` is the decision. With a threshold it may differ from the likeliest class, the first of `top`."""
+        """Give each image its decided `label` and its likeliest classes, `top`. A threshold can set them apart."""
         rows = []
         for label, scores in zip(config.decide(outputs).tolist(), outputs.softmax(-1).cpu(), strict=True):
             likeliest = scores.topk(min(request.top, len(scores))).indices.tolist()
@@ -155,7 +155,7 @@ class ClassificationSpec(WholeImageSpec):
     def exporter(self) -> Exporter:
         from couplformer import onnx_export
 
-        return replace(super().exporter(), describe=onnx_export.describe)
+        return replace(super().exporter(), outputs="logits", describe=onnx_export.describe)
 
 
 def _class_weights(recipe: Recipe, counts: np.ndarray) -> list[float] | None:

@@ -95,7 +95,7 @@ class WholeImageSpec(TaskSpec):
             return onnx_export.to_onnx(model, preprocessing.size, preprocessing.channels)
 
         return Exporter(
-            outputs="logits",
+            outputs="outputs",
             tolerance=onnx_export.TOLERANCE,
             trace=trace,
             differences=onnx_export.differences,

@@ -11,7 +11,7 @@ from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import AUTO, Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.models import absolute, model_place, open_model
+from pipelines.runtime.inputs.models import absolute, model_address, open_model
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -20,16 +20,16 @@ from pipelines.runtime.tasks.registry import task_named
 
 def source_model(recipe: Recipe) -> nn.Module:
     """Load `model.init`. An attention class of its own is trusted if the recipe names one too."""
-    place = model_place(str(recipe.model.init))
+    address = model_address(str(recipe.model.init))
     storage = storage_location(recipe.storage).uri
-    return _opened(place, storage, "attention" in recipe.model.arguments, recipe.mlflow.uri, _version(place))
+    return _opened(address, storage, "attention" in recipe.model.arguments, recipe.mlflow.uri, _version(address))
 
 
 def note_origin(run: RunFolder, recipe: Recipe) -> None:
     """Record `model.init` in the run, which from then on no longer needs that model."""
-    place = model_place(str(recipe.model.init))
+    address = model_address(str(recipe.model.init))
     config = json.loads(config_of(source_model(recipe)).to_json())
-    run.origin.write_json({"place": place, "fingerprint": model_fingerprint(place), "config": config})
+    run.origin.write_json({"place": address, "fingerprint": model_fingerprint(address), "config": config})
 
 
 def noted_origin(recipe: Recipe) -> ModelConfig | None:
@@ -57,11 +57,11 @@ def inherited(recipe: Recipe) -> Recipe:
     return changed(recipe, {"model": model} | {key: value for key, value in offered.items() if key not in given})
 
 
-def _version(place: str) -> float | None:
-    folder = saved_at(place)
+def _version(address: str) -> float | None:
+    folder = saved_at(address)
     return (folder / CONFIG).path.stat().st_mtime if folder and folder.is_local else None
 
 
 @functools.lru_cache(maxsize=1)  # checking, planning and starting a run each need it
-def _opened(place: str, storage: str, trust_code: bool, mlflow_uri: str | None, version: float | None) -> nn.Module:
-    return open_model(place, storage, trust_code, mlflow_uri)
+def _opened(address: str, storage: str, trust_code: bool, mlflow_uri: str | None, version: float | None) -> nn.Module:
+    return open_model(address, storage, trust_code, mlflow_uri)

@@ -20,7 +20,7 @@ from pipelines.runtime.training.worker import train_worker
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe  # with absolute places
+    recipe: Recipe  # with absolute locations
     task: TaskSpec
     placement: Placement
     code: UserCode

@@ -26,6 +26,7 @@ from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model
 
+CHANNELS = {1: "grey", 3: "RGB"}
 # Stands in for the data while a model is checked before the data is prepared.
 ANY_DATA = Manifest(
     task="",
@@ -152,7 +153,8 @@ def _model_config(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> ModelCo
     size = task.image_size(recipe)
     channels = recipe.model.arguments.get("in_chans", 3)
     if channels not in task.channels:
-        raise UsageError("model.in_chans must be 3 (RGB) or, for a classifier, 1 (grey)")
+        allowed = " or ".join(f"{count} ({CHANNELS[count]})" for count in reversed(task.channels))
+        raise UsageError(f"model.in_chans must be {allowed} for {task.noun}")
     mean = _per_channel("mean", recipe.data.mean or tuple(manifest.mean), channels)
     std = _per_channel("std", recipe.data.std or tuple(manifest.std), channels)
     return task.model_config(recipe, Preprocessing(size, mean, std, fit=recipe.data.fit or "crop"), manifest)

@@ -143,8 +143,8 @@ class Tracker:
 
         tags: dict[str, Any] = {}
         if (entries or self._stop.is_set()) and (steps := self.run.checkpoints.steps()):
-            places = [self.run.checkpoints.folder(saved).uri for saved in steps]
-            tags |= {"checkpoint.latest": places[-1], "checkpoint.kept": places}
+            folders = [self.run.checkpoints.folder(saved).uri for saved in steps]
+            tags |= {"checkpoint.latest": folders[-1], "checkpoint.kept": folders}
         if entries and (hardware := self.plan.run / "hardware.json").is_file():
             tags |= {f"hardware.{key}": value for key, value in hardware.read_json().items()}
         self._send_tags(tags)
