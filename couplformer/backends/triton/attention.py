@@ -253,6 +253,7 @@ class _Grid:
 
     def correlate(self, by_rows_grad: Tensor, v: Tensor, mixed_grad: Tensor, by_rows: Tensor, out: Tensor) -> None:
         places = _places(max(self.sides))
+        is_wide_float32 = places == 64 and v.dtype == torch.float32  # with four warps it spills registers on sm_86
         row_programs, column_programs = (self.batch * self.heads * ceil_div(side, places) ** 2 for side in self.sides)
         launch(
             "mix.correlate",
@@ -262,7 +263,7 @@ class _Grid:
             D=self.head_dim,
             PLACES=places,
             TERMS=64 if v.element_size() == 2 else 32,
-            num_warps=2 if places == 16 else 4,
+            num_warps=2 if places == 16 else 8 if is_wide_float32 else 4,
             num_stages=3,
         )
 
