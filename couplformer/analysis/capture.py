@@ -150,8 +150,12 @@ def _full_maps(attention: FullAttention, x: Tensor, stride: int) -> DenseMaps:
         return DenseMaps.from_projections(q.flatten(2, 3), k, scale, grid, stride)
     q = attention.with_gain(q).flatten(2, 3)
 
+    @torch.no_grad()  # the figures call it later, and the bias is a parameter
     def of_queries(queries: slice) -> Tensor:
-        return (q[:, :, queries] @ k.mT * scale + attention.score_bias(*grid, queries)).softmax(-1)
+        first, last, _ = queries.indices(q.shape[2])
+        first_row, skipped = divmod(first, grid[1])
+        bias = attention.score_bias(*grid, slice(first_row, (last - 1) // grid[1] + 1))
+        return (q[:, :, queries] @ k.mT * scale + bias[:, skipped : skipped + last - first]).softmax(-1)
 
     return DenseMaps(of_queries, grid, stride)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from couplformer.backends.protocol import Attention
-from couplformer.models.attention import CoupledAttention, coupled_maps, merge_heads, mix
+from couplformer.models.attention import CoupledAttention, coupled_maps, merge_heads, mix, with_term
 
 
 class Plain:
@@ -31,7 +31,7 @@ class Plain:
         return x + drop_path(self.gelu_linear(hidden, linear))
 
     def attention(self, qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
-        return attn.proj(merge_heads(attn.attend(*attn.split(qkv), mask, attn.active_dropout)))
+        return attn.from_qkv(qkv, mask)
 
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         return linear(F.gelu(hidden))
@@ -56,7 +56,8 @@ class Lean(Plain):
         rows, columns = (F.dropout(weights, attn.active_dropout) for weights in maps)
         # A copy in the layout that `mix` is about to use, so that the rest of qkv can be freed.
         v = v.transpose(-1, -2).contiguous().transpose(-1, -2)
-        return _recomputed(lambda *grids: attn.proj(merge_heads(mix(*grids))), rows, columns, v)
+        term = attn.value_term(qkv, mask)
+        return _recomputed(lambda *grids: attn.proj(with_term(merge_heads(mix(*grids)), term)), rows, columns, v)
 
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         return _recomputed(lambda hidden: PLAIN.gelu_linear(hidden, linear), hidden)

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from couplformer.errors import CouplformerError, check_choice
+from couplformer.models.grids import convolve, zero_padding
 
 MERGES = ("pool", "concat")
 SCALES = ("length", "paper")
+BIAS_AT_A_TIME = 1 << 24  # numbers of full attention's offset bias
 
 
 class OffsetBias(NamedTuple):
@@ -76,10 +79,21 @@ def merged_maps(
         columns = q_BNHDW.flatten(2, 3).mT @ k_BNHDW.flatten(2, 3)
         rows = rows * score_scale(scale, head_dim, _count(valid_columns, width, rows) * channels)
         columns = columns * score_scale(scale, head_dim, _count(valid_rows, height, columns) * channels)
-        if bias is not None:
-            rows = _biased(rows, bias.gain, bias.rows)
-            columns = _biased(columns, bias.gain, bias.columns)
-        return _softmax(rows, valid_rows), _softmax(columns, valid_columns)
+        return maps_of_scores(rows, columns, bias, valid_rows, valid_columns)
+
+
+def maps_of_scores(
+    rows: Tensor,
+    columns: Tensor,
+    bias: OffsetBias | None,
+    valid_rows: Tensor | None = None,
+    valid_columns: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Apply the offset bias, the padding and the softmax to scaled scores."""
+    if bias is not None:
+        rows = _biased(rows, bias.gain, bias.rows)
+        columns = _biased(columns, bias.gain, bias.columns)
+    return _softmax(rows, valid_rows), _softmax(columns, valid_columns)
 
 
 def score_scale(scale: str, head_dim: int, terms: Any) -> Any:
@@ -97,6 +111,10 @@ def mix(rows: Tensor, columns: Tensor, v: Tensor) -> Tensor:
 
 def merge_heads(grid_BNHWD: Tensor) -> Tensor:
     return grid_BNHWD.permute(0, 2, 3, 1, 4).flatten(3)
+
+
+def with_term(mixed: Tensor, term: Tensor | None) -> Tensor:
+    return mixed if term is None else mixed + term
 
 
 def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
@@ -153,10 +171,16 @@ class GridAttention(nn.Module):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         raise NotImplementedError
 
+    def value_term(self, qkv: Tensor, mask: Tensor | None) -> Tensor | None:
+        """A (B, H, W, C) grid that is added to the attention's result before the projection, or None."""
+        return None
+
+    def from_qkv(self, qkv: Tensor, mask: Tensor | None) -> Tensor:
+        mixed = merge_heads(self.attend(*self.split(qkv), mask, self.active_dropout))
+        return self.proj(with_term(mixed, self.value_term(qkv, mask)))
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        q, k, v = self.split(self.qkv(x))
-        out_BNHWD = self.attend(q, k, v, mask, self.active_dropout)
-        return self.proj(merge_heads(out_BNHWD))
+        return self.from_qkv(self.qkv(x), mask)
 
 
 class CoupledAttention(GridAttention):
@@ -168,6 +192,7 @@ class CoupledAttention(GridAttention):
         merge: str = "pool",
         scale: str = "length",
         offset_bias: int = 0,
+        value_conv: int = 0,
     ) -> None:
         super().__init__(dim, heads, dropout)
         self.merge = merge
@@ -177,6 +202,16 @@ class CoupledAttention(GridAttention):
             self.gain = nn.Parameter(torch.ones(heads))
             self.row_bias = nn.Parameter(torch.zeros(heads, 2 * offset_bias + 1))
             self.column_bias = nn.Parameter(torch.zeros(heads, 2 * offset_bias + 1))
+        self.value_conv = None
+        if value_conv:
+            self.value_conv = nn.Conv2d(dim, dim, value_conv, padding=value_conv // 2, groups=dim, bias=False)
+            nn.init.zeros_(self.value_conv.weight)
+
+    def value_term(self, qkv: Tensor, mask: Tensor | None) -> Tensor | None:
+        if self.value_conv is None:
+            return None
+        v = qkv[..., 2 * self.heads * self.head_dim :].contiguous()  # a copy, so that the rest of qkv can be freed
+        return convolve(self.value_conv, zero_padding(v, mask))
 
     @property
     def offset_bias(self) -> OffsetBias | None:
@@ -205,20 +240,34 @@ class FullAttention(GridAttention):
             self.cell_bias = nn.Parameter(torch.zeros(heads, 2 * offset_bias + 1, 2 * offset_bias + 1))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
+        _, _, height, width, _ = q.shape
         keys = None if mask is None else mask.flatten(1)[:, None, None]
-        if self.radius:
-            q = self.with_gain(q)
-            bias = self.score_bias(q.shape[2], q.shape[3]).to(q.dtype)[None]
-            keys = bias if keys is None else torch.where(keys, bias, -torch.inf)
-        out = F.scaled_dot_product_attention(q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3), keys, dropout)
-        return out.unflatten(2, q.shape[2:4])
+        k = k.flatten(2, 3)
+        v = v.flatten(2, 3)
+
+        def of_rows(q: Tensor, rows: slice) -> Tensor:
+            added = keys
+            if self.radius:
+                q = self.with_gain(q[:, :, rows])
+                bias = self.score_bias(height, width, rows).to(q.dtype)[None]
+                added = bias if keys is None else torch.where(keys, bias, -torch.inf)
+            return F.scaled_dot_product_attention(q.flatten(2, 3), k, v, added, dropout).unflatten(2, q.shape[2:4])
+
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not self.radius or is_traced or self.heads * (height * width) ** 2 <= BIAS_AT_A_TIME:
+            return of_rows(q, slice(None))
+        # The bias has a number for each pair of cells. So it is made for a few rows at a time, and is not kept.
+        count = max(1, BIAS_AT_A_TIME // (self.heads * height * width**2))
+        pieces = (slice(first, first + count) for first in range(0, height, count))
+        return torch.cat([checkpoint(of_rows, q, rows, use_reentrant=False) for rows in pieces], 2)
 
     def with_gain(self, q: Tensor) -> Tensor:
         return (q * self.gain[:, None, None, None]).to(q.dtype)
 
-    def score_bias(self, height: int, width: int, queries: slice = slice(None)) -> Tensor:
-        """What the offset bias adds to the scores of these queries: (N, queries, H * W)."""
-        cells = torch.arange(height * width, device=self.cell_bias.device)[queries]
-        rows = _table_entries(cells // width, height, self.cell_bias)
-        columns = _table_entries(cells % width, width, self.cell_bias)
-        return (rows @ self.cell_bias[:, None] @ columns.mT).flatten(2)
+    def score_bias(self, height: int, width: int, rows: slice = slice(None)) -> Tensor:
+        """Return what the offset bias adds to the scores of the queries in these rows: (N, queries, H * W)."""
+        table = self.cell_bias
+        row_entries = _table_entries(torch.arange(height, device=table.device)[rows], height, table)
+        column_entries = _table_entries(torch.arange(width, device=table.device), width, table)
+        by_columns = torch.einsum("nrs,jks->njrk", table, column_entries)
+        return torch.einsum("imr,njrk->nijmk", row_entries, by_columns).flatten(3).flatten(1, 2)

@@ -12,7 +12,8 @@ BUILT_IN = ("coupled", "full")
 
 
 def names_code(attention: Any) -> bool:
-    return attention is not None and attention not in BUILT_IN
+    """Whether `attention` is a class of the user's. A list, with one kind for each stage, never holds one."""
+    return attention is not None and not isinstance(attention, list | tuple) and attention not in BUILT_IN
 
 
 def attention_class(name: Any) -> type[nn.Module]:

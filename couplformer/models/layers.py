@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from couplformer import backends
 from couplformer.models.attention import CoupledAttention, FullAttention
@@ -29,7 +30,8 @@ def has_hooks(part: nn.Module) -> bool:
 
 def _is_untouched(part: Any, *kinds: type, biased: bool = False) -> bool:
     """Whether a part is as it was built. One that was replaced or given a hook has to be called."""
-    return type(part) in kinds and not has_hooks(part) and not (biased and part.bias is None)
+    is_kind = type(part) in kinds or type_before_parametrizations(part) in kinds  # back ends read its computed weight
+    return is_kind and not has_hooks(part) and not (biased and part.bias is None)
 
 
 class BackendLayer(nn.Module):
@@ -112,6 +114,7 @@ class Block(BackendLayer):
         mlp = self.mlp
         return (
             _is_untouched(attn, CoupledAttention, FullAttention)
+            and (getattr(attn, "value_conv", None) is None or _is_untouched(attn.value_conv, nn.Conv2d))
             and _is_untouched(mlp, Mlp)
             and all(_is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
             and all(_is_untouched(part, nn.Linear, biased=True) for part in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))

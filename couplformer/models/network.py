@@ -14,13 +14,14 @@ from couplformer import backends
 from couplformer.errors import CouplformerError, check_choice
 from couplformer.models import embedding, grids, layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention
-from couplformer.models.custom import BUILT_IN, attention_class
+from couplformer.models.custom import BUILT_IN, attention_class, names_code
 
 Sizes = Tensor | Sequence[Sequence[int]] | None
 Part = TypeVar("Part", bound=nn.Module)
 STEMS = {"patch": embedding.PatchStem, "conv": embedding.ConvStem, "pooled": embedding.PooledStem}
 POOLS = ("attn", "avg", "")
 LARGEST_RADIUS = 128
+VALUE_CONVS = (0, 3, 5, 7)
 
 
 class Stage(nn.Module):
@@ -50,7 +51,9 @@ class Couplformer(nn.Module):
         dim: the first stage's width; each later stage doubles it.
         depths: blocks per stage.
         heads: heads per stage, or one number for all stages.
+        attention: `coupled`, `full`, a list with one of these for each stage, or `package.module:Class`.
         offset_bias: the radius of each head's learned bias by row and column offset; 0 for none.
+        value_conv: the side of a depthwise convolution of v that coupled attention adds to its result; 0 for none.
         local: whether each block starts by adding a depthwise convolution of its input.
         img_size: sets the size of the `learned` position table, and nothing else.
     """
@@ -70,10 +73,11 @@ class Couplformer(nn.Module):
         patch_size: int = 4,
         stem: str = "patch",
         position: str = "sine",
-        attention: str = "coupled",
+        attention: str | Sequence[str] = "coupled",
         merge: str = "pool",
         scale: str = "length",
         offset_bias: int = 0,
+        value_conv: int = 0,
         local: bool = False,
         global_pool: str = "attn",
         drop_rate: float = 0.0,
@@ -83,6 +87,7 @@ class Couplformer(nn.Module):
         super().__init__()
         depths = list(depths) if isinstance(depths, list | tuple) else [depths]  # type: ignore[list-item]
         heads = list(heads) if isinstance(heads, list | tuple) else [heads] * len(depths)  # type: ignore[list-item]
+        attention = list(attention) if isinstance(attention, tuple) else attention
         self.arguments: dict[str, Any] = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         _check_arguments(self.arguments)
 
@@ -92,12 +97,12 @@ class Couplformer(nn.Module):
         self.stem = STEMS[stem](in_chans, dim, patch_size)
         self.position = _positions(position, dim, [-(-side // patch_size) for side in to_2tuple(img_size)])
 
-        make_attention = _attention_factory(attention, merge, scale, offset_bias)
         drop_paths = (drop_path_rate * block / max(1, sum(depths) - 1) for block in range(sum(depths)))
         self.stages = nn.ModuleList()
         self.feature_info: list[dict[str, Any]] = []
         for number, (depth, stage_heads) in enumerate(zip(depths, heads, strict=True)):
             width = dim << number
+            make_attention = _attention_factory(stage_attentions(self.arguments)[number], self.arguments)
             attentions = (make_attention(width, stage_heads, attn_drop_rate) for _ in range(depth))
             blocks = [layers.Block(width, one, mlp_ratio, next(drop_paths), local) for one in attentions]
             self.stages.append(Stage(layers.PatchMerging(width // 2) if number else None, blocks))
@@ -234,12 +239,19 @@ def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
     return embedding.SinePositions() if kind == "sine" else None
 
 
-def _attention_factory(attention: str, merge: str, scale: str, radius: int) -> Callable[[int, int, float], nn.Module]:
-    if attention == "full":
-        return functools.partial(FullAttention, offset_bias=radius)
-    if attention == "coupled":
-        return functools.partial(CoupledAttention, merge=merge, scale=scale, offset_bias=radius)
-    return attention_class(attention)
+def stage_attentions(arguments: dict[str, Any]) -> list[str]:
+    """The kind of attention in each stage of a network with these `arguments`."""
+    attention = arguments["attention"]
+    return attention if isinstance(attention, list) else [attention] * len(arguments["depths"])
+
+
+def _attention_factory(kind: str, arguments: dict[str, Any]) -> Callable[[int, int, float], nn.Module]:
+    if kind == "full":
+        return functools.partial(FullAttention, offset_bias=arguments["offset_bias"])
+    if kind == "coupled":
+        own = {name: arguments[name] for name in ("merge", "scale", "offset_bias", "value_conv")}
+        return functools.partial(CoupledAttention, **own)
+    return attention_class(kind)
 
 
 def _initialise(module: nn.Module) -> None:
@@ -266,8 +278,17 @@ def _check_arguments(given: dict[str, Any]) -> None:
         raise CouplformerError(
             f"offset_bias must be a whole number from 0 to {LARGEST_RADIUS}, not {given['offset_bias']!r}"
         )
-    if given["offset_bias"] and given["attention"] not in BUILT_IN:
+    kinds = stage_attentions(given)
+    if isinstance(given["attention"], list) and (
+        len(kinds) != len(given["depths"]) or any(kind not in BUILT_IN for kind in kinds)
+    ):
+        raise CouplformerError(f"attention needs coupled or full for each of {len(given['depths'])} stages: {kinds}")
+    if given["offset_bias"] and names_code(given["attention"]):
         raise CouplformerError("offset_bias applies to coupled and full attention, not to a class of your own")
+    if type(given["value_conv"]) is not int or given["value_conv"] not in VALUE_CONVS:
+        raise CouplformerError(f"value_conv must be 0, 3, 5 or 7, not {given['value_conv']!r}")
+    if given["value_conv"] and "coupled" not in kinds:
+        raise CouplformerError("value_conv applies to coupled attention, and no stage has that")
     if not isinstance(given["local"], bool):
         raise CouplformerError(f"local must be true or false, not {given['local']!r}")
     if given["stem"] != "patch" and given["patch_size"].bit_count() != 1:

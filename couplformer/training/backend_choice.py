@@ -10,7 +10,7 @@ from couplformer.backends import CPU, LEAN, PLAIN, Backend
 from couplformer.backends.cpu import NOT_COMPILED
 from couplformer.errors import CouplformerError
 from couplformer.models.layers import Block
-from couplformer.models.network import Couplformer
+from couplformer.models.network import Couplformer, stage_attentions
 from couplformer.training.world import World
 
 TRAINING_BYTES_PER_PARAMETER = 16  # the weight, its gradient and AdamW's two moments
@@ -94,7 +94,7 @@ def kept_by_plain(network: Couplformer, step: Step) -> int:
     arguments = network.arguments
     # For each number of a grid: both norms' inputs in float32, five grids around attention, and GELU's two sides.
     per_number = 8 + step.dtype.itemsize * (5 + 2 * arguments["mlp_ratio"])
-    if arguments["merge"] == "concat" or arguments["attention"] == "full":
+    if arguments["merge"] == "concat" or "full" in stage_attentions(arguments):
         per_number += 8  # q and k
     first_grid = step.pixels / network.patch_size**2 * arguments["dim"]
     grids = sum(depth / 2**stage for stage, depth in enumerate(arguments["depths"]))

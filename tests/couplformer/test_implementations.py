@@ -37,6 +37,14 @@ ARGUMENTS = st.fixed_dictionaries(
         "local": st.booleans(),
         "offset_bias": st.sampled_from([0, 0, 1, 5]),
     }
+) | st.fixed_dictionaries(
+    {
+        "attention": st.just(["coupled", "full"]),
+        "value_conv": st.sampled_from([3, 5]),
+        "offset_bias": st.sampled_from([1, 7]),
+        "merge": st.just("concat"),
+        "dim": st.sampled_from([24, 48, 120]),
+    }
 )
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 60), st.integers(1, 60))
 

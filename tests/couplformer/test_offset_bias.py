@@ -8,7 +8,9 @@ import torch
 
 from couplformer import CouplformerError
 from couplformer.analysis import attention_maps
+from couplformer.benchmark.counting import kept_for_backward
 from couplformer.models.attention import CoupledAttention, FullAttention, coupled_maps, merge_heads
+from couplformer.models.grids import size_mask
 
 
 def entry(query, key, radius):
@@ -44,6 +46,46 @@ def test_full_attention_has_one_table_over_both_offsets():
         scores[:, query, key] += attention.cell_bias[:, entry(query // 3, key // 3, 1), entry(query % 3, key % 3, 1)]
     mixed = (scores.softmax(-1) @ v).unflatten(1, (4, 3))[None]
     torch.testing.assert_close(attention(x), attention.proj(merge_heads(mixed)))
+
+
+def test_a_large_grid_keeps_no_bias_for_the_backward_pass_and_gives_the_same(monkeypatch):
+    attention = randomised(FullAttention(8, 2, offset_bias=2))
+    x = torch.randn(2, 13, 12, 8)
+    mask = size_mask(torch.tensor([[13, 12], [5, 7]]), 13, 12)
+
+    def results():
+        out = attention(x, mask)
+        return out, torch.autograd.grad(out.sin().sum(), list(attention.parameters()))
+
+    whole = results()
+    kept = kept_for_backward(attention, x)
+    monkeypatch.setattr("couplformer.models.attention.BIAS_AT_A_TIME", 16_000)
+    torch.testing.assert_close(results(), whole, rtol=1e-4, atol=1e-3)
+    assert kept_for_backward(attention, x) < kept / 4
+
+
+def test_the_convolution_of_v_is_added_before_the_projection():
+    attention = randomised(CoupledAttention(8, 2, value_conv=3))
+    x = torch.randn(1, 4, 5, 8)
+    attention.value_conv.weight.data.zero_()
+    without = attention(x)
+    attention.value_conv.weight.data[:, 0, 2, 1] = 1  # the cell below
+    below = attention.qkv(x)[:, 1:, :, 16:] @ attention.proj.weight.T
+    torch.testing.assert_close((attention(x) - without)[:, :-1], below)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"attention": ["coupled", "full"]}, "for each of 1 stages"),
+        ({"attention": ["examples.row_attention:RowAttention"]}, "coupled or full"),
+        ({"value_conv": 4}, "must be 0, 3, 5 or 7"),
+        ({"value_conv": 3, "attention": "full"}, "no stage has that"),
+    ],
+)
+def test_a_wrong_list_or_convolution_is_refused(arguments, message):
+    with pytest.raises(CouplformerError, match=message):
+        timm.create_model("couplformer_micro", **arguments)
 
 
 @pytest.mark.parametrize("attention", ["coupled", "full"])

@@ -65,6 +65,7 @@ def fresh_trials(monkeypatch):
 @example({"heads": 1, "offset_bias": 2}, (1, 1, 336), False)
 @example({"heads": 1, "merge": "concat"}, (2, 70, 1), True)
 @example({"depths": [1, 1], "drop_path_rate": 0.5, "local": True}, (3, 5, 3), True)
+@example({"depths": [1, 1], "attention": ["coupled", "full"], "offset_bias": 2, "value_conv": 5}, (2, 6, 5), True)
 def test_logits_and_every_gradient_equal_the_plain_forms(arguments, grid, padded):
     batch, height, width = grid
     model, plain = pair(**arguments)

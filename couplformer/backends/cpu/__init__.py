@@ -8,7 +8,16 @@ from couplformer.backends.cpu import autograd, library, operators
 from couplformer.backends.cpu.library import LANES
 from couplformer.backends.eager import Lean
 from couplformer.backends.protocol import Attention, is_transformed
-from couplformer.models.attention import CoupledAttention, coupled_maps, merge_heads, merged_maps, score_scale
+from couplformer.models.attention import (
+    CoupledAttention,
+    FullAttention,
+    coupled_maps,
+    maps_of_scores,
+    merge_heads,
+    merged_maps,
+    score_scale,
+    with_term,
+)
 
 NOT_COMPILED = "torch.compile cannot trace its kernels"
 LARGEST_HEAD = 256  # the place of a head's largest channel is kept in one byte
@@ -43,12 +52,15 @@ class Cpu(Lean):
             pooled, v = autograd.Pool.apply(qkv, attn.heads)
             q, k = pooled.unsqueeze(-1).unbind(0)
             maps = merged_maps(q, k, attn.head_dim, attn.scale, mask, attn.offset_bias)
+        elif mask is None:
+            row_scores, column_scores, v = autograd.ConcatScores.apply(qkv, attn.heads)
+            maps = _concat_maps(row_scores, column_scores, attn)
         else:
             q, k, v = attn.split(qkv)
             maps = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
             v = merge_heads(v).contiguous()
         rows, columns = (F.dropout(weights, attn.active_dropout) for weights in maps)
-        return autograd.MixLinear.apply(rows, columns, v, attn.proj.weight, attn.proj.bias)
+        return autograd.MixLinear.apply(rows, columns, v, attn.value_term(qkv, mask), attn.proj.weight, attn.proj.bias)
 
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         if not _fits(hidden):
@@ -58,17 +70,33 @@ class Cpu(Lean):
 
 def mixed_without_gradients(qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
     """Attention up to its last projection. With no backward pass to come, v need not be copied."""
+    if isinstance(attn, FullAttention) and attn.radius and mask is None and attn.head_dim % LANES == 0:
+        return operators.full_attention(qkv, attn.gain, attn.cell_bias)
     if not isinstance(attn, CoupledAttention) or attn.head_dim % LANES:
-        return merge_heads(attn.attend(*attn.split(qkv), mask, 0.0))
+        return with_term(merge_heads(attn.attend(*attn.split(qkv), mask, 0.0)), attn.value_term(qkv, mask))
     if attn.merge == "pool" and mask is None:
         _, height, width, _ = qkv.shape
         pooled, _ = operators.pool(qkv, attn.heads, keep_places=False)
         row_scale, column_scale = (score_scale(attn.scale, attn.head_dim, terms) for terms in (width, height))
         rows, columns = operators.pooled_maps(pooled, row_scale, column_scale, attn.offset_bias)
+    elif mask is None:
+        rows, columns = _concat_maps(*operators.concat_scores(qkv, attn.heads), attn)
     else:
         q, k, _ = attn.split(qkv)
         rows, columns = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
-    return operators.mix(columns, operators.mix(rows, qkv.chunk(3, -1)[2], vertical=True), vertical=False)
+    mixed = operators.mix(columns, operators.mix(rows, qkv.chunk(3, -1)[2], vertical=True), vertical=False)
+    if attn.value_conv is None or mask is not None:
+        return with_term(mixed, attn.value_term(qkv, mask))
+    operators.add_value_conv(mixed, qkv, attn.value_conv.weight)
+    return mixed
+
+
+def _concat_maps(rows: Tensor, columns: Tensor, attn: CoupledAttention) -> tuple[Tensor, Tensor]:
+    """Turn unscaled scores into maps, for a batch without padding."""
+    height, width = rows.shape[-1], columns.shape[-1]
+    rows = rows * score_scale(attn.scale, attn.head_dim, width * attn.head_dim)
+    columns = columns * score_scale(attn.scale, attn.head_dim, height * attn.head_dim)
+    return maps_of_scores(rows, columns, attn.offset_bias)
 
 
 def _fits(x: Tensor, *weights: Tensor) -> bool:

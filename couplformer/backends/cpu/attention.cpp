@@ -84,11 +84,12 @@ extern "C" void mix(Int threads, const float* maps, const float* x, float* y, In
     }
 }
 
-// maps[i, m] += the sum over lines and channels of a[i] * b[m]: the gradient of `mix` with respect to its maps.
+// maps[i, m] += the sum over lines and channels of a[i] * b[m]. These are the scores of `concat`, and the
+// gradient of `mix` with respect to its maps.
 extern "C" void correlate(Int threads, const float* a, const float* b, float* maps, Int batch, Int height, Int width,
-                          Int heads, Int dim, Int vertical) {
+                          Int heads, Int dim, Int cell, Int vertical) {
   constexpr Int BLOCK = 256, ROWS = 3, COLUMNS = 4;
-  const Lines lines(height, width, heads * dim, vertical);
+  const Lines lines(height, width, cell, vertical);
   const Int length = lines.length, padded = ceil_div(length, ROWS * COLUMNS) * ROWS * COLUMNS;
   const Int lines_at_once = std::max<Int>(1, BLOCK / dim), pitch = lines_at_once * dim + LANES;
 #pragma omp parallel num_threads(threads)
@@ -99,7 +100,7 @@ extern "C" void correlate(Int threads, const float* a, const float* b, float* ma
     for (Int task = 0; task < batch * heads; ++task)
       for (Int first = 0; first < lines.count; first += lines_at_once) {
         const Int depth = std::min(lines_at_once, lines.count - first) * dim;
-        const Int start = (task / heads * height * width * heads + task % heads) * dim + first * lines.between;
+        const Int start = task / heads * height * width * cell + task % heads * dim + first * lines.between;
         for (Int i = 0; i < length; ++i)
           for (Int k = 0, at = start + i * lines.along; k < depth; k += dim, at += lines.between)
             for (Int c = 0; c < dim; c += LANES) {

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from couplformer.backends.cpu import operators
 from couplformer.backends.protocol import Gradients, saved_tensors
+from couplformer.models.attention import with_term
 
 PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
 FEWEST_ROWS = 512  # for oneDNN, which first lays the weight out anew
@@ -99,21 +100,45 @@ class Pool(torch.autograd.Function):
         return operators.pool_backward(pooled_grad, saved_tensors(ctx)[0], v_grad), None
 
 
+class ConcatScores(torch.autograd.Function):
+    """Turns qkv into both axes' scores and v, with no transposed copy of q or k."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(qkv)
+        return *operators.concat_scores(qkv, heads), qkv.chunk(3, -1)[2]
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, rows_grad: Tensor, columns_grad: Tensor, v_grad: Tensor) -> Gradients:
+        q, k, _ = saved_tensors(ctx)[0].chunk(3, -1)
+        q_grad, k_grad = (
+            operators.mix(rows_grad, other, True, transposed).add_(
+                operators.mix(columns_grad, other, False, transposed)
+            )
+            for other, transposed in ((k, False), (q, True))
+        )
+        return torch.cat([q_grad, k_grad, v_grad], -1), None
+
+
 class MixLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, columns: Tensor, v: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, columns, v, weight)
+    def forward(
+        ctx: Any, rows: Tensor, columns: Tensor, v: Tensor, term: Tensor | None, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(rows, columns, v, term, weight)
         mixed = operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False)
-        return _linear(ctx, mixed, weight, bias)
+        return _linear(ctx, with_term(mixed, term), weight, bias)
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        rows, columns, v, weight = saved_tensors(ctx)
+        rows, columns, v, term, weight = saved_tensors(ctx)
         by_rows = operators.mix(rows, v, vertical=True)
-        parameters = _parameter_gradients(ctx, grad, operators.mix(columns, by_rows, vertical=False))
+        parameters = _parameter_gradients(ctx, grad, with_term(operators.mix(columns, by_rows, vertical=False), term))
         mixed_grad = _linear(ctx, _flat(grad), weight.T).view(v.shape)
         by_rows_grad = operators.mix(columns, mixed_grad, vertical=False, transposed=True)
         rows_grad = operators.correlate(by_rows_grad, v, rows.shape[1], vertical=True)
         columns_grad = operators.correlate(mixed_grad, by_rows, rows.shape[1], vertical=False)
-        return rows_grad, columns_grad, operators.mix(rows, by_rows_grad, vertical=True, transposed=True), *parameters
+        v_grad = operators.mix(rows, by_rows_grad, vertical=True, transposed=True)
+        return rows_grad, columns_grad, v_grad, None if term is None else mixed_grad, *parameters

@@ -13,6 +13,15 @@ def _rows(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
+def _evenly_spaced(*grids: Tensor) -> tuple[tuple[Tensor, ...], int]:
+    """Return the grids and the distance between their cells. Slices of wider cells, such as q, are not copied."""
+    _, height, width, channels = grids[0].shape
+    cell = grids[0].stride(2)
+    if all(grid.stride() == (height * width * cell, width * cell, cell, 1) for grid in grids):
+        return grids, cell
+    return tuple(grid.contiguous() for grid in grids), channels
+
+
 def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
     x = x.contiguous()
     y = torch.empty_like(x)
@@ -66,22 +75,26 @@ def mix(maps: Tensor, x: Tensor, vertical: bool, transposed: bool = False) -> Te
     """Apply each head's map along the rows (`vertical`) or the columns. `x` may be a slice of wider cells."""
     batch, height, width, channels = x.shape
     heads = maps.shape[1]
-    cell = x.stride(2)
-    if x.stride() != (height * width * cell, width * cell, cell, 1):
-        x = x.contiguous()
-        cell = channels
+    (x,), cell = _evenly_spaced(x)
     y = x.new_empty(x.shape)
     call("mix", maps.contiguous(), x, y, batch, height, width, heads, channels // heads, cell, vertical, transposed)
     return y
 
 
 def correlate(a: Tensor, b: Tensor, heads: int, vertical: bool) -> Tensor:
-    """The gradient of `mix(maps, b)` with respect to its maps, given `a` as that of its result."""
+    """Each head's products of a's rows with b's rows (`vertical`), or of their columns."""
     batch, height, width, channels = a.shape
     length = height if vertical else width
     maps = a.new_zeros(batch, heads, length, length)
-    call("correlate", a.contiguous(), b.contiguous(), maps, batch, height, width, heads, channels // heads, vertical)
+    (a, b), cell = _evenly_spaced(a, b)
+    call("correlate", a, b, maps, batch, height, width, heads, channels // heads, cell, vertical)
     return maps
+
+
+def concat_scores(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """The rows' and the columns' scores under `concat`, before any scale."""
+    q, k, _ = qkv.chunk(3, -1)
+    return correlate(q, k, heads, vertical=True), correlate(q, k, heads, vertical=False)
 
 
 def pooled_maps(
@@ -96,3 +109,19 @@ def pooled_maps(
     sizes = batch, heads, height, width, radius
     call("pooled_maps", pooled[0], pooled[1], *tables, rows, columns, *sizes, row_scale, column_scale)
     return rows, columns
+
+
+def full_attention(qkv: Tensor, gain: Tensor, table: Tensor) -> Tensor:
+    """Attend over all cells with an offset bias, for inference without padding."""
+    batch, height, width, channels = qkv.shape
+    heads, side, _ = table.shape
+    mixed = qkv.new_empty(batch, height, width, channels // 3)
+    sizes = batch, height, width, heads, channels // (3 * heads), side // 2
+    call("full_attention", qkv.contiguous(), gain.float().contiguous(), table.float().contiguous(), mixed, *sizes)
+    return mixed
+
+
+def add_value_conv(mixed: Tensor, qkv: Tensor, weight: Tensor) -> None:
+    """Add the depthwise convolution of qkv's v to the contiguous `mixed`, in place."""
+    taps = weight[:, 0].permute(1, 2, 0).float().contiguous()
+    call("add_value_conv", qkv.contiguous(), taps, mixed, *mixed.shape, len(taps))

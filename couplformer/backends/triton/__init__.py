@@ -60,8 +60,9 @@ class Triton(Plain):
         offset_bias = attn.offset_bias or (None, None, None)
         factors = _dropout_factors(qkv, attn.heads, rule.dropout)
         kept, kept_scale = _kept_images(qkv, drop_path)
+        term = attn.value_term(qkv, mask)
         return steps.AddAttention.apply(
-            x, qkv, *offset_bias, mask, factors, rule, kept, kept_scale, attn.proj.weight, attn.proj.bias
+            x, qkv, term, *offset_bias, mask, factors, rule, kept, kept_scale, attn.proj.weight, attn.proj.bias
         )
 
     def add_gelu_linear(self, x: Tensor, hidden: Tensor, linear: nn.Linear, drop_path: nn.Module) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from couplformer.backends.protocol import Gradients, saved_tensors
 from couplformer.backends.triton import attention, linear, pointwise
+from couplformer.models.attention import with_term
 
 
 class NormLinear(torch.autograd.Function):
@@ -79,6 +80,7 @@ class AddAttention(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         qkv: Tensor,
+        term: Tensor | None,
         gain: Tensor | None,
         row_bias: Tensor | None,
         column_bias: Tensor | None,
@@ -103,15 +105,15 @@ class AddAttention(torch.autograd.Function):
             rule.scale,
             rule.for_backward,
         )
-        ctx.save_for_backward(mask, gain, kept, weight, *saved)
+        ctx.save_for_backward(term, mask, gain, kept, weight, *saved)
         ctx.rule = rule
         ctx.radius = 0 if row_bias is None else row_bias.shape[1] // 2
         ctx.kept_scale = kept_scale
-        return _add_linear(x, mixed, kept, kept_scale, weight, bias)
+        return _add_linear(x, with_term(mixed, term), kept, kept_scale, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        mask, gain, kept, weight, *saved = saved_tensors(ctx)
+        term, mask, gain, kept, weight, *saved = saved_tensors(ctx)
         rule = ctx.rule
         branch_grad = _branch_gradient(grad, kept, ctx.kept_scale, weight.dtype)
         mixed_grad = _input_gradient(branch_grad, weight)
@@ -119,7 +121,9 @@ class AddAttention(torch.autograd.Function):
             mixed_grad, saved, mask, gain, ctx.radius, rule.dropout, rule.heads, rule.merge, rule.scale
         )
         offset_bias_grads = bias_grads or (None, None, None)
-        return grad, qkv_grad, *offset_bias_grads, *[None] * 5, *_parameter_gradients(ctx, branch_grad, mixed)
+        term_grad = None if term is None else mixed_grad
+        parameter_grads = _parameter_gradients(ctx, branch_grad, with_term(mixed, term))
+        return grad, qkv_grad, term_grad, *offset_bias_grads, *[None] * 5, *parameter_grads
 
 
 def _add_linear(
