@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="a new folder, or an s3:// or gs:// address")
     add(
         "--layout",
-        help="cifar, idx, tiny-imagenet, imagenet, coco, webdataset, parquet, csv or folders (default: detected)",
+        help="cifar, idx, tiny-imagenet, imagenet, coco, webdataset, parquet, csv or folders (default: detected); "
+        "or unlabelled, for distillation",
     )
     add("--holdout", type=float, help="share kept as val if there is no val or test (default: 0.1)")
     add("--seed", type=int, help="for the hold-out and the shuffle (default: 0)")

@@ -64,7 +64,10 @@ class Classification:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the cross-entropy, summed over the batch's images."""
-        against = functools.partial(self._losses, model(self.normalise(batch["images"])).float())
+        return self.loss_of(model(self.normalise(batch["images"])).float(), batch)
+
+    def loss_of(self, logits: Tensor, batch: Batch) -> Tensor:
+        against = functools.partial(self._losses, logits)
         losses = against(batch["labels"])
         if "weights" in batch:
             losses = torch.lerp(against(batch["other_labels"]), losses, batch["weights"])

@@ -9,17 +9,21 @@ from torch.optim import Optimizer
 
 from couplformer.errors import CouplformerError
 from couplformer.saved import plain_tensors
+from couplformer.training.average import Average
 from couplformer.training.best import Best
 
 FORMAT_VERSION = 1
 
 
-def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int, best: Best) -> bytes:
-    """Serialise the model, its optimisers, the loss scaler, the step and the best weights so far."""
+def pack(
+    model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int, best: Best, average: Average
+) -> bytes:
+    """Serialise the model, its optimisers, the loss scaler, the step, and the best and the averaged weights."""
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
     states = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
     for name, parameter in model.named_parameters():
         tensors |= {f"optimizer/{name}/{key}": value for key, value in states.get(parameter, {}).items()}
+    tensors |= {f"average/{key}": value for key, value in average.weights.items()}
     about = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
     if best.weights:
         tensors |= {f"best/{key}": value for key, value in best.weights.items()}
@@ -28,7 +32,7 @@ def pack(model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradSc
 
 
 def restore(
-    data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler
+    data: bytes, model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, average: Average
 ) -> tuple[int, Best]:
     """Load a checkpoint in place. Returns the number of steps that were done, and the best model among them."""
     try:
@@ -40,6 +44,7 @@ def restore(
         raise CouplformerError(f"the checkpoint has format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
 
     weights: dict[str, torch.Tensor] = {}
+    averaged: dict[str, torch.Tensor] = {}
     best = Best(**about.get("best", {}))
     moments: dict[str, dict[str, torch.Tensor]] = {}
     for path, tensor in safetensors.torch.load(data).items():
@@ -48,10 +53,13 @@ def restore(
             weights[key] = tensor
         elif part == "best":
             best.weights[key] = tensor
+        elif part == "average":
+            averaged[key] = tensor
         else:
             name, _, moment = key.rpartition("/")
             moments.setdefault(name, {})[moment] = tensor
     model.load_state_dict(weights)
+    average.restore(averaged)
 
     names = {parameter: name for name, parameter in model.named_parameters()}
     for optimizer in optimizers:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from couplformer import precision
 from couplformer.training import checkpoint, draws, optimisation
+from couplformer.training.average import Average
 from couplformer.training.backend_choice import Step, apply_backend
 from couplformer.training.best import Best
 from couplformer.training.loss import Loss
@@ -94,13 +95,17 @@ class Trainer:
             self.runner = torch.compile(self.runner)
         self.step = 0
         self.best = Best()
+        self.average = Average(self.model, settings.ema)
         self.loss_parts: dict[str, Tensor] = {}  # the terms of what the last `train_step` returned
 
     def restore(self, state: bytes) -> None:
-        self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler)
+        self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler, self.average)
 
     def fit(self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter) -> dict[str, float]:
-        """Train to the end of the schedule; returns the last model's scores on `scored`."""
+        """Train to the end of the schedule; returns the last model's scores on `scored`.
+
+        With `ema`, the averaged weights are the ones that are scored, and the model has them at the end.
+        """
         settings = self.settings
         per_epoch = batches.steps_per_epoch
         total = optimisation.total_steps(settings, per_epoch)
@@ -118,9 +123,10 @@ class Trainer:
                 metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
                 stops = bool(self.world.first_ranks(reporter.wants_stop))
                 if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total or stops:
-                    scores = self.evaluate(scored)
+                    with self.average.in_model():
+                        scores = self.evaluate(scored)
+                        self._compare_with_best(scores)
                     metrics |= {name: value for name, value in scores.items() if name != "count"}
-                    self._compare_with_best(scores)
                     stops |= self.is_out_of_patience
                 if self.world.rank == 0:
                     reporter.log(self.step, metrics)
@@ -133,6 +139,7 @@ class Trainer:
                 break
             if reports:
                 meter.restart()
+        self.average.put_in_model()
         return self.evaluate(scored) if scores is None else scores  # other ranks' may be empty
 
     def train_step(self, batch: Batch, lr: float) -> Tensor:
@@ -155,6 +162,7 @@ class Trainer:
             for name, part in summed.parts.items():
                 self.loss_parts[name] = self.loss_parts.get(name, 0) + part.detach() / self.settings.batch_size
         self._update(lr)
+        self.average.update(self.step)
         self.step += 1
         return total
 
@@ -205,7 +213,7 @@ class Trainer:
     def _state(self) -> bytes:
         if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
             raise DivergedError("the weights", self.step)
-        return checkpoint.pack(self.model, self.optimizers, self.scaler, self.step, self.best)
+        return checkpoint.pack(self.model, self.optimizers, self.scaler, self.step, self.best, self.average)
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:

@@ -1,4 +1,4 @@
-"""The `train`, `augment` and `detection` sections of a recipe."""
+"""The `train`, `augment`, `distill` and `detection` sections of a recipe."""
 
 from typing import Annotated, Literal
 
@@ -27,6 +27,7 @@ class TrainSettings(Settings):
     weight_decay: float = Field(default=0.05, ge=0)
     clip_grad: float | None = Field(default=1.0, ge=0)
     layer_decay: float = Field(default=1.0, gt=0, le=1)
+    ema: float | None = Field(default=None, gt=0, lt=1)
     freeze_backbone: bool = False
     class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None
     threshold: Annotated[bool, Field(strict=True)] | Annotated[float, Field(gt=0, lt=1)] = False
@@ -41,6 +42,16 @@ class TrainSettings(Settings):
     eval_every: int = Field(default=1, ge=1)
     checkpoint_minutes: float = Field(default=10.0, ge=0)
     keep_checkpoints: int = Field(default=3, ge=2)
+
+
+class DistillSettings(Settings):
+    """`labels`, `logits` and `features` weigh the three terms of the loss."""
+
+    teacher: str | None = Field(default=None, min_length=1)
+    labels: float = Field(default=1.0, ge=0)
+    logits: float = Field(default=1.0, ge=0)
+    features: float = Field(default=0.0, ge=0)
+    temperature: float = Field(default=1.0, gt=0)
 
 
 class DetectionSettings(Settings):

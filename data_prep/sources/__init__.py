@@ -24,6 +24,7 @@ from data_prep.sources import (
     parquet,
     table,
     tiny_imagenet,
+    unlabelled,
 )
 
 log = logging.getLogger(__name__)
@@ -40,12 +41,14 @@ LAYOUTS = {
     "parquet": parquet,
     "csv": table,
     "folders": folders,
+    "unlabelled": unlabelled,
 }
+ONLY_IF_ASKED = ("unlabelled",)  # it would take any folder, and drop its labels
 MAX_NESTING = 8
 
 
 def add_layout(name: str, reader: Any) -> None:
-    """Add a reader, to be tried before the others: `folders`, the last of them, takes almost anything."""
+    """Add a reader, to be tried before the others: `folders` takes almost anything."""
     others = {key: value for key, value in LAYOUTS.items() if key != name}
     LAYOUTS.clear()
     LAYOUTS.update({name: reader} | others)
@@ -88,8 +91,9 @@ def read(source: str, work: Path, layout: str | None = None) -> Listing:
 def _locate(path: Path, work: Path, asked: str | None) -> tuple[Path, str]:
     """Look through archives and wrapper folders until a layout fits."""
     has_unpacked = False
+    candidates = [asked] if asked else [name for name in LAYOUTS if name not in ONLY_IF_ASKED]
     for _ in range(MAX_NESTING):
-        if layout := next((name for name in ([asked] if asked else LAYOUTS) if LAYOUTS[name].matches(path)), None):
+        if layout := next((name for name in candidates if LAYOUTS[name].matches(path)), None):
             return path, layout
         if archives.is_archive(path) and not has_unpacked:
             log.info("Unpacking %s", path)

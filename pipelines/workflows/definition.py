@@ -27,7 +27,14 @@ TRAINING_KINDS = ("train", "sweep")
 WHOLE_WORKFLOW = ("name", "storage", "ray.address", "mlflow.uri", "mlflow.experiment")
 # ${stage}, or ${sweep.best} or ${sweep.TRIAL}. A benchmark's modes may follow.
 REFERENCE = re.compile(r"\$\{([^.}]*)(?:\.([^}]+))?\}(@[\w,-]+)?")
-TAKES = {"data": "data", "data.path": "data", "model": "a model", "model.init": "a model", "models": "a model"}
+TAKES = {
+    "data": "data",
+    "data.path": "data",
+    "model": "a model",
+    "model.init": "a model",
+    "distill.teacher": "a model",
+    "models": "a model",
+}
 GIVES = {"prepare": "data", "train": "a model", "sweep": "a model"}
 
 

@@ -48,7 +48,7 @@ class Train(Work):
         self.storage = workflow.folder.parent
 
     def check(self) -> None:
-        if not inputs.is_pending(self.recipe.model.init):  # otherwise its architecture is not known yet
+        if not _is_waiting(self.recipe):  # otherwise its architecture is not known yet
             check_model(self.recipe)
 
     def identity(self) -> Any:
@@ -86,7 +86,7 @@ class Sweep(Work):
             raise UsageError(f"it has no trial {min(unknown)!r}.{nearest(min(unknown), names)}")
 
     def check(self) -> None:
-        is_waiting = any(inputs.is_pending(trial.recipe.model.init) for trial in self.trials)
+        is_waiting = any(_is_waiting(trial.recipe) for trial in self.trials)
         list_trials(self.sweep, check_models=not is_waiting)
 
     def identity(self) -> Any:
@@ -99,7 +99,7 @@ class Sweep(Work):
             given = _identity(recipe, data[recipe.data.path], UserCode())
             conditions[condition] = {key: given[key] for key in given.keys() - axes}
         code = {name: inputs.code_fingerprint(code) for name, code in self.code.items() if code.files}
-        models = {recipe.model.init for recipe in recipes if recipe.model.init}
+        models = {model for recipe in recipes for model in recipe.source_models.values()}
         starts = sorted(set(map(model_fingerprint, models)) - models)  # a folder's weights can change, a name's cannot
         asha = self.sweep.asha and self.sweep.asha.model_dump(exclude_defaults=True)
         return [conditions, sorted(axes), sorted(data.values()), starts, code, asha]
@@ -145,6 +145,11 @@ class Sweep(Work):
         return is_published and all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
 
 
+def _is_waiting(recipe: Recipe) -> bool:
+    """Tell whether the recipe reads a model that another stage has yet to make."""
+    return any(map(inputs.is_pending, recipe.source_models.values()))
+
+
 def _in_workflow(recipe: Recipe, workflow: Workflow) -> Recipe:
     """Give a recipe the workflow's storage and store, and paths that mean the same in any process."""
     changes = {
@@ -152,8 +157,7 @@ def _in_workflow(recipe: Recipe, workflow: Workflow) -> Recipe:
         "mlflow.experiment": workflow.common.mlflow.experiment,
         "mlflow.uri": workflow.tracking_uri,
     }
-    if recipe.model.init:
-        changes["model.init"] = inputs.resolve_model(recipe.model.init)
+    changes |= {key: inputs.resolve_model(model) for key, model in recipe.source_models.items()}
     changes["data.path"] = inputs.resolve_data(recipe.data.path)
     return changed(recipe, changes)
 
@@ -164,5 +168,5 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     computed = {key: value for key, value in given.items() if not is_operational(key)}
     if recipe.model.init:  # where even a default counts, since it replaces that model's value
         computed |= task_named(recipe.task).insisted_keys(recipe)
-        computed["model.init"] = model_fingerprint(recipe.model.init)
+    computed |= {key: model_fingerprint(model) for key, model in recipe.source_models.items()}
     return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}

@@ -77,7 +77,7 @@ def test_training_notices_a_resume_that_loses_the_optimiser(monkeypatch):
     restore = checkpoint.restore
     monkeypatch.setattr(correctness._Stripes, "steps_per_epoch", 3)
     monkeypatch.setattr(correctness, "LEAST_TOP1", 0)
-    monkeypatch.setattr(checkpoint, "restore", lambda data, model, optimizers, scaler: restore(data, model, [], scaler))
+    monkeypatch.setattr(checkpoint, "restore", lambda data, model, optimizers, *rest: restore(data, model, [], *rest))
     assert correctness.short_training(CPU)["status"] == "failed"
 
 

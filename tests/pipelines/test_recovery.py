@@ -55,9 +55,11 @@ train_here(small_recipe(*sys.argv[1:]))
 THREE_RANKS = """
 import sys, timm, torch, torch.distributed as dist
 from couplformer.preprocessing import Preprocessing
+from couplformer.saved import ModelConfig, attach_config
 from couplformer.tasks.classification import Classification
+from couplformer.tasks.distillation import Distillation
 from couplformer.training.loop import Trainer
-from couplformer.training.settings import TrainSettings
+from couplformer.training.settings import DistillSettings, TrainSettings
 from couplformer.training.world import World
 
 def rank_of_three(rank, file):
@@ -66,7 +68,12 @@ def rank_of_three(rank, file):
     torch.manual_seed(rank)
     batch = {"images": torch.randint(256, (2, 8, 8, 3), dtype=torch.uint8), "labels": torch.randint(10, (2,))}
     preprocessing = Preprocessing((8, 8), (0.5,) * 3, (0.25,) * 3)
-    task = lambda: Classification(timm.create_model("couplformer_micro"), preprocessing)
+    with torch.random.fork_rng():
+        torch.manual_seed(9)
+        teacher = timm.create_model("couplformer_micro")
+    attach_config(teacher, ModelConfig("", {}, preprocessing, list("0123456789")))
+    student = lambda: Classification(timm.create_model("couplformer_micro"), preprocessing)
+    task = lambda: Distillation(student(), teacher, DistillSettings(features=1))
     straight, resumed = (Trainer(task(), TrainSettings(batch_size=6), World.current("cpu"), 0) for _ in range(2))
     for _ in range(2):
         straight.train_step(batch, 0.01)
@@ -133,7 +140,7 @@ def test_a_kill_while_saving_falls_back_and_any_next_run_corrects_the_status(sha
 
 
 @pytest.mark.slow
-def test_three_ranks_resume_exactly_and_have_the_whole_batchs_gradient(tmp_path):
+def test_three_ranks_resume_exactly_and_have_the_whole_batchs_gradient_with_a_teacher(tmp_path):
     done = python(THREE_RANKS, tmp_path / "rendezvous")
     assert done.returncode == 0, done.stderr
 

@@ -20,8 +20,13 @@ OPERATIONAL = (
     "train.keep_checkpoints",
 )
 # Keys that a run of an earlier release lacks, with the value that it ran under.
-LATER_KEYS: dict[str, Any] = {}
-LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0}
+LATER_KEYS: dict[str, Any] = {
+    "distill.labels": 1.0,
+    "distill.logits": 1.0,
+    "distill.features": 0.0,
+    "distill.temperature": 1.0,
+}
+LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0}
 
 
 def with_later_keys(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ TEXT_KEYS = (
     "data.path",
     "model.name",
     "model.init",
+    "distill.teacher",
     "ray.address",
     "mlflow.uri",
     "mlflow.experiment",

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from couplformer.models import factory
 from couplformer.saved import LOADER_ARGUMENTS
-from couplformer.training.settings import AugmentSettings, DetectionSettings, Settings, TrainSettings
+from couplformer.training.settings import AugmentSettings, DetectionSettings, DistillSettings, Settings, TrainSettings
 from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.locations import ARTIFACTS
 
@@ -90,6 +90,7 @@ class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     detection: DetectionSettings = DetectionSettings()
     augment: AugmentSettings = AugmentSettings()
+    distill: DistillSettings = DistillSettings()
     train: TrainSettings = TrainSettings()
     analysis: AnalysisSettings = AnalysisSettings()
     ray: RaySettings = RaySettings()
@@ -117,7 +118,20 @@ class Recipe(Settings):
             raise ValueError("data.balanced and train.class_weights=balanced would correct the same imbalance twice")
         if self.data.fit in ("pad", "squash") and (self.data.crop_pct or 1) != 1:
             raise ValueError(f"data.fit={self.data.fit} keeps the whole picture; set data.crop_pct=null")
+        distill = self.distill
+        if not distill.teacher and distill != DistillSettings():
+            raise ValueError("the distill keys need distill.teacher, a pretrained timm name or one of your runs")
+        if distill.teacher and not (distill.logits or distill.features):
+            raise ValueError("with distill.logits=0 and distill.features=0, nothing is learned from the teacher")
+        if not distill.labels and (self.data.balanced or train.class_weights):
+            raise ValueError("data.balanced and train.class_weights need labels, and distill.labels is 0")
         return self
+
+    @property
+    def source_models(self) -> dict[str, str]:
+        """The trained models that the run reads, by key."""
+        named = {"model.init": self.model.init, "distill.teacher": self.distill.teacher}
+        return {key: model for key, model in named.items() if model}
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))

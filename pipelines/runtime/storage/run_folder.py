@@ -41,6 +41,7 @@ class RunFolder:
         self.save_request = location / "save"  # the run saves a checkpoint after its next step, and removes this
         self.starting_weights = location / "init.safetensors"  # from `model.init`, until the run has finished
         self.origin = location / "init.json"  # what `model.init` was
+        self.teacher = location / "teacher"  # a copy of `distill.teacher`; its weights go when the run has finished
         self.checkpoints = Checkpoints(location / CHECKPOINTS)
 
     def exists(self) -> bool:

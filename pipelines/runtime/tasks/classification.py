@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -10,6 +11,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.classification import Classification
+from couplformer.tasks.distillation import Distillation, teachers_columns
 from couplformer.tasks.scores import metric_names, score_names
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.loop import Batch, Task
@@ -43,7 +45,7 @@ class ClassificationSpec(WholeImageSpec):
     noun = "a classifier"
     main_metric = "top1"
     by_class = ("precision/", "recall/")
-    keys = (*WholeImageSpec.keys, "augment.", "data.balanced", "train.class_weights", "train.threshold")
+    keys = (*WholeImageSpec.keys, "augment.", "distill.", "data.balanced", "train.class_weights", "train.threshold")
     recipes = "finetune"
     has_review = True
 
@@ -56,6 +58,8 @@ class ClassificationSpec(WholeImageSpec):
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
         train = recipe.train
         classes = data.manifest.classes
+        if not recipe.distill.labels:  # the classes are then the teacher's
+            return
         if len(classes) < 2:
             raise UsageError(f"{recipe.data.path} has only one class, {classes[0]!r}; training needs two or more")
         if isinstance(train.threshold, float) and len(classes) != 2:
@@ -81,6 +85,27 @@ class ClassificationSpec(WholeImageSpec):
             EvaluationTransform(config.preprocessing),
             order.BalancedSampler(samples.label) if recipe.data.balanced else order.lane_sampler,
         )
+
+    def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:
+        if (its_task := config_of(teacher).task) != self.name:
+            raise UsageError(f"distill.teacher must be a classifier, and {recipe.distill.teacher} is for {its_task}")
+        if recipe.distill.features:
+            only_features = recipe.distill.model_copy(update={"logits": 0, "labels": 1})
+            task = Distillation(Classification(model.eval(), config.preprocessing), teacher, only_features)
+            images = torch.zeros(1, *config.preprocessing.size, 3, dtype=torch.uint8)
+            with torch.no_grad():
+                task.loss_with_parts(model, {"images": images, "labels": torch.zeros(1, dtype=torch.long)})
+
+    def taught_manifest(self, recipe: Recipe, manifest: Manifest, teacher: ModelConfig) -> Manifest:
+        if not recipe.distill.labels:
+            return replace(manifest, classes=teacher.classes)
+        if recipe.distill.logits:
+            teachers_columns(manifest.classes, teacher.classes)
+        return manifest
+
+    def taught(self, task: Task, recipe: Recipe, teacher: nn.Module) -> Task:
+        assert isinstance(task, Classification)
+        return Distillation(task, teacher, recipe.distill)
 
     def trained_config(self, config: ModelConfig, scores: Scores) -> ModelConfig:
         return replace(config, threshold=scores.get("threshold", config.threshold))

@@ -140,6 +140,20 @@ class TaskSpec(ABC):
         """Add to the configuration what was chosen during scoring, before the model is saved."""
         return config
 
+    # Learning from a teacher, for a task whose `keys` include "distill."
+
+    def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:
+        """Refuse a teacher that this model cannot learn from. The data, and so the classes, are not yet known."""
+        raise UsageError(f"{self.noun} cannot learn from a teacher")
+
+    def taught_manifest(self, recipe: Recipe, manifest: Manifest, teacher: ModelConfig) -> Manifest:
+        """Describe the data as the student will see it, and refuse a teacher that does not fit it."""
+        return manifest
+
+    def taught(self, task: Task, recipe: Recipe, teacher: nn.Module) -> Task:
+        """Add the teacher to what `training` returned."""
+        raise NotImplementedError
+
     # Scores
 
     @abstractmethod

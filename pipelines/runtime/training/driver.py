@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors.torch
 
-from couplformer.saved import plain_tensors
+from couplformer.saved import WEIGHTS, plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
@@ -26,6 +26,7 @@ from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri
 from pipelines.runtime.training import init_model
 from pipelines.runtime.training.plan import Plan, check_model, make_plan, place_run
+from pipelines.runtime.training.teacher import copy_teacher
 from pipelines.runtime.training.worker import train_worker
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,8 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
             run.starting_weights.write(safetensors.torch.save(plain_tensors(plan.starting_weights())))
         if plan.recipe.model.init and not init_model.noted_origin(plan.recipe):  # at first, and after it has moved
             init_model.note_origin(run, plan.recipe)
+        if plan.recipe.distill.teacher:
+            copy_teacher(run, plan.recipe)
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
             if launcher is not None:
@@ -96,6 +99,7 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
         result |= {"split": plan.scored_split, "stopped_early": was_stopped, "mlflow_run_id": tracker.run_id}
         run.write_result(result)
         run.starting_weights.remove()
+        (run.teacher / WEIGHTS).remove()
     except KeyboardInterrupt:
         tracker.end("KILLED")
         raise KeyboardInterrupt("Interrupted. The same command continues from the last checkpoint.") from None

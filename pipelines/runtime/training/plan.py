@@ -21,10 +21,12 @@ from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.models import absolute
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model
+from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
 
 CHANNELS = {1: "grey", 3: "RGB"}
 # Stands in for the data while a model is checked before the data is prepared.
@@ -75,6 +77,8 @@ def check_model(recipe: Recipe) -> None:
     if recipe.analysis.track:
         check_analysable(model)
     task.check_trainable(recipe, config, model)
+    if recipe.distill.teacher and not noted_teacher(recipe):
+        task.check_teacher(recipe, config, model, source_teacher(recipe))
 
 
 def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
@@ -85,6 +89,8 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     task = task_named(recipe.task)
     recipe = init_model.inherited(recipe)
     manifest = data.manifest
+    if recipe.distill.teacher:
+        manifest = task.taught_manifest(recipe, manifest, teachers_config(recipe))
     _check_kind_of_data(recipe, manifest)
     config = _model_config(recipe, task, manifest)
     if recipe.train.keep_best:
@@ -115,6 +121,8 @@ def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Loca
     tree: dict[str, Any] = recipe.model_dump()
     tree["storage"] = storage.uri
     tree["model"] = {"name": config.name, "init": recipe.model.init, **config.arguments}
+    if recipe.distill.teacher:
+        tree["distill"]["teacher"] = absolute(recipe.distill.teacher)
     # These two follow from the data, also when this recipe is reused.
     tree["model"].pop("num_classes", None)
     if "img_size" not in recipe.model.arguments:

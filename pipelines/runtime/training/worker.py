@@ -29,6 +29,7 @@ from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import Training
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
+from pipelines.runtime.training.teacher import load_teacher
 
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
@@ -52,9 +53,8 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
     parts = plan.task.training(recipe, plan.config, model, data.split("train"))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
-    trainer = Trainer(
-        parts.task, _with_best_mode(recipe.train), world, recipe.seed, probe, plan.config.preprocessing.size
-    )
+    task = plan.task.taught(parts.task, recipe, load_teacher(run)) if recipe.distill.teacher else parts.task
+    trainer = Trainer(task, _with_best_mode(recipe.train), world, recipe.seed, probe, plan.config.preprocessing.size)
     if world.rank == 0:
         backend = {"backend": trainer.backend.name, "backend_reason": trainer.backend.reason}
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size} | backend)
@@ -63,7 +63,8 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     batches, scored = _batches(plan, parts, data, world, cpus)
     cache = batches.options.cache_bytes
     if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
-        review.write_augmented(run.review, plan.task, plan.config, data.split("train"), parts.transform, cache)
+        labelled = replace(plan.config, classes=data.manifest.classes)  # the model may have a teacher's classes
+        review.write_augmented(run.review, plan.task, labelled, data.split("train"), parts.transform, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     try:
         with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
