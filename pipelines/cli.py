@@ -25,6 +25,7 @@ COMMANDS = (
     "analyze",
     "benchmark",
     "export",
+    "convert",
     "sweep",
     "workflow",
     "runs",

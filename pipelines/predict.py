@@ -7,14 +7,12 @@ examples:
 """
 
 import argparse
-import os
 
 from pydantic import PositiveInt
 
 from pipelines.runtime.console import arguments, tables
 from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.output import Output, counted, printable
-from pipelines.runtime.errors import UsageError
 
 
 class Options(InferenceOptions):
@@ -40,8 +38,10 @@ def run(parsed: argparse.Namespace) -> Output:
 
 
 def predict(options: Options) -> Output:
+    from pipelines.runtime.inputs.image_files import image_files
+
     arguments.check_out(options.out, ".csv")
-    files = [file for text in options.images for file in _image_files(text)]
+    files = image_files(options.images)
 
     from couplformer.hardware import choose_device
     from pipelines.runtime.inputs.models import open_given
@@ -67,17 +67,6 @@ def predict(options: Options) -> Output:
     if unreadable := len(rows) - len(answered):
         lines.append(f"{unreadable} of the {len(rows)} images could not be read")
     return Output(rows, "\n".join(lines), 2 if unreadable else 0)
-
-
-def _image_files(text: str) -> list[str]:
-    from data_prep.listing import files_under, is_image_name
-
-    if not os.path.exists(text):
-        raise UsageError(f"{text} does not exist")
-    files = list(filter(is_image_name, files_under(text))) if os.path.isdir(text) else [text]
-    if not files:
-        raise UsageError(f"there are no images under {text}")
-    return files
 
 
 if __name__ == "__main__":

@@ -14,6 +14,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run or model folder, runs:/ID, or a pretrained timm name")
     parser.add_argument(
@@ -39,6 +45,10 @@ def add_inference(parser: argparse.ArgumentParser, batch_size: int = BATCH_SIZE)
     parser.add_argument(
         "--batch-size", type=positive, default=batch_size, help="images at a time (default: %(default)s)"
     )
+    add_device(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 

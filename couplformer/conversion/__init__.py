@@ -1,0 +1,1 @@
+"""Making a Couplformer from a pretrained Swin. docs/pretrained.md describes the method."""

@@ -1,0 +1,75 @@
+"""Fit a converted model's corrections to its Swin on unlabelled images: block by block, and then end to end."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from couplformer.conversion import blockwise, corrections
+from couplformer.saved import config_of
+from couplformer.tasks.classification import Classification
+from couplformer.tasks.distillation import Distillation
+from couplformer.training.loop import Batch, BatchSource, Reporter, Trainer
+from couplformer.training.settings import AugmentSettings, DistillSettings, TrainSettings
+from couplformer.training.world import World
+
+log = logging.getLogger(__name__)
+
+BATCH = blockwise.BATCH
+MOST_BLOCK_BATCHES = 64  # their grids are all held in memory, about 20 MB each for a Swin-T
+AUGMENTATION = AugmentSettings(
+    crop="resized", crop_min_area=0.25, color_jitter=0.4, mixup=0.2, cutmix=1.0, mix_probability=0.5
+)
+DISTILLATION = DistillSettings(labels=0, logits=1, features=4)
+
+
+@dataclass(frozen=True)
+class Effort:
+    block_steps: int  # for each block
+    steps: int  # end to end
+
+
+def fit(
+    student: nn.Module,
+    teacher: nn.Module,
+    batches: BatchSource,
+    held_out: Iterable[Batch] | None,
+    effort: Effort,
+    device: torch.device,
+    reporter: Reporter,
+    checkpoint: bytes | None = None,
+) -> tuple[bytes, dict[str, float]]:
+    """Return the corrections, and how they score against the teacher's answers on `held_out`. `student` is used up."""
+    torch.manual_seed(0)
+    corrections.attach(student)
+    config = config_of(teacher)
+    classification = Classification(student, config.preprocessing, classes=config.classes)
+    task = Distillation(classification, teacher.to(device), DISTILLATION)
+    trainer = Trainer(task, _settings(effort.steps), World(device), seed=0)
+    if checkpoint:
+        trainer.restore(checkpoint)
+        log.info("Continuing from step %d", trainer.step)
+    elif effort.block_steps:
+        # Later batches than the end-to-end fit takes, so that it sees new views.
+        later = batches.between(effort.steps, effort.steps + min(effort.block_steps, MOST_BLOCK_BATCHES))
+        images = [classification.normalise(batch["images"].to(device)) for batch in later]
+        blockwise.fit_blocks(student, teacher, images, effort.block_steps)
+    scores = trainer.fit(batches, held_out, reporter) if effort.steps else trainer.evaluate(held_out)
+    return corrections.pack(student), scores
+
+
+def _settings(steps: int) -> TrainSettings:
+    steps = max(1, steps)
+    return TrainSettings(
+        epochs=steps,
+        max_steps=steps,
+        eval_every=steps,
+        batch_size=BATCH,
+        lr=6e-4,
+        schedule="linear",
+        warmup_steps=20,
+        weight_decay=0,
+        log_every=50,
+    )

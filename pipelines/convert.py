@@ -1,0 +1,80 @@
+"""Make a Couplformer from one of timm's pretrained Swins.
+
+All of Swin's weights but its windows carry over. With --images, the model is then fitted to give Swin's answers on
+those images, which need no labels. Repeat the command to continue a fit that was interrupted.
+
+examples:
+  couplformer convert swin_small_patch4_window7_224.ms_in1k --out models/small
+  couplformer convert swin_tiny_patch4_window7_224.ms_in22k --out models/22k --coupled 4 --images photos/
+"""
+
+import argparse
+from typing import Any
+
+from pipelines.runtime.console import arguments
+from pipelines.runtime.console.output import Output
+from pipelines.runtime.errors import UsageError
+
+CORRECTIONS = "corrections.safetensors"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="TIMM_NAME", help="a Swin of any size")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to make")
+    parser.add_argument(
+        "--coupled",
+        type=arguments.positive,
+        default=2,
+        metavar="N",
+        help="couple the first N stages, and give the others full attention (default: %(default)s)",
+    )
+    parser.add_argument("--images", nargs="+", default=[], metavar="IMAGE", help="files or folders to fit on")
+    parser.add_argument("--block-steps", type=arguments.count, metavar="N", help="for each block (default: 64)")
+    parser.add_argument("--steps", type=arguments.count, metavar="N", help="end to end, of 8 images (default: 1000)")
+    arguments.add_device(parser)
+
+
+def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime.inputs.image_files import image_files
+    from pipelines.runtime.locations import output_location
+
+    if not options.images and (options.steps is not None or options.block_steps is not None):
+        raise UsageError("--steps and --block-steps need --images")
+    files = image_files(options.images)
+    out = output_location(options.out)
+
+    from couplformer.conversion import corrections
+    from couplformer.conversion.fitting import Effort
+    from couplformer.conversion.models import convert, load_swin
+    from couplformer.hardware import choose_device
+    from couplformer.saved import config_of, model_files
+    from pipelines.runtime.training.conversion import checkpoint_in, fit_on_files
+
+    device = choose_device(options.device)
+    block_steps = 64 if options.block_steps is None else options.block_steps
+    effort = Effort(block_steps, 1000 if options.steps is None else options.steps)
+    checkpoint = checkpoint_in(out, options.name, options.coupled, effort)
+    swin = load_swin(options.name, options.coupled)
+    model = convert(swin, options.coupled)
+    config = config_of(model)
+    value: dict[str, Any] = {"out": out.uri, "attention": config.arguments["attention"], "images": len(files)}
+    text = f"{out}: a {config.name} whose stages are {', '.join(value['attention'])}"
+    if files:
+        fitted, scores = fit_on_files(convert(swin, options.coupled), swin, files, effort, device, checkpoint)
+        (out / CORRECTIONS).write(fitted)
+        model.load_state_dict(corrections.corrected(model.state_dict(), fitted))
+        if scores:
+            value |= {"agreement": scores["top1"], "held_out": scores["count"]}
+            text += f"\nIt gives Swin's answer for {scores['top1']:.1f}% of {scores['count']} held-out images."
+    else:
+        text += "\nIt is not fitted, and less accurate than it could be: add --images."
+    for name, content in model_files(model, config).items():
+        (out / name).write(content)
+    checkpoint.remove()
+    return Output(value, text)
+
+
+if __name__ == "__main__":
+    from pipelines.cli import run_as_script
+
+    run_as_script(__file__)

@@ -1,0 +1,19 @@
+"""Resolving IMAGE arguments: files, or folders of them at any depth."""
+
+import os
+
+from data_prep.listing import files_under, is_image_name
+from pipelines.runtime.errors import UsageError
+
+
+def image_files(texts: list[str]) -> list[str]:
+    return [file for text in texts for file in _files_at(text)]
+
+
+def _files_at(text: str) -> list[str]:
+    if not os.path.exists(text):
+        raise UsageError(f"{text} does not exist")
+    files = list(filter(is_image_name, files_under(text))) if os.path.isdir(text) else [text]
+    if not files:
+        raise UsageError(f"there are no images under {text}")
+    return files

@@ -1,0 +1,101 @@
+"""The fit of `convert`: in this process, on image files, with one checkpoint in the output folder."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from couplformer.conversion import fitting
+from couplformer.conversion.fitting import AUGMENTATION, BATCH, Effort
+from couplformer.hardware import keep_freed_memory
+from couplformer.saved import config_of
+from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.training.loop import Batch
+from data_prep.files import Location
+from data_prep.loader import Transform
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks.prediction import read_picture, read_pictures
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_SHARE = 16  # one image in this many
+MOST_HELD_OUT = 1000
+STEPS_BETWEEN_CHECKPOINTS = 100
+
+
+def checkpoint_in(out: Location, name: str, coupled_stages: int, effort: Effort) -> Location:
+    """Name the checkpoint of this fit, and refuse a folder that holds anything else."""
+    digest = hashlib.sha256(f"{name} {coupled_stages} {effort}".encode()).hexdigest()[:8]
+    checkpoint = out / f"unfinished-{digest}.safetensors"
+    if out.is_file() or (out.children() and not checkpoint.is_file()):
+        raise UsageError(f"{out} already holds a model, a fit with other options, or other files; choose another --out")
+    return checkpoint
+
+
+def fit_on_files(
+    student: nn.Module, teacher: nn.Module, files: list[str], effort: Effort, device: torch.device, checkpoint: Location
+) -> tuple[bytes, dict[str, float]]:
+    """Return the corrections and their scores on a few held-out files. Unreadable files are skipped."""
+    keep_freed_memory()
+    files = [row["image"] for row, _ in read_pictures(files, [])]
+    if not files:
+        raise UsageError("none of the images can be read")
+    files = [files[number] for number in np.random.default_rng(0).permutation(len(files))]
+    count = min(MOST_HELD_OUT, len(files) // HELD_OUT_SHARE)
+    preprocessing = config_of(teacher).preprocessing
+    processes = len(os.sched_getaffinity(0)) - 1 if device.type == "cuda" else 0
+    batches = _Batches(files[count:], TrainingTransform(AUGMENTATION, preprocessing, seed=0), processes)
+    framed = EvaluationTransform(preprocessing)
+    held_out = [_batch(files[first : min(first + BATCH, count)], framed, first) for first in range(0, count, BATCH)]
+    state = checkpoint.read() if checkpoint.is_file() else None
+    return fitting.fit(
+        student, teacher, batches, held_out or None, effort, device, _Reporter(checkpoint, effort), state
+    )
+
+
+def _batch(files: list[str], transform: Transform, position: int) -> Batch:
+    no_labels = np.zeros(len(files), dtype=np.int64)
+    return transform(map(read_picture, files), no_labels, position + np.arange(len(files)))
+
+
+class _Batches(Dataset):
+    """Each step draws its files at random, so a fit can begin at any step."""
+
+    steps_per_epoch = STEPS_BETWEEN_CHECKPOINTS  # the loop saves at the end of each
+
+    def __init__(self, files: list[str], transform: Transform, processes: int) -> None:
+        self.files = files
+        self.transform = transform
+        self.processes = processes
+
+    def __getitem__(self, step: int) -> Batch:
+        drawn = np.random.default_rng(step).integers(len(self.files), size=BATCH)
+        return _batch([self.files[number] for number in drawn], self.transform, step * BATCH)
+
+    def between(self, start: int, stop: int) -> Iterator[Any]:
+        return iter(DataLoader(self, batch_size=None, sampler=range(start, stop), num_workers=self.processes))
+
+
+class _Reporter:
+    def __init__(self, checkpoint: Location, effort: Effort) -> None:
+        self.checkpoint = checkpoint
+        self.steps = effort.steps
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        errors = metrics["loss/logits"], metrics["loss/features"]
+        log.info("Step %d/%d: loss %.3f on the logits, %.3f on the features", step, self.steps, *errors)
+
+    def save(self, step: int, state: bytes) -> None:
+        self.checkpoint.write(state)
+
+    def wants_stop(self) -> bool:
+        return False
+
+    def wants_save(self) -> bool:
+        return False

@@ -1,0 +1,125 @@
+"""`convert`, and runs that learn from a teacher."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from making import small_recipe, train_here, weights
+from shapes import coco_layout
+from swins import CLASSES, NAME, register_swin
+
+import couplformer
+from data_prep.files import Location
+from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.storage import journal
+from pipelines.runtime.storage.run_folder import Checkpoints
+from pipelines.runtime.training import conversion
+
+
+@pytest.fixture(autouse=True)
+def _swin(tmp_path):
+    register_swin(tmp_path / "swin.safetensors")
+
+
+def test_a_converted_model_is_a_model_for_every_command(cli, photos, shards, tmp_path):
+    status, out, _ = cli("convert", NAME, "--out", "made", "--json")
+    assert status == 0 and json.loads(out)["attention"] == ["coupled", "coupled", "full"]
+    assert couplformer.load("made").config.classes == CLASSES
+    assert json.loads(cli("evaluate", "made", "--data", shards, "--json")[1])["count"] == 15
+    assert cli("predict", "made", photos / "test/red/0.png")[0] == 0
+    assert cli("analyze", "made", "--data", shards, "--out", "analysis")[0] == 0
+    assert json.loads(cli("export", "made", "--out", "made.onnx", "--json")[1])["max_difference"] < 1e-4
+
+    before = weights(tmp_path, "made")
+    status, _, error = cli("convert", NAME, "--out", "made", "--coupled", "1")
+    assert status == 2 and "already holds" in error and weights(tmp_path, "made").keys() == before.keys()
+
+
+def test_a_detector_starts_from_a_converted_model(cli, tmp_path):
+    cli("convert", NAME, "--out", "made")
+    words = [f"data.path={coco_layout(tmp_path / 'coco')}", f"storage={tmp_path}", "name=run", "data.image_size=64"]
+    words += ["model.init=made", "detection.channels=8", "detection.proposals=10", "train.freeze_backbone=true"]
+    train_here(load_recipe("coco", [*words, "train.max_steps=1", "train.batch_size=2"]))
+    for name in ("stages.0.blocks.0.attn.row_bias", "stages.2.blocks.0.attn.cell_bias"):
+        assert torch.equal(weights(tmp_path / "run")[f"backbone.body.{name}"], weights(tmp_path, "made")[name])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([NAME, "--coupled", "4"], "has 3 stages"),
+        ([NAME, "--steps", "5"], "need --images"),
+        ([NAME, "--images", "absent"], "absent does not exist"),
+        (["swin_tiny"], "no model called"),
+        (["vit_tiny_patch16_224"], "only a Swin"),
+    ],
+)
+def test_convert_refuses(cli, tmp_path, words, message):
+    status, _, error = cli("convert", *words, "--out", "made")
+    assert status == 2 and message in error and not (tmp_path / "made").exists()
+
+
+def test_an_interrupted_fit_continues_to_the_same_model(cli, photos, tmp_path, monkeypatch):
+    (tmp_path / "broken.jpg").write_bytes(b"no image")
+    monkeypatch.setattr(conversion._Batches, "steps_per_epoch", 2)
+    command = ["convert", NAME, "--images", photos, "broken.jpg", "--block-steps", "2", "--steps", "4", "--json"]
+    status, out, error = cli(*command, "--out", "straight")
+    assert status == 0 and json.loads(out)["held_out"] == 3 and "broken.jpg cannot be read" in error
+
+    save = conversion._Reporter.save
+
+    def save_and_stop(*given):
+        save(*given)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(conversion._Reporter, "save", save_and_stop)
+        assert cli(*command, "--out", "resumed")[0] == 130
+    assert "Continuing from step 2" in cli(*command, "--out", "resumed")[2]
+    torch.testing.assert_close(weights(tmp_path, "resumed"), weights(tmp_path, "straight"), rtol=0, atol=0)
+    assert weights(tmp_path, "resumed")["stages.0.blocks.0.attn.gain"].abs().min() > 0
+    names = {file.name for file in (tmp_path / "resumed").iterdir()}
+    assert names == {"config.json", "model.safetensors", "corrections.safetensors"}
+
+
+def test_a_student_learns_the_teachers_classes_from_unlabelled_images(cli, finished_run, photos, shards, tmp_path):
+    assert cli("prepare", photos / "train", "--out", "loose", "--layout", "unlabelled")[0] == 0
+    words = [f"distill.teacher={finished_run}", "distill.labels=0", "distill.features=1", "train.epochs=6", "seed=5"]
+    result = train_here(small_recipe(tmp_path / "loose", tmp_path / "runs", *words))
+    run = tmp_path / "runs/run"
+    assert result["top1"] == 100 and json.loads(cli("evaluate", run, "--data", shards, "--json")[1])["top1"] == 100
+    metrics = journal.entries_after(Location.of(run), 0)[0]["metrics"]
+    assert {key for key in metrics if key.startswith("loss/")} == {"loss/logits", "loss/features"}
+    assert [file.name for file in (run / "teacher").iterdir()] == ["config.json"]
+
+
+def test_a_run_continues_exactly_after_its_teacher_is_gone(finished_run, shards, tmp_path, monkeypatch):
+    teacher = shutil.copytree(finished_run / "model", tmp_path / "teacher")
+    words = [f"distill.teacher={teacher}", "distill.features=1", "train.ema=0.9", "model.dim=8"]
+    train_here(small_recipe(shards, tmp_path, *words, "name=straight"))
+    save = Checkpoints.save
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Checkpoints, "save", lambda *given: save(*given) or 1 / 0)
+        train_here(small_recipe(shards, tmp_path, *words))
+    shutil.rmtree(teacher)
+    for _ in range(2):  # the second time it has finished
+        train_here(small_recipe(shards, tmp_path, *words))
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["distill.features=1"], "need distill.teacher"),
+        ([f"distill.teacher={NAME}", "distill.logits=0"], "nothing is learned"),
+        ([f"distill.teacher={NAME}", "distill.labels=0", "data.balanced=true"], "need labels"),
+        (["distill.teacher=/no/such/run"], "not a finished run"),
+        ([f"distill.teacher={NAME}", "task=detection"], "does not apply"),
+    ],
+)
+def test_a_wrong_teacher_is_refused_before_a_run_is_made(shards, tmp_path, words, message):
+    with pytest.raises(UsageError, match=message):
+        train_here(small_recipe(shards, tmp_path, *words))
+    assert not (tmp_path / "run").exists()
