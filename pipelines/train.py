@@ -3,7 +3,7 @@
 examples:
   couplformer train
   couplformer train cifar10-small data.path=shards/cifar10 ray.workers=2
-  couplformer train finetune data.path=photos/ 'data.image_size=[128, 512]'
+  couplformer train finetune-coupled data.path=photos/ 'data.image_size=[128, 512]'
   couplformer train my-recipe.yaml model.name=resnet18 train.lr=3e-4
 
 usual keys (docs/recipes.md has all):
@@ -11,7 +11,7 @@ usual keys (docs/recipes.md has all):
   train.epochs=  train.batch_size=  train.lr=  ray.workers=  mlflow.uri=
 
 recipes:
-  quickstart  finetune  cifar10-fast  cifar10  cifar100  tiny-imagenet  imagenet  coco  and more
+  quickstart  finetune-coupled  finetune  cifar10-fast  cifar10  cifar100  imagenet  coco  and more
 """
 
 import argparse

@@ -5,6 +5,7 @@ from typing import Any
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import nn
 
+from couplformer.conversion import shipped
 from couplformer.errors import CouplformerError
 from couplformer.models.network import Couplformer
 
@@ -25,11 +26,19 @@ def _config(side: int, cells: int, num_classes: int, crop_pct: float) -> dict[st
     }
 
 
+def _from_swin(description: str) -> dict[str, Any]:
+    source = {"hf_hub_id": f"timm/{shipped.SWIN}", "license": "mit", "description": description}
+    return _config(224, 7, 1000, 0.9) | source
+
+
 default_cfgs = generate_default_cfgs(
     {
         "couplformer_micro.untrained": _config(32, 8, 10, 1.0),
         "couplformer_cifar.untrained": _config(32, 8, 10, 1.0),
-        "couplformer_tiny.untrained": _config(224, 7, 1000, 0.875),
+        "couplformer_tiny.swin_in1k": _from_swin("Converted from Swin-T; the first two stages are coupled"),
+        "couplformer_tiny.swin_in1k_all": _from_swin("Converted from Swin-T; all four stages are coupled"),
+        # With a star, and after those with weights, this is what the name without a tag means.
+        "couplformer_tiny.untrained*": _config(224, 7, 1000, 0.875),
         "couplformer_small.untrained": _config(224, 7, 1000, 0.875),
         "couplformer_base.untrained": _config(224, 7, 1000, 0.875),
     }
@@ -38,7 +47,10 @@ default_cfgs = generate_default_cfgs(
 
 def _create(name: str, pretrained: bool, shape: dict[str, Any], arguments: dict[str, Any]) -> nn.Module:
     if pretrained and not (arguments.get("pretrained_cfg") or arguments.get("pretrained_cfg_overlay")):
-        raise CouplformerError(f"{name} has no published weights; open a trained run with couplformer.load")
+        raise CouplformerError(
+            f"{name} has no published weights. Take couplformer_tiny.swin_in1k, make some with `couplformer convert`, "
+            "or open a trained run with couplformer.load."
+        )
     arguments = shape | arguments
     stages = len(arguments["depths"]) if isinstance(arguments["depths"], list | tuple) else 1
     features = {"feature_cls": "getter", "out_indices": arguments.pop("out_indices", tuple(range(stages)))}
@@ -63,7 +75,17 @@ def couplformer_cifar(pretrained: bool = False, **arguments: Any) -> nn.Module:
 def couplformer_tiny(pretrained: bool = False, **arguments: Any) -> nn.Module:
     """Swin-T's size."""
     shape = {"dim": 96, "depths": (2, 2, 6, 2), "heads": (3, 6, 12, 24)}
-    return _create("couplformer_tiny", pretrained, shape, arguments)
+    config = arguments.get("pretrained_cfg")  # timm passes a name's tag here
+    if not isinstance(config, str) or config not in shipped.COUPLED_STAGES:
+        return _create("couplformer_tiny", pretrained, shape, arguments)
+    converted = shipped.Converted(config)
+    if not pretrained:
+        return _create("couplformer_tiny", False, converted.arguments, arguments)
+    converted.check_arguments(arguments)
+    with converted.explained_download():
+        return _create(
+            "couplformer_tiny", True, converted.arguments | {"pretrained_filter_fn": converted.weights}, arguments
+        )
 
 
 @register_model

@@ -97,5 +97,6 @@ def test_the_wheel_holds_the_recipes(tmp_path):
         *(file for package in ("couplformer", "data_prep", "pipelines") for file in source.glob(f"{package}/**/*.py")),
         *source.glob("pipelines/**/*.html"),
         *source.glob("couplformer/backends/cpu/*.[ch]*"),
+        *source.glob("couplformer/conversion/fitted/*"),
     ]
     assert {str(file.relative_to(source)) for file in wanted} <= names and "pipelines/recipes/quickstart.yaml" in names
