@@ -2,8 +2,7 @@
 
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,23 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.errors import DataError
-from data_prep.images import SUFFIXES
 from data_prep.labels import CLASS_LABELS, LabelCodec
+from data_prep.names import is_clutter, printable
+from data_prep.tree import Tree
 
 MAX_CLASSES = 1_000_000
-
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "eval": "val",
-    "test": "test",
-    "testing": "test",
-}
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 
 
 class Item(NamedTuple):
@@ -58,15 +45,8 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     codec: LabelCodec = CLASS_LABELS
     objects: Objects | None = None
-
-
-def is_clutter(name: str) -> bool:
-    """Tell whether a name is that of a hidden file, or of one that operating systems and notebooks leave behind."""
-    return name.startswith(".") or name.lower() in _CLUTTER
-
-
-def is_image_name(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in SUFFIXES
+    explained: set[str] = field(default_factory=set)  # the files besides the items that the reader used or warned of
+    layout: str = ""  # the reader's name, which `sources.read` fills in
 
 
 def entries(folder: Path) -> list[Path]:
@@ -75,20 +55,19 @@ def entries(folder: Path) -> list[Path]:
 
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as found:
-        return sorted(Path(entry.path) for entry in found if entry.is_dir() and not is_clutter(entry.name))
+        return sorted(Path(entry.path) for entry in found if _is_folder(entry) and not is_clutter(entry.name))
 
 
-def files_under(folder: Path | str, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yield every file at any depth, in sorted order. Links are followed, but not round a loop."""
-    if (real := os.path.realpath(folder)) in _above:
-        return
-    with os.scandir(folder) as found:
-        listed = sorted((entry.path, entry.is_dir()) for entry in found if not is_clutter(entry.name))
-    for path, is_folder in listed:
-        if is_folder:
-            yield from files_under(path, _above | {real})
-        else:
-            yield path
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises on a link to itself
+
+
+def files_under(folder: Path | str) -> list[str]:
+    """List every file at any depth, in sorted order."""
+    tree = Tree(str(folder))
+    if tree.denied:
+        raise tree.denied[0]
+    return tree.files()
 
 
 def file_item(path: str, name: str, label: int, split: str | None, group: str | None = None) -> Item:
@@ -97,11 +76,6 @@ def file_item(path: str, name: str, label: int, split: str | None, group: str | 
     except (OSError, ValueError):
         size = 0  # it is reported with the other unreadable files, when it is opened
     return Item(printable(name), label, split, path, 0, size, group=group)
-
-
-def printable(name: str) -> str:
-    """Return a file name as valid Unicode. Linux allows any bytes in a name."""
-    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def spool_pixels(pixels: np.ndarray, labels: Iterable[int], name: str, split: str | None, work: Path) -> list[Item]:
@@ -115,12 +89,6 @@ def spool_pixels(pixels: np.ndarray, labels: Iterable[int], name: str, split: st
         Item(f"{name}[{number}]", int(label), split, path, number * size, size, shape)
         for number, label in enumerate(labels)
     ]
-
-
-def split_in_name(name: str) -> str | None:
-    """Find the split that a name such as `imagenet-validation-0003.tar` mentions. The last mention wins."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def numbered_classes(items: list[Item], names: list[str] | None) -> list[str]:

@@ -6,6 +6,8 @@ import hashlib
 import json
 import logging
 import shutil
+import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +20,17 @@ from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
 from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
 from data_prep.jobs import index_jobs, is_done, shard_jobs
-from data_prep.listing import Item, Listing, is_clutter
-from data_prep.manifest import INDEX, MANIFEST, WORK, Manifest, is_prepared
+from data_prep.labels import CLASS_LABELS
+from data_prep.listing import Item, Listing
+from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
+from data_prep.names import is_clutter
 from data_prep.writer import Part, ShardJob, read_part, run_job
 
 log = logging.getLogger(__name__)
 
 SHARD_SAMPLES = 2048
 NAMES_SHOWN = 20
+EXAMPLES = 6
 
 JobRunner = Callable[[list[ShardJob]], Iterable[int]]
 """Calls `run_job` on each job, in any order and anywhere, and yields the results."""
@@ -48,6 +53,46 @@ class PrepareOptions:
             raise DataError("the seed must not be negative, and the shard size and the resize must be positive")
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How `prepare` reads a source."""
+
+    layout: str
+    task: str
+    classes: list[str]
+    splits: dict[str, int]
+    warnings: list[str]
+    holdout: bool  # whether `val` is taken from `train`
+    examples: list[tuple[str, str | None, str]]  # a few images' name, class (if the task gives one) and split
+
+
+def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> Reading:
+    """Read a source as `prepare` does, without decoding its images. Only a temporary folder is written to."""
+    source = sources.resolve(source)
+    with tempfile.TemporaryDirectory(prefix="couplformer-") as work:
+        listing = sources.read(source, Path(work), options.layout, keep_downloads=False)
+        has_own_val = any(item.split == "val" for item in listing.items)
+        items = _with_holdout(listing, options)
+    if empty := [item.name for item in items if not item.size]:
+        listing.warnings.append(f"{len(empty)} file(s) are missing or empty, such as {empty[0]}")
+    counts = Counter(item.split for item in items)
+    return Reading(
+        layout=listing.layout,
+        task=listing.codec.task,
+        classes=listing.classes,
+        splits={split: counts[split] for split in SPLITS if counts[split]},
+        warnings=listing.warnings,
+        holdout=counts["val"] > 0 and not has_own_val,
+        examples=_examples(listing, items),
+    )
+
+
+def _examples(listing: Listing, items: list[Item]) -> list[tuple[str, str | None, str]]:
+    spread = items[:: max(1, len(items) // EXAMPLES)][:EXAMPLES]
+    has_classes = listing.codec is CLASS_LABELS
+    return [(item.name, listing.classes[item.label] if has_classes else None, str(item.split)) for item in spread]
+
+
 def run_here(jobs: list[ShardJob]) -> Iterable[int]:
     return map(run_job, jobs)
 
@@ -65,10 +110,10 @@ def prepare(
         raise DataError(f"the source lies in the output folder {out}; choose another one")
     with _work_folder(out) as work:
         listing = sources.read(source, work / "source", options.layout)
-        for warning in listing.warnings:
-            log.warning(warning)
         has_own_val = any(item.split == "val" for item in listing.items)
         items = _with_holdout(listing, options)
+        for warning in listing.warnings:
+            log.warning(warning)
         plan = _plan_digest(listing, items, options)
         if is_prepared(out) and not options.overwrite:
             return _already_prepared(source, out, plan)
@@ -130,9 +175,7 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
     """Give every item a split, and hold some out as `val` if the source has only training images."""
     unnamed = [item.name for item in listing.items if item.split is None]
     if 0 < len(unnamed) < len(listing.items):
-        log.warning(
-            "%d image(s) are in files that name no split, such as %s; they count as train", len(unnamed), unnamed[0]
-        )
+        listing.warnings.append(f"{len(unnamed)} image(s) name no split, such as {unnamed[0]}; they count as train")
     items = [item if item.split else item._replace(split="train") for item in listing.items]
     listing.items.clear()  # one copy of a long list is enough
     if options.holdout and all(item.split == "train" for item in items):
@@ -146,7 +189,9 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
                 "The source has no val or test split, so %d of its %d images are held out as val", len(held), len(items)
             )
         else:
-            log.warning("The source has no val or test split, and holding any out would leave a class with no images")
+            listing.warnings.append(
+                "The source has no val or test split, and holding any out would leave a class with no images"
+            )
     return items
 
 

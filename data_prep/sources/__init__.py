@@ -9,8 +9,9 @@ from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import SPLIT_NAMES, Listing, entries, files_under, is_image_name, subfolders
+from data_prep.listing import Listing, entries, files_under, subfolders
 from data_prep.manifest import is_prepared
+from data_prep.names import SPLIT_NAMES, is_image_name
 from data_prep.sources import (
     archives,
     cifar,
@@ -68,7 +69,7 @@ def resolve(source: str | Path) -> str:
     return location.uri
 
 
-def read(source: str, work: Path, layout: str | None = None) -> Listing:
+def read(source: str, work: Path, layout: str | None = None, keep_downloads: bool = True) -> Listing:
     """List a resolved source. `work` is scratch space that must last until the shards are written."""
     if layout is not None and layout not in LAYOUTS:
         raise DataError(f"there is no layout {layout!r}; choose from {', '.join(LAYOUTS)}")
@@ -76,7 +77,9 @@ def read(source: str, work: Path, layout: str | None = None) -> Listing:
         return digits.read(work)
     if source not in NAMED and not Location.of(source).is_local:
         return foreign_shards.read(Location.of(source), work)
-    path, layout = _locate(downloads.fetch(source) if source in NAMED else Path(source), work, layout)
+    path, layout = _locate(
+        downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source), work, layout
+    )
     log.info("Reading %s in the %s layout", source, layout)
     try:
         listing = LAYOUTS[layout].read(path, work)
@@ -85,6 +88,7 @@ def read(source: str, work: Path, layout: str | None = None) -> Listing:
         raise DataError(str(error).replace(unpacked, source) if unpacked else str(error)) from error
     if listing.in_place and work in path.parents:
         raise DataError(f"{source} holds WebDataset shards, which are indexed where they lie; unpack it first")
+    listing.layout = layout
     return listing
 
 

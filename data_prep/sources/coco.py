@@ -14,7 +14,8 @@ from data_prep.annotations import clean_object, is_crowd
 from data_prep.errors import DataError
 from data_prep.images import UnreadableImageError, decode
 from data_prep.labels import OBJECT_LABELS
-from data_prep.listing import Item, Listing, Objects, entries, file_item, split_in_name, subfolders
+from data_prep.listing import Item, Listing, Objects, entries, file_item, subfolders
+from data_prep.names import split_in_name
 
 log = logging.getLogger(__name__)
 

@@ -18,4 +18,4 @@ def read(work: Path) -> Listing:
     items = spool_pixels(np.rint(digits.images * (255 / WHITE)), digits.target, "digits", "train", work)
     held = choose_holdout(digits.target, [None] * len(items), TEST_SHARE, seed=0)
     items = [item._replace(split="test") if is_held else item for item, is_held in zip(items, held, strict=True)]
-    return Listing([str(digit) for digit in range(10)], items)
+    return Listing([str(digit) for digit in range(10)], items, layout="digits")

@@ -11,22 +11,27 @@ NAMES = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashio
 TIMEOUT_SECONDS = 20
 
 
-def fetch(name: str) -> Path:
-    """Download the original files and return their folder. torchvision's data set classes would unpickle them."""
+def fetch(name: str, scratch: Path | None = None) -> Path:
+    """Download the original files and return their folder. torchvision's data set classes would unpickle them.
+
+    With `scratch`, files that are not in the cache go there, and the cache is left as it is.
+    """
     from torchvision import datasets
 
     known = getattr(datasets, NAMES[name])
-    folder = cache_home() / "downloads" / name
+    cached = cache_home() / "downloads" / name
     if hasattr(known, "mirrors"):
         files = [(file, md5, [mirror + file for mirror in known.mirrors]) for file, md5 in known.resources]
     else:
         files = [(known.filename, known.tgz_md5, [known.url])]
+    is_cached = all((cached / file).is_file() for file, _, _ in files)
+    folder = cached if scratch is None or is_cached else scratch / name
     for file, md5, urls in files:
         if reason := _download(urls, folder / file, md5):
             wanted = "".join(f"\n  {addresses[-1]}" for _, _, addresses in files)
             raise DataError(
                 f"cannot download {name} ({reason}). Fetch{wanted}\n"
-                f"on another machine and place it in {folder}, or give the path of your own copy."
+                f"on another machine and place it in {cached}, or give the path of your own copy."
             )
     return folder
 

@@ -8,17 +8,9 @@ from PIL import Image
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.images import FORMATS
-from data_prep.listing import (
-    SPLIT_NAMES,
-    Listing,
-    file_item,
-    files_under,
-    is_image_name,
-    printable,
-    split_in_name,
-    subfolders,
-)
+from data_prep.listing import Listing, file_item, files_under, subfolders
 from data_prep.manifest import is_output
+from data_prep.names import SPLIT_NAMES, is_image_name, printable, split_in_name
 from data_prep.sources import table
 
 _UNSUPPORTED_IMAGES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw"}

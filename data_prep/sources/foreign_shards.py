@@ -13,8 +13,9 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import Item, Listing, is_clutter, is_image_name, numbered_classes, printable, split_in_name
+from data_prep.listing import Item, Listing, numbered_classes
 from data_prep.manifest import is_output
+from data_prep.names import is_clutter, is_image_name, printable, split_in_name
 from data_prep.sources.archives import naming_damage, tar_members
 
 CLASS_NAMES = ("classes.txt", "classnames.txt")
@@ -38,7 +39,7 @@ def read(path: Path | Location, work: Path) -> Listing:
         items += _samples(shard, name)
     if not items:
         raise DataError(f"{root} holds no uncompressed .tar shards with an image and a .cls member per sample")
-    listing = Listing(numbered_classes(items, _class_names(root)), items, in_place=True)
+    listing = Listing(numbered_classes(items, _class_names(root)), items, in_place=True, layout="webdataset")
     if _is_sorted_by_class(np.array([item.label for item in items if item.split in (None, "train")])):
         listing.warnings.append(
             "These shards are sorted by class. Global batches are still mixed, but each worker, and so mixup and "

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.errors import DataError
-from data_prep.listing import Item, Listing, file_item, files_under, is_clutter, is_image_name, subfolders
+from data_prep.listing import Item, Listing, file_item, files_under, subfolders
+from data_prep.names import is_clutter, is_image_name
 from data_prep.sources.archives import naming_damage, tar_members, unpack
 
 TRAIN_TAR = "ILSVRC2012_img_train.tar"

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import Item, Listing, file_item, files_under, numbered_classes, split_in_name, subfolders
+from data_prep.listing import Item, Listing, file_item, files_under, numbered_classes, subfolders
 from data_prep.manifest import is_output
+from data_prep.names import split_in_name
 from data_prep.sources.archives import check_expansion
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.errors import DataError
-from data_prep.listing import SPLIT_NAMES, Item, Listing, entries, file_item, is_clutter, is_image_name
+from data_prep.listing import Item, Listing, entries, file_item
+from data_prep.names import SPLIT_NAMES, is_clutter, is_image_name
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 DELIMITERS = ",;\t|"

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from data_prep.errors import DataError
-from data_prep.listing import Listing, file_item, files_under, is_image_name, subfolders
+from data_prep.listing import Listing, file_item, files_under, subfolders
+from data_prep.names import is_image_name
 
 ANNOTATIONS = "val/val_annotations.txt"
 

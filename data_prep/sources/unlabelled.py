@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from data_prep.errors import DataError
-from data_prep.listing import Listing, file_item, files_under, is_image_name
+from data_prep.listing import Listing, file_item, files_under
+from data_prep.names import is_image_name
 
 CLASS = "unlabelled"
 

@@ -2,7 +2,8 @@
 
 import os
 
-from data_prep.listing import files_under, is_image_name
+from data_prep.listing import files_under
+from data_prep.names import is_image_name
 from pipelines.runtime.errors import UsageError
 
 
