@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipelines.runtime.console.output import route_logs
+from pipelines.runtime.console.output import for_terminal, route_logs
 from pipelines.runtime.errors import RunFailedError, is_users_mistake, without_password
 from pipelines.runtime.import_path import search_last
 
@@ -60,9 +60,9 @@ def main(arguments: list[str] | None = None) -> int:
         disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
         if not (disk_is_full or isinstance(error, RunFailedError) or is_users_mistake(error)):
             raise
-        print(f"error: {without_password(str(error))}", file=sys.stderr)
+        print(f"error: {for_terminal(without_password(str(error)))}", file=sys.stderr)
         return 1 if isinstance(error, RunFailedError) else 2
-    print(json.dumps(output.value, indent=2) if options.json else output.text)
+    print(json.dumps(output.value, indent=2) if options.json else for_terminal(output.text))
     return output.status
 
 
@@ -107,7 +107,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + without_password(record.getMessage()), file=sys.stderr, flush=True)
+        print(prefix + for_terminal(without_password(record.getMessage())), file=sys.stderr, flush=True)
 
 
 def _set_up_process() -> None:

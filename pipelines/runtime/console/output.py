@@ -1,9 +1,13 @@
 """What a command hands back, and where its messages go."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+# Control characters other than tabs and line ends, and the marks that reverse the direction of text.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,11 @@ class Output:
 def printable(text: str) -> str:
     """Spell out the control characters in users' text, so that it cannot steer the terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def for_terminal(message: str) -> str:
+    """Do as `printable` does to a whole message, whose lines and tabs stay as they are."""
+    return _STEERING.sub(lambda found: printable(found[0]), message)
 
 
 def counted(count: int, noun: str) -> str:
