@@ -21,8 +21,11 @@ def clean_object(annotation: dict[str, Any], label: int, width: int, height: int
     if not box:
         return None
     if not isinstance(box, list) or len(box) != 4 or None in box:
-        raise ValueError(f"a box is [x, y, width, height], not {box!r}")
+        cause = "; rotated boxes are not supported in this form" if isinstance(box, list) and len(box) in (5, 8) else ""
+        raise ValueError(f"a box is [x, y, width, height], not {box!r}{cause}")
     box = [float(value) for value in box]
+    if not mask and min(box[2:]) > 0 and (degrees := rotation_of(annotation)):
+        box = _round_turned_box(box, degrees)
     x, y, box_width, box_height = box
     is_finite = all(map(math.isfinite, box))
     if not is_finite or min(x + box_width, width) <= max(x, 0) or min(y + box_height, height) <= max(y, 0):
@@ -36,6 +39,23 @@ def clean_object(annotation: dict[str, Any], label: int, width: int, height: int
 
 def is_crowd(annotation: dict[str, Any]) -> bool:
     return annotation.get("iscrowd") in (1, "1")
+
+
+def rotation_of(annotation: dict[str, Any]) -> float:
+    """Return the degrees by which a box is turned about its centre, as CVAT and Label Studio note them."""
+    attributes = annotation.get("attributes")
+    degrees = (attributes if isinstance(attributes, dict) else annotation).get("rotation")
+    return degrees % 180 if isinstance(degrees, int | float) and math.isfinite(degrees) else 0
+
+
+def _round_turned_box(box: list[float], degrees: float) -> list[float]:
+    x, y, width, height = box
+    cosine = abs(math.cos(math.radians(degrees)))
+    sine = abs(math.sin(math.radians(degrees)))
+    new_width = width * cosine + height * sine
+    new_height = width * sine + height * cosine
+    upright = [x + (width - new_width) / 2, y + (height - new_height) / 2, new_width, new_height]
+    return [round(value, 2) for value in upright]
 
 
 def _mask(segmentation: Any, width: int, height: int) -> dict[str, Any] | None:

@@ -1,7 +1,6 @@
 """COCO's own layout, and labelling tools' exports in its format: one JSON file beside each split's images."""
 
 import json
-import logging
 import mmap
 import os
 import re
@@ -11,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.annotations import clean_object, is_crowd
+from data_prep.box_checks import BoxChecks
 from data_prep.errors import DataError
 from data_prep.images import UnreadableImageError, decode
 from data_prep.labels import OBJECT_LABELS
 from data_prep.listing import Item, Listing, Objects, entries, file_item, subfolders
 from data_prep.names import split_in_name
-
-log = logging.getLogger(__name__)
+from data_prep.sources.coco_categories import Categories
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
 MOST_FILES = 30  # more JSON files than this in a folder describe one image each
@@ -43,25 +42,35 @@ def read(path: Path, work: Path) -> Listing:
             raise DataError(f"{by_split[split]} and {file} would both be the {split or 'only'} split; give one of them")
         by_split[split] = file
 
-    contents = {split: _load(file) for split, file in by_split.items()}
-    names = _categories({by_split[split]: content for split, content in contents.items()})
-    labels = {category: label for label, category in enumerate(names)}
+    contents = {file: _load(file) for file in by_split.values()}
+    # The training file comes first, since its category ids are the ones that are kept.
+    in_order = sorted(by_split, key=lambda split: split not in ("train", None))
+    categories = Categories({by_split[split]: contents[by_split[split]] for split in in_order})
     counts = Counter[str]()
+    warnings = list(categories.warnings)
     images: list[Item] = []
     for split, file in by_split.items():
         try:
-            images += _images(contents.pop(split), file, root, split, labels, counts)
+            images += _images(contents.pop(file), file, root, split, categories.labels_in(file), counts, warnings)
         except (KeyError, TypeError, AttributeError) as error:
             problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
             raise DataError(f"{file} is not in COCO's format: {problem}") from None
     if not counts["objects"]:
-        raise DataError(f"{path} has no image with a usable box")
+        raise DataError(". ".join([f"{path} has no image with a usable box", *warnings]))
 
     has_masks = 2 * counts["masks"] >= counts["objects"]
-    objects = Objects(list(names), has_masks, counts["degenerate"])
     return Listing(
-        list(names.values()), images, warnings=list(_warnings(counts, has_masks)), codec=OBJECT_LABELS, objects=objects
+        categories.classes,
+        images,
+        warnings=[*warnings, *_warnings(counts, has_masks)],
+        codec=OBJECT_LABELS,
+        objects=Objects(categories.ids, has_masks, counts["degenerate"]),
+        explained={str(other) for file in files for other in (file, *_of_other_tasks(file.parent))},
     )
+
+
+def _of_other_tasks(folder: Path) -> list[Path]:
+    return [file for task in OTHER_TASKS for file in folder.glob(f"{task}*.json")]
 
 
 def _warnings(counts: Counter[str], has_masks: bool) -> Iterator[str]:
@@ -113,25 +122,16 @@ def _load(file: Path) -> dict[str, Any]:
     return content
 
 
-def _categories(contents: dict[Path, dict[str, Any]]) -> dict[int, str]:
-    """Return the categories' names by id, in the order of the ids."""
-    names: dict[int, str] = {}
-    for file, content in contents.items():
-        for category in content["categories"]:
-            if not isinstance(category, dict) or not re.fullmatch(r"-?\d+", str(category.get("id"))):
-                raise DataError(f"{file}: a category needs a whole number as its id, unlike {category!r}")
-            number = int(category["id"])
-            name = str(category.get("name", category["id"]))
-            if names.setdefault(number, name) != name:
-                raise DataError(f"{file} calls category {number} {name!r}, which elsewhere is {names[number]!r}")
-    uses = Counter(names.values())
-    return {number: f"{name} ({number})" if uses[name] > 1 else name for number, name in sorted(names.items())}
-
-
 def _images(
-    content: dict[str, Any], file: Path, root: Path, split: str | None, labels: dict[int, int], counts: Counter[str]
+    content: dict[str, Any],
+    file: Path,
+    root: Path,
+    split: str | None,
+    labels: dict[str, int],
+    counts: Counter[str],
+    warnings: list[str],
 ) -> Iterator[Item]:
-    """Yield an item for each image of one file, and add to `counts` what became of its annotations."""
+    """Yield an item for each image of one file, and add to `counts` and `warnings` what became of its annotations."""
     of_image: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
     if len(of_image) < len(content["images"]):
         raise DataError(f"{file} gives the same id to several images")
@@ -143,29 +143,30 @@ def _images(
             counts["orphans"] += 1
 
     folders = _image_folders(file, root, split)
-    label_of = {str(category): label for category, label in labels.items()}
     images = sorted(content["images"], key=lambda image: image["file_name"])
     paths = [_locate(image["file_name"].replace("\\", "/"), folders) for image in images]
     if not any(map(os.path.isfile, paths)):
-        log.warning("Left out %s: none of its %d images is in %s", file, len(paths), folders[0])
+        warnings.append(f"Left out {file}: none of its {len(paths)} images is in {folders[0]}")
         return
     commonest, uses = Counter(paths).most_common(1)[0]
     if uses > 1:
         raise DataError(f"{file} has several images that lead to {commonest}")
     # CVAT marks every painted mask as a crowd, and crowds are not trained on. In COCO itself 1% are.
     if 2 * sum(is_crowd(annotation) for annotation in content["annotations"]) > len(content["annotations"]):
-        log.warning("Most annotations in %s are marked as crowds; they are all taken as single objects", file)
+        warnings.append(f"Most annotations in {file} are marked as crowds; they are all taken as single objects")
         for annotation in content["annotations"]:
             annotation["iscrowd"] = 0
 
+    checks = BoxChecks(str(file))
     for image, path in zip(images, paths, strict=True):
         objects = []
         width, height = _size(image, path)
         for annotation in of_image[str(image["id"])]:
             try:
-                if (label := label_of.get(str(annotation["category_id"]))) is None:
+                if (label := labels.get(str(annotation["category_id"]))) is None:
                     raise ValueError(f"its category {annotation['category_id']!r} is not listed")
                 cleaned = clean_object(annotation, label, width, height)
+                checks.add(annotation, cleaned, image["file_name"], (width, height))
             except ValueError as error:
                 raise DataError(f"{file}, annotation {annotation.get('id')} of {image['file_name']}: {error}") from None
             if cleaned is None:
@@ -178,6 +179,7 @@ def _images(
         about = {"image_id": image["id"], "width": width, "height": height, "objects": objects}
         item = file_item(path, os.path.relpath(path, root), 0, split)
         yield item._replace(annotation=json.dumps(about, separators=(",", ":")))
+    warnings += checks.warnings()
 
 
 def _image_folders(file: Path, root: Path, split: str | None) -> list[Path]:
