@@ -56,7 +56,7 @@ class Manifest:
 
     def summary(self) -> dict[str, object]:
         """Return what `prepare --json` prints."""
-        keys = ["classes", "splits", "skipped", "fingerprint", *self.codec.summary_keys]
+        keys = ["task", "classes", "splits", "skipped", "fingerprint", *self.codec.summary_keys]
         return {key: getattr(self, key) for key in keys}
 
     def write(self, folder: Location) -> None:

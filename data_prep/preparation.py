@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep import sources
+from data_prep import duplicates, sources
 from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
@@ -24,6 +24,7 @@ from data_prep.labels import CLASS_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
+from data_prep.sources.tables.options import TableOptions
 from data_prep.writer import Part, ShardJob, read_part, run_job
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class PrepareOptions:
     shard_samples: int = SHARD_SAMPLES
     skip_unreadable: bool = False
     overwrite: bool = False
+    table: TableOptions = TableOptions()
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
@@ -70,9 +72,12 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
     """Read a source as `prepare` does, without decoding its images. Only a temporary folder is written to."""
     source = sources.resolve(source)
     with tempfile.TemporaryDirectory(prefix="couplformer-") as work:
-        listing = sources.read(source, Path(work), options.layout, keep_downloads=False)
+        listing = sources.read(source, Path(work), options.layout, options.table, keep_downloads=False)
         has_own_val = any(item.split == "val" for item in listing.items)
         items = _with_holdout(listing, options)
+        copies = duplicates.among_namesakes(listing, items)
+    if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):
+        listing.warnings.append(warning_of_copies)
     if empty := [item.name for item in items if not item.size]:
         listing.warnings.append(f"{len(empty)} file(s) are missing or empty, such as {empty[0]}")
     counts = Counter(item.split for item in items)
@@ -88,9 +93,10 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
 
 
 def _examples(listing: Listing, items: list[Item]) -> list[tuple[str, str | None, str]]:
-    spread = items[:: max(1, len(items) // EXAMPLES)][:EXAMPLES]
+    drawn = np.random.default_rng(0).choice(len(items), min(EXAMPLES, len(items)), replace=False)
+    chosen = [items[number] for number in sorted(drawn)]
     has_classes = listing.codec is CLASS_LABELS
-    return [(item.name, listing.classes[item.label] if has_classes else None, str(item.split)) for item in spread]
+    return [(item.name, listing.classes[item.label] if has_classes else None, str(item.split)) for item in chosen]
 
 
 def run_here(jobs: list[ShardJob]) -> Iterable[int]:
@@ -109,7 +115,7 @@ def prepare(
     if source == out.uri or source.startswith(f"{out}/"):
         raise DataError(f"the source lies in the output folder {out}; choose another one")
     with _work_folder(out) as work:
-        listing = sources.read(source, work / "source", options.layout)
+        listing = sources.read(source, work / "source", options.layout, options.table)
         has_own_val = any(item.split == "val" for item in listing.items)
         items = _with_holdout(listing, options)
         for warning in listing.warnings:
@@ -137,6 +143,9 @@ def prepare(
         _report_unreadable(done, work, options.skip_unreadable)
         if not any(len(part.rows) for part in done):
             raise DataError("none of the images can be read")
+        copies = duplicates.among_written(listing, jobs, done)
+        if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):
+            log.warning(warning_of_copies)
         if replaced:
             _swap_in(target, out, replaced)
         return write_description(listing, done, plan, has_own_val, out)
@@ -190,7 +199,7 @@ def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
             )
         else:
             listing.warnings.append(
-                "The source has no val or test split, and holding any out would leave a class with no images"
+                "The source has no val or test split; holding any out would leave a class with no images"
             )
     return items
 

@@ -1,10 +1,12 @@
 """One walk over a folder. Links are followed, but never round a loop or into a folder that is read anyway."""
 
+import bisect
 import errno
 import os
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from data_prep.errors import DataError
 from data_prep.names import SPLIT_NAMES, is_clutter
@@ -60,7 +62,7 @@ class Tree:
     def _entries(self, node: Node) -> list[os.DirEntry[str]]:
         try:
             with os.scandir(node.path) as found:
-                return sorted((entry for entry in found if not is_clutter(entry.name)), key=lambda entry: entry.name)
+                return sorted((entry for entry in found if not is_clutter(entry.name)), key=attrgetter("name"))
         except PermissionError as error:
             self.denied.append(error)
             return []
@@ -79,8 +81,7 @@ class Tree:
             self.unfollowed_links.append(link)
             return
         node = Node(link, target, parent.depth + 1, is_shared)
-        parent.folders.append(node)
-        parent.folders.sort(key=lambda folder: folder.path)
+        bisect.insort(parent.folders, node, key=lambda folder: folder.path)
         self._enter(node)
 
 

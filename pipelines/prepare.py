@@ -2,17 +2,27 @@
 
 examples:
   couplformer prepare photos/ --out shards/photos
+  couplformer prepare photos/ --dry-run              # show how it would be read
+  couplformer prepare metadata.csv --label-column dx --out shards/lesions
   couplformer prepare labels.csv --out s3://bucket/inspection --resize 512
   couplformer prepare cifar10 --out shards/cifar10   # also cifar100, mnist, fashion-mnist, digits
 """
 
 import argparse
+import logging
+from typing import TYPE_CHECKING
 
 from pydantic import PositiveInt
 
 from pipelines.runtime.console.arguments import positive
 from pipelines.runtime.console.options import CommandOptions
-from pipelines.runtime.console.output import Output
+from pipelines.runtime.console.output import Output, counted, first_names, printable
+from pipelines.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from data_prep.preparation import PrepareOptions
+
+log = logging.getLogger(__name__)
 
 
 class Options(CommandOptions):
@@ -26,12 +36,19 @@ class Options(CommandOptions):
     skip_unreadable: bool = False
     overwrite: bool = False
     workers: PositiveInt | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+    group_column: str | None = None
+    image_folder: str | None = None
+    single_label: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a folder, an archive, a CSV, Parquet or COCO file, or a data set's name")
-    add("--out", required=True, metavar="DIR", help="a new folder, or an s3:// or gs:// address")
+    add("--out", metavar="DIR", help="a new folder, or an s3:// or gs:// address (required, except in a dry run)")
+    add("--dry-run", action="store_true", help="show the classes, the splits and any warnings, and write nothing")
     add(
         "--layout",
         help="cifar, idx, tiny-imagenet, imagenet, coco, webdataset, parquet, csv or folders (default: detected); "
@@ -45,28 +62,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace a prepared set that is already in DIR")
     add("--workers", type=positive, help="processes on Ray (default: all cores for a large set, else one)")
 
+    add = parser.add_argument_group("tables", "A COLUMN is a heading, or a number from 1.").add_argument
+    add("--image-column", metavar="COLUMN", help="the images' names (default: the column whose values name files)")
+    add("--label-column", metavar="COLUMN", help="the classes (default: detected)")
+    add("--split-column", metavar="COLUMN", help="train, val or test (default: detected)")
+    add("--group-column", metavar="COLUMN", help="what a hold-out keeps together, such as a patient (default: group)")
+    add("--image-folder", metavar="DIR", help="where the images lie (default: in the table's folder, at any depth)")
+    add("--single-label", action="store_true", help="take a label such as 'red,blue' as the name of one class")
+
 
 def run(parsed: argparse.Namespace) -> Output:
+    if parsed.dry_run:
+        return dry_run(Options.from_arguments(parsed))
+    if parsed.out is None:
+        raise UsageError("--out is required; to see only how the source is read, pass --dry-run")
     return prepare(Options.from_arguments(parsed))
 
 
 def prepare(options: Options) -> Output:
-    from dataclasses import fields
-
-    from data_prep.preparation import PrepareOptions
     from pipelines.runtime.inputs.data import prepare_with_progress
+    from pipelines.runtime.inputs.sample_picture import PICTURE, write_picture
     from pipelines.runtime.locations import input_text, output_location
 
     out = output_location(options.out)
-    chosen = PrepareOptions(**{field.name: getattr(options, field.name) for field in fields(PrepareOptions)})
-    manifest = prepare_with_progress(input_text(options.source), out, chosen, options.workers)
-    counts = ", ".join(f"{count} {split}" for split, count in manifest.splits.items())
-    text = f"{counts} images in {len(manifest.classes)} classes"
+    manifest = prepare_with_progress(input_text(options.source), out, _prepare_options(options), options.workers)
+    if options.overwrite or not (out / PICTURE).is_file():
+        write_picture(out)
+    text = _summary(manifest.splits, manifest.classes)
     if manifest.skipped:
         text += f" ({manifest.skipped} skipped)"
     if labels := manifest.codec.describe(manifest):
         text += f", with {labels}"
+    log.info("To check the labels, look at %s", out / PICTURE)
     return Output(manifest.summary() | {"out": out.uri}, f"{text}: {out}")
+
+
+def dry_run(options: Options) -> Output:
+    from dataclasses import asdict
+
+    from data_prep.preparation import preview
+    from pipelines.runtime.console.tables import markdown
+    from pipelines.runtime.locations import input_text
+
+    reading = preview(input_text(options.source), _prepare_options(options))
+    for warning in reading.warnings:
+        log.warning(warning)
+    examples = [{"image": name, "class": label, "split": split} for name, label, split in reading.examples]
+    held_out = "; val is held out from train" if reading.holdout else ""
+    lines = [
+        f"layout: {reading.layout}",
+        f"task: {reading.task}",
+        f"splits: {_summary(reading.splits, reading.classes)}{held_out}",
+        f"classes: {printable(first_names(reading.classes))}",
+        "",
+        markdown(examples),
+        "",
+        f"This was a dry run, with {counted(len(reading.warnings), 'warning')}. Nothing was written.",
+    ]
+    return Output(asdict(reading) | {"examples": examples}, "\n".join(lines))
+
+
+def _prepare_options(options: Options) -> "PrepareOptions":
+    from dataclasses import fields
+
+    from data_prep.preparation import PrepareOptions
+    from data_prep.sources.tables.options import TableOptions
+
+    table = TableOptions(**{field.name: getattr(options, field.name) for field in fields(TableOptions)})
+    others = {field.name: getattr(options, field.name) for field in fields(PrepareOptions) if field.name != "table"}
+    return PrepareOptions(table=table, **others)
+
+
+def _summary(splits: dict[str, int], classes: list[str]) -> str:
+    counts = ", ".join(f"{count} {split}" for split, count in splits.items())
+    return f"{counts} images in {len(classes)} classes"
 
 
 if __name__ == "__main__":

@@ -4,34 +4,38 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import Listing, entries, files_under, subfolders
+from data_prep.listing import Listing, entries, files_under
 from data_prep.manifest import is_prepared
-from data_prep.names import SPLIT_NAMES, is_image_name
+from data_prep.names import SPLIT_NAMES, is_image_name, some_of
 from data_prep.sources import (
     archives,
+    choice,
     cifar,
     coco,
     digits,
     downloads,
-    folders,
     foreign_shards,
     idx,
     imagenet,
+    leftovers,
     parquet,
-    table,
     tiny_imagenet,
     unlabelled,
 )
+from data_prep.sources.survey import Folder, Survey
+from data_prep.sources.tables import discovery, reading, text
+from data_prep.sources.tables.options import TableOptions
 
 log = logging.getLogger(__name__)
 
 NAMED = ("digits", *downloads.NAMES)
-# Tried in this order. Each has `matches(path)` and `read(path, work)`.
+# These are known by files of their own, and are tried in this order. Each has `matches(path)` and `read(path, work)`.
 LAYOUTS = {
     "cifar": cifar,
     "idx": idx,
@@ -40,16 +44,31 @@ LAYOUTS = {
     "coco": coco,
     "webdataset": foreign_shards,
     "parquet": parquet,
-    "csv": table,
-    "folders": folders,
-    "unlabelled": unlabelled,
 }
-ONLY_IF_ASKED = ("unlabelled",)  # it would take any folder, and drop its labels
-MAX_NESTING = 8
+# These could take almost any folder, so they are chosen from a survey of it. `unlabelled` has to be asked for.
+OPEN_LAYOUTS = ("csv", "folders", "unlabelled")
+# The ImageNets account for their own files, as a task's own reader does. What these leave unread gets a warning.
+CHECKED_FOR_LEFTOVERS = ("cifar", "idx", "coco", "webdataset", "parquet", *OPEN_LAYOUTS)
+
+
+@dataclass
+class _Place:
+    """Where the data lies, inside any archive and wrapper folders."""
+
+    path: Path
+    layout: str | None = None
+    survey: Survey | None = None
+    folder: Folder | None = None  # `path` in the survey
+    unpacked: Path | None = None  # the folder that stands for the archive
+    warnings: list[str] = field(default_factory=list)
+
+
+def layout_names() -> list[str]:
+    return [*LAYOUTS, *OPEN_LAYOUTS]
 
 
 def add_layout(name: str, reader: Any) -> None:
-    """Add a reader, to be tried before the others: `folders` takes almost anything."""
+    """Add a reader, to be tried before the others."""
     others = {key: value for key, value in LAYOUTS.items() if key != name}
     LAYOUTS.clear()
     LAYOUTS.update({name: reader} | others)
@@ -69,72 +88,110 @@ def resolve(source: str | Path) -> str:
     return location.uri
 
 
-def read(source: str, work: Path, layout: str | None = None, keep_downloads: bool = True) -> Listing:
+def read(
+    source: str,
+    work: Path,
+    layout: str | None = None,
+    table: TableOptions = TableOptions(),
+    keep_downloads: bool = True,
+) -> Listing:
     """List a resolved source. `work` is scratch space that must last until the shards are written."""
-    if layout is not None and layout not in LAYOUTS:
-        raise DataError(f"there is no layout {layout!r}; choose from {', '.join(LAYOUTS)}")
+    if layout is not None and layout not in layout_names():
+        raise DataError(f"there is no layout {layout!r}; choose from {', '.join(layout_names())}")
+    is_remote = source not in NAMED and not Location.of(source).is_local
+    if table != TableOptions():
+        if layout not in (None, "csv") or source in NAMED or is_remote:
+            raise DataError(f"the options for a table's columns do not apply to {layout or source}")
+        layout = "csv"
     if source == "digits":
         return digits.read(work)
-    if source not in NAMED and not Location.of(source).is_local:
+    if is_remote:
         return foreign_shards.read(Location.of(source), work)
-    path, layout = _locate(
-        downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source), work, layout
-    )
-    log.info("Reading %s in the %s layout", source, layout)
+    path = downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source)
+    place = _locate(path, work, layout)
+
+    def as_given(message: str) -> str:
+        """Speak of the archive, not of where it was unpacked."""
+        return message.replace(str(place.unpacked), source) if place.unpacked else message
+
     try:
-        listing = LAYOUTS[layout].read(path, work)
-    except DataError as error:  # speak of the archive, not of where it was unpacked
-        unpacked = next((str(folder) for folder in (path, *path.parents) if folder.parent == work), None)
-        raise DataError(str(error).replace(unpacked, source) if unpacked else str(error)) from error
-    if listing.in_place and work in path.parents:
+        listing = _read_at(place, work, table)
+    except DataError as error:
+        raise DataError(as_given("\n".join([str(error), *place.warnings]))) from error
+    if listing.in_place and place.unpacked:
         raise DataError(f"{source} holds WebDataset shards, which are indexed where they lie; unpack it first")
-    listing.layout = layout
+    log.info("Reading %s in the %s layout", source, listing.layout)
+    listing.warnings = [*place.warnings, *map(as_given, listing.warnings)]
     return listing
 
 
-def _locate(path: Path, work: Path, asked: str | None) -> tuple[Path, str]:
-    """Look through archives and wrapper folders until a layout fits."""
-    has_unpacked = False
-    candidates = [asked] if asked else [name for name in LAYOUTS if name not in ONLY_IF_ASKED]
-    for _ in range(MAX_NESTING):
-        if layout := next((name for name in candidates if LAYOUTS[name].matches(path)), None):
-            return path, layout
-        if archives.is_archive(path) and not has_unpacked:
-            log.info("Unpacking %s", path)
-            path = archives.unpack(path, work)
-            has_unpacked = True
-        elif path.is_dir() and (inner := _only_content(path, asked)):
-            path = inner
+def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
+    if place.layout in LAYOUTS:
+        listing = LAYOUTS[place.layout].read(place.path, work)
+    elif place.survey is None or place.folder is None:
+        if place.layout != "csv" and not (place.layout is None and text.is_table_file(place.path)):
+            raise DataError(
+                f"{place.path} is not a folder, an archive, or a CSV, Parquet or COCO file of labelled images"
+            )
+        listing = reading.read([discovery.open_file(place.path, table)], str(place.path.parent))
+    elif place.layout == "unlabelled":
+        listing = unlabelled.read(place.folder)
+    else:
+        listing = choice.read(place.survey, place.folder, place.layout, table)
+    listing.layout = place.layout or listing.layout
+    if listing.layout in CHECKED_FOR_LEFTOVERS and place.path.is_dir():
+        listing.warnings += leftovers.warnings(place.survey or Survey(place.path), listing)
+    return listing
+
+
+def _locate(path: Path, work: Path, asked: str | None) -> _Place:
+    """Look through an archive and wrapper folders, until a layout's own files are met or the content branches."""
+    place = _Place(path, asked)
+    candidates = [name for name in LAYOUTS if asked in (None, name)]
+    while True:
+        if layout := next((name for name in candidates if LAYOUTS[name].matches(place.path)), None):
+            place.layout = layout
+            return place
+        if archives.is_archive(place.path) and not place.unpacked:
+            log.info("Unpacking %s", place.path)
+            unpacked = archives.unpack(place.path, work)
+            place = _Place(
+                unpacked.folder, asked, unpacked=unpacked.folder, warnings=place.warnings + unpacked.warnings
+            )
+            continue
+        if not place.path.is_dir():
+            return place
+        place.survey = place.survey or Survey(place.path)
+        place.folder = place.folder or place.survey.root
+        if asked == "unlabelled":
+            return place
+        if inner := _only_folder(place.folder):
+            place.folder = inner
+            place.path = Path(inner.path)
+        elif not place.unpacked and (archive := _only_archive(place.folder)):
+            place = _Place(archive, asked, warnings=_tables_beside(archive))
         else:
-            break
-    if not path.is_dir() and asked not in ("csv", "parquet", "webdataset", "coco"):
-        raise DataError(f"{path} is not a folder, an archive, or a CSV, Parquet or COCO file of labelled images")
-    return path, asked or "folders"
+            return place
 
 
-def _only_content(folder: Path, asked: str | None) -> Path | None:
-    """Find the table, archive or folder in `folder` that holds the data, if it is clear which."""
-    content = entries(folder)
-    if asked in (None, "csv"):
-        tables = table.tables_in(folder)
-        if len(tables) > 1:
-            names = ", ".join(file.name for file in tables)
-            raise DataError(f"{folder} has several tables ({names}); give one of them")
-        if tables:
-            return tables[0]
-    inside = folders.image_folders(folder) or subfolders(folder) or list(filter(archives.is_archive, content))
+def _only_folder(folder: Folder) -> Folder | None:
+    """Find the one folder that holds all of the data, unless that is a split or a class."""
+    inside = folder.image_folders or folder.folders
     if len(inside) != 1 or inside[0].name.lower() in SPLIT_NAMES:
         return None
-    return None if _is_class_folder(inside[0]) else inside[0]
+    is_flat = 2 * len(inside[0].images) > inside[0].image_count
+    return inside[0] if not is_flat or coco.matches(Path(inside[0].path)) else None
 
 
-def _is_class_folder(path: Path) -> bool:
-    """Tell whether a folder holds images, and no table or COCO file that labels them."""
-    if not path.is_dir():
-        return False
-    content = entries(path)
-    has_images = any(is_image_name(file.name) for file in content)
-    return has_images and not any(map(table.matches, content)) and not coco.matches(path)
+def _only_archive(folder: Folder) -> Path | None:
+    found = [Path(file) for file in folder.others if file.lower().endswith(archives.SUFFIXES) and os.path.isfile(file)]
+    return found[0] if len(found) == 1 and not folder.folders and not folder.images else None
+
+
+def _tables_beside(archive: Path) -> list[str]:
+    """Return a warning if an archive has tables next to it, which cannot refer to its members."""
+    names = [file.name for file in entries(archive.parent) if file.suffix.lower() in (".csv", ".tsv")]
+    return [f"Did not use {some_of(names)}; if that labels the images, unpack {archive} beside it"] if names else []
 
 
 def signature(source: str, out: Location) -> str:
@@ -157,8 +214,8 @@ def _file_states(source: str, out: Location) -> Iterator[tuple[str, int, int]]:
         yield from ((shard.uri, shard.size() or 0, 0) for shard in foreign_shards.shards_at(location))
         return
     paths: Iterable[str] = files_under(source) if location.path.is_dir() else [source]
-    if table.matches(location.path):
-        paths = [source, *table.listed_files(location.path)]
+    if text.is_table_file(location.path):
+        paths = [source, *discovery.files_named_in(location.path)]
     elif location.path.is_file() and coco.matches(location.path):
         paths = [source, *filter(is_image_name, files_under(coco.root_of(location.path)))]
     source_is_in_out = source.startswith(f"{out}/")

@@ -96,7 +96,7 @@ def _validation_labels(root: Path, images: Path, work: Path) -> dict[str, str]:
     if (root / DEVKIT).is_dir():
         return _from_devkit(root / DEVKIT)
     if (root / f"{DEVKIT}.tar.gz").is_file():
-        return _from_devkit(unpack(root / f"{DEVKIT}.tar.gz", work) / DEVKIT)
+        return _from_devkit(unpack(root / f"{DEVKIT}.tar.gz", work).folder / DEVKIT)
     if is_kaggle and (annotations := images.parents[1] / "Annotations/CLS-LOC/val").is_dir():
         names = (
             (file.stem, re.search(r"<name>(n\d{8})</name>", file.read_text())) for file in annotations.glob("*.xml")

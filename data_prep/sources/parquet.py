@@ -91,7 +91,13 @@ def _columns(schema: pa.Schema, file: Path) -> tuple[str, str]:
     ]
     if not images or not labels:
         wanted = f"a column of image bytes and one of single labels ({', '.join(LABEL_COLUMNS)})"
-        raise DataError(f"{file} needs {wanted}; it has {', '.join(schema.names)}")
+        if not images:
+            remedy = "If it only lies beside the data, pass --layout folders or --layout csv."
+        elif any(name in schema.names for name in LABEL_COLUMNS):
+            remedy = "Its labels are lists or masks: multi-label classification and segmentation are not supported."
+        else:
+            remedy = "Rename its column of labels."
+        raise DataError(f"{file} needs {wanted}; it has {', '.join(schema.names)}. {remedy}")
     return images[0], labels[0]
 
 

@@ -136,7 +136,8 @@ def test_more_workers_than_the_cluster_can_hold_are_refused(head):
 def test_preparing_in_parallel_gives_the_same_bytes(photos, shards, tmp_path):
     command = [BIN / "couplformer", "prepare", photos, "--out", tmp_path, "--shard-samples", "10", "--workers", "2"]
     assert "Starting Ray" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert files_in(tmp_path) == files_in(shards)
+    written = files_in(tmp_path)
+    assert written.pop("samples.png") and written == files_in(shards)
 
 
 @pytest.mark.e2e

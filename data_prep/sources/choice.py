@@ -1,0 +1,174 @@
+"""Choosing between a source's class folders and its tables, or refusing where neither explains what is there."""
+
+from data_prep.errors import DataError
+from data_prep.listing import Listing
+from data_prep.names import some_of
+from data_prep.sources import folders, label_files, masks
+from data_prep.sources.folders import Arrangement
+from data_prep.sources.label_files import LabelFiles
+from data_prep.sources.survey import Folder, Survey
+from data_prep.sources.tables import label_columns, reading
+from data_prep.sources.tables.discovery import FoundTables
+from data_prep.sources.tables.options import TableOptions
+from data_prep.sources.tables.table import Table
+
+_FOLDERS_ANYWAY = "To take the folders as the classes, pass --layout folders to `couplformer prepare`."
+
+
+def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions) -> Listing:
+    """Read a surveyed source. `root` is the folder inside any wrappers, and `layout` is `csv`, `folders` or None."""
+    if layout == "csv":
+        return _from_tables(survey, FoundTables(survey, options))
+    arrangement = folders.arrange(root)
+    if layout == "folders":
+        return _from_folders(survey, arrangement, masks.find(survey.root))
+
+    tables = FoundTables(survey, options)
+    has_headers = any(table.shape.has_header for table in tables.labelled)
+    if has_headers and _tables_come_first(arrangement, tables.labelled):
+        return _from_tables(survey, tables)
+    # VOC and others keep lists without a header beside their boxes and masks. Such lists are not the labels.
+    mask_files = masks.find(survey.root)
+    annotations = label_files.find(survey.root, tables.files())
+    if _is_for_another_task(arrangement, annotations, mask_files):
+        raise _refusal(survey, arrangement, tables, annotations, mask_files)
+    if tables.labelled and _tables_come_first(arrangement, tables.labelled):
+        return _from_tables(survey, tables)
+    if arrangement.doubts:
+        raise _refusal(survey, arrangement, tables, annotations, mask_files)
+
+    _refuse_two_labellings(survey, arrangement, tables.labelled)
+    listing = _from_folders(survey, arrangement, [])
+    if tables.all:
+        names = some_of([survey.name_of(table.file) for table in tables.all])
+        listing.warnings.append(
+            f"Labels were taken from the folders, and not from {names}; for that, pass --layout csv"
+        )
+    listing.warnings += tables.warnings()
+    listing.explained |= tables.files()
+    return listing
+
+
+def _from_tables(survey: Survey, tables: FoundTables) -> Listing:
+    chosen = tables.to_read()
+    listing = reading.read(chosen, survey.root.path)
+    if unused := [survey.name_of(table.file) for table in tables.all if table not in chosen]:
+        listing.warnings.append(f"Did not take labels or splits from {some_of(unused)}")
+    listing.warnings += tables.warnings()
+    listing.explained |= tables.files()
+    return listing
+
+
+def _from_folders(survey: Survey, arrangement: Arrangement, mask_files: list[str]) -> Listing:
+    if survey.denied:  # a class would go missing
+        raise survey.denied[0]
+    if not arrangement.parts:
+        raise DataError(f"{survey.root.path} cannot be read as class folders: {arrangement.doubts[0]}")
+    return folders.read(arrangement, set(mask_files))
+
+
+def _tables_come_first(arrangement: Arrangement, tables: list[Table]) -> bool:
+    """Tell whether the tables say more than the folders do."""
+    if arrangement.doubts:
+        return True
+    root = arrangement.root
+    if any(table.has_usual_header and not table.file.is_relative_to(root.path) for table in tables):
+        return True  # the table lies beside one folder of images, however that is divided
+    listed = {image for table in tables for images in table.images for image in images}
+    if 2 * len(listed.intersection(root.images)) > root.image_count:
+        return True
+    splits = {table.split_of(row) for table in tables for row in table.rows} - {None}
+    gives_splits = len(splits) > 1 and splits > {part.split for part in arrangement.parts} - {None}
+    classified = arrangement.class_by_image()
+    return gives_splits and 2 * len(listed.intersection(classified)) > len(classified)
+
+
+def _is_for_another_task(arrangement: Arrangement, annotations: list[LabelFiles], mask_files: list[str]) -> bool:
+    boxes = [found for found in annotations if found.boxes]
+    if not boxes and not mask_files:
+        return False
+    if arrangement.doubts:
+        return True
+    class_of = arrangement.class_by_image()
+    if any(mask in class_of for mask in mask_files):
+        return True
+    return any(
+        2 * len(found.files) > len(class_of) and not _boxes_agree(found, arrangement, class_of) for found in boxes
+    )
+
+
+def _boxes_agree(found: LabelFiles, arrangement: Arrangement, class_of: dict[str, str]) -> bool:
+    """Tell whether the boxes only repeat each image's class, as those of ImageNet and Stanford Dogs do."""
+    pairs = set()
+    for file in label_files.spread(found.files):
+        images = label_files.images_of(file, arrangement.root)
+        if len(images) == 1 and images[0] in class_of:
+            pairs |= {(class_of[images[0]], label) for label in label_files.box_labels(file, found)}
+    return _is_one_to_one(pairs)
+
+
+def _is_one_to_one(pairs: set[tuple[str, str]]) -> bool:
+    return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
+
+
+def _refuse_two_labellings(survey: Survey, arrangement: Arrangement, tables: list[Table]) -> None:
+    """Refuse a source whose tables divide most of its images into other classes than its folders do."""
+    if not tables:
+        return
+    class_of = arrangement.class_by_image()
+    differing = [table for table in tables if _differs(table, class_of)]
+    covered = {image for table in differing for images in table.images for image in images if image in class_of}
+    if covered and 2 * len(covered) >= len(class_of):
+        table = differing[0]
+        raise DataError(
+            f"{survey.root.path} is labelled in two ways that disagree: by the folders {some_of(arrangement.classes)}, "
+            f"and by {table.headings(label_columns.candidates(table))} in {survey.name_of(table.file)}. "
+            "Pass --layout csv or --layout folders to `couplformer prepare`."
+        )
+
+
+def _differs(table: Table, class_of: dict[str, str]) -> bool:
+    columns = label_columns.candidates(table)
+    rows = [
+        (class_of[images[0]], row.cells)
+        for row, images in zip(table.rows, table.images, strict=True)
+        if len(images) == 1 and images[0] in class_of
+    ]
+    if label_columns.are_flags(table, columns):
+        return not _is_one_to_one({(name, str([cells[column] for column in columns])) for name, cells in rows})
+    are_numbers = all(cells[column].isdecimal() for column in columns for _, cells in rows)
+    if are_numbers and (len(columns) > 1 or len({cells[columns[0]] for _, cells in rows}) == len(rows)):
+        return False  # several numbers for an image are its box or its size, and a number of its own is an id
+    return not any(
+        _is_one_to_one({(name, cells[column].casefold()) for name, cells in rows if cells[column]})
+        for column in columns
+    )
+
+
+def _refusal(
+    survey: Survey, arrangement: Arrangement, tables: FoundTables, annotations: list[LabelFiles], mask_files: list[str]
+) -> DataError:
+    """Say what was seen, and for each thing what would settle it."""
+    if not (survey.root.image_count or tables.all or tables.errors):
+        if survey.denied:
+            return DataError(str(survey.denied[0]))
+        others = [survey.name_of(file) for file in survey.root.all_others]
+        held = f"; it holds {some_of(others)}" if others else ""
+        return DataError(f"no images found under {survey.root.path}{held}")
+    seen = list(arrangement.doubts)
+    if mask_files:
+        example = survey.name_of(mask_files[0])
+        seen.append(f"{len(mask_files)} image(s) are masks, such as {example}: segmentation is not supported")
+    for found in annotations:
+        seen.append(f"it has {len(found.files)} {found.kind}, such as {survey.name_of(found.files[0])}: {found.remedy}")
+    for table in tables.all[:3]:
+        seen.append(tables.why_not_read(table))
+    seen += map(str, tables.errors[:3])
+    if arrangement.parts:
+        remedy = f"Its folders would give the class(es) {some_of(arrangement.classes)}. {_FOLDERS_ANYWAY}"
+    else:
+        remedy = "Put each class's images in a folder of its own, or give a CSV of paths and labels."
+    if len(seen) == len(arrangement.doubts):
+        remedy += " For images without labels, pass --layout unlabelled."
+    listed = "".join(f"\n  - {line}" for line in seen)
+    return DataError(f"cannot tell how {survey.root.path} is labelled:{listed}\n{remedy}")

@@ -1,0 +1,1 @@
+"""Tables of images and labels: their text, their columns, and the images that they name."""

@@ -1,0 +1,69 @@
+"""Finding the image that a table's cell names: by its path, or else by its file name."""
+
+import os
+import unicodedata
+from functools import cached_property
+from pathlib import Path
+
+from data_prep.names import split_in_words
+from data_prep.sources.survey import Folder, Survey, folded
+
+
+class ImageFinder:
+    """Paths start from `base`. Other names are looked for in `scope`, which is surveyed only if one is met."""
+
+    def __init__(self, base: str, scope: Folder | Path) -> None:
+        self.base = base
+        self._scope = scope
+
+    @cached_property
+    def scope(self) -> Folder:
+        return self._scope if isinstance(self._scope, Folder) else Survey(self._scope).root
+
+    def path_of(self, name: str) -> str:
+        """Take a name as a path. macOS spells accents in file names differently from a spreadsheet."""
+        name = name.replace("\\", "/")
+        if name.isascii():
+            return os.path.normpath(os.path.join(self.base, name))
+        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        paths = [os.path.normpath(os.path.join(self.base, spelling)) for spelling in spellings]
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def at_path(self, name: str) -> list[str]:
+        path = self.path_of(name)
+        return [path] if os.path.isfile(path) else []
+
+    def anywhere(self, name: str) -> list[str]:
+        """List the images that a name may mean."""
+        return self.at_path(name) or self._by_file_name(name)
+
+    def near_path(self, name: str) -> list[str]:
+        """List the images that differ from a path only in their letter case or by a suffix."""
+        folder = folded(os.path.dirname(self.path_of(name)))
+        return [image for image in self.anywhere(name) if folded(os.path.dirname(image)) == folder]
+
+    def _by_file_name(self, name: str) -> list[str]:
+        *folders, file_name = name.replace("\\", "/").split("/")
+        images = self.scope.images_named(file_name)
+        if len(images) > 1:
+            exact = [image for image in images if image.rpartition("/")[2].startswith(file_name)]
+            images = exact or images
+        # Folders that the source lacks come from another machine. Those that it has must be the image's.
+        wanted = {folder for folder in map(folded, folders) if folder in self._folder_names}
+        return [image for image in images if wanted <= set(folded(image).split("/"))] if wanted else images
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {folded(inner.name) for folder in self.scope.walk() for inner in folder.image_folders}
+
+    def folders_of(self, image: str) -> list[str]:
+        """List the folders between the scope and an image."""
+        return image.removeprefix(f"{self.scope.path}/").split("/")[:-1]
+
+    def narrowed(self, images: list[str], split: str | None, hints: list[str]) -> list[str]:
+        """Of several images with one name, keep those in the row's split, and in a folder that a hint names."""
+        if split:
+            images = [image for image in images if split in map(split_in_words, self.folders_of(image))] or images
+        for hint in hints:
+            images = [image for image in images if folded(hint) in map(folded, self.folders_of(image))] or images
+        return images

@@ -1,0 +1,176 @@
+"""A table's text as spreadsheets save it: its encoding, its delimiter, its header and its rows."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from data_prep.errors import DataError
+from data_prep.names import is_image_name
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
+DELIMITERS = ",;\t| "
+HEADER_WITHIN_ROWS = 30
+START = 1 << 16
+# In order of preference; compared without case, spaces or punctuation.
+USUAL_HEADINGS = {
+    "path": ("path", "imagepath", "filepath", "filename", "file", "image", "imagefile", "imagename", "img"),
+    "label": ("label", "labels", "class", "classname", "category", "target"),
+    "split": ("split", "subset", "set", "partition"),
+    "group": ("group", "groupid"),
+}
+_HEADINGS = {"id", "imageid", "name", *itertools.chain(*USUAL_HEADINGS.values())}
+_PUNCTUATION = re.compile(r"[\W_]")
+
+
+class Shape(NamedTuple):
+    delimiter: str
+    rows_above: int  # titles, empty rows and the header
+    header: list[str]
+    has_header: bool = True  # if not, the columns are named by their numbers
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # at least one for each heading
+
+
+def is_table_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
+def start_of(file: Path) -> str:
+    with open(file, "rb") as opened:
+        return _decode(opened.read(START), errors="ignore")
+
+
+def usual_shape(start: str) -> Shape | None:
+    """Find a header that has the usual headings of both a path and a label."""
+    for delimiter in DELIMITERS.strip(" "):  # a sentence may have both words, with spaces between them
+        for number, cells in enumerate(_first_rows(start, delimiter)):
+            if {"path", "label"} <= usual_columns(cells).keys():
+                return Shape(delimiter, number + 1, cells)
+    return None
+
+
+def shape_by_values(start: str, names_image: Callable[[str], bool]) -> Shape | None:
+    """Find the delimiter under which most rows have a cell that names an image, and the header above those rows."""
+    rows = {delimiter: _first_rows(start, delimiter) for delimiter in DELIMITERS}
+    naming = {
+        delimiter: [number for number, cells in enumerate(found) if any(map(names_image, filter(None, cells)))]
+        for delimiter, found in rows.items()
+    }
+    most = max(map(len, naming.values()))
+    if not most:
+        return None
+    shapes = [_shape_above(rows[one], naming[one], one) for one in DELIMITERS if 2 * len(naming[one]) > most]
+
+    def merit(shape: Shape) -> tuple[bool, bool, bool, int]:
+        """Under a wrong delimiter, `cat;photos/1.jpg` still ends in an image's name, but gives no even columns."""
+        widths = [len(rows[shape.delimiter][number]) for number in naming[shape.delimiter]]
+        has_columns = len(shape.header) > 1 and 2 * widths.count(len(shape.header)) > len(widths)
+        return has_columns and shape.delimiter != " ", has_columns, shape.has_header, widths.count(len(shape.header))
+
+    return max(shapes, key=merit)
+
+
+def _shape_above(rows: list[list[str]], naming: list[int], delimiter: str) -> Shape:
+    """Take the nearest row above the data that is as wide as the data, and does not look like data itself."""
+    # A title may name an image by chance (`Week 3`), so the data starts at the first row of the usual width.
+    widths = [len(rows[number]) for number in naming]
+    width = max(widths, key=widths.count)
+    first = naming[widths.index(width)]
+    filled = min(sum(map(bool, rows[number])) for number in naming if number >= first)
+    below = {(column, cell) for cells in rows[first:] for column, cell in enumerate(cells) if cell}
+    possible: list[int] = []
+    for number in reversed(range(first)):
+        cells = rows[number]
+        is_wide = len(cells) >= filled and sum(map(bool, cells)) >= min(2, filled)
+        if any(map(is_image_name, cells)) or not below.isdisjoint(enumerate(cells)):
+            if not possible:
+                first = number  # a row of data whose image is missing
+        elif is_wide and cells[0] != "sep=":
+            possible.append(number)
+    if not possible:
+        return Shape(delimiter, first, [str(number + 1) for number in range(width)], has_header=False)
+    header = possible[0]
+    while header - 1 in possible and len(rows[header - 1]) == width and _is_likelier(rows[header - 1], rows[header]):
+        header -= 1
+    return Shape(delimiter, header + 1, rows[header])
+
+
+def _is_likelier(above: list[str], below: list[str]) -> bool:
+    """Tell whether a row is the header, and the one below it is data whose image is missing."""
+
+    def has_heading(cells: list[str]) -> bool:
+        return any(plain(cell) in _HEADINGS for cell in cells)
+
+    def has_digit(cells: list[str]) -> bool:
+        return any(letter.isdigit() for cell in cells for letter in cell)
+
+    return not has_heading(below) and (has_heading(above) or (has_digit(below) and not has_digit(above)))
+
+
+def read_rows(file: Path, shape: Shape) -> list[Row]:
+    """Read the rows below the header, except empty ones and repeats of the header."""
+    headings = [plain(cell) for cell in shape.header]
+    width = len(headings)
+    reader = _reader(_decode(file.read_bytes()), shape.delimiter)
+    rows = []
+    try:
+        for written in itertools.islice(reader, shape.rows_above, None):
+            cells = [_clean(cell) for cell in written] + [""] * (width - len(written))
+            is_header = plain(cells[0]) == headings[0] and list(map(plain, cells[:width])) == headings
+            if any(cells) and not (shape.has_header and is_header):
+                rows.append(Row(reader.line_num, cells))
+    except csv.Error as error:
+        raise DataError(f"{file}, line {reader.line_num}: {error}") from error
+    return rows
+
+
+def usual_columns(header: list[str]) -> dict[str, int]:
+    headings = [plain(cell) for cell in header]
+    found = {
+        role: [headings.index(word) for word in words if word in headings] for role, words in USUAL_HEADINGS.items()
+    }
+    return {role: places[0] for role, places in found.items() if places}
+
+
+def plain(cell: str) -> str:
+    return _PUNCTUATION.sub("", cell.lower())
+
+
+def _clean(cell: str) -> str:
+    return cell.strip().strip("\ufeff\u200b\x1a").strip()
+
+
+def _decode(content: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8 or UTF-16, or else the Windows code page that Excel's plain "CSV" uses."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    if b"\0" in content[:2]:
+        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", "replace")
+    try:
+        return content.decode("utf-8-sig", errors)
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
+
+
+def _reader(text: str, delimiter: str) -> "csv._reader":  # type: ignore[name-defined]
+    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+
+
+def _first_rows(start: str, delimiter: str) -> list[list[str]]:
+    return list(itertools.islice(_rows_until_an_error(start, delimiter), HEADER_WITHIN_ROWS))
+
+
+def _rows_until_an_error(start: str, delimiter: str) -> Iterator[list[str]]:
+    try:
+        for cells in _reader(start, delimiter):
+            yield [_clean(cell) for cell in cells]
+    except csv.Error:
+        return

@@ -1,0 +1,95 @@
+"""The picture that `prepare` leaves: some samples, read back from the shards, with their labels.
+
+It is drawn with Pillow alone. The sheets of a run's review import the models, which would add seconds to `prepare`.
+"""
+
+import io
+import math
+from importlib.metadata import distribution
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from data_prep.images import decode
+from data_prep.labels import CLASS_LABELS, OBJECT_LABELS
+from data_prep.reader import ShardReader
+from pipelines.runtime.console.output import printable
+
+PICTURE = "samples.png"
+MOST_SAMPLES = 24
+COLUMNS = 6
+SIDE = 192
+MARGIN = 6
+LINE_HEIGHT = 16
+FONT = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"  # Pillow's own font has only Latin letters
+BOX_COLOUR = "yellow"
+
+
+def write_picture(folder: Location) -> None:
+    data = PreparedSet(folder)
+    classes = data.manifest.classes
+    samples = data.split("all")
+    rows = _varied_rows(samples.label)
+    reader = ShardReader(samples)
+    font = ImageFont.truetype(str(distribution("matplotlib").locate_file(FONT)), 12)
+
+    cell_width = SIDE + 2 * MARGIN
+    cell_height = cell_width + 2 * LINE_HEIGHT
+    size = (min(COLUMNS, len(rows)) * cell_width, math.ceil(len(rows) / COLUMNS) * cell_height)
+    sheet = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(sheet)
+    for place, (row, label) in enumerate(zip(rows, reader.labels(rows), strict=True)):
+        picture = _fitted(decode(reader.read([row])[0]))
+        if samples.codec is OBJECT_LABELS:
+            _draw_boxes(picture, label, classes, font)
+            caption = f"{len(label['objects'])} object(s)"
+        else:
+            caption = classes[label] if samples.codec is CLASS_LABELS else str(label)
+        left = place % COLUMNS * cell_width + MARGIN
+        top = place // COLUMNS * cell_height + MARGIN
+        sheet.paste(picture, (left, top))
+        split = data.index["split"][row].as_py()
+        lines = (_shortened(caption, f" ({split})", font), _shortened(samples.source[row].as_py(), "", font))
+        draw.multiline_text((left, top + picture.height + 2), "\n".join(lines), "black", font)
+
+    content = io.BytesIO()
+    sheet.save(content, "PNG", compress_level=1)
+    (folder / PICTURE).write(content.getvalue())
+
+
+def _varied_rows(labels: np.ndarray) -> list[int]:
+    """Choose rows from as many classes as fit, with each class's rows next to each other."""
+    random = np.random.default_rng(0)
+    classes = np.sort(random.permutation(np.unique(labels))[:MOST_SAMPLES])
+    per_class = MOST_SAMPLES // len(classes)
+    return [int(row) for label in classes for row in random.permutation(np.flatnonzero(labels == label))[:per_class]]
+
+
+def _fitted(picture: Image.Image) -> Image.Image:
+    scale = SIDE / max(picture.size)
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    return picture.resize((width, height), Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR)
+
+
+def _draw_boxes(picture: Image.Image, truth: dict[str, Any], classes: list[str], font: ImageFont.FreeTypeFont) -> None:
+    draw = ImageDraw.Draw(picture)
+    scale = picture.width / truth["width"]  # the boxes refer to the image as it was before any --resize
+    for one in truth["objects"]:
+        x, y, width, height = (float(np.clip(value * scale, -4 * SIDE, 4 * SIDE)) for value in one["box"])
+        draw.rectangle((x, y, x + width, y + height), outline=BOX_COLOUR, width=2)
+        name = _shortened(classes[one["label"]], "", font)
+        draw.text((x + 3, y + 1), name, BOX_COLOUR, font, stroke_width=1, stroke_fill="black")
+
+
+def _shortened(text: str, ending: str, font: ImageFont.FreeTypeFont) -> str:
+    """Cut the middle out of a text until it fits under a picture, together with its ending."""
+    text = printable(text)
+    shown = text
+    kept = min(len(text) // 2, 30)
+    while kept > 1 and font.getlength(shown + ending) > SIDE:
+        kept -= 1
+        shown = f"{text[:kept]}…{text[-kept:]}"
+    return shown + ending
