@@ -28,6 +28,7 @@ class Preprocessing:
     crop_pct: float = 1.0
     interpolation: str = "bicubic"
     fit: str = "crop"
+    pixel_range: tuple[float, float] | None = None  # for whoever decodes: black and white in a file of over 8 bits
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,10 @@ import pyarrow.compute as pc
 from data_prep.files import Location
 from data_prep.listing import Listing
 from data_prep.manifest import INDEX, SPLITS, Manifest
+from data_prep.pixels import doubts, shared_range
 from data_prep.writer import Part, parquet_bytes
+
+log = logging.getLogger(__name__)
 
 
 def labelling(listing: Listing) -> list[object]:
@@ -42,7 +46,10 @@ def write_description(listing: Listing, parts: list[Part], plan: str, has_own_va
         plan=plan,
         index_sha256=hashlib.sha256(stored).hexdigest(),
         shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
+        pixel_range=shared_range([part.pixels for part in parts]),
     )
+    for doubt in doubts([part.pixels for part in parts], manifest):
+        log.warning(doubt)
     if objects := listing.objects:
         manifest = replace(
             manifest, category_ids=objects.category_ids, masks=objects.masks, dropped_boxes=objects.dropped

@@ -145,6 +145,8 @@ class Location:
                     file.flush()
                     os.fsync(file.fileno())
             partial.replace(self.path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.uri) from error  # it would name no file, or the partial one
         finally:
             partial.unlink(missing_ok=True)
 

@@ -1,17 +1,23 @@
 """A listing cut into one job per shard."""
 
 import itertools
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.files import Location
+from data_prep.images import PixelRange
 from data_prep.labels import LabelCodec
 from data_prep.listing import Item
 from data_prep.manifest import SPLITS
-from data_prep.writer import ShardJob, read_part
+from data_prep.pixels import range_of_set
+from data_prep.writer import Part, ShardJob, read_part
+
+log = logging.getLogger(__name__)
 
 SHARD_BYTES = 96 << 20
 
@@ -58,6 +64,25 @@ def index_jobs(items: list[Item], parts: Path, resize: int | None) -> list[Shard
         jobs.append(ShardJob(shard, list(group), key, None, parts / f"{number}.parquet"))
         key += len(jobs[-1].items)
     return jobs
+
+
+def rescaling_jobs(jobs: list[ShardJob], parts: list[Part], asked: PixelRange | None) -> list[ShardJob]:
+    """Choose one range for the deep images of finished jobs, and return the jobs that must run again with it.
+
+    The range is known only once every image has been seen. Most sets have no deep image, and so are read only once.
+    """
+    pixel_range = (float(asked[0]), float(asked[1])) if asked else range_of_set(part.pixels for part in parts)
+    if pixel_range is None:
+        return []
+    again = [job for job, part in zip(jobs, parts, strict=True) if not part.pixels.fits(pixel_range)]
+    if again:
+        if again[0].out is None:
+            raise DataError(
+                "the shards' images have more than 8 bits, and need one scale from {:g} to {:g}. Shards are indexed "
+                "where they lie, so unpack them into class folders first.".format(*pixel_range)
+            )
+        log.info("Scaling the values from %g to %g to the grey range; --pixel-range chooses others", *pixel_range)
+    return [replace(job, pixel_range=pixel_range) for job in again]
 
 
 def is_done(job: ShardJob) -> bool:

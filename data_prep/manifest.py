@@ -49,6 +49,7 @@ class Manifest:
     category_ids: list[int] | None = None  # for detection: the source's own number for each label
     masks: bool = False
     dropped_boxes: int = 0
+    pixel_range: list[float] | None = None  # the values of deep images that became black and white
 
     @property
     def codec(self) -> LabelCodec:
@@ -60,7 +61,10 @@ class Manifest:
         return {key: getattr(self, key) for key in keys}
 
     def write(self, folder: Location) -> None:
-        (folder / MANIFEST).write_json({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
+        stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        if self.pixel_range is None:  # so that earlier versions still read the set
+            del stored["pixel_range"]
+        (folder / MANIFEST).write_json(stored)
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":

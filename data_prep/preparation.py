@@ -19,7 +19,7 @@ from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
 from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
-from data_prep.jobs import index_jobs, is_done, shard_jobs
+from data_prep.jobs import index_jobs, is_done, rescaling_jobs, shard_jobs
 from data_prep.labels import CLASS_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
@@ -47,10 +47,13 @@ class PrepareOptions:
     skip_unreadable: bool = False
     overwrite: bool = False
     table: TableOptions = TableOptions()
+    pixel_range: tuple[float, float] | None = None  # of deep images; by default it is found from all of them
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
             raise DataError(f"the hold-out must be at least 0 and below 1, not {self.holdout}")
+        if self.pixel_range and not 0 < self.pixel_range[1] - self.pixel_range[0] < 1e38:
+            raise DataError(f"the pixel range must be two numbers, black's below white's, not {self.pixel_range}")
         if self.seed < 0 or self.shard_samples < 1 or (self.resize is not None and self.resize < 1):
             raise DataError("the seed must not be negative, and the shard size and the resize must be positive")
 
@@ -140,6 +143,10 @@ def prepare(
             pass
 
         done = [read_part(job.part) for job in jobs]
+        if again := rescaling_jobs(jobs, done, options.pixel_range):
+            for _ in run(again):
+                pass
+            done = [read_part(job.part) for job in jobs]
         _report_unreadable(done, work, options.skip_unreadable)
         if not any(len(part.rows) for part in done):
             raise DataError("none of the images can be read")
@@ -177,6 +184,10 @@ def _work_folder(out: Location) -> Iterator[Path]:
             if not (work / "parts").exists():  # nothing was written, so leave nothing behind
                 shutil.rmtree(out.path if is_new else work, ignore_errors=True)
             raise
+        except OSError as error:
+            if error.errno and error.filename is None:  # a write to an open file does not know its path
+                error.filename = str(work)
+            raise
         shutil.rmtree(work, ignore_errors=True)
 
 
@@ -209,6 +220,8 @@ def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -
     digest = hashlib.sha256(
         json.dumps([labelling(listing), options.seed, options.resize, options.shard_samples]).encode()
     )
+    if options.pixel_range:
+        digest.update(json.dumps(options.pixel_range).encode())
     for item in items:
         digest.update(f"{item.name}\0{item.label}\0{item.split}\0{item.size}\0{item.group}\n".encode())
         digest.update((item.annotation or "").encode())

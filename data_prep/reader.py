@@ -12,6 +12,7 @@ from data_prep.dataset import Samples, Shard
 from data_prep.errors import DataError
 
 FETCH_THREADS = 16
+REMEDY = "If the command names a source, repeat it. Otherwise repeat `couplformer prepare` with --overwrite."
 
 
 class ShardReader:
@@ -51,12 +52,15 @@ class ShardReader:
         if number not in self._checked:
             _check_length(shard)
             self._checked.add(number)
-        if shard.location.is_local:
-            data = shard.location.read_range(offset, size)
-        else:
-            data = self.cache.read(shard, samples.fingerprint, offset, size)
-            if zlib.crc32(data) != crc32:  # the cached copy may be the damaged one
-                data = self.cache.read(shard, samples.fingerprint, offset, size, refresh=True)
+        try:
+            if shard.location.is_local:
+                data = shard.location.read_range(offset, size)
+            else:
+                data = self.cache.read(shard, samples.fingerprint, offset, size)
+                if zlib.crc32(data) != crc32:  # the cached copy may be the damaged one
+                    data = self.cache.read(shard, samples.fingerprint, offset, size, refresh=True)
+        except FileNotFoundError:
+            raise DataError(f"shard {shard.location} is missing. {REMEDY}") from None
         if zlib.crc32(data) != crc32:
             raise DataError(f"shard {shard.location} has been altered: {samples.source[row]} fails its checksum")
         return data
@@ -65,7 +69,7 @@ class ShardReader:
 def _check_length(shard: Shard) -> None:
     found = shard.location.size()
     if found is None:
-        raise DataError(f"shard {shard.location} is missing")
+        raise DataError(f"shard {shard.location} is missing. {REMEDY}")
     if found != shard.size:
         state = "is truncated" if found < shard.size else "has been altered"
         raise DataError(f"shard {shard.location} {state}: {found:,} bytes where the manifest has {shard.size:,}")

@@ -6,7 +6,7 @@ import os
 import tarfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,11 @@ import pyarrow.parquet as pq
 from PIL import ExifTags, Image
 
 from data_prep.files import Location
-from data_prep.images import UnreadableImageError, open_image, upright_rgb
+from data_prep.images import PixelRange, UnreadableImageError, is_deep, open_image, upright_rgb, usual_range
 from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.listing import Item
 from data_prep.manifest import INDEX_SCHEMA
+from data_prep.pixels import PixelFacts
 
 MAX_IMAGE_BYTES = 512 << 20
 _KEPT_AS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
@@ -34,6 +35,7 @@ class ShardJob:
     part: Path  # where the outcome goes; once it exists, the job is done
     resize: int | None = None
     codec: LabelCodec = CLASS_LABELS
+    pixel_range: PixelRange | None = None  # without one, each deep image gets its usual range
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Part:
     shard_bytes: int
     histogram: np.ndarray  # (3, 256) pixel counts
     unreadable: list[str]
+    pixels: PixelFacts
 
 
 def run_job(job: ShardJob) -> int:
@@ -49,11 +52,12 @@ def run_job(job: ShardJob) -> int:
     rows = []
     unreadable = []
     histogram = np.zeros(3 * 256, dtype=np.int64)
+    pixels = PixelFacts()
     tar = None if job.out is None else _Tar()
     read = _foreign_reader(job.shard) if tar is None else _read_file
     for number, item in enumerate(job.items, job.first_key):
         try:
-            data, suffix, picture = _stored_form(read(item), item, job)
+            data, suffix, picture = _stored_form(read(item), item, job, pixels)
         except UnreadableImageError as error:
             unreadable.append(f"{item.name}: {error}")
             continue
@@ -85,6 +89,7 @@ def run_job(job: ShardJob) -> int:
         (job.out / job.shard).write(tar.finish())
     shard = Location.of(job.shard) if job.out is None else job.out / job.shard
     facts = {"shard_bytes": shard.size() if rows else 0, "histogram": histogram.tolist(), "unreadable": unreadable}
+    facts["pixels"] = asdict(pixels)
     schema = pa.schema([*INDEX_SCHEMA, *job.codec.index_columns.items()])
     table = pa.Table.from_pylist(rows, schema.with_metadata({"facts": json.dumps(facts)}))
     Location.of(job.part).write(parquet_bytes(table))
@@ -95,7 +100,8 @@ def read_part(path: Path) -> Part:
     table = pq.ParquetFile(path).read()
     facts = json.loads(table.schema.metadata[b"facts"])
     histogram = np.array(facts["histogram"]).reshape(3, 256)
-    return Part(table.replace_schema_metadata(), facts["shard_bytes"], histogram, facts["unreadable"])
+    pixels = PixelFacts(**facts.get("pixels", {}))
+    return Part(table.replace_schema_metadata(), facts["shard_bytes"], histogram, facts["unreadable"], pixels)
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -149,12 +155,14 @@ def _foreign_reader(shard: str) -> Callable[[Item], bytes]:
     return lambda item: whole[item.offset : item.offset + item.size]
 
 
-def _stored_form(data: bytes, item: Item, job: ShardJob) -> tuple[bytes, str, Image.Image]:
+def _stored_form(data: bytes, item: Item, job: ShardJob, facts: PixelFacts) -> tuple[bytes, str, Image.Image]:
     """Return the bytes to store, their suffix, and the picture that they decode to."""
     if item.raw_shape is None:
         image = open_image(data)
         suffix = _KEPT_AS.get(image.format or "")
-        picture = upright_rgb(image)
+        picture = upright_rgb(image, job.pixel_range)
+        if job.pixel_range and is_deep(image) and job.pixel_range != usual_range(image):
+            suffix = None  # its own bytes would decode at another scale
         annotated = job.codec.labelled_size(item)
         if annotated and picture.size != annotated:
             if image.size != annotated:
@@ -162,7 +170,8 @@ def _stored_form(data: bytes, item: Item, job: ShardJob) -> tuple[bytes, str, Im
                     "it is {} x {} pixels, but annotated as {} x {}".format(*picture.size, *annotated)
                 )
             image.getexif()[ExifTags.Base.Orientation] = 1  # it was annotated as it is stored, without its rotation
-            data, suffix, picture = _encode(upright_rgb(image), "jpg" if suffix == "jpg" else "png")
+            data, suffix, picture = _encode(upright_rgb(image, job.pixel_range), "jpg" if suffix == "jpg" else "png")
+        facts.add(item.name, image, job.pixel_range)
     else:
         pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
         suffix = None

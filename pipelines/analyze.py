@@ -67,6 +67,7 @@ def analyze(options: Options) -> Output:
 
     from couplformer.analysis.capture import summary
     from couplformer.hardware import choose_device
+    from couplformer.saved import config_of
     from pipelines.runtime.console import tables
     from pipelines.runtime.inputs.data import open_data
     from pipelines.runtime.inputs.models import open_given, short_names
@@ -77,11 +78,12 @@ def analyze(options: Options) -> Output:
 
     out = output_location(options.out)
     device = choose_device(options.device)
-    picture = read_picture(options.picture) if options.picture else None
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = (options.size[0], options.size[-1]) if options.size else None
     models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
-    data = open_data(options.data, storage_location(options.storage))
+    pixel_range = config_of(models[0]).preprocessing.pixel_range
+    picture = read_picture(options.picture, pixel_range) if options.picture else None
+    data = open_data(options.data, storage_location(options.storage), pixel_range=pixel_range)
     names = short_names(texts)
     found = {
         name: locality.analyse(model, data, options.split, options.images, options.batch_size, picture)

@@ -81,7 +81,8 @@ def evaluate(options: Options, results_folder: "Location | None" = None) -> Outp
     if options.int8:
         model = optimize_for_inference(model, int8=True)
     review = output_location(options.review) if options.review else None
-    data = open_data(options.data, storage_location(options.storage))
+    pixel_range = config_of(model).preprocessing.pixel_range
+    data = open_data(options.data, storage_location(options.storage), pixel_range=pixel_range)
     if options.workers:
         scores = _on_workers(options, options.workers, task, data, review)
     else:

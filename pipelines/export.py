@@ -64,7 +64,8 @@ def export(options: Options) -> Output:
     config = config_of(model)
     task = task_of(model)
     exporter = task.exporter()
-    data = open_data(options.data, storage_location(options.storage)) if options.data else None
+    storage = storage_location(options.storage)
+    data = open_data(options.data, storage, pixel_range=config.preprocessing.pixel_range) if options.data else None
     log.info("Tracing %s", config.name)
     exported = exporter.trace(model)
     checks = exporter.differences(exported, model, config.preprocessing.size)

@@ -35,6 +35,7 @@ class Options(CommandOptions):
     shard_samples: PositiveInt = 2048
     skip_unreadable: bool = False
     overwrite: bool = False
+    pixel_range: tuple[float, float] | None = None
     workers: PositiveInt | None = None
     image_column: str | None = None
     label_column: str | None = None
@@ -57,6 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--holdout", type=float, help="share kept as val if there is no val or test (default: 0.1)")
     add("--seed", type=int, help="for the hold-out and the shuffle (default: 0)")
     add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
+    add(
+        "--pixel-range",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="for images of more than 8 bits (default: found from all of them)",
+    )
     add("--shard-samples", type=positive, metavar="N", help="most images in a shard (default: 2048)")
     add("--skip-unreadable", action="store_true", help="leave out unreadable files, and count them")
     add("--overwrite", action="store_true", help="replace a prepared set that is already in DIR")

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator
 from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
-from data_prep.manifest import Manifest, is_prepared
+from data_prep.images import PixelRange
+from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, run_here
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.console.progress import progress, time_left
+from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES, mark_in_use, note_source, source_of
 
@@ -44,26 +46,56 @@ def prepare_with_progress(
     return prepare(source, out, options, run)
 
 
-def open_data(path: str, storage: Location, holdout: Holdout = 0.0, address: str | None = None) -> PreparedSet:
-    """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change."""
+def open_data(
+    path: str,
+    storage: Location,
+    holdout: Holdout = 0.0,
+    address: str | None = None,
+    pixel_range: PixelRange | None = None,
+) -> PreparedSet:
+    """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
+
+    `pixel_range` is that of the model which will see the images.
+    """
     path = input_text(path)
     location = Location.of(path)
-    if not is_prepared(location):
+    if not is_prepared(location) or (source_of(location) and not _is_whole(location)):
         location = _prepared_once(source_of(location) or path, storage, address)
+    found = Manifest.read(location).pixel_range
+    if pixel_range and found and tuple(found) != pixel_range:
+        if (source := source_of(location)) is None:
+            raise UsageError(
+                f"{location} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
+                f"prepare it with --pixel-range {pixel_range[0]} {pixel_range[1]}"
+            )
+        location = _prepared_once(source, storage, address, pixel_range)
     data = PreparedSet(location, holdout)
     mark_in_use(location, data)
     return data
 
 
-def _prepared_once(path: str, storage: Location, address: str | None) -> Location:
+def _prepared_once(
+    path: str, storage: Location, address: str | None, pixel_range: PixelRange | None = None
+) -> Location:
     source = sources.resolve(path)
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
+    if pixel_range:
+        stem += "-{}_{}".format(*pixel_range)
     cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
-    if not is_prepared(cached):
+    if not is_prepared(cached) or not _is_whole(cached):
         log.info("Preparing %s into %s", source, cached)
-        prepare_with_progress(source, cached, PrepareOptions(), address=address)
+        prepare_with_progress(
+            source, cached, PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range), address=address
+        )
     note_source(cached, source)
     return cached
+
+
+def _is_whole(folder: Location) -> bool:
+    """Tell whether a prepared set still has its index, and its own shards at their lengths."""
+    sizes = folder.file_sizes()
+    shards = Manifest.read(folder).shards
+    return INDEX in sizes and all(sizes.get(name) == size for name, size in shards.items() if "/" not in name)
 
 
 def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iterable[int]:

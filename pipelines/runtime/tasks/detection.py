@@ -151,7 +151,7 @@ class DetectionSpec(TaskSpec):
         folder = output_location(request.draw)
         names = _drawing_names(request.files)
         rows: list[Row] = []
-        for row, picture in read_pictures(request.files, rows):
+        for row, picture in read_pictures(request.files, rows, config.preprocessing.pixel_range):
             found = [one for one in task.detect(picture) if one["score"] >= request.min_score]
             content = io.BytesIO()
             drawn(picture, found, config.classes).save(content, "JPEG", quality=92)

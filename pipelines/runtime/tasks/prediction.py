@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from data_prep.images import UnreadableImageError, decode
+from data_prep.images import PixelRange, UnreadableImageError, decode
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 QUIET_FILES = 10
 
 
-def read_pictures(files: list[str], rows: list[Row]) -> Iterator[tuple[Row, Image.Image]]:
+def read_pictures(
+    files: list[str], rows: list[Row], pixel_range: PixelRange | None = None
+) -> Iterator[tuple[Row, Image.Image]]:
     """Add a row to `rows` for each file, and yield it with its picture, for the caller to fill in.
 
     A file that cannot be read gets an `error` and is not yielded, so that the others still get their answers.
@@ -28,7 +30,7 @@ def read_pictures(files: list[str], rows: list[Row]) -> Iterator[tuple[Row, Imag
             row = {"image": file}
             rows.append(row)
             try:
-                picture = read_picture(file)
+                picture = read_picture(file, pixel_range)
             except UsageError as error:
                 if len(files) == 1:
                     raise
@@ -40,8 +42,8 @@ def read_pictures(files: list[str], rows: list[Row]) -> Iterator[tuple[Row, Imag
                 update(len(rows), f"looked at {len(rows)}/{len(files)} images")
 
 
-def read_picture(file: str) -> Image.Image:
+def read_picture(file: str, pixel_range: PixelRange | None = None) -> Image.Image:
     try:
-        return decode(Path(file).read_bytes())
+        return decode(Path(file).read_bytes(), pixel_range)
     except (UnreadableImageError, OSError) as error:
         raise UsageError(f"{file} cannot be read: {error}") from error

@@ -78,7 +78,8 @@ class WholeImageSpec(TaskSpec):
         config = config_of(model)
         device = next(model.parameters()).device
         rows: list[Row] = []
-        inputs = ((row, config.preprocessing(picture)) for row, picture in read_pictures(request.files, rows))
+        pictures = read_pictures(request.files, rows, config.preprocessing.pixel_range)
+        inputs = ((row, config.preprocessing(picture)) for row, picture in pictures)
         while batch := list(itertools.islice(inputs, request.batch_size)):
             batch_rows, images = zip(*batch, strict=True)
             with torch.inference_mode():

@@ -4,6 +4,7 @@ model = mlflow.pyfunc.load_model("runs:/<id>/model")
 model.predict([open("cat.jpg", "rb").read()])
 """
 
+import functools
 import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,7 +28,8 @@ class Outputs:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.config = config_of(model)
-        self.decode = importlib.import_module(DECODER).decode
+        decode = importlib.import_module(DECODER).decode
+        self.decode = functools.partial(decode, pixel_range=self.config.preprocessing.pixel_range)
 
     @staticmethod
     def columns(config: ModelConfig) -> dict[str, str]:

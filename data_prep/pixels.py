@@ -1,0 +1,99 @@
+"""One scale for all of a set's deep images: those of 16 or 32 bits, or of floats."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from PIL import Image
+
+from data_prep.images import PixelRange, deep_values, is_deep, usual_range
+from data_prep.manifest import Manifest
+
+OVERSHOOT = 1.1  # values may pass a usual range's end by this factor, as those of a resampled image do
+FLATTEST = 0.02  # a set whose spread is below this share of the grey range, near black or white, shows nothing
+
+
+@dataclass
+class PixelFacts:
+    """What some images' pixels hold. The fields are plain values, so that they can be stored as JSON."""
+
+    lowest: float = math.inf
+    float_peaks: list[float] = field(default_factory=list)  # each image's largest value
+    integer_peaks: list[float] = field(default_factory=list)
+    ranges_used: list[list[float]] = field(default_factory=list)
+    never_opaque: list[str] = field(default_factory=list)  # the names of the images with no opaque pixel
+
+    def add(self, name: str, image: Image.Image, asked: PixelRange | None) -> None:
+        if is_deep(image):
+            values = deep_values(image)
+            self.lowest = min(self.lowest, float(values.min()))
+            (self.float_peaks if image.mode == "F" else self.integer_peaks).append(float(values.max()))
+            if (used := list(asked or usual_range(image))) not in self.ranges_used:
+                self.ranges_used.append(used)
+        elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema()[1] != 255:
+            self.never_opaque.append(name)
+
+    def fits(self, pixel_range: PixelRange) -> bool:
+        """Tell whether all the deep images were scaled from `pixel_range`."""
+        return all(tuple(used) == pixel_range for used in self.ranges_used)
+
+
+def range_of_set(all_facts: Iterable[PixelFacts]) -> PixelRange | None:
+    """Choose the values that are black and white in a set, or None if it needs no range.
+
+    That is so without deep images, and for floats up to 1 beside full 16-bit images, since both types have a fixed range.
+    """
+    deep = [facts for facts in all_facts if facts.ranges_used]
+    if not deep:
+        return None
+    lowest = min(facts.lowest for facts in deep)
+    floats = [peak for facts in deep for peak in facts.float_peaks]
+    integers = [peak for facts in deep for peak in facts.integer_peaks]
+    highest = max(floats + integers)
+    if lowest < -(OVERSHOOT - 1) * abs(highest):
+        return lowest, max(highest, lowest + 1e-6 * abs(lowest))
+    whites = {white for facts in deep for _, white in facts.ranges_used}
+    if whites == {1, 65535} and integers and floats and max(floats) <= OVERSHOOT and highest > 65535 / 4:
+        return None
+    white = max(whites)
+    # Cameras put 10, 12 or 14 bits into 16. A set in a smaller usual range may just be dark.
+    least_share = 1 / 4 if white == 65535 else 1 / 16
+    if highest <= 0 or least_share * white < highest <= OVERSHOOT * white:
+        return 0.0, white
+    if floats:
+        return 0.0, highest
+    return 0.0, float(2 ** int(highest).bit_length() - 1)
+
+
+def shared_range(all_facts: list[PixelFacts]) -> list[float] | None:
+    """Return the range that all the deep images were scaled from, if there is one."""
+    used = {tuple(used) for facts in all_facts for used in facts.ranges_used}
+    return list(used.pop()) if len(used) == 1 else None
+
+
+def doubts(all_facts: list[PixelFacts], manifest: Manifest) -> list[str]:
+    """Word the signs that a set does not look as its owner expects."""
+    count = sum(manifest.splits.values())
+    mean = manifest.mean
+    found = []
+    if manifest.pixel_range:
+        black, white = manifest.pixel_range
+        peaks = [peak for facts in all_facts for peak in (*facts.float_peaks, *facts.integer_peaks)]
+        if dark := sum(peak < black + FLATTEST * (white - black) for peak in peaks):
+            found.append(
+                f"{dark} of the {count} images are black on the set's scale from {black:g} to {white:g}. If they are in "
+                "other units than the rest, convert them; if the scale is wrong, give --pixel-range BLACK WHITE."
+            )
+    if names := [name for facts in all_facts for name in facts.never_opaque]:
+        found.append(
+            f"{len(names)} of the {count} images, such as {names[0]!r}, have an alpha band that is nowhere opaque, so "
+            "they fade towards white. If that band holds something else, such as infrared, save them without it."
+        )
+    if max(manifest.std) < FLATTEST and (max(mean) < 0.1 or min(mean) > 0.9):
+        remedy = (
+            "A few extreme values may have set the scale; give --pixel-range BLACK WHITE."
+            if manifest.pixel_range
+            else "Of a 16-bit colour image, only the upper 8 bits are read; scale such images first."
+        )
+        found.append(f"The images are almost wholly {'black' if max(mean) < 0.1 else 'white'}. {remedy}")
+    return found
