@@ -41,7 +41,7 @@ class PixelFacts:
 def range_of_set(all_facts: Iterable[PixelFacts]) -> PixelRange | None:
     """Choose the values that are black and white in a set, or None if it needs no range.
 
-    That is so without deep images, and for floats up to 1 beside full 16-bit images, since both types have a fixed range.
+    That is so without deep images, and for floats up to 1 beside full 16-bit images: each type then has its own.
     """
     deep = [facts for facts in all_facts if facts.ranges_used]
     if not deep:
@@ -81,8 +81,8 @@ def doubts(all_facts: list[PixelFacts], manifest: Manifest) -> list[str]:
         peaks = [peak for facts in all_facts for peak in (*facts.float_peaks, *facts.integer_peaks)]
         if dark := sum(peak < black + FLATTEST * (white - black) for peak in peaks):
             found.append(
-                f"{dark} of the {count} images are black on the set's scale from {black:g} to {white:g}. If they are in "
-                "other units than the rest, convert them; if the scale is wrong, give --pixel-range BLACK WHITE."
+                f"{dark} of the {count} images are black on the set's scale from {black:g} to {white:g}. If they are "
+                "in other units than the rest, convert them; if the scale is wrong, give --pixel-range BLACK WHITE."
             )
     if names := [name for facts in all_facts for name in facts.never_opaque]:
         found.append(

@@ -20,7 +20,7 @@ import shlex
 import shutil
 import sys
 
-from pipelines.runtime.console.output import Output
+from pipelines.runtime.console.output import Output, printable
 from pipelines.runtime.errors import without_password
 
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words", nargs="*", metavar="[RECIPE] key=value", help="a shipped name or a YAML file (default: quickstart)"
     )
+    parser.add_argument("--dry-run", action="store_true", help="show how the data is read and what would be trained")
 
 
 def run(options: argparse.Namespace) -> Output:
@@ -40,6 +41,11 @@ def run(options: argparse.Namespace) -> Output:
     words = list(options.words)
     names_recipe = words and ("=" not in words[0] or os.path.isfile(words[0]))
     recipe = load_recipe(words.pop(0) if names_recipe else "quickstart", words)
+    if options.dry_run:
+        from pipelines.runtime.training.dry_run import as_lines, dry_run
+
+        plan = dry_run(recipe)
+        return Output(plan, "\n".join(map(printable, as_lines(plan))))
     result = run_training(recipe)
 
     storage = storage_location(recipe.storage)

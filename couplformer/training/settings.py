@@ -13,9 +13,9 @@ class Settings(BaseModel):
 
 
 class TrainSettings(Settings):
-    epochs: int = Field(default=10, ge=1)
+    epochs: int = Field(default=10, ge=1, le=10**9)
     max_steps: int | None = Field(default=None, ge=1)
-    batch_size: int = Field(default=128, ge=1)
+    batch_size: int = Field(default=128, ge=1, le=2**20)
     micro_batch_size: int | None = Field(default=None, ge=1)
     optimizer: Literal["adamw", "muon"] = "adamw"
     schedule: Literal["cosine", "linear"] = "cosine"
@@ -57,16 +57,16 @@ class DistillSettings(Settings):
 class DetectionSettings(Settings):
     masks: bool | Literal["auto"] = "auto"
     min_scale: float = Field(default=0.6, gt=0, le=1)
-    channels: int = Field(default=256, ge=1)
-    smallest_anchor: int = Field(default=32, ge=1)
-    proposals: int = Field(default=1000, ge=1)
-    sampled_boxes: int = Field(default=512, ge=4)
-    max_objects: int = Field(default=100, ge=1)
+    channels: int = Field(default=256, ge=1, le=2048)
+    smallest_anchor: int = Field(default=32, ge=1, le=8192)
+    proposals: int = Field(default=1000, ge=1, le=100_000)
+    sampled_boxes: int = Field(default=512, ge=4, le=100_000)
+    max_objects: int = Field(default=100, ge=1, le=100_000)
 
 
 class AugmentSettings(Settings):
     crop: bool | Literal["pad", "resized"] = True
-    crop_padding: int = Field(default=4, ge=0)
+    crop_padding: int = Field(default=4, ge=0, le=8192)
     crop_min_area: float = Field(default=0.08, gt=0, le=1)
     flip: bool = True
     auto_augment: bool | Literal["cifar10", "imagenet", "svhn"] = False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from couplformer.training.settings import Settings
 from pipelines.runtime.config.keys import flatten, is_operational
@@ -18,6 +18,7 @@ from pipelines.runtime.storage.records import record_name
 from pipelines.runtime.tasks.registry import task_named
 
 SWEEPS = SHIPPED / "sweeps"
+MAX_TRIALS = 10_000
 RECORD = record_name("sweep")
 # Keys that do not change what the trials compute, and so stay out of the sweep's name
 PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
@@ -82,6 +83,13 @@ class Sweep(Settings):
     max_concurrent: int | None = Field(default=None, ge=1)
     gpus_per_trial: float = Field(default=1, gt=0, le=1)
     report: Report = Report()
+
+    @field_validator("samples", mode="before")
+    @classmethod
+    def _within_the_limit(cls, samples: Any) -> Any:
+        if isinstance(samples, int | float) and samples > MAX_TRIALS:  # before pydantic, which cannot hold 1e20
+            raise ValueError(f"the limit is {MAX_TRIALS:,} trials")
+        return samples
 
     @property
     def metrics(self) -> list[str]:

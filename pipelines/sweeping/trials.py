@@ -17,9 +17,8 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.training.plan import check_model
-from pipelines.sweeping.definition import Distribution, Sweep
+from pipelines.sweeping.definition import MAX_TRIALS, Distribution, Sweep
 
-MAX_TRIALS = 10_000
 PROBLEMS_SHOWN = 10
 SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment")
 
@@ -94,7 +93,7 @@ def _combinations(sweep: Sweep) -> dict[str, tuple[dict[str, Any], dict[str, Any
 
 def _model_key(recipe: Recipe) -> str:
     """Join what `check_model` depends on, so that trials with the same model build it only once."""
-    facts = [recipe.data.image_size, recipe.task, recipe.analysis.track, recipe.train.keep_best]
+    facts = [recipe.data.image_size, recipe.task, recipe.analysis.track, recipe.train.keep_best, recipe.distill]
     return json.dumps([recipe.model.model_dump(), *facts], default=str)
 
 

@@ -1,6 +1,7 @@
 """Dotted recipe keys. This needs no torch, so that commands that only read run folders start at once."""
 
 import json
+import unicodedata
 from typing import Any
 
 # These may change while a run is under way: they alter where and how fast it runs, not what it computes.
@@ -44,6 +45,12 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def is_operational(key: str) -> bool:
     return any(key.startswith(known) if known.endswith(".") else key == known for known in OPERATIONAL)
+
+
+def unseen_character(text: str) -> str | None:
+    """Name the first character that a terminal would not show for what it is, such as a no-break space."""
+    found = next((character for character in text if not character.isprintable()), None)
+    return found and f"the character U+{ord(found):04X} ({unicodedata.name(found, 'a control character').lower()})"
 
 
 def as_text(value: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from couplformer.errors import nearest
-from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.keys import flatten, unseen_character
 from pipelines.runtime.errors import UsageError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -27,7 +27,8 @@ def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
         if problem["type"] == "extra_forbidden":
             given = problem["input"]
             for key in flatten(given, f"{path}.") if isinstance(given, dict) and given else [path]:
-                reasons[key] = [f"{key} is not a known key.{_suggestion(key, known)}"]
+                unseen = f" It holds {found}." if (found := unseen_character(key)) else ""
+                reasons[key] = [f"{key} is not a known key.{unseen}{_suggestion(key, known)}"]
             continue
         key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=path)
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")

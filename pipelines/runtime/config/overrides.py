@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipelines.runtime.config.keys import flatten
-from pipelines.runtime.config.yaml_files import parse_yaml
+from pipelines.runtime.config.yaml_files import MAX_DEPTH, parse_yaml
 from pipelines.runtime.errors import UsageError
 
 TEXT_KEYS = (
@@ -30,7 +30,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals or not key:
             raise UsageError(f"{override!r} is not of the form key=value")
         is_text = key.startswith("mlflow.tags.") or (_own_key(key) in TEXT_KEYS and text != "null")
-        parsed[key] = text if is_text else parse_yaml(text, override)
+        parsed[key] = text if is_text else parse_yaml(text, override[:80])
     return parsed
 
 
@@ -49,6 +49,8 @@ def nest(*layers: dict[str, Any]) -> dict[str, Any]:
 
 def _set(tree: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".", 2) if key.startswith("mlflow.tags.") else key.split(".")  # a tag may hold dots
+    if len(sections) >= MAX_DEPTH:
+        raise UsageError(f"the key {key[:40]}... is nested past the limit of {MAX_DEPTH} levels")
     branch = tree
     for section in sections:
         if branch.get(section) is None:

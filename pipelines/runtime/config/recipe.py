@@ -7,12 +7,12 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from couplformer.models import factory
 from couplformer.saved import LOADER_ARGUMENTS
 from couplformer.training.settings import AugmentSettings, DetectionSettings, DistillSettings, Settings, TrainSettings
-from pipelines.runtime.config.keys import flatten, is_operational
+from pipelines.runtime.config.keys import flatten, is_operational, unseen_character
 from pipelines.runtime.locations import ARTIFACTS
 
 DEFAULT_TASK = "classification"
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
-Side = Annotated[int, Field(ge=1)]
+Side = Annotated[int, Field(ge=1, le=8192)]
 Spread = Annotated[float, Field(gt=0)]
 
 
@@ -25,7 +25,7 @@ class DataSettings(Settings):
     std: tuple[Spread, ...] | None = Field(default=None, min_length=1)
     holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
     balanced: bool = False
-    loader_workers: int | None = Field(default=None, ge=0)
+    loader_workers: int | None = Field(default=None, ge=0, le=256)
     cache_gb: float = Field(default=20.0, ge=0)
 
     @property
@@ -101,7 +101,9 @@ class Recipe(Settings):
     def _one_folder(cls, name: str | None) -> str | None:
         if name is None:
             return None
-        if not name or name.startswith((".", "mlflow.", ARTIFACTS)) or "/" in name or not name.isprintable():
+        if unseen := unseen_character(name):
+            raise ValueError(f"must not hold {unseen}")
+        if not name or name.startswith((".", "mlflow.", ARTIFACTS)) or "/" in name:
             raise ValueError(f"must be one folder name that does not start with '.', 'mlflow.' or '{ARTIFACTS}'")
         if len(name.encode()) > 200:
             raise ValueError("must be at most 200 bytes long")

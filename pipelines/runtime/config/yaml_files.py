@@ -1,6 +1,7 @@
 """Finding, reading and writing the YAML of recipes, sweeps and workflows."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,48 @@ from pipelines.runtime.errors import UsageError
 
 SHIPPED = Path(__file__).parents[2] / "recipes"
 MAX_EXTENDS = 8
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with every alias written out
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads `3e-4` as a number, as YAML 1.2 does."""
+    """Refuses a repeated key, and reads `3e-4` as a number, as YAML 1.2 does.
+
+    It also refuses what is past the limits while it reads, since a few aliases can stand for billions of values.
+    """
+
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self.depth = 0
+        self.extents: dict[yaml.Node, tuple[int, int]] = {}  # each finished node's number of values, and its depth
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        is_alias = self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it is nested past the limit of {MAX_DEPTH} levels")
+        node: Any = super().compose_node(parent, index)
+        self.depth -= 1
+        if is_alias and node not in self.extents:
+            raise yaml.YAMLError(f"an alias stands inside what it names, on line {node.start_mark.line + 1}")
+        if not is_alias:
+            self._measure(node)
+        return node
+
+    def _measure(self, node: yaml.Node) -> None:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+        values = 1 + sum(self.extents[child][0] for child in children)
+        depth = 1 + max((self.extents[child][1] for child in children), default=0)
+        if values > MAX_VALUES or depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"its aliases take it past the limit of {MAX_VALUES:,} values in {MAX_DEPTH} levels")
+        self.extents[node] = values, depth
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if repeated := next((key for key in keys if keys.count(key) > 1), None):
+        keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if repeated := next((key for key, count in keys.items() if count > 1), None):
             raise yaml.YAMLError(f"{repeated} is given twice")
         return super().construct_mapping(node, deep)
 
@@ -38,9 +73,13 @@ def as_yaml(tree: dict[str, Any]) -> bytes:
 
 
 def parse_yaml(text: str | bytes, where: object) -> Any:
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"{where} is past the limit of {MAX_BYTES >> 10} KiB")
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, yaml.reader.ReaderError) and isinstance(text, bytes):
+            raise UsageError(f"{where} has a wrong character at byte {error.position}; save it as UTF-8") from error
         raise UsageError(f"{where} is not valid YAML: {error}") from error
 
 
@@ -52,7 +91,8 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
         if name_or_path not in known:
             raise UsageError(f"no {kind} {name_or_path!r}.{nearest(name_or_path, known)} Shipped: {', '.join(known)}")
         file = shipped / f"{name_or_path}.yaml"
-    tree = parse_yaml(file.read_bytes(), file)
+    with open(file, "rb") as stream:
+        tree = parse_yaml(stream.read(MAX_BYTES + 1), file)
     if not isinstance(tree, dict):
         raise UsageError(f"{file} must hold keys and values")
     return file.stem, tree

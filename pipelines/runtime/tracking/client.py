@@ -119,11 +119,27 @@ def _client(uri: str) -> "MlflowClient":
         database.path.parent.mkdir(parents=True, exist_ok=True)
         with open(database.path.with_name(f".{database.name}.lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # processes that create the schema at the same time crash
+            if not database.size():
+                _create_database(database)
             client = MlflowClient(uri)
             follow_a_move(database.path)
             return client
     except Exception as error:
         raise UsageError(f"cannot open the MLflow store {without_password(uri)}: {brief(error)}") from error
+
+
+def _create_database(database: Location) -> None:
+    """Make the schema under another name first. MLflow can never open one that a full disk or a kill cut short."""
+    from mlflow import MlflowClient
+
+    prefix = f".{database.name}.new-"
+    for left in database.parent.children():
+        if left.startswith(prefix):
+            (database.parent / left).remove()
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=database.path.parent) as scratch:
+        new = Location(scratch) / DATABASE
+        MlflowClient(_sqlite(new))
+        new.path.replace(database.path)
 
 
 def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:

@@ -19,6 +19,7 @@ from data_prep.order import steps_per_epoch
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.config.limits import check_model_size
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import absolute
@@ -70,6 +71,7 @@ def check_model(recipe: Recipe) -> None:
     recipe = init_model.inherited(recipe)
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe)
+    check_model_size(recipe.model.name, recipe.model.arguments)
     config = _model_config(recipe, task, ANY_DATA)
     model = saved.build(config)
     if recipe.model.init and not init_model.noted_origin(recipe):
@@ -85,23 +87,34 @@ def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
     return place(recipe.ray, recipe.train.batch_size, capacity, task_named(recipe.task).least_images_per_gpu)
 
 
-def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
+def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
+    """Work out the model and its number of parameters. The data need not be prepared."""
     task = task_named(recipe.task)
     recipe = init_model.inherited(recipe)
-    manifest = data.manifest
     if recipe.distill.teacher:
         manifest = task.taught_manifest(recipe, manifest, teachers_config(recipe))
     _check_kind_of_data(recipe, manifest)
     config = _model_config(recipe, task, manifest)
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe, config)
-        check_chosen_on_val("train.keep_best", data)
-    task.check_data(recipe, data)
-
-    steps = total_steps(recipe.train, steps_per_epoch(len(data.split("train")), recipe.train.batch_size))
     model = saved.build(config)
     arguments = factory.resolved_arguments(task.backbone(model), config.arguments)
-    config = replace(config, arguments=arguments, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout)
+    return replace(config, arguments=arguments), sum(parameter.numel() for parameter in model.parameters())
+
+
+def count_steps(recipe: Recipe, training_images: int) -> int:
+    return total_steps(recipe.train, steps_per_epoch(training_images, recipe.train.batch_size))
+
+
+def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
+    task = task_named(recipe.task)
+    recipe = init_model.inherited(recipe)
+    manifest = data.manifest
+    config, parameters = outline(recipe, manifest)
+    if recipe.train.keep_best:
+        check_chosen_on_val("train.keep_best", data)
+    task.check_data(recipe, data)
+    config = replace(config, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout)
     return Plan(
         recipe=_resolved(recipe, task, config, storage),
         task=task,
@@ -110,9 +123,9 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         fingerprint=manifest.fingerprint,
         scored_split=data.scored_split,
         config=config,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        steps=steps,
-        code=UserCode.of(arguments.get("attention")),
+        parameters=parameters,
+        steps=count_steps(recipe, len(data.split("train"))),
+        code=UserCode.of(config.arguments.get("attention")),
     )
 
 
@@ -165,4 +178,6 @@ def _model_config(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> ModelCo
         raise UsageError(f"model.in_chans must be {allowed} for {task.noun}")
     mean = _per_channel("mean", recipe.data.mean or tuple(manifest.mean), channels)
     std = _per_channel("std", recipe.data.std or tuple(manifest.std), channels)
-    return task.model_config(recipe, Preprocessing(size, mean, std, fit=recipe.data.fit or "crop"), manifest)
+    pixel_range = (manifest.pixel_range[0], manifest.pixel_range[1]) if manifest.pixel_range else None
+    preprocessing = Preprocessing(size, mean, std, fit=recipe.data.fit or "crop", pixel_range=pixel_range)
+    return task.model_config(recipe, preprocessing, manifest)

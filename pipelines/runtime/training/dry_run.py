@@ -1,0 +1,74 @@
+"""`train --dry-run`: how the data would be read and what would be trained, with nothing written and no Ray."""
+
+from dataclasses import replace
+from typing import Any
+
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from data_prep.holdout import USUAL_HOLDOUT
+from data_prep.manifest import is_prepared
+from data_prep.preparation import preview
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console.output import first_names
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.locations import input_text, storage_location
+from pipelines.runtime.storage.prepared_sources import source_of
+from pipelines.runtime.training.plan import ANY_DATA, check_model, count_steps, outline
+
+
+def dry_run(recipe: Recipe) -> dict[str, Any]:
+    check_model(recipe)
+    location = Location.of(input_text(recipe.data.path))
+    warnings: list[str] = []
+    if is_prepared(location):
+        data = PreparedSet(location, recipe.data.holdout)
+        layout = "prepared"
+        manifest = data.manifest
+        splits = data.counts
+    else:
+        reading = preview(source_of(location) or input_text(recipe.data.path))
+        layout = reading.layout
+        warnings = list(reading.warnings)
+        manifest = replace(ANY_DATA, task=reading.task, classes=reading.classes)
+        splits = _with_holdout(reading.splits, recipe)
+    if "train" not in splits:
+        raise UsageError(f"{recipe.data.path} has no 'train' split; it has {', '.join(splits)}")
+    config, parameters = outline(recipe, manifest)
+    return {
+        "run": (storage_location(recipe.storage) / str(recipe.name)).uri,
+        "layout": layout,
+        "task": manifest.task,
+        "classes": config.classes,
+        "splits": splits,
+        "warnings": warnings,
+        "model": config.name,
+        "parameters": parameters,
+        "image_size": list(config.preprocessing.size),
+        "batch_size": recipe.train.batch_size,
+        "steps": count_steps(recipe, splits["train"]),
+    }
+
+
+def _with_holdout(splits: dict[str, int], recipe: Recipe) -> dict[str, int]:
+    """Estimate the split that `data.holdout` makes. The real one rounds each class by itself."""
+    share = recipe.data.holdout
+    if share == "auto":
+        share = 0 if "val" in splits else USUAL_HOLDOUT
+    if not share or "train" not in splits:
+        return splits
+    images = splits["train"] + splits.get("val", 0)
+    held = round(share * images)
+    return splits | {"train": images - held, "val": held}
+
+
+def as_lines(plan: dict[str, Any]) -> list[str]:
+    splits = ", ".join(f"{count:,} {name}" for name, count in plan["splits"].items())
+    height, width = plan["image_size"]
+    return [
+        f"Data:    {plan['task']}, layout {plan['layout']}: {splits}",
+        f"Classes: {len(plan['classes'])}: {first_names(plan['classes'])}",
+        *(f"Warning: {warning}" for warning in plan["warnings"]),
+        f"Model:   {plan['model']}, {plan['parameters']:,} parameters, on {height} x {width} pixels",
+        f"Steps:   {plan['steps']:,} of {plan['batch_size']} images",
+        f"Run:     {plan['run']} (nothing was written)",
+    ]
