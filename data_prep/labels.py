@@ -6,7 +6,7 @@ look as if its data had changed.
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,11 @@ from data_prep.errors import DataError
 if TYPE_CHECKING:
     from data_prep.listing import Item
     from data_prep.manifest import Manifest
+
+
+class NamedBox(NamedTuple):
+    name: str
+    box: tuple[float, ...]  # x, y, width and height, as shares of the image's size
 
 
 class LabelCodec:
@@ -40,6 +45,18 @@ class LabelCodec:
     def describe(self, manifest: "Manifest") -> str:
         """Say what the labels hold besides classes, such as "boxes"."""
         return ""
+
+    def caption(self, label: Any, classes: list[str]) -> str:
+        """Word one decoded label, for the picture of samples."""
+        return str(label)
+
+    def boxes(self, label: Any, classes: list[str]) -> list[NamedBox]:
+        """List the boxes to draw on a sample with this decoded label."""
+        return []
+
+    def class_of(self, item: "Item", classes: list[str]) -> str | None:
+        """Name the one class of a listed image, if this kind of label gives it one."""
+        return None
 
     @property
     def index_columns(self) -> dict[str, pa.DataType]:
@@ -68,6 +85,12 @@ class ClassLabels(LabelCodec):
     def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> np.ndarray:
         return numbers.astype(np.int64)
 
+    def caption(self, label: Any, classes: list[str]) -> str:
+        return classes[label]
+
+    def class_of(self, item: "Item", classes: list[str]) -> str:
+        return classes[item.label]
+
 
 class ObjectLabels(LabelCodec):
     """An image's id, its size and its objects, as JSON."""
@@ -88,6 +111,13 @@ class ObjectLabels(LabelCodec):
 
     def describe(self, manifest: "Manifest") -> str:
         return "boxes and masks" if manifest.masks else "boxes"
+
+    def caption(self, label: Any, classes: list[str]) -> str:
+        return f"{len(label['objects'])} object(s)"
+
+    def boxes(self, label: Any, classes: list[str]) -> list[NamedBox]:
+        size = np.tile([label["width"], label["height"]], 2)  # as it was before any --resize
+        return [NamedBox(classes[one["label"]], tuple(one["box"] / size)) for one in label["objects"]]
 
 
 CLASS_LABELS = ClassLabels()

@@ -20,7 +20,6 @@ from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
 from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
 from data_prep.jobs import index_jobs, is_done, rescaling_jobs, shard_jobs
-from data_prep.labels import CLASS_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
@@ -98,8 +97,7 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
 def _examples(listing: Listing, items: list[Item]) -> list[tuple[str, str | None, str]]:
     drawn = np.random.default_rng(0).choice(len(items), min(EXAMPLES, len(items)), replace=False)
     chosen = [items[number] for number in sorted(drawn)]
-    has_classes = listing.codec is CLASS_LABELS
-    return [(item.name, listing.classes[item.label] if has_classes else None, str(item.split)) for item in chosen]
+    return [(item.name, listing.codec.class_of(item, listing.classes), str(item.split)) for item in chosen]
 
 
 def run_here(jobs: list[ShardJob]) -> Iterable[int]:

@@ -8,7 +8,7 @@ from making import COLOURS, class_folders, encoded, picture
 from PIL import Image
 from shapes import coco_layout
 
-from data_prep import sources
+from data_prep import labels, sources
 from pipelines.runtime.inputs import sample_picture
 
 
@@ -57,3 +57,10 @@ def test_the_help_names_every_layout(cli, capfd, monkeypatch):
         cli("prepare", "--help")
     line = next(line for line in capfd.readouterr().out.splitlines() if line.strip().startswith("--layout"))
     assert set(sources.layout_names()) <= set(line.replace(",", " ").split())
+
+
+def test_each_codec_says_how_its_labels_are_shown():
+    truth = {"width": 200, "height": 100, "objects": [{"label": 1, "box": [20, 20, 100, 50]}]}
+    assert labels.OBJECT_LABELS.boxes(truth, ["a", "b"]) == [("b", (0.1, 0.2, 0.5, 0.5))]
+    assert labels.CLASS_LABELS.caption(1, ["a", "b"]) == "b"
+    assert (labels.LabelCodec().caption(0.5, []), labels.LabelCodec().boxes(0.5, [])) == ("0.5", [])

@@ -6,7 +6,6 @@ It is drawn with Pillow alone. The sheets of a run's review import the models, w
 import io
 import math
 from importlib.metadata import distribution
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -14,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.images import decode
-from data_prep.labels import CLASS_LABELS, OBJECT_LABELS
+from data_prep.labels import NamedBox
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.output import printable
 
@@ -43,11 +42,8 @@ def write_picture(folder: Location) -> None:
     draw = ImageDraw.Draw(sheet)
     for place, (row, label) in enumerate(zip(rows, reader.labels(rows), strict=True)):
         picture = _fitted(decode(reader.read([row])[0]))
-        if samples.codec is OBJECT_LABELS:
-            _draw_boxes(picture, label, classes, font)
-            caption = f"{len(label['objects'])} object(s)"
-        else:
-            caption = classes[label] if samples.codec is CLASS_LABELS else str(label)
+        _draw_boxes(picture, samples.codec.boxes(label, classes), font)
+        caption = samples.codec.caption(label, classes)
         left = place % COLUMNS * cell_width + MARGIN
         top = place // COLUMNS * cell_height + MARGIN
         sheet.paste(picture, (left, top))
@@ -74,14 +70,12 @@ def _fitted(picture: Image.Image) -> Image.Image:
     return picture.resize((width, height), Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR)
 
 
-def _draw_boxes(picture: Image.Image, truth: dict[str, Any], classes: list[str], font: ImageFont.FreeTypeFont) -> None:
+def _draw_boxes(picture: Image.Image, boxes: list[NamedBox], font: ImageFont.FreeTypeFont) -> None:
     draw = ImageDraw.Draw(picture)
-    scale = picture.width / truth["width"]  # the boxes refer to the image as it was before any --resize
-    for one in truth["objects"]:
-        x, y, width, height = (float(np.clip(value * scale, -4 * SIDE, 4 * SIDE)) for value in one["box"])
+    for name, box in boxes:
+        x, y, width, height = (np.clip(box, -4, 4) * np.tile(picture.size, 2)).tolist()
         draw.rectangle((x, y, x + width, y + height), outline=BOX_COLOUR, width=2)
-        name = _shortened(classes[one["label"]], "", font)
-        draw.text((x + 3, y + 1), name, BOX_COLOUR, font, stroke_width=1, stroke_fill="black")
+        draw.text((x + 3, y + 1), _shortened(name, "", font), BOX_COLOUR, font, stroke_width=1, stroke_fill="black")
 
 
 def _shortened(text: str, ending: str, font: ImageFont.FreeTypeFont) -> str:
