@@ -7,3 +7,7 @@ class DataError(ValueError):
 
 class UnreachableError(DataError):
     """A remote store did not answer, or refused. Trying again later may succeed."""
+
+
+class OneClassError(DataError):
+    """A source has one class folder. It is no training set, but a command that does not learn from labels can use it."""

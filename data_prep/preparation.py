@@ -68,6 +68,7 @@ class Reading:
     warnings: list[str]
     holdout: bool  # whether `val` is taken from `train`
     examples: list[tuple[str, str | None, str]]  # a few images' name, class (if the task gives one) and split
+    plan: str  # as the manifest of the prepared set would have it
 
 
 def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> Reading:
@@ -91,6 +92,7 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
         warnings=listing.warnings,
         holdout=counts["val"] > 0 and not has_own_val,
         examples=_examples(listing, items),
+        plan=_plan_digest(listing, items, options),
     )
 
 

@@ -82,7 +82,7 @@ def evaluate(options: Options, results_folder: "Location | None" = None) -> Outp
         model = optimize_for_inference(model, int8=True)
     review = output_location(options.review) if options.review else None
     pixel_range = config_of(model).preprocessing.pixel_range
-    data = open_data(options.data, storage_location(options.storage), pixel_range=pixel_range)
+    data = open_data(options.data, storage_location(options.storage), pixel_range=pixel_range, allow_one_class=True)
     if options.workers:
         scores = _on_workers(options, options.workers, task, data, review)
     else:

@@ -117,7 +117,8 @@ def read(
     try:
         listing = _read_at(place, work, table)
     except DataError as error:
-        raise DataError(as_given("\n".join([str(error), *place.warnings]))) from error
+        error.args = (as_given("\n".join([str(error), *place.warnings])),)
+        raise
     if listing.in_place and place.unpacked:
         raise DataError(f"{source} holds WebDataset shards, which are indexed where they lie; unpack it first")
     log.info("Reading %s in the %s layout", source, listing.layout)

@@ -1,9 +1,9 @@
 """Choosing between a source's class folders and its tables, or refusing where neither explains what is there."""
 
-from data_prep.errors import DataError
+from data_prep.errors import DataError, OneClassError
 from data_prep.listing import Listing
 from data_prep.names import some_of
-from data_prep.sources import folders, label_files, masks
+from data_prep.sources import folders, label_files, masks, structure
 from data_prep.sources.folders import Arrangement
 from data_prep.sources.label_files import LabelFiles
 from data_prep.sources.survey import Folder, Survey
@@ -168,7 +168,11 @@ def _refusal(
         remedy = f"Its folders would give the class(es) {some_of(arrangement.classes)}. {_FOLDERS_ANYWAY}"
     else:
         remedy = "Put each class's images in a folder of its own, or give a CSV of paths and labels."
-    if len(seen) == len(arrangement.doubts):
+    has_only_images = len(seen) == len(arrangement.doubts)
+    if has_only_images:
         remedy += " For images without labels, pass --layout unlabelled."
     listed = "".join(f"\n  - {line}" for line in seen)
-    return DataError(f"cannot tell how {survey.root.path} is labelled:{listed}\n{remedy}")
+    message = f"cannot tell how {survey.root.path} is labelled:{listed}\n{remedy}"
+    if len(arrangement.classes) == 1 and (has_only_images or not structure.is_storage(arrangement.classes[0])):
+        return OneClassError(message)
+    return DataError(message)

@@ -115,14 +115,15 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
     plans = {}
 
     @functools.cache
-    def data_at(path: str, holdout: Holdout) -> PreparedSet:
-        data = open_data(path, folder.parent, holdout, trials[0].recipe.ray.address)
+    def data_at(path: str, holdout: Holdout, allow_one_class: bool) -> PreparedSet:
+        data = open_data(path, folder.parent, holdout, trials[0].recipe.ray.address, allow_one_class=allow_one_class)
         shared_paths.check_data(data)
         return data
 
     def add(name: str) -> None:
         recipe = recipes[name]
-        plan = plans[name] = make_plan(recipe, folder, data_at(recipe.data.path, recipe.data.holdout))
+        data = data_at(recipe.data.path, recipe.data.holdout, not recipe.distill.labels)
+        plan = plans[name] = make_plan(recipe, folder, data)
         RunFolder(plan.run).check_matches(plan.recipe, plan.fingerprint)
         if plan.scored_split is None:
             raise UsageError("the data has no val or test split to compare trials on; set data.holdout")

@@ -117,8 +117,11 @@ class Sweep(Work):
             code.install()
         trials = [Trial(trial.name, trial.axes, changed(trial.recipe, context.links)) for trial in self.trials]
         for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
-            if "best" in self.parts and open_data(path, context.folder.parent, holdout).scored_split != "val":
-                raise UsageError(NOT_ON_TEST)
+            if "best" in self.parts:
+                # Only the splits matter here. The sweep checks the classes for each trial.
+                data = open_data(path, context.folder.parent, holdout, allow_one_class=True)
+                if data.scored_split != "val":
+                    raise UsageError(NOT_ON_TEST)
         wait_until_reachable(context.tracking_uri, trials[0].recipe.ray.wait_minutes)
         result = run_sweep(self.sweep.model_copy(update={"name": context.folder.name}), trials)
         if failed := unfinished_trials(result):

@@ -1,22 +1,32 @@
 """Preparing data from a command: in parallel when it is large, and only once for a recipe's `data.path`."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
+from data_prep.errors import OneClassError
 from data_prep.files import Location
 from data_prep.images import PixelRange
 from data_prep.manifest import INDEX, Manifest, is_prepared
-from data_prep.preparation import PrepareOptions, prepare, run_here
+from data_prep.preparation import PrepareOptions, prepare, preview, run_here
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.console.progress import progress, time_left
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text
-from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES, mark_in_use, note_source, source_of
+from pipelines.runtime.storage.prepared_sources import (
+    PREPARED_SOURCES,
+    is_checked,
+    mark_checked,
+    mark_in_use,
+    note_source,
+    source_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +62,17 @@ def open_data(
     holdout: Holdout = 0.0,
     address: str | None = None,
     pixel_range: PixelRange | None = None,
+    allow_one_class: bool = False,
 ) -> PreparedSet:
     """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
 
-    `pixel_range` is that of the model which will see the images.
+    `pixel_range` is that of the model which will see the images. `allow_one_class` is for callers that do not learn
+    from the labels.
     """
     path = input_text(path)
     location = Location.of(path)
     if not is_prepared(location) or (source_of(location) and not _is_whole(location)):
-        location = _prepared_once(source_of(location) or path, storage, address)
+        location = _prepared_once(source_of(location) or path, storage, address, allow_one_class)
     found = Manifest.read(location).pixel_range
     if pixel_range and found and tuple(found) != pixel_range:
         if (source := source_of(location)) is None:
@@ -68,27 +80,42 @@ def open_data(
                 f"{location} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
                 f"prepare it with --pixel-range {pixel_range[0]} {pixel_range[1]}"
             )
-        location = _prepared_once(source, storage, address, pixel_range)
+        location = _prepared_once(source, storage, address, allow_one_class, pixel_range)
     data = PreparedSet(location, holdout)
     mark_in_use(location, data)
     return data
 
 
 def _prepared_once(
-    path: str, storage: Location, address: str | None, pixel_range: PixelRange | None = None
+    path: str, storage: Location, address: str | None, allow_one_class: bool, pixel_range: PixelRange | None = None
 ) -> Location:
     source = sources.resolve(path)
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
     if pixel_range:
         stem += "-{}_{}".format(*pixel_range)
     cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
-    if not is_prepared(cached) or not _is_whole(cached):
-        log.info("Preparing %s into %s", source, cached)
-        prepare_with_progress(
-            source, cached, PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range), address=address
-        )
+    options = PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range)
+    try:
+        _bring_up_to_date(cached, source, options, address)
+        mark_checked(cached)
+    except OneClassError:
+        if not allow_one_class:
+            raise
+        # The set stays unmarked, so that training on the same source is still refused.
+        _bring_up_to_date(cached, source, replace(options, layout="folders"), address)
     note_source(cached, source)
     return cached
+
+
+def _bring_up_to_date(cached: Location, source: str, options: PrepareOptions, address: str | None) -> None:
+    """Prepare a source, unless `cached` is whole and holds what the source is read as today."""
+    if is_prepared(cached) and _is_whole(cached):
+        is_local = os.path.exists(source)  # names and remote shards leave nothing to guess
+        if is_checked(cached) or not is_local or preview(source, options).plan == Manifest.read(cached).plan:
+            return
+        log.warning("An earlier version read %s differently; it is prepared again", source)
+    log.info("Preparing %s into %s", source, cached)
+    prepare_with_progress(source, cached, options, address=address)
 
 
 def _is_whole(folder: Location) -> bool:

@@ -10,6 +10,7 @@ from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
 
 PREPARED_SOURCES = ".data"
+CHECKED = "reading-checked"  # version 0.1.0 guessed at layouts, and its sets lack this file
 FORMAT_VERSION = 1
 
 
@@ -31,6 +32,16 @@ def note_source(folder: Location, source: str) -> None:
     if not note_of(folder).is_file():
         with contextlib.suppress(OSError, UnicodeError):  # without a note, `clean` only leaves the set alone
             note_of(folder).write_json({"format_version": FORMAT_VERSION, "source": source})
+
+
+def is_checked(folder: Location) -> bool:
+    return (folder / CHECKED).is_file()
+
+
+def mark_checked(folder: Location) -> None:
+    if not is_checked(folder):
+        with contextlib.suppress(OSError):  # on read-only storage, the source is only listed again
+            (folder / CHECKED).write(b"")
 
 
 def mark_in_use(folder: Location, user: object) -> None:

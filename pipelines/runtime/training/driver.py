@@ -54,7 +54,13 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
                 placement = place_run(recipe, capacity_at(recipe.ray.address))
                 shared_paths.check_storage(storage)
 
-        data = open_data(recipe.data.path, storage, recipe.data.holdout, recipe.ray.address)
+        data = open_data(
+            recipe.data.path,
+            storage,
+            recipe.data.holdout,
+            recipe.ray.address,
+            allow_one_class=not recipe.distill.labels,
+        )
         if needs_workers and launcher is None:
             shared_paths.check_data(data)
         plan = make_plan(recipe, storage, data)

@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from data_prep.dataset import PreparedSet
+from data_prep.errors import OneClassError
 from data_prep.files import Location
 from data_prep.holdout import USUAL_HOLDOUT
 from data_prep.manifest import is_prepared
-from data_prep.preparation import preview
+from data_prep.preparation import PrepareOptions, Reading, preview
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
@@ -26,7 +27,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         manifest = data.manifest
         splits = data.counts
     else:
-        reading = preview(source_of(location) or input_text(recipe.data.path))
+        reading = _reading(source_of(location) or input_text(recipe.data.path), recipe)
         layout = reading.layout
         warnings = list(reading.warnings)
         manifest = replace(ANY_DATA, task=reading.task, classes=reading.classes)
@@ -47,6 +48,15 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         "batch_size": recipe.train.batch_size,
         "steps": count_steps(recipe, splits["train"]),
     }
+
+
+def _reading(source: str, recipe: Recipe) -> Reading:
+    try:
+        return preview(source)
+    except OneClassError:
+        if recipe.distill.labels:
+            raise
+        return preview(source, PrepareOptions(layout="folders"))
 
 
 def _with_holdout(splits: dict[str, int], recipe: Recipe) -> dict[str, int]:
