@@ -10,4 +10,4 @@ class UnreachableError(DataError):
 
 
 class OneClassError(DataError):
-    """A source has one class folder. It is no training set, but a command that does not learn from labels can use it."""
+    """A source has one class folder. A command that does not learn from labels can still use it."""

@@ -127,7 +127,9 @@ def dry_run(options: Options) -> Output:
         "",
         f"This was a dry run, with {counted(len(reading.warnings), 'warning')}. Nothing was written.",
     ]
-    return Output(asdict(reading) | {"examples": examples}, "\n".join(lines))
+    value = asdict(reading) | {"examples": examples}
+    del value["plan"]  # an internal digest
+    return Output(value, "\n".join(lines))
 
 
 def _prepare_options(options: Options) -> "PrepareOptions":
