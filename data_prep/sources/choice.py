@@ -41,9 +41,9 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
     listing = _from_folders(survey, arrangement, [])
     if tables.all:
         names = some_of([survey.name_of(table.file) for table in tables.all])
-        listing.warnings.append(
-            f"Labels were taken from the folders, and not from {names}; for that, pass --layout csv"
-        )
+        taken = "Labels and splits" if _give_splits(tables.all, arrangement) else "Labels"
+        remedy = "; for that, pass --layout csv" if tables.labelled else ""
+        listing.warnings.append(f"{taken} were taken from the folders, and not from {names}{remedy}")
     listing.warnings += tables.warnings()
     listing.explained |= tables.files()
     return listing
@@ -77,10 +77,15 @@ def _tables_come_first(arrangement: Arrangement, tables: list[Table]) -> bool:
     listed = {image for table in tables for images in table.images for image in images}
     if 2 * len(listed.intersection(root.images)) > root.image_count:
         return True
-    splits = {table.split_of(row) for table in tables for row in table.rows} - {None}
-    gives_splits = len(splits) > 1 and splits > {part.split for part in arrangement.parts} - {None}
     classified = arrangement.class_by_image()
-    return gives_splits and 2 * len(listed.intersection(classified)) > len(classified)
+    labels_more = not listed <= classified.keys()
+    return labels_more and _give_splits(tables, arrangement) and 2 * len(listed & classified.keys()) > len(classified)
+
+
+def _give_splits(tables: list[Table], arrangement: Arrangement) -> bool:
+    """Tell whether the tables have a split that the folders lack."""
+    splits = {table.split_of(row) for table in tables for row in table.rows} - {None}
+    return len(splits) > 1 and splits > {part.split for part in arrangement.parts} - {None}
 
 
 def _is_for_another_task(arrangement: Arrangement, annotations: list[LabelFiles], mask_files: list[str]) -> bool:
@@ -99,12 +104,16 @@ def _is_for_another_task(arrangement: Arrangement, annotations: list[LabelFiles]
 
 def _boxes_agree(found: LabelFiles, arrangement: Arrangement, class_of: dict[str, str]) -> bool:
     """Tell whether the boxes only repeat each image's class, as those of ImageNet and Stanford Dogs do."""
-    pairs = set()
+    shared: dict[str, set[str]] = {}  # the objects that every image of a class has; some also show a bystander
     for file in label_files.spread(found.files):
         images = label_files.images_of(file, arrangement.root)
-        if len(images) == 1 and images[0] in class_of:
-            pairs |= {(class_of[images[0]], label) for label in label_files.box_labels(file, found)}
-    return _is_one_to_one(pairs)
+        if len(images) == 1 and images[0] in class_of and (labels := label_files.box_labels(file, found)):
+            name = class_of[images[0]]
+            shared[name] = shared.get(name, labels) & labels
+    if all(name in labels for name, labels in shared.items()):
+        return True
+    pairs = {(name, label) for name, labels in shared.items() for label in labels}
+    return all(shared.values()) and _is_one_to_one(pairs)
 
 
 def _is_one_to_one(pairs: set[tuple[str, str]]) -> bool:
@@ -113,6 +122,8 @@ def _is_one_to_one(pairs: set[tuple[str, str]]) -> bool:
 
 def _refuse_two_labellings(survey: Survey, arrangement: Arrangement, tables: list[Table]) -> None:
     """Refuse a source whose tables divide most of its images into other classes than its folders do."""
+    # A column such as `country` says more about the images; only what is named as labels is a rival.
+    tables = [table for table in tables if label_columns.is_named_as_labels(table)]
     if not tables:
         return
     class_of = arrangement.class_by_image()

@@ -1,5 +1,6 @@
 """One folder per class, with or without `train`, `val` and `test` folders above or inside them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -80,12 +81,18 @@ def _split_folders(root: Folder) -> list[tuple[str, Folder]]:
     loosely = [(split, folder) for folder in root.image_folders if (split := _split_named(folder))]
     exactly = [(split, folder) for split, folder in loosely if folder.name.lower() in SPLIT_NAMES]
     are_all = len(loosely) == len(root.image_folders)
-    hold_classes = any(len(folder.image_folders) > 1 for _, folder in loosely)
+    hold_classes = any(len(_unwrapped(folder).image_folders) > 1 for _, folder in loosely)
     has_two = len({split for split, _ in loosely}) > 1
     exact_are_enough = len({split for split, _ in exactly}) == len({split for split, _ in loosely})
     if has_two and (are_all or (hold_classes and not exact_are_enough)):
         return loosely
     return exactly
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """Step from `seg_train` into `seg_train/seg_train`, which unpacking an archive leaves."""
+    inside = folder.image_folders
+    return inside[0] if len(inside) == 1 and inside[0].name == folder.name else folder
 
 
 def _is_divided(folder: Folder) -> bool:
@@ -171,8 +178,16 @@ def _doubts_about_classes(arrangement: Arrangement) -> Iterator[str]:
         yield f"there would be only one class, {classes[0]!r}"
     elif names := structure.structure_among(classes):
         yield f"the folder names {some_of(names)} do not look like classes"
-    elif len(extras) == len(classes) - 1:
+    elif len(extras) == len(classes) - 1 and not _are_balanced_and_flat(arrangement.parts):
         yield f"beside {some_of(extras)} there would be only one class"
+
+
+def _are_balanced_and_flat(parts: list[ClassFolder]) -> bool:
+    """Tell the classes `figures` and `tables` from a data set beside the few figures of its manual."""
+    counts = Counter[str]()
+    for part in parts:
+        counts[part.label] += part.folder.image_count
+    return 10 * min(counts.values()) > max(counts.values()) and not any(part.folder.image_folders for part in parts)
 
 
 def _warnings_about_classes(arrangement: Arrangement) -> Iterator[str]:
@@ -186,5 +201,7 @@ def _warnings_about_classes(arrangement: Arrangement) -> Iterator[str]:
     if trained and (unseen := [name for name in classes if name not in trained]):
         yield f"{len(unseen)} class(es) have no training images, such as {unseen[0]}"
     inner_names = {tuple(inner.name for inner in part.folder.image_folders) for part in arrangement.parts}
-    if len(classes) > 1 and len(inner_names) == 1 and len(shared := list(inner_names.pop())) > 1:
-        yield f"The classes are {some_of(classes)}, and not the folders {some_of(shared)} that each of them holds"
+    inner = sorted(set().union(*inner_names))
+    is_nested = all(names for names in inner_names) and 2 * len(inner) > 3 * len(classes)
+    if len(classes) > 1 and len(inner) > 1 and (len(inner_names) == 1 or is_nested):
+        yield f"The classes are {some_of(classes)}, and not the folders {some_of(inner)} inside them"

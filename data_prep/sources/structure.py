@@ -49,7 +49,7 @@ def structure_among(classes: list[str]) -> list[str]:
     if len(splits) > 1:  # one alone may be a class: `train` among vehicles, or `test` beside `control`
         return splits
     storage = [name for name in classes if is_storage(name)]
-    if 2 * len(storage) >= len(classes):
+    if 2 * len(storage) > len(classes):  # `labels` beside `bottles` is a class
         return storage
     return classes if all(map(_is_vague, classes)) else []
 

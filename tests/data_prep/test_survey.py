@@ -69,6 +69,20 @@ def test_a_doubtful_source_is_refused_with_what_was_seen_and_the_option_settles_
         (images("train/a", "train/b", "test/todo"), {"train": 4, "val": 2}, "'todo' of the test split"),
         (images("a/train", "a/test", "b/train"), {"train": 6, "test": 3}, None),
         (images("seg_train/a", "seg_train/b", "seg_test/a", "seg_pred"), {"train": 6, "test": 3}, "seg_pred"),
+        (
+            images("seg_train/seg_train/a", "seg_train/seg_train/b", "seg_test/seg_test/a", "seg_pred/seg_pred"),
+            {"train": 6, "test": 3},
+            "seg_pred",
+        ),
+        (images("a/abbey", "a/alley", "b/bar", "b/beach"), {"train": 10, "val": 2}, "not the folders 'abbey'"),
+        (
+            images("a", "b")
+            | each("a/{}.xml", VOC.format("a"))
+            | each("b/{}.xml", VOC.format("b"))
+            | {"a/0.xml": VOC.format("a") + VOC.format("person")},
+            {"train": 4, "val": 2},
+            "Did not use 6 Pascal VOC",
+        ),
         (images("train/x/a", "train/x/b", "val/x/a"), {"train": 6, "val": 3}, None),
         (images("set/a", "set/b") | {"set/cover.png": "x"}, {"train": 4, "val": 2}, "outside any class folder"),
         (images("a/day", "a/night", "b/day", "b/night"), {"train": 10, "val": 2}, "not the folders 'day', 'night'"),
@@ -131,3 +145,9 @@ def test_a_preview_agrees_with_prepare_and_leaves_nothing(tmp_path):
     manifest = prepare(archive, tmp_path / "out", PrepareOptions(holdout=0.3))
     for name in ("task", "classes", "splits", "holdout"):
         assert getattr(reading, name) == getattr(manifest, name)
+
+
+@pytest.mark.parametrize("classes", [["figures", "tables"], ["bottles", "labels"], ["image", "text"]])
+def test_one_class_with_a_name_like_storage_gets_only_a_warning(tmp_path, classes):
+    reading = preview(write(tmp_path, images(*classes)))
+    assert reading.classes == classes and "were taken as classes" in reading.warnings[0]

@@ -175,6 +175,9 @@ def test_a_list_can_be_declared_one_class(read):
         (["tench, Tinca tinca", "goldfish, Carassius auratus"], None),
         (["orange", "juice", "orange juice", "apple pie", "hot dog"], None),
         (["T-shirt/top", "Shirt"], None),
+        (["3+3", "3+4", "4+3", "4+4"], None),
+        (["apple, ripe", "apple, rotten", "pear, ripe", "pear, rotten"], None),
+        (["a,b", "b,c", "a,c"], "a,b"),
         ([f"{plant} {state}" for plant in "ABC" for state in "xyz"], None),
     ],
 )
@@ -185,7 +188,10 @@ def test_lists_of_labels_are_told_from_long_names(labels, found):
 CLASS_FOLDERS = {f"{label}/{number}.jpg": label for number, label in enumerate(LABELS)}
 
 
-@pytest.mark.parametrize("text", [table("id,label", "{n},{dog}"), table("id,photographer", "{n},p{half}")])
+@pytest.mark.parametrize(
+    "text",
+    [table("id,label", "{n},{dog}"), table("id,country", "{n},c{half}"), table("id,photographer", "{n},p{half}")],
+)
 def test_class_folders_win_over_a_table_that_does_not_contradict_them(read, text):
     listing = read(CLASS_FOLDERS | {"t.csv": text})
     assert_right(listing)
@@ -200,8 +206,8 @@ def test_tables_win_over_class_folders_if_they_label_a_further_split(read):
 
 
 def test_class_folders_and_a_table_that_disagree(read):
-    with pytest.raises(DataError, match="by the folders 'cat', 'dog', and by 'mood' in t.csv.*--layout csv"):
-        read(CLASS_FOLDERS | {"t.csv": table("id,mood", "{n},m{half}")})
+    with pytest.raises(DataError, match="by the folders 'cat', 'dog', and by 'label' in t.csv.*--layout csv"):
+        read(CLASS_FOLDERS | {"t.csv": table("id,label", "{n},m{half}")})
     assert read({}, layout="csv").classes == ["m0", "m1"]
 
 
@@ -216,3 +222,20 @@ def test_a_tables_signature_follows_the_images_that_it_names_by_their_stems(tmp_
     before = sources.signature(str(file), Location.of(tmp_path / "out"))
     (tmp_path / "images/2.jpg").write_text("changed")
     assert sources.signature(str(file), Location.of(tmp_path / "out")) != before
+
+
+def test_class_folders_win_over_tables_that_only_divide_them_and_a_warning_says_so(read):
+    listing = read(CLASS_FOLDERS | {"train.txt": "cat/0.jpg 0\ndog/1.jpg 1", "test.txt": "cat/2.jpg 0\ndog/3.jpg 1"})
+    assert listing.classes == ["cat", "dog"] and "Labels and splits were taken from the folders" in listing.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("id,label\n0,a\n1,b\n2,NA\n3,a\n", "'NA' is a class of its own"),
+        ("id,target\n0,0.5\n1,1.25\n2,7.5\n3,2.75\n", "regression is not supported"),
+        ("id,label,split\n0,0,train\n1,1,train\n2,0,test\n3,0,test\n", "placeholder"),
+    ],
+)
+def test_labels_that_may_be_no_classes_get_a_warning(read, text, warning):
+    assert warning in "".join(read(images("images") | {"t.csv": text}).warnings)

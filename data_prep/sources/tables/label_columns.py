@@ -74,6 +74,11 @@ def is_guessed(table: Table) -> bool:
     return table.shape.has_header and all(_LABEL_WORDS.isdisjoint(words_in(table.header[one])) for one in columns)
 
 
+def is_named_as_labels(table: Table) -> bool:
+    """Tell whether a table's file name, its header or its lack of one shows that it holds labels."""
+    return not _LABEL_WORDS.isdisjoint(words_in(table.file.stem)) or not is_guessed(table)
+
+
 def are_flags(table: Table, columns: list[int]) -> bool:
     """Tell whether each of several columns marks one class with 0 or 1."""
     return len(columns) > 1 and all(_is_flag(table, column) for column in columns)
@@ -95,17 +100,27 @@ def list_among(labels: set[str]) -> str | None:
 def _punctuated_list(labels: list[str]) -> str | None:
     """Find a list whose parts all occur in other labels too."""
     parts = {label: _parts(label, r"\s*[,;|]\s*") for label in labels}
+    if _are_compound_names(labels):
+        return None
     uses = Counter(part for found in parts.values() for part in found)
     lists = [label for label in labels if len(parts[label]) > 1]
     evident = [label for label in lists if _is_bracketed(label) or all(uses[part] > 1 for part in parts[label])]
     return evident[0] if evident and 10 * len(evident) >= len(lists) else None
 
 
+def _are_compound_names(labels: list[str]) -> bool:
+    """Tell whether every label is a pair such as `apple, ripe`, whose halves never change places."""
+    pairs = [re.split(r"\s*,\s*", label) for label in labels]
+    if any(len(pair) != 2 for pair in pairs) or any(re.search(r"[\[{;|]", label) for label in labels):
+        return False
+    return {first for first, _ in pairs}.isdisjoint(second for _, second in pairs)
+
+
 def _list_of_words(labels: list[str], separator: str) -> str | None:
     """Find a list with a separator that names have too (`orange juice`), which takes more evidence."""
     parts = {label: _parts(label, separator) for label in labels}
     lists = [label for label in labels if len(parts[label]) > 1]
-    alone = {part for found in parts.values() if len(found) == 1 for part in found}
+    alone = {label for label in labels if not re.search(separator, label)}  # the grade `3+3` is not the label `3`
     made_of_labels = [label for label in lists if parts[label] <= alone]
     if 2 * len(made_of_labels) > len(lists):
         return made_of_labels[0]

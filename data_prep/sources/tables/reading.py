@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
+_MISSING_VALUES = {"NA", "N/A", "NaN", "nan", "NULL", "null"}  # as R, pandas and databases write them
+_FRACTION = re.compile(r"-?\d+[.,]\d+")
 _SPLIT_FLAGS = {"isvalid", "isval", "istest", "istrain", "istraining", "istrainingimg"}
 
 
@@ -53,7 +55,7 @@ def read(tables: list[Table], root: str) -> Listing:
     items.sort(key=lambda item: item.name)  # so that reordering the rows does not change the set
     items = _with_splits_of_folders(items, root)
     warnings = [*_warnings(classes, items, repeats), *(line for table in tables for line in _unused_columns(table))]
-    return Listing(classes, items, warnings=warnings, layout="csv")
+    return Listing(classes, items, warnings=list(dict.fromkeys(warnings)), layout="csv")
 
 
 def _entries(table: Table, root: str, is_alone: bool) -> Iterator[Entry]:
@@ -179,6 +181,13 @@ def _warnings(classes: list[str], items: list[Item], repeats: int) -> Iterator[s
     words = [name for name in classes if not _whole_number(name)]
     if 0 < len(words) < len(classes) / 2:
         yield f"Most labels are numbers, but {words[0]!r} is not; it is a class of its own"
+    if missing := [name for name in classes if name in _MISSING_VALUES]:
+        yield f"The label {missing[0]!r} is a class of its own; if it marks images without a label, remove those rows"
+    if len(classes) > 2 and all(map(_FRACTION.fullmatch, classes)) and 2 * len(classes) > len(items):
+        yield f"The labels are {len(classes)} different numbers, each taken as a class; regression is not supported"
+    tested = {item.label for item in items if item.split == "test"}
+    if len(tested) == 1 and len(classes) > 1:
+        yield f"Every test image has the label {classes[tested.pop()]!r}; if that is a placeholder, remove those rows"
     splits_of: dict[str, set[str | None]] = {}
     for item in items:
         if item.group:
