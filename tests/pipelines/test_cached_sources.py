@@ -55,3 +55,11 @@ def test_a_misread_set_is_refused_or_prepared_again(tmp_path, storage):
     folder = cached_by_folders(source, storage)
     opened = open_data(str(source), storage)
     assert (opened.folder, opened.manifest.classes) == (folder, ["blue", "red"])
+
+
+def test_evaluate_takes_one_class_folder_that_the_model_knows(cli, finished_run, tmp_path):
+    source = class_folders(tmp_path / "set", classes=["red"])
+    assert cli("evaluate", finished_run, "--data", source)[0] == 0
+    (source / "red").rename(source / "owl")
+    status, _, error = cli("evaluate", finished_run, "--data", source)
+    assert status == 2 and "'owl'" in error
