@@ -46,7 +46,8 @@ def main() -> None:
         model = load_pretrained(f"couplformer_tiny.{tag}")
         report(tag, model, sets)
         for kind, which in ((CoupledAttention, "the coupled stages'"), (GridAttention, "all")):
-            gains = [part.gain for part in model.modules() if isinstance(part, kind) and part.gain.any()]
+            gains = [part.get_parameter("gain") for part in model.modules() if isinstance(part, kind)]
+            gains = [gain for gain in gains if gain.any()]
             for gain in gains:
                 gain.data.zero_()
             if gains:

@@ -88,8 +88,12 @@ def run_job(job: ShardJob) -> int:
     if tar is not None and job.out is not None and rows:
         (job.out / job.shard).write(tar.finish())
     shard = Location.of(job.shard) if job.out is None else job.out / job.shard
-    facts = {"shard_bytes": shard.size() if rows else 0, "histogram": histogram.tolist(), "unreadable": unreadable}
-    facts["pixels"] = asdict(pixels)
+    facts = {
+        "shard_bytes": shard.size() if rows else 0,
+        "histogram": histogram.tolist(),
+        "unreadable": unreadable,
+        "pixels": asdict(pixels),
+    }
     schema = pa.schema([*INDEX_SCHEMA, *job.codec.index_columns.items()])
     table = pa.Table.from_pylist(rows, schema.with_metadata({"facts": json.dumps(facts)}))
     Location.of(job.part).write(parquet_bytes(table))

@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         self.depth = 0
         self.extents: dict[yaml.Node, tuple[int, int]] = {}  # each finished node's number of values, and its depth
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_alias = self.check_event(yaml.AliasEvent)
         self.depth += 1
         if self.depth > MAX_DEPTH:
