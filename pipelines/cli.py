@@ -32,6 +32,7 @@ COMMANDS = (
     "clean",
     "ui",
 )
+INTERRUPTED = 130
 # Applied unless the user has chosen otherwise.
 QUIET_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -44,7 +45,9 @@ QUIET_DEFAULTS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run a command and return its status. Without `arguments` it is the program's own, and an interrupt ends that."""
+    if arguments is None:
+        return _as_program(sys.argv[1:])
     parser, commands = _parsers()
     if not arguments or arguments[0] not in commands:
         parser.parse_args(arguments)
@@ -55,7 +58,7 @@ def main(arguments: list[str] | None = None) -> int:
             output = options.run(options)
     except KeyboardInterrupt as interrupt:
         print(interrupt.args[0] if interrupt.args else "Interrupted.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     except Exception as error:
         disk_is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
         if not (disk_is_full or isinstance(error, RunFailedError) or is_users_mistake(error)):
@@ -70,7 +73,17 @@ def run_as_script(file: str) -> None:
     """Make `python pipelines/COMMAND.py ...` the same as `couplformer COMMAND ...`."""
     folder = Path(file).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]  # our files would shadow packages
-    sys.exit(main([Path(file).stem, *sys.argv[1:]]))
+    sys.exit(_as_program([Path(file).stem, *sys.argv[1:]]))
+
+
+def _as_program(arguments: list[str]) -> int:
+    status = main(arguments)
+    if status == INTERRUPTED:
+        # All is saved, but a thread may still be inside Ray or the S3 client, and would crash when Python unloads them.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    return status
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
