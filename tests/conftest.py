@@ -1,5 +1,6 @@
 import collections
 import fcntl
+import functools
 import os
 import runpy
 from pathlib import Path
@@ -75,6 +76,30 @@ def _built_kernels(tmp_path_factory):
 def _private_cache(tmp_path_factory, monkeypatch, _built_kernels):
     monkeypatch.setenv("COUPLFORMER_CACHE", str(cache := tmp_path_factory.mktemp("cache")))
     (cache / "kernels").symlink_to(_built_kernels)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_mlflow_schema(tmp_path_factory):
+    """Making MLflow's schema takes seconds. So within this process it is made once, and new stores are copies."""
+    try:
+        from data_prep.files import Location
+        from pipelines.runtime.tracking import client
+    except ModuleNotFoundError:  # the kernels' tests also run on a GPU machine that has only PyTorch
+        yield
+        return
+
+    create = client._create_database
+    first = Location.of(tmp_path_factory.mktemp("schema")) / client.DATABASE
+
+    @functools.wraps(create)
+    def copy(database):
+        if not first.is_file():
+            create(first)
+        database.write(first.read(), durable=False)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "_create_database", copy)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -90,6 +90,7 @@ def fill_the_disk(*arguments, **named):
 
 
 def test_a_database_that_was_cut_short_does_no_harm(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_create_database", client._create_database.__wrapped__)
     uri = client.tracking_uri(None, Location.of(tmp_path))
     with monkeypatch.context() as patch, pytest.raises(UsageError, match="No space left"):
         patch.setattr("alembic.operations.Operations.create_index", fill_the_disk)  # halfway through the schema

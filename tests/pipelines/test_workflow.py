@@ -117,7 +117,7 @@ def test_a_commands_flags_are_its_typed_options(command):
     module = importlib.import_module(f"pipelines.{command}")
     module.add_arguments(parser := argparse.ArgumentParser())
     fields = module.Options.model_fields
-    assert {action.dest for action in parser._actions} - {"help"} == fields.keys()
+    assert {action.dest for action in parser._actions} - {"help", "dry_run"} == fields.keys()
     assert all(parser.get_default(key) in (None, [], field.default) for key, field in fields.items())
 
 
