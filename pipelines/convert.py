@@ -53,19 +53,19 @@ def run(options: argparse.Namespace) -> Output:
     device = choose_device(options.device)
     block_steps = 64 if options.block_steps is None else options.block_steps
     effort = Effort(block_steps, 1000 if options.steps is None else options.steps)
-    checkpoint = checkpoint_in(out, options.name, options.coupled, effort)
+    checkpoint = checkpoint_in(out, options.name, options.coupled, effort, files)
     swin = load_swin(options.name, options.coupled)
     model = convert(swin, options.coupled)
     config = config_of(model)
     value: dict[str, Any] = {"out": out.uri, "attention": config.arguments["attention"], "images": len(files)}
     text = f"{out}: a {config.name} whose stages are {', '.join(value['attention'])}"
     if files:
-        fitted, scores = fit_on_files(convert(swin, options.coupled), swin, files, effort, device, checkpoint)
+        fitted, agreement = fit_on_files(convert(swin, options.coupled), swin, files, effort, device, checkpoint)
         (out / CORRECTIONS).write(fitted)
         model.load_state_dict(corrections.corrected(model.state_dict(), fitted))
-        if scores:
-            value |= {"agreement": scores["top1"], "held_out": scores["count"]}
-            text += f"\nIt gives Swin's answer for {scores['top1']:.1f}% of {scores['count']} held-out images."
+        if agreement:
+            value |= {"agreement": agreement.percent, "held_out": agreement.images}
+            text += f"\nIt gives Swin's answer for {agreement.percent:.1f}% of {agreement.images} held-out images."
     else:
         text += "\nIt is not fitted, and less accurate than it could be: add --images."
     for name, content in model_files(model, config).items():

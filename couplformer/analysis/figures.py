@@ -63,11 +63,17 @@ def maps_figure(examples: dict[str, Example]) -> Figure:
 def factors_figure(examples: dict[str, Example]) -> Figure | None:
     """Draw the row and column maps. Returns None if no model has any."""
 
-    def paint(axes: Any, picture: np.ndarray, maps: FactoredMaps, row: int) -> Any:
+    def paint(axes: Any, picture: np.ndarray, maps: Maps, row: int) -> Any:
+        if not isinstance(maps, FactoredMaps):  # a stage with full attention has no factors, so its panel stays empty
+            return None
         head, side = divmod(row, 2)
         return _weights(axes, (maps.columns if side else maps.rows)[0, head])
 
-    factored = {name: example for name, example in examples.items() if isinstance(example[1][0], FactoredMaps)}
+    factored = {
+        name: example
+        for name, example in examples.items()
+        if any(isinstance(maps, FactoredMaps) for maps in example[1])
+    }
     if not factored:
         return None
     return _panels(factored, paint, "key row or column", "query row or column", ("rows", "columns"))
@@ -109,11 +115,12 @@ def _panels(
     ):
         cells = section.add_gridspec(bands * rows, columns + 1, width_ratios=[max(1, columns / 5)] + [1] * columns)
         section.add_subplot(cells[:, 0], title="image", xticks=[], yticks=[]).imshow(picture, interpolation="nearest")
+        drawn: Any = None
         for layer, maps in enumerate(layers):
             band, column = divmod(layer, columns)
             for row in range(rows):
                 axes = section.add_subplot(cells[band * rows + row, column + 1])
-                drawn = paint(axes, picture, maps, row)
+                drawn = paint(axes, picture, maps, row) or drawn
                 axes.set(xticks=[], yticks=[])
                 if row == 0:
                     axes.set_title(f"layer {layer + 1}", fontsize=10)

@@ -77,6 +77,7 @@ def corrected(weights: dict[str, Tensor], packed: bytes) -> dict[str, Tensor]:
         raise CouplformerError(f"the corrections have format {version}; this version reads {FORMAT_VERSION}")
     result = dict(weights)
     for name, weight in weights.items():
+        weight = weight.cpu()  # where the stored ones are, whatever the default device is
         if f"{name}/shift" in stored:
             result[name] = weight + stored[f"{name}/shift"]
         elif f"{name}/up" in stored:

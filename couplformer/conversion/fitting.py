@@ -1,8 +1,10 @@
 """Fit a converted model's corrections to its Swin on unlabelled images: block by block, and then end to end."""
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +20,7 @@ from couplformer.training.world import World
 log = logging.getLogger(__name__)
 
 BATCH = blockwise.BATCH
-MOST_BLOCK_BATCHES = 64  # their grids are all held in memory, about 20 MB each for a Swin-T
+BLOCK_BYTES = 640 << 20  # of first-stage grids, which the fit holds three times over; 69 batches for a Swin-T
 AUGMENTATION = AugmentSettings(
     crop="resized", crop_min_area=0.25, color_jitter=0.4, mixup=0.2, cutmix=1.0, mix_probability=0.5
 )
@@ -31,6 +33,12 @@ class Effort:
     steps: int  # end to end
 
 
+@dataclass(frozen=True)
+class Agreement:
+    percent: float  # of the images, on which the student gives the teacher's answer
+    images: int
+
+
 def fit(
     student: nn.Module,
     teacher: nn.Module,
@@ -40,8 +48,8 @@ def fit(
     device: torch.device,
     reporter: Reporter,
     checkpoint: bytes | None = None,
-) -> tuple[bytes, dict[str, float]]:
-    """Return the corrections, and how they score against the teacher's answers on `held_out`. `student` is used up."""
+) -> tuple[bytes, Agreement | None]:
+    """Return the corrections, and their agreement with the teacher on `held_out`. `student` is used up."""
     torch.manual_seed(0)
     corrections.attach(student)
     config = config_of(teacher)
@@ -53,11 +61,17 @@ def fit(
         log.info("Continuing from step %d", trainer.step)
     elif effort.block_steps:
         # Later batches than the end-to-end fit takes, so that it sees new views.
-        later = batches.between(effort.steps, effort.steps + min(effort.block_steps, MOST_BLOCK_BATCHES))
+        later = batches.between(effort.steps, effort.steps + min(effort.block_steps, _batches_that_fit(teacher)))
         images = [classification.normalise(batch["images"].to(device)) for batch in later]
         blockwise.fit_blocks(student, teacher, images, effort.block_steps)
     scores = trainer.fit(batches, held_out, reporter) if effort.steps else trainer.evaluate(held_out)
-    return corrections.pack(student), scores
+    agreement = Agreement(scores["top1"], int(scores["count"])) if scores else None
+    return corrections.pack(student), agreement
+
+
+def _batches_that_fit(swin: Any) -> int:
+    grid_bytes = 4 * swin.embed_dim * math.prod(swin.patch_embed.grid_size)
+    return max(1, BLOCK_BYTES // (BATCH * grid_bytes))
 
 
 def _settings(steps: int) -> TrainSettings:

@@ -18,6 +18,15 @@ from couplformer.errors import CouplformerError
 SWIN = "swin_tiny_patch4_window7_224.ms_in1k"
 COUPLED_STAGES = {"swin_in1k": 2, "swin_in1k_all": 4}  # by timm's tag
 FITTED_FOR = {"stem": "patch", "local": False}  # besides Swin's shape
+WRONG_ARGUMENTS = (TypeError, ValueError, KeyError, RuntimeError)
+
+
+def tag_in(pretrained_cfg: Any) -> str | None:
+    """Find one of our tags in what timm passes on: the tag itself, or a whole configuration."""
+    if isinstance(pretrained_cfg, dict):
+        pretrained_cfg = pretrained_cfg.get("tag")
+    tag = getattr(pretrained_cfg, "tag", pretrained_cfg)
+    return tag if tag in COUPLED_STAGES else None
 
 
 class Converted:
@@ -35,20 +44,24 @@ class Converted:
                 raise CouplformerError(f"the weights {self.tag} need {name}={self.arguments[name]!r}, not {value!r}")
 
     def weights(self, downloaded: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+        if "stem.proj.weight" in downloaded:  # the user's own file, which is already a Couplformer's
+            return downloaded
         weights = converted_weights(self.swin, checkpoint_filter_fn(downloaded, self.swin), self.arguments)
         fitted = resources.files(__package__) / "fitted" / f"{self.tag}.safetensors.gz"
         return corrections.corrected(weights, gzip.decompress(fitted.read_bytes()))
 
     @contextlib.contextmanager
-    def explained_download(self) -> Iterator[None]:
+    def explained_download(self, cache_dir: object) -> Iterator[None]:
         try:
             yield
-        except OSError as error:  # the hub's client raises these, also when there is no network
+        except Exception as error:  # the hub's client raises OSError, and passes on its HTTP library's own kinds
+            if isinstance(error, WRONG_ARGUMENTS) and not isinstance(error, OSError):
+                raise
             from huggingface_hub.constants import HF_HUB_CACHE
 
             raise CouplformerError(
                 f"couplformer_tiny.{self.tag} needs Swin-T's weights (114 MB), and could not get them. On a machine "
                 f"with a network, run `hf download timm/{SWIN} model.safetensors`, and copy the folder "
-                f"models--timm--{SWIN} from its cache into {HF_HUB_CACHE}. In Python you may instead pass "
+                f"models--timm--{SWIN} from its cache into {cache_dir or HF_HUB_CACHE}. In Python you may pass "
                 f"pretrained_cfg_overlay={{'file': 'model.safetensors'}}. The cause: {' '.join(str(error).split())}"
             ) from error

@@ -78,7 +78,7 @@ def _cell_bias(block: Any, table: Tensor, radius: int) -> Tensor:
     # Swin's offsets are the query's place less the key's, and ours are the reverse.
     bias = table.T.unflatten(1, (2 * height - 1, 2 * width - 1)).flip(1, 2).float()
     rows, columns = map(_log_share, block.window_size, block.input_resolution)
-    bias = bias + rows[:, None] + columns
+    bias = bias + (rows[:, None] + columns).to(bias.device)
     bias = bias - bias.amax((1, 2), keepdim=True)
     margins = (radius + 1 - width,) * 2 + (radius + 1 - height,) * 2
     return torch.nn.functional.pad(bias, margins, value=OUTSIDE)

@@ -34,6 +34,23 @@ def _is_untouched(part: Any, *kinds: type, biased: bool = False) -> bool:
     return is_kind and not has_hooks(part) and not (biased and part.bias is None)
 
 
+def _is_value_conv(conv: Any, channels: int) -> bool:
+    if not _is_untouched(conv, nn.Conv2d):
+        return False
+    side = conv.kernel_size[0]
+    as_built = (side, side), (side // 2, side // 2), (1, 1), (1, 1), "zeros", channels, channels
+    found = (
+        conv.kernel_size,
+        conv.padding,
+        conv.stride,
+        conv.dilation,
+        conv.padding_mode,
+        conv.groups,
+        conv.out_channels,
+    )
+    return found == as_built and conv.bias is None
+
+
 class BackendLayer(nn.Module):
     """A layer whose arithmetic a back end carries out. A back end reads the weights of the parts, and may call none."""
 
@@ -114,7 +131,9 @@ class Block(BackendLayer):
         mlp = self.mlp
         return (
             _is_untouched(attn, CoupledAttention, FullAttention)
-            and (getattr(attn, "value_conv", None) is None or _is_untouched(attn.value_conv, nn.Conv2d))
+            and (
+                getattr(attn, "value_conv", None) is None or _is_value_conv(attn.value_conv, attn.heads * attn.head_dim)
+            )
             and _is_untouched(mlp, Mlp)
             and all(_is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
             and all(_is_untouched(part, nn.Linear, biased=True) for part in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))

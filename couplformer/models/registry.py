@@ -75,14 +75,14 @@ def couplformer_cifar(pretrained: bool = False, **arguments: Any) -> nn.Module:
 def couplformer_tiny(pretrained: bool = False, **arguments: Any) -> nn.Module:
     """Swin-T's size."""
     shape = {"dim": 96, "depths": (2, 2, 6, 2), "heads": (3, 6, 12, 24)}
-    config = arguments.get("pretrained_cfg")  # timm passes a name's tag here
-    if not isinstance(config, str) or config not in shipped.COUPLED_STAGES:
+    tag = shipped.tag_in(arguments.get("pretrained_cfg"))
+    if tag is None:
         return _create("couplformer_tiny", pretrained, shape, arguments)
-    converted = shipped.Converted(config)
+    converted = shipped.Converted(tag)
     if not pretrained:
         return _create("couplformer_tiny", False, converted.arguments, arguments)
     converted.check_arguments(arguments)
-    with converted.explained_download():
+    with converted.explained_download(arguments.get("cache_dir")):
         return _create(
             "couplformer_tiny", True, converted.arguments | {"pretrained_filter_fn": converted.weights}, arguments
         )

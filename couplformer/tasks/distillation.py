@@ -94,6 +94,8 @@ def feature_error(student: Tensor, teacher: Tensor) -> Tensor:
 def likeness_error(student: Tensor, teacher: Tensor) -> Tensor:
     """For grids of different shapes: each image's squared error in how alike its cells are to each other."""
     size = min(student.shape[1], teacher.shape[1]), min(student.shape[2], teacher.shape[2])
+    if size[0] * size[1] < 3:  # two cells are always opposite, once their mean is taken away
+        raise CouplformerError("the last grid has too few cells to compare; use larger images, or distill.features=0")
 
     def cosines(grid: Tensor) -> Tensor:
         cells = F.adaptive_avg_pool2d(grid.float().permute(0, 3, 1, 2), size).flatten(2)

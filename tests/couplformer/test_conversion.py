@@ -6,6 +6,7 @@ import sys
 from importlib import resources
 
 import pytest
+import safetensors.torch
 import timm
 import torch
 from PIL import Image
@@ -83,9 +84,9 @@ def test_the_name_without_a_tag_is_what_it_was():
         timm.create_model(NAMES[0], pretrained=True, merge="pool")
 
 
-def test_the_shipped_corrections_are_small():
+def test_the_shipped_corrections_and_their_card_are_small():
     files = list((resources.files("couplformer.conversion") / "fitted").iterdir())
-    assert len(files) == len(NAMES) and sum(len(file.read_bytes()) for file in files) < 3e6
+    assert len(files) == len(NAMES) + 1 and sum(len(file.read_bytes()) for file in files) < 3e6
 
 
 @pytest.mark.slow
@@ -99,13 +100,21 @@ def test_without_a_network_it_says_what_it_needs_and_where(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @torch.no_grad()
-def test_a_pretrained_name_knows_a_flower_and_is_a_backbone_at_any_size(name):
+def test_a_pretrained_name_answers_like_swin_and_is_a_backbone_at_any_size(name, tmp_path):
     model = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
-    images = transform(Image.fromarray(load_sample_image("flower.jpg")))[None]
+    images = torch.stack([transform(Image.fromarray(load_sample_image(file))) for file in ("flower.jpg", "china.jpg")])
     logits = model(images)
-    assert "daisy" in timm.data.ImageNetInfo().index_to_description(int(logits.argmax()))
+    swin = load_swin(shipped.SWIN, 2)
+    unfitted = convert(swin, shipped.COUPLED_STAGES[model.pretrained_cfg["tag"]])
+    wanted = swin(images)
+    assert (logits - wanted).norm() < 0.8 * (unfitted(images) - wanted).norm()
     torch.testing.assert_close(couplformer.optimize_for_inference(model)(images), logits, rtol=0, atol=1e-3)
+
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "own.safetensors")
+    config = model.pretrained_cfg | {"file": str(tmp_path / "own.safetensors")}
+    again = timm.create_model("couplformer_tiny", pretrained=True, pretrained_cfg=config)
+    assert torch.equal(again.eval()(images), logits)  # a user's own file is not converted a second time
 
     backbone = timm.create_model(name, pretrained=True, features_only=True, in_chans=1).eval()
     assert torch.equal(backbone.model.stages[0].blocks[0].attn.gain, model.stages[0].blocks[0].attn.gain)

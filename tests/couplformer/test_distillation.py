@@ -65,6 +65,11 @@ def test_likeness_ignores_the_basis_of_the_features_and_not_their_places():
     assert likeness_error(grid, turned).max() < 1e-10 < 0.01 < likeness_error(grid, turned.flip(1)).min()
 
 
+def test_a_grid_of_one_cell_has_no_likeness():
+    with pytest.raises(CouplformerError, match="too few cells"):
+        likeness_error(torch.randn(2, 4, 4, 8), torch.randn(2, 1, 1, 16))
+
+
 def test_without_labels_none_is_read_and_the_scores_are_agreement():
     student = small()
     task = taught(student, small(), labels=0)

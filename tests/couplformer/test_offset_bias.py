@@ -74,6 +74,16 @@ def test_the_convolution_of_v_is_added_before_the_projection():
     torch.testing.assert_close((attention(x) - without)[:, :-1], below)
 
 
+@torch.no_grad()
+def test_a_replaced_convolution_of_v_is_called():
+    model = timm.create_model("couplformer_micro", depths=1, value_conv=3).eval()
+    model.stages[0].blocks[0].attn.value_conv = torch.nn.Conv2d(64, 64, (5, 1), padding=(2, 0), groups=64)
+    images = torch.randn(1, 3, 16, 16)
+    logits = model(images)
+    model.set_implementation("plain")
+    torch.testing.assert_close(logits, model(images))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -77,6 +77,7 @@ def test_an_interrupted_fit_continues_to_the_same_model(cli, photos, tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr(conversion._Reporter, "save", save_and_stop)
         assert cli(*command, "--out", "resumed")[0] == 130
+    assert cli(*command, "--out", "resumed", "--images", photos / "train")[0] == 2
     assert "Continuing from step 2" in cli(*command, "--out", "resumed")[2]
     torch.testing.assert_close(weights(tmp_path, "resumed"), weights(tmp_path, "straight"), rtol=0, atol=0)
     assert weights(tmp_path, "resumed")["stages.0.blocks.0.attn.gain"].abs().min() > 0
@@ -115,6 +116,8 @@ def test_a_run_continues_exactly_after_its_teacher_is_gone(finished_run, shards,
         (["distill.features=1"], "need distill.teacher"),
         ([f"distill.teacher={NAME}", "distill.logits=0"], "nothing is learned"),
         ([f"distill.teacher={NAME}", "distill.labels=0", "data.balanced=true"], "need labels"),
+        ([f"distill.teacher={NAME}", "distill.labels=0", "distill.logits=0", "distill.features=1"], "nothing would"),
+        ([f"distill.teacher={NAME}", "distill.labels=0", "train.threshold=0.3"], "is for two classes"),
         (["distill.teacher=/no/such/run"], "not a finished run"),
         ([f"distill.teacher={NAME}", "task=detection"], "does not apply"),
     ],

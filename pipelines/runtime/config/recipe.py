@@ -125,6 +125,8 @@ class Recipe(Settings):
             raise ValueError("the distill keys need distill.teacher, a pretrained timm name or one of your runs")
         if distill.teacher and not (distill.logits or distill.features):
             raise ValueError("with distill.logits=0 and distill.features=0, nothing is learned from the teacher")
+        if not distill.labels and not distill.logits:
+            raise ValueError("with distill.labels=0 and distill.logits=0, nothing would train the classifier")
         if not distill.labels and (self.data.balanced or train.class_weights):
             raise ValueError("data.balanced and train.class_weights need labels, and distill.labels is 0")
         return self

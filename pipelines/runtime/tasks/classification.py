@@ -58,8 +58,6 @@ class ClassificationSpec(WholeImageSpec):
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
         train = recipe.train
         classes = data.manifest.classes
-        if not recipe.distill.labels:  # the classes are then the teacher's
-            return
         if len(classes) < 2:
             raise UsageError(f"{recipe.data.path} has only one class, {classes[0]!r}; training needs two or more")
         if isinstance(train.threshold, float) and len(classes) != 2:

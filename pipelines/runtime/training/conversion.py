@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from couplformer.conversion import fitting
-from couplformer.conversion.fitting import AUGMENTATION, BATCH, Effort
+from couplformer.conversion.fitting import AUGMENTATION, BATCH, Agreement, Effort
 from couplformer.hardware import keep_freed_memory
 from couplformer.saved import config_of
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
@@ -29,19 +29,20 @@ MOST_HELD_OUT = 1000
 STEPS_BETWEEN_CHECKPOINTS = 100
 
 
-def checkpoint_in(out: Location, name: str, coupled_stages: int, effort: Effort) -> Location:
+def checkpoint_in(out: Location, name: str, coupled_stages: int, effort: Effort, files: list[str]) -> Location:
     """Name the checkpoint of this fit, and refuse a folder that holds anything else."""
-    digest = hashlib.sha256(f"{name} {coupled_stages} {effort}".encode()).hexdigest()[:8]
+    fit = [name, coupled_stages, effort, *map(os.path.abspath, files)]
+    digest = hashlib.sha256(ascii(fit).encode()).hexdigest()[:8]
     checkpoint = out / f"unfinished-{digest}.safetensors"
     if out.is_file() or (out.children() and not checkpoint.is_file()):
-        raise UsageError(f"{out} already holds a model, a fit with other options, or other files; choose another --out")
+        raise UsageError(f"{out} already holds a model, other files, or a different fit; choose another --out")
     return checkpoint
 
 
 def fit_on_files(
     student: nn.Module, teacher: nn.Module, files: list[str], effort: Effort, device: torch.device, checkpoint: Location
-) -> tuple[bytes, dict[str, float]]:
-    """Return the corrections and their scores on a few held-out files. Unreadable files are skipped."""
+) -> tuple[bytes, Agreement | None]:
+    """Return the corrections and their agreement on a few held-out files. Unreadable files are skipped."""
     keep_freed_memory()
     files = [row["image"] for row, _ in read_pictures(files, [])]
     if not files:

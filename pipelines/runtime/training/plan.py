@@ -1,5 +1,6 @@
 """A recipe with everything resolved against its data and its model, checked before any worker starts."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -113,7 +114,9 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     config, parameters = outline(recipe, manifest)
     if recipe.train.keep_best:
         check_chosen_on_val("train.keep_best", data)
-    task.check_data(recipe, data)
+    as_trained = copy.copy(data)
+    as_trained.manifest = replace(manifest, classes=config.classes)  # without labels, they are a teacher's
+    task.check_data(recipe, as_trained)
     config = replace(config, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout)
     return Plan(
         recipe=_resolved(recipe, task, config, storage),
