@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import subprocess
+import tempfile
 
 import psutil
 import pytest
@@ -78,7 +79,9 @@ def test_a_run_on_the_triton_kernels_says_so_and_has_the_eager_losses(shards, tm
 def head(tmp_path_factory):
     """A head started in the checkout; yields a function that submits jobs, and the head's folder."""
     folder, port, dashboard = tmp_path_factory.mktemp("head"), free_port(), free_port()
-    environment = ray_environment(folder / "home")
+    # A job joins the cluster that last started a node under Ray's temporary folder, so this head has one of its own.
+    scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)  # short, for the sockets' paths
+    environment = ray_environment(folder / "home") | {"RAY_TMPDIR": scratch.name}
     # Jobs without a working directory run where the head started, so give it a checkout with empty storage.
     (folder / "pipelines").symlink_to(ROOT / "pipelines")
     command = [BIN / "ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0", "--disable-usage-stats"]
@@ -91,7 +94,7 @@ def head(tmp_path_factory):
         return subprocess.run(job, cwd=ROOT, env=environment | address, capture_output=True, text=True, timeout=400)
 
     log = folder / "log"
-    with open(log, "w") as output, running(command, dashboard, cwd=folder, env=environment, stdout=output):
+    with scratch, open(log, "w") as output, running(command, dashboard, cwd=folder, env=environment, stdout=output):
         wait_until(lambda: "Ray runtime started" in log.read_text())
         yield submit, folder
 
