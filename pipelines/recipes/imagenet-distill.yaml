@@ -1,6 +1,6 @@
 # couplformer train imagenet-distill data.path=<ImageNet-1k>
 # Trains every weight of the all-coupled Couplformer-T towards Swin-T, which it was converted from. It wants 8 GPUs.
-# All values are our choice, and have not been tuned: the recipe has been run for a few steps on a CPU only.
+# All values are our choice. The recipe has been neither tuned nor run.
 data:
   path: imagenet
   crop_pct: 0.9
