@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--images", nargs="+", default=[], metavar="IMAGE", help="files or folders to fit on")
     parser.add_argument("--block-steps", type=arguments.count, metavar="N", help="for each block (default: 64)")
     parser.add_argument("--steps", type=arguments.count, metavar="N", help="end to end, of 8 images (default: 1000)")
+    parser.add_argument("--refine", metavar="DIR", help="go on from the fit of a model that convert made")
     arguments.add_device(parser)
 
 
@@ -38,10 +39,11 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.inputs.image_files import image_files
     from pipelines.runtime.locations import output_location
 
-    if not options.images and (options.steps is not None or options.block_steps is not None):
-        raise UsageError("--steps and --block-steps need --images")
+    if not options.images and (options.steps, options.block_steps, options.refine) != (None, None, None):
+        raise UsageError("--steps, --block-steps and --refine need --images")
     files = image_files(options.images)
     out = output_location(options.out)
+    earlier = _corrections_in(options.refine) if options.refine else None
 
     from couplformer.conversion import corrections
     from couplformer.conversion.fitting import Effort
@@ -51,16 +53,18 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.training.conversion import checkpoint_in, fit_on_files
 
     device = choose_device(options.device)
-    block_steps = 64 if options.block_steps is None else options.block_steps
+    usual_block_steps = 0 if earlier else 64  # fitting each block alone would undo some of an end-to-end fit
+    block_steps = usual_block_steps if options.block_steps is None else options.block_steps
     effort = Effort(block_steps, 1000 if options.steps is None else options.steps)
-    checkpoint = checkpoint_in(out, options.name, options.coupled, effort, files)
+    checkpoint = checkpoint_in(out, options.name, options.coupled, effort, files, earlier)
     swin = load_swin(options.name, options.coupled)
     model = convert(swin, options.coupled)
     config = config_of(model)
     value: dict[str, Any] = {"out": out.uri, "attention": config.arguments["attention"], "images": len(files)}
     text = f"{out}: a {config.name} whose stages are {', '.join(value['attention'])}"
     if files:
-        fitted, agreement = fit_on_files(convert(swin, options.coupled), swin, files, effort, device, checkpoint)
+        student = convert(swin, options.coupled)
+        fitted, agreement = fit_on_files(student, swin, files, effort, device, checkpoint, earlier)
         (out / CORRECTIONS).write(fitted)
         model.load_state_dict(corrections.corrected(model.state_dict(), fitted))
         if agreement:
@@ -72,6 +76,15 @@ def run(options: argparse.Namespace) -> Output:
         (out / name).write(content)
     checkpoint.remove()
     return Output(value, text)
+
+
+def _corrections_in(folder: str) -> bytes:
+    from data_prep.files import Location
+
+    file = Location.of(folder) / CORRECTIONS
+    if not file.is_file():
+        raise UsageError(f"{folder} has no {CORRECTIONS}: --refine takes a folder that convert made with --images")
+    return file.read()
 
 
 if __name__ == "__main__":

@@ -62,19 +62,27 @@ def attach(model: nn.Module) -> None:
 
 def pack(model: nn.Module) -> bytes:
     """Serialise the corrections that `attach` gave to `model`."""
-    tensors: dict[str, Tensor] = {}
-    for name, part in model.named_modules():
-        if isinstance(part, Shift | LowRank):
-            weight_name = name.replace(".parametrizations.", ".").removesuffix(".0")
-            tensors |= {f"{weight_name}/{key}": value.detach().half().cpu() for key, value in part.stored().items()}
+    tensors = {name: value.detach().half().cpu() for name, value in _stored(model).items()}
     return safetensors.torch.save(tensors | {"format_version": torch.tensor(FORMAT_VERSION)})
+
+
+@torch.no_grad()
+def restore(model: nn.Module, packed: bytes) -> None:
+    """Set the corrections that `attach` gave to `model` to those that `pack` made, so that a fit can go on."""
+    stored = _unpack(packed)
+    if _shapes(stored) != _shapes(_stored(model)):
+        raise CouplformerError("the corrections were fitted for another Swin, or for another number of coupled stages")
+    for name, part in _parts(model).items():
+        if isinstance(part, Shift):
+            part.steps.copy_(stored[f"{name}/shift"] / part.pace)
+        else:
+            part.up.copy_(stored[f"{name}/up"])
+            part.down.copy_(stored[f"{name}/down"])
 
 
 def corrected(weights: dict[str, Tensor], packed: bytes) -> dict[str, Tensor]:
     """Add the corrections that `pack` made to the weights that they were fitted for."""
-    stored = {key: value.float() for key, value in safetensors.torch.load(packed).items()}
-    if (version := int(stored["format_version"])) != FORMAT_VERSION:
-        raise CouplformerError(f"the corrections have format {version}; this version reads {FORMAT_VERSION}")
+    stored = _unpack(packed)
     result = dict(weights)
     for name, weight in weights.items():
         weight = weight.cpu()  # where the stored ones are, whatever the default device is
@@ -83,3 +91,27 @@ def corrected(weights: dict[str, Tensor], packed: bytes) -> dict[str, Tensor]:
         elif f"{name}/up" in stored:
             result[name] = torch.addmm(weight, stored[f"{name}/up"], stored[f"{name}/down"])
     return result
+
+
+def _parts(model: nn.Module) -> dict[str, Shift | LowRank]:
+    """Each correction, by the name of its weight."""
+    return {
+        name.replace(".parametrizations.", ".").removesuffix(".0"): part
+        for name, part in model.named_modules()
+        if isinstance(part, Shift | LowRank)
+    }
+
+
+def _stored(model: nn.Module) -> dict[str, Tensor]:
+    return {f"{name}/{key}": value for name, part in _parts(model).items() for key, value in part.stored().items()}
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in tensors.items()}
+
+
+def _unpack(packed: bytes) -> dict[str, Tensor]:
+    stored = {key: value.float() for key, value in safetensors.torch.load(packed).items()}
+    if (version := int(stored.pop("format_version"))) != FORMAT_VERSION:
+        raise CouplformerError(f"the corrections have format {version}; this version reads {FORMAT_VERSION}")
+    return stored

@@ -48,10 +48,16 @@ def fit(
     device: torch.device,
     reporter: Reporter,
     checkpoint: bytes | None = None,
+    earlier: bytes | None = None,
 ) -> tuple[bytes, Agreement | None]:
-    """Return the corrections, and their agreement with the teacher on `held_out`. `student` is used up."""
+    """Return the corrections, and their agreement with the teacher on `held_out`. `student` is used up.
+
+    The fit starts from `earlier`, the corrections of a finished fit, if they are given.
+    """
     torch.manual_seed(0)
     corrections.attach(student)
+    if earlier:
+        corrections.restore(student, earlier)
     config = config_of(teacher)
     classification = Classification(student, config.preprocessing, classes=config.classes)
     task = Distillation(classification, teacher.to(device), DISTILLATION)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,9 +30,11 @@ MOST_HELD_OUT = 1000
 STEPS_BETWEEN_CHECKPOINTS = 100
 
 
-def checkpoint_in(out: Location, name: str, coupled_stages: int, effort: Effort, files: list[str]) -> Location:
+def checkpoint_in(
+    out: Location, name: str, coupled_stages: int, effort: Effort, files: list[str], earlier: bytes | None = None
+) -> Location:
     """Name the checkpoint of this fit, and refuse a folder that holds anything else."""
-    fit = [name, coupled_stages, effort, *map(os.path.abspath, files)]
+    fit = [name, coupled_stages, effort, _seed(earlier), *map(os.path.abspath, files)]
     digest = hashlib.sha256(ascii(fit).encode()).hexdigest()[:8]
     checkpoint = out / f"unfinished-{digest}.safetensors"
     if out.is_file() or (out.children() and not checkpoint.is_file()):
@@ -40,7 +43,13 @@ def checkpoint_in(out: Location, name: str, coupled_stages: int, effort: Effort,
 
 
 def fit_on_files(
-    student: nn.Module, teacher: nn.Module, files: list[str], effort: Effort, device: torch.device, checkpoint: Location
+    student: nn.Module,
+    teacher: nn.Module,
+    files: list[str],
+    effort: Effort,
+    device: torch.device,
+    checkpoint: Location,
+    earlier: bytes | None = None,
 ) -> tuple[bytes, Agreement | None]:
     """Return the corrections and their agreement on a few held-out files. Unreadable files are skipped."""
     keep_freed_memory()
@@ -51,13 +60,19 @@ def fit_on_files(
     count = min(MOST_HELD_OUT, len(files) // HELD_OUT_SHARE)
     preprocessing = config_of(teacher).preprocessing
     processes = len(os.sched_getaffinity(0)) - 1 if device.type == "cuda" else 0
-    batches = _Batches(files[count:], TrainingTransform(AUGMENTATION, preprocessing, seed=0), processes)
+    seed = _seed(earlier)
+    batches = _Batches(files[count:], TrainingTransform(AUGMENTATION, preprocessing, seed), seed, processes)
     framed = EvaluationTransform(preprocessing)
     held_out = [_batch(files[first : min(first + BATCH, count)], framed, first) for first in range(0, count, BATCH)]
     state = checkpoint.read() if checkpoint.is_file() else None
     return fitting.fit(
-        student, teacher, batches, held_out or None, effort, device, _Reporter(checkpoint, effort), state
+        student, teacher, batches, held_out or None, effort, device, _Reporter(checkpoint, effort), state, earlier
     )
+
+
+def _seed(earlier: bytes | None) -> int:
+    """A fit that goes on from an earlier one must not be shown the same views again."""
+    return zlib.crc32(earlier or b"")
 
 
 def _batch(files: list[str], transform: Transform, position: int) -> Batch:
@@ -70,13 +85,14 @@ class _Batches(Dataset):
 
     steps_per_epoch = STEPS_BETWEEN_CHECKPOINTS  # the loop saves at the end of each
 
-    def __init__(self, files: list[str], transform: Transform, processes: int) -> None:
+    def __init__(self, files: list[str], transform: Transform, seed: int, processes: int) -> None:
         self.files = files
         self.transform = transform
+        self.seed = seed
         self.processes = processes
 
     def __getitem__(self, step: int) -> Batch:
-        drawn = np.random.default_rng(step).integers(len(self.files), size=BATCH)
+        drawn = np.random.default_rng(self.seed + step).integers(len(self.files), size=BATCH)
         return _batch([self.files[number] for number in drawn], self.transform, step * BATCH)
 
     def between(self, start: int, stop: int) -> Iterator[Any]:
