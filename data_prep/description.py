@@ -23,6 +23,8 @@ def labelling(listing: Listing) -> list[object]:
     meaning: list[object] = list(listing.classes)
     if listing.objects:
         meaning.append((listing.objects.category_ids, listing.objects.masks))
+    if listing.mask_values:
+        meaning.append(listing.mask_values.values)
     return meaning
 
 
@@ -47,7 +49,10 @@ def write_description(listing: Listing, parts: list[Part], plan: str, has_own_va
         index_sha256=hashlib.sha256(stored).hexdigest(),
         shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
         pixel_range=shared_range([part.pixels for part in parts]),
+        class_shares=listing.class_shares,
     )
+    if listing.mask_values:
+        manifest = replace(manifest, category_ids=listing.mask_values.values, has_255=listing.mask_values.has_255)
     for doubt in doubts([part.pixels for part in parts], manifest):
         log.warning(doubt)
     if objects := listing.objects:

@@ -4,12 +4,14 @@ A set's fingerprint depends on the exact bytes that a codec writes. Changing the
 look as if its data had changed.
 """
 
+import io
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 from data_prep.errors import DataError
 
@@ -53,6 +55,10 @@ class LabelCodec:
     def boxes(self, label: Any, classes: list[str]) -> list[NamedBox]:
         """List the boxes to draw on a sample with this decoded label."""
         return []
+
+    def mask(self, label: Any) -> np.ndarray | None:
+        """Return the mask to lay over a sample with this decoded label."""
+        return None
 
     def class_of(self, item: "Item", classes: list[str]) -> str | None:
         """Name the one class of a listed image, if this kind of label gives it one."""
@@ -120,9 +126,54 @@ class ObjectLabels(LabelCodec):
         return [NamedBox(classes[one["label"]], tuple(one["box"] / size)) for one in label["objects"]]
 
 
+class MultiLabels(LabelCodec):
+    """Any number of classes per image. An item's `annotation` is the JSON list of their numbers, in rising order."""
+
+    task = "multilabel"
+    member = "json"
+
+    def encode(self, item: "Item") -> dict[str, bytes]:
+        return {"json": json.dumps({"source": item.name, "labels": json.loads(str(item.annotation))}).encode()}
+
+    def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> list[list[int]]:
+        return [json.loads(member)["labels"] for member in read_members()]
+
+    def describe(self, manifest: "Manifest") -> str:
+        return "any number of labels on an image"
+
+    def caption(self, label: Any, classes: list[str]) -> str:
+        return ", ".join(classes[number] for number in label) or "no label"
+
+    def class_of(self, item: "Item", classes: list[str]) -> str:
+        return self.caption(json.loads(str(item.annotation)), classes)
+
+
+class MaskLabels(LabelCodec):
+    """A class for each pixel, as an 8-bit grey PNG. The manifest's `category_ids` gives each class's value in it."""
+
+    task = "segmentation"
+    member = "mask.png"
+
+    def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> list[np.ndarray]:
+        return [np.asarray(Image.open(io.BytesIO(member), formats=["PNG"])) for member in read_members()]
+
+    def describe(self, manifest: "Manifest") -> str:
+        return "a mask for each image"
+
+    def caption(self, label: Any, classes: list[str]) -> str:
+        return f"{len(np.unique(label))} value(s)"
+
+    def mask(self, label: Any) -> np.ndarray:
+        return label
+
+
 CLASS_LABELS = ClassLabels()
 OBJECT_LABELS = ObjectLabels()
-CODECS: dict[str, LabelCodec] = {codec.task: codec for codec in (CLASS_LABELS, OBJECT_LABELS)}
+MULTI_LABELS = MultiLabels()
+MASK_LABELS = MaskLabels()
+CODECS: dict[str, LabelCodec] = {
+    codec.task: codec for codec in (CLASS_LABELS, OBJECT_LABELS, MULTI_LABELS, MASK_LABELS)
+}
 
 
 def codec_for(task: str) -> LabelCodec:

@@ -37,6 +37,13 @@ class Objects(NamedTuple):
     dropped: int  # boxes with no area
 
 
+class MaskValues(NamedTuple):
+    """What a segmentation source says beyond its classes' names."""
+
+    values: list[int]  # each class's value in the stored masks; never 255
+    has_255: bool  # whether 255 occurs in them, which is unlabelled unless a recipe ignores another value
+
+
 @dataclass
 class Listing:
     classes: list[str]
@@ -45,6 +52,8 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
     codec: LabelCodec = CLASS_LABELS
     objects: Objects | None = None
+    mask_values: MaskValues | None = None
+    class_shares: list[float] | None = None  # as the manifest has them
     explained: set[str] = field(default_factory=set)  # the files besides the items that the reader used or warned of
     layout: str = ""  # the reader's name, which `sources.read` fills in
 

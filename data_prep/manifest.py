@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
 SPLITS = ("train", "val", "test")
+LATER_FIELDS = ("pixel_range", "class_shares", "has_255")
 
 # `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
 INDEX_SCHEMA = pa.schema(
@@ -46,10 +47,13 @@ class Manifest:
     plan: str  # of the source's listing and the options, to recognise a repeated `prepare`
     index_sha256: str
     shards: dict[str, int]  # a name beside the manifest, or a foreign shard's full path or URI -> its length
-    category_ids: list[int] | None = None  # for detection: the source's own number for each label
+    category_ids: list[int] | None = None  # the source's own number for each label, or its value in the masks
     masks: bool = False
     dropped_boxes: int = 0
     pixel_range: list[float] | None = None  # the values of deep images that became black and white
+    # For several labels, the share of training images that have each. For masks, the share of their pixels.
+    class_shares: list[float] | None = None
+    has_255: bool = False  # whether that value, which is not among the classes, occurs in the masks
 
     @property
     def codec(self) -> LabelCodec:
@@ -62,8 +66,9 @@ class Manifest:
 
     def write(self, folder: Location) -> None:
         stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        if self.pixel_range is None:  # so that earlier versions still read the set
-            del stored["pixel_range"]
+        for key in LATER_FIELDS:  # left out where they say nothing, so that earlier versions still read the set
+            if not stored[key]:
+                del stored[key]
         (folder / MANIFEST).write_json(stored)
 
     @classmethod
