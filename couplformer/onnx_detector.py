@@ -10,10 +10,6 @@
 | `masks` | float32 (objects, 28, 28) | probabilities over each box, if the detector has masks |
 """
 
-import contextlib
-import io
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,14 +17,14 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from couplformer import onnx_export, onnx_operators
+from couplformer import onnx_export
 from couplformer.errors import CouplformerError
 from couplformer.models.detector import PADDED_TO, Detector, Objects
 from couplformer.onnx_export import INPUT, Shape
+from couplformer.onnx_tracing import TRACED_SIZE, traced
 from couplformer.saved import ModelConfig
 
 MIN_SCORE = "min_score"
-TRACED_SIZE = (150, 250)  # needs padding, and leaves no level of the pyramid square or a single cell
 TOLERANCE = 1e-3  # of scores and masks, and of boxes as a share of the image's longer side
 # Proposals compete by score, so where two scores are equal to within rounding, either runtime may keep either.
 SHARE_COMPARED = 0.75
@@ -66,43 +62,11 @@ def to_onnx(model: nn.Module) -> onnx.ModelProto:
     function = _OneImage(model)
     images = torch.randn(1, 3, *TRACED_SIZE, generator=torch.Generator().manual_seed(0))
     axes = {INPUT: {2: "height", 3: "width"}} | {name: {0: "objects"} for name in function.outputs}
-    file: Any = io.BytesIO()
-    onnx_operators.register()
-    try:
-        with onnx_export.quiet(), _without_output(), torch.no_grad():
-            # torchvision's heads branch on how many boxes they find. They have a form without those branches
-            # for the TorchScript tracer, and none for `torch.export`.
-            torch.onnx.export(
-                function,
-                (images, torch.tensor(0.0)),
-                file,
-                dynamo=False,
-                opset_version=onnx_operators.OPSET,
-                input_names=[INPUT, MIN_SCORE],
-                output_names=function.outputs,
-                dynamic_axes=axes,
-            )
-    except RuntimeError as error:
-        raise CouplformerError(f"this detector cannot be exported to ONNX: {str(error)[:600]}") from error
-    exported = onnx.load_from_string(file.getvalue())
+    exported = traced(function, {INPUT: images, MIN_SCORE: torch.tensor(0.0)}, function.outputs, axes)
     # An input that also has a stored value may be left out.
     usual_score = np.array(model.roi_heads.score_thresh, np.float32)
     exported.graph.initializer.append(onnx.numpy_helper.from_array(usual_score, MIN_SCORE))
     return exported
-
-
-@contextlib.contextmanager
-def _without_output() -> Iterator[None]:
-    """When the exporter fails, its C++ side prints the whole graph, where a command's JSON belongs."""
-    standard_output = 1
-    kept = os.dup(standard_output)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), standard_output)
-        yield
-    finally:
-        os.dup2(kept, standard_output)
-        os.close(kept)
 
 
 def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:

@@ -7,7 +7,6 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -79,9 +78,23 @@ def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
     graph.output.append(onnx.helper.make_tensor_value_info(LABELS, onnx.TensorProto.INT64, ["batch"]))
 
 
+def describe_several_labels(exported: onnx.ModelProto, config: ModelConfig) -> None:
+    """The same for a multi-label model, whose second output says for each label whether the image has it."""
+    set_metadata(exported, config, thresholds=config.thresholds)
+    graph = exported.graph
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(config.offsets, np.float32), "threshold_offsets"))
+    graph.node.append(onnx.helper.make_node("Greater", [OUTPUT, "threshold_offsets"], [LABELS]))
+    shape = ["batch", len(config.classes)]
+    graph.output.append(onnx.helper.make_tensor_value_info(LABELS, onnx.TensorProto.BOOL, shape))
+
+
 def set_metadata(exported: onnx.ModelProto, config: ModelConfig, **more: object) -> None:
     """Store the preprocessing, the classes and `more` in the file, each as JSON."""
-    facts = {"format_version": FORMAT_VERSION, "preprocessing": asdict(config.preprocessing), "classes": config.classes}
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "preprocessing": config.preprocessing.as_dict(),
+        "classes": config.classes,
+    }
     onnx.helper.set_model_props(exported, {key: json.dumps(value) for key, value in (facts | more).items()})
 
 

@@ -1,13 +1,21 @@
-"""From an RGB picture to a model's input, without augmentation."""
+"""From a picture to a model's input, without augmentation."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from couplformer.errors import CouplformerError
+
 LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, for a model with one channel
+VERSION_2_KEYS = ("depth", "bands", "short_side")
+SHOWN_SPREAD = 2.5  # a picture of an image at full depth shows this many standard deviations around the mean
+
+Picture = Image.Image | np.ndarray  # 8-bit RGB, or at full depth a (height, width, channels) array
+Fill = tuple[int, ...] | float
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,10 @@ class Preprocessing:
     | `squash` | the same, without keeping the aspect ratio |
     | `pad` | the whole picture, as large as fits, centred on the mean colour |
     | `within` | for detection: the largest size whose short and long sides fit in `size` |
+    | `whole` | for segmentation: the picture as it is, or resized to `short_side`. `size` is that of training's crops |
+
+    A model with a `depth` takes arrays of that kind of values, with `bands` channels. `pixel_range` then gives the
+    values that count as 0 and 1, and nothing is rounded or clipped.
     """
 
     size: tuple[int, int]  # height, width
@@ -29,10 +41,17 @@ class Preprocessing:
     interpolation: str = "bicubic"
     fit: str = "crop"
     pixel_range: tuple[float, float] | None = None  # for whoever decodes: black and white in a file of over 8 bits
+    depth: str | None = None
+    bands: int | None = None
+    short_side: int | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":
         return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()})  # type: ignore[arg-type]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The stored form. It leaves out the unused ones of the keys that format version 1 lacks."""
+        return {key: value for key, value in asdict(self).items() if value or key not in VERSION_2_KEYS}
 
     @property
     def resampling(self) -> Image.Resampling:
@@ -47,9 +66,49 @@ class Preprocessing:
         """The mean as an RGB colour, which normalising turns into zero."""
         return tuple(min(255, max(0, round(255 * channel))) for channel in self.mean) * (3 // self.channels)
 
-    def frame(self, picture: Image.Image) -> Image.Image:
+    @property
+    def levels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's mean and standard deviation, in the units of a picture's own values."""
+        black, white = self.pixel_range if self.depth and self.pixel_range else (0, 255)
+        mean, std = np.array([self.mean, self.std])
+        return (black + (white - black) * mean).astype(np.float32), ((white - black) * std).astype(np.float32)
+
+    def moved(self, picture: Picture, move: Callable[[Image.Image, Fill], Image.Image]) -> Any:
+        """Apply a geometric change, which is given the mean as a fill. An array goes through it channel by channel."""
+        if isinstance(picture, Image.Image):
+            if self.depth:
+                raise CouplformerError(f"this model takes arrays with {self.bands} channel(s) of {self.depth} values")
+            return move(picture, self.fill)
+        fills = np.resize(self.levels[0], picture.shape[2]).tolist()
+        planes = (Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(picture, 2, 0))
+        return np.stack([move(plane, fill) for plane, fill in zip(planes, fills, strict=True)], 2)
+
+    def frame(self, picture: Picture) -> Any:
+        """Resize and crop a picture as `fit` says. It stays a Pillow image or an array."""
+        if self.fit == "whole" and self.scale_of(*size_of(picture)) == 1:
+            return picture
+        return self.moved(picture, self.frame_plane)
+
+    def middle(self, picture: Picture) -> Any:
+        """As `frame`, but never larger than `size`, for what cannot work tile by tile."""
+        framed = self.frame(picture)
+        if self.fit != "whole":
+            return framed
+        width, height = size_of(framed)
+        left = max(0, width - self.size[1]) // 2
+        top = max(0, height - self.size[0]) // 2
+        return part_of(framed, left, top, min(width, left + self.size[1]), min(height, top + self.size[0]))
+
+    def scale_of(self, width: int, height: int) -> float:
+        """By how much the fit `whole` resizes a picture."""
+        return self.short_side / min(width, height) if self.short_side else 1
+
+    def frame_plane(self, picture: Image.Image, fill: Fill) -> Image.Image:
         if self.fit == "pad":
-            return self._padded(picture)
+            return self._padded(picture, fill)
+        if self.fit == "whole":
+            width, height = (max(1, round(side * self.scale_of(*picture.size))) for side in picture.size)
+            return picture.resize((width, height), self.resampling)
         if self.fit == "within":
             scale = min(min(self.size) / min(picture.size), max(self.size) / max(picture.size))
             width, height = (max(1, round(side * scale)) for side in picture.size)
@@ -70,18 +129,51 @@ class Preprocessing:
             return picture.resize((width, height), self.resampling, box)
         return picture.resize((new_width, new_height), self.resampling).crop((left, top, left + width, top + height))
 
-    def _padded(self, picture: Image.Image) -> Image.Image:
+    def _padded(self, picture: Image.Image, fill: Fill) -> Image.Image:
         height, width = self.size
         scale = min(height / picture.height, width / picture.width)
         across, down = (max(1, round(side * scale)) for side in picture.size)
-        canvas = Image.new("RGB", (width, height), self.fill)
+        canvas = Image.new(picture.mode if self.depth else "RGB", (width, height), fill)
         canvas.paste(picture.resize((across, down), self.resampling), ((width - across) // 2, (height - down) // 2))
         return canvas
 
-    def __call__(self, picture: Image.Image) -> np.ndarray:
+    def __call__(self, picture: Picture) -> np.ndarray:
         """Turn a picture into a float32 (channels, H, W) array."""
-        pixels = np.asarray(self.frame(picture), dtype=np.float32) / 255
-        if self.channels == 1:
+        return self.normalised(self.frame(picture)).transpose(2, 0, 1)
+
+    def normalised(self, framed: Picture) -> np.ndarray:
+        pixels = np.asarray(framed, dtype=np.float32)
+        if self.depth:
+            mean, std = self.levels
+        else:
+            pixels = pixels / 255
+            mean, std = np.array([self.mean, self.std], dtype=np.float32)
+        if self.channels == 1 and pixels.shape[2] == 3:
             pixels = pixels @ np.array(LUMA, dtype=np.float32)[:, None]
-        mean, std = np.array([self.mean, self.std], dtype=np.float32)
-        return ((pixels - mean) / std).transpose(2, 0, 1)
+        return (pixels - mean) / std
+
+    def visible(self, picture: Picture) -> Image.Image:
+        """Show what the model sees as RGB: in grey if it has one channel, and of more than three only the first."""
+        if isinstance(picture, Image.Image):
+            return picture.convert("L").convert("RGB") if self.channels == 1 else picture
+        mean, std = self.levels
+        shown = np.empty((*picture.shape[:2], 3), dtype=np.uint8)
+        for colour in range(3):  # one at a time, since the picture may be huge
+            band = min(colour, picture.shape[2] - 1)
+            channel = min(colour, self.channels - 1)
+            shown[..., colour] = (
+                (picture[..., band] - mean[channel]) * (128 / SHOWN_SPREAD / std[channel]) + 128
+            ).clip(0, 255)
+        return Image.fromarray(shown)
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    """Return a picture's width and height."""
+    return picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
+
+
+def part_of(picture: Picture, left: int, top: int, right: int, bottom: int) -> Any:
+    """Cut out a box that lies within the picture."""
+    if isinstance(picture, Image.Image):
+        return picture.crop((left, top, right, bottom))
+    return picture[top:bottom, left:right]

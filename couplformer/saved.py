@@ -14,10 +14,12 @@ from couplformer.errors import CouplformerError
 from couplformer.models import factory
 from couplformer.models.custom import names_code
 from couplformer.models.detector import Detector
+from couplformer.models.segmenter import Segmenter
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.scores import margin_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a model that uses no key of version 2 is written as version 1
+VERSION_2_KEYS = ("segmenter", "thresholds")
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -39,10 +41,14 @@ class ModelConfig:
     detector: dict[str, Any] | None = None  # the heads' arguments; `name` and `arguments` are then the backbone's
     category_ids: list[int] | None = None  # the training data's own number for each class
     threshold: float | None = None  # of two classes, the second is the answer if its probability is above this
+    thresholds: list[float] | None = None  # of a multi-label model: the probability above which each label is given
+    segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
 
     @property
     def offsets(self) -> list[float]:
-        """What to subtract from a classifier's logits so that the largest is the answer."""
+        """What to subtract from a classifier's logits so that the largest is the answer, or the positive ones are."""
+        if self.thresholds:
+            return list(map(margin_of, self.thresholds))
         if self.threshold is None:
             return [0.0] * len(self.classes)
         return [0.0, margin_of(self.threshold)]
@@ -53,8 +59,17 @@ class ModelConfig:
             raise CouplformerError(f"only a classifier has one label to decide on, and this model is for {self.task}")
         return (logits - logits.new_tensor(self.offsets)).argmax(-1)
 
+    def given(self, logits: torch.Tensor) -> torch.Tensor:
+        """Tell from a multi-label model's logits whether each image has each label."""
+        if not self.thresholds:
+            raise CouplformerError(f"only a multi-label model has several labels, and this one is for {self.task}")
+        return logits > logits.new_tensor(self.offsets)
+
     def to_json(self) -> bytes:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2, ensure_ascii=False).encode()
+        stored = {key: value for key, value in asdict(self).items() if value or key not in VERSION_2_KEYS}
+        stored["preprocessing"] = self.preprocessing.as_dict()
+        version = FORMAT_VERSION if self.segmenter or self.thresholds or self.preprocessing.depth else 1
+        return json.dumps({"format_version": version, **stored}, indent=2, ensure_ascii=False).encode()
 
     @classmethod
     def read(cls, file: Path) -> "ModelConfig":
@@ -65,7 +80,7 @@ class ModelConfig:
         try:
             stored = json.loads(content)
             version = stored.pop("format_version")
-            if version == FORMAT_VERSION:
+            if version in range(1, FORMAT_VERSION + 1):
                 return cls(**stored | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CouplformerError(f"{file} is not the configuration of a saved model: {error!r}") from error
@@ -74,6 +89,8 @@ class ModelConfig:
 
 def build(config: ModelConfig) -> nn.Module:
     """Build the model that a configuration describes, with new weights."""
+    if (own := config.segmenter) is not None:
+        return Segmenter(config.name, config.arguments, len(config.classes), own["head"], own["channels"])
     if config.detector is None:
         return factory.create(config.name, config.arguments)
     return Detector(config.name, config.arguments, len(config.classes), **config.detector)

@@ -4,14 +4,15 @@ import copy
 from typing import Any
 
 import torch.nn.functional as F
+from timm.models import adapt_input_conv
 from timm.models.swin_transformer import SwinTransformer
 from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
-from couplformer.models.detector import Detector
+from couplformer.models.backbone import BODY, OnBackbone
 from couplformer.saved import config_of
 
-BODY = "backbone.body."
+MOST_CHANNELS = 16
 
 
 def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -> dict[str, Tensor]:
@@ -20,13 +21,15 @@ def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -
     own = target.state_dict()
     if config_of(source).classes != classes:
         given = {key: value for key, value in given.items() if not key.startswith(_class_layers(source))}
-    if isinstance(target, Detector) and not isinstance(source, Detector):
+    if isinstance(target, OnBackbone) and not isinstance(source, OnBackbone):
         given = {BODY + key: value for key, value in given.items()}
-    elif isinstance(source, Detector) and not isinstance(target, Detector):
-        raise CouplformerError("a classifier cannot start from a detector")
+    elif isinstance(source, OnBackbone) and not isinstance(target, OnBackbone):
+        raise CouplformerError(f"a classifier cannot start from a {type(source).__name__.lower()}")
+    elif isinstance(source, OnBackbone) and _head_of(source) != _head_of(target):
+        given = {key: value for key, value in given.items() if key.startswith(BODY)}
 
     weights = {key: _fitted(key, value, own[key]) for key, value in given.items() if key in own}
-    needed = BODY if isinstance(target, Detector) else ""
+    needed = BODY if isinstance(target, OnBackbone) else ""
     trained = (key for key, _ in target.named_parameters() if key.startswith(needed))
     if missing := [key for key in trained if key not in weights and not key.startswith(_class_layers(target))]:
         raise CouplformerError(f"the model to start from has no {missing[0]}; its architecture must stay the same")
@@ -34,10 +37,10 @@ def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -
 
 
 def freeze_backbone(model: nn.Module) -> list[nn.Module]:
-    """Leave only the classifier, or a detector's pyramid and heads, to learn. Returns the norms to hold still."""
+    """Leave only the classifier, or the heads on a backbone, to learn. Returns the norms to hold still."""
 
     def is_frozen(name: str) -> bool:
-        return name.startswith(BODY) if isinstance(model, Detector) else not name.startswith(heads)
+        return name.startswith(BODY) if isinstance(model, OnBackbone) else not name.startswith(heads)
 
     heads = _class_layers(model)
     for name, parameter in model.named_parameters():
@@ -58,9 +61,13 @@ def _at_size_of(source: nn.Module, target: nn.Module) -> nn.Module:
     return resized
 
 
+def _head_of(model: nn.Module) -> tuple[type, type]:
+    return type(model), type(getattr(model, "head", None))
+
+
 def _class_layers(model: nn.Module) -> tuple[str, ...]:
-    if isinstance(model, Detector):
-        return "roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits."
+    if isinstance(model, OnBackbone):
+        return model.class_layers
     heads = model.get_classifier()  # type: ignore[operator]
     heads = heads if isinstance(heads, tuple) else (heads,)
     return tuple(f"{name}." for name, module in model.named_modules() if module in heads)
@@ -72,7 +79,11 @@ def _fitted(key: str, value: Tensor, like: Tensor) -> Tensor:
     if key.endswith("position.table") and value.shape[2] == like.shape[2]:
         return F.interpolate(value.permute(2, 0, 1)[None], like.shape[:2], mode="bilinear")[0].permute(1, 2, 0)
     is_first_layer = value.ndim == 4 and value[:, :1].shape == like[:, :1].shape
-    if is_first_layer and like.shape[1] in (1, 3):  # a grey image then gives what it would have given before
+    if is_first_layer and value.shape[1] == 3:
+        return adapt_input_conv(like.shape[1], value)
+    if (
+        is_first_layer and max(value.shape[1], like.shape[1]) <= MOST_CHANNELS
+    ):  # a grey image then gives what it would have given before
         return value.sum(1, keepdim=True).expand_as(like) / like.shape[1]
     raise CouplformerError(
         f"{key} is {tuple(value.shape)} in the model to start from, and {tuple(like.shape)} in this one"

@@ -1,6 +1,7 @@
 """A prepared set, opened for reading."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
+from data_prep.images import Picture, decoder
 from data_prep.labels import LabelCodec
 from data_prep.manifest import INDEX, Manifest
 
@@ -42,6 +44,8 @@ class Samples:
     source: pa.ChunkedArray
     codec: LabelCodec
     label_places: np.ndarray | None  # the offset, size and checksum of each label, if the codec stores it in the shard
+    manifest: Manifest
+    decode: Callable[[bytes], Picture]
 
     def __len__(self) -> int:
         return len(self.label)
@@ -65,6 +69,7 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
         self.index = pq.ParquetFile(pa.BufferReader(stored)).read()
         self.counts = dict(self.manifest.splits)
+        self.decode = decoder(bands=len(self.manifest.mean), depth=self.manifest.depth)
         if holdout == "auto":
             holdout = 0.0 if "val" in self.counts else USUAL_HOLDOUT
         self.holdout = holdout
@@ -101,6 +106,8 @@ class PreparedSet:
         if codec.index_columns:
             label_places = np.stack([rows[column].to_numpy().astype(np.int64) for column in codec.index_columns], 1)
         return Samples(
+            manifest=self.manifest,
+            decode=self.decode,
             codec=codec,
             label_places=label_places,
             fingerprint=self.manifest.fingerprint,

@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_prep.depth import Depth, pooled
 from data_prep.files import Location
+from data_prep.images import PixelRange
 from data_prep.listing import Listing
 from data_prep.manifest import INDEX, SPLITS, Manifest
-from data_prep.pixels import doubts, shared_range
+from data_prep.pixels import doubts, range_of_set, shared_range
 from data_prep.writer import Part, parquet_bytes
 
 log = logging.getLogger(__name__)
@@ -28,13 +30,27 @@ def labelling(listing: Listing) -> list[object]:
     return meaning
 
 
-def write_description(listing: Listing, parts: list[Part], plan: str, has_own_val: bool, out: Location) -> Manifest:
+def write_description(
+    listing: Listing,
+    parts: list[Part],
+    plan: str,
+    has_own_val: bool,
+    out: Location,
+    depth: Depth | None,
+    asked_range: PixelRange | None,
+) -> Manifest:
     """Write the index, and then the manifest, which marks the set as finished."""
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
 
-    mean, std = _channel_statistics(parts)
+    if depth:
+        black, white = asked_range or range_of_set(part.pixels for part in parts) or (0, 1)
+        pixel_range: list[float] | None = [float(black), float(white)]
+        mean, std = _band_statistics(parts, black, white)
+    else:
+        pixel_range = shared_range([part.pixels for part in parts])
+        mean, std = _channel_statistics(parts)
     counts = {row["values"]: row["counts"] for row in pc.value_counts(index["split"]).to_pylist()}
     manifest = Manifest(
         task=listing.codec.task,
@@ -42,13 +58,14 @@ def write_description(listing: Listing, parts: list[Part], plan: str, has_own_va
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
         holdout="val" in counts and not has_own_val,
-        mean=mean.round(5).tolist(),
-        std=std.clip(min=1 / 255).round(5).tolist(),
+        mean=mean.tolist(),
+        std=std.tolist(),
         fingerprint=_fingerprint(listing, index),
         plan=plan,
         index_sha256=hashlib.sha256(stored).hexdigest(),
         shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
-        pixel_range=shared_range([part.pixels for part in parts]),
+        pixel_range=pixel_range,
+        depth=depth.kind if depth else None,
         class_shares=listing.class_shares,
     )
     if listing.mask_values:
@@ -70,7 +87,17 @@ def _channel_statistics(parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
     shares = histogram / histogram.sum(1, keepdims=True)
     levels = np.arange(256) / 255
     mean = shares @ levels
-    return mean, np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    return mean.round(5), std.clip(min=1 / 255).round(5)
+
+
+def _band_statistics(parts: list[Part], black: float, white: float) -> tuple[np.ndarray, np.ndarray]:
+    """The same at full depth. Nothing is rounded, since a channel's values may fill a tiny part of the range."""
+    filled = [part for part in parts if len(part.rows)]
+    training = [part for part in filled if _is_training(part)]
+    _, mean, variance = np.transpose(pooled([part.pixels.moments for part in training or filled]))
+    std = np.sqrt(variance) / (white - black)
+    return (mean - black) / (white - black), np.where(std > 1e-12, std, 1)
 
 
 def _is_training(part: Part) -> bool:

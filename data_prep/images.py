@@ -1,23 +1,29 @@
-"""Bytes to an upright RGB picture. Training, `predict` and MLflow's models all decode here.
+"""Bytes to an upright RGB picture, or to all of an image's values. Training, `predict` and MLflow's models decode here.
 
 MLflow's models carry a copy of this file, so it imports nothing from the project.
 """
 
 import contextlib
+import functools
 import io
+import math
 import struct
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
 PixelRange = tuple[float, float]  # the values of a deep image that are black and white
+Picture = Image.Image | np.ndarray  # 8-bit RGB, or at full depth a (height, width, channels) array
 
 MAX_PIXELS = 80_000_000
+MAX_CHANNELS = 16
+OTHER_DEPTH = "it has another depth than the rest of the data"
 # Chosen by content, not by name. Leaving out the rest keeps Pillow from starting Ghostscript for an EPS file.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .avif".split()  # noqa: SIM905
+    ".jpg .jpeg .jpe .jfif .mpo .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .avif .npy".split()  # noqa: SIM905
 )
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -29,6 +35,10 @@ _TURNS = {
     8: "ROTATE_90",
 }
 _BARE_PNG = struct.Struct(">16sII5s4xI4s")
+_PNG_BITS = 24  # the offset of the bit depth, in the header that every PNG starts with
+_STARTS = {b"\x93NUMPY": "npy", b"\x89PNG": "png", b"P5": "pgm", b"P2": "pgm"}
+_STARTS |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tif")
+_FULL_DEPTH_ONLY = "which cannot be read as a picture; only a set or a model at full depth takes it"
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these itself
 
@@ -39,6 +49,8 @@ class UnreadableImageError(ValueError):
 
 def open_image(data: bytes) -> Image.Image:
     """Decode `data` as it is stored."""
+    if band_suffix(data) == "npy":
+        return _as_image(read_bands(data))
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -67,6 +79,115 @@ def upright_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Im
 def decode(data: bytes, pixel_range: PixelRange | None = None) -> Image.Image:
     """`pixel_range` is a model's. A shard's images need none: `prepare` has scaled those that would come out wrong."""
     return _bare_png(data) or upright_rgb(open_image(data), pixel_range)
+
+
+def decoder(
+    pixel_range: PixelRange | None = None, bands: int | None = None, depth: str | None = None
+) -> Callable[[bytes], Picture]:
+    """Return the function that decodes files for a model or a set. Those at full depth have `bands` and a `depth`."""
+    if bands and depth:
+        return functools.partial(decode_bands, channels=bands, kind=depth)
+    return functools.partial(decode, pixel_range=pixel_range)
+
+
+def decode_bands(data: bytes, channels: int, kind: str) -> np.ndarray:
+    return checked_bands(read_bands(data), channels, kind)
+
+
+def checked_bands(bands: np.ndarray, channels: int, kind: str) -> np.ndarray:
+    """Refuse values that are in other units than a set's or a model's, or that have other channels."""
+    if (bands.shape[2], kind_of(bands)) != (channels, kind):
+        raise UnreadableImageError(
+            f"{OTHER_DEPTH}: {bands.shape[2]} channel(s) of {kind_of(bands)} values, and not {channels} of {kind} ones"
+        )
+    return bands
+
+
+def kind_of(values: np.ndarray) -> str:
+    if values.dtype.kind == "f":
+        return "float"
+    return "8-bit" if values.dtype.itemsize == 1 else "integer"
+
+
+def band_suffix(data: bytes) -> str | None:
+    """Name the format of a file, if that format can hold more than a photograph."""
+    return next((suffix for start, suffix in _STARTS.items() if data.startswith(start)), None)
+
+
+def read_bands(data: bytes) -> np.ndarray:
+    """Decode all of an image's values, as they are stored: with no rotation, and with alpha as a channel."""
+    suffix = band_suffix(data)
+    try:
+        if suffix == "npy":
+            return as_bands(np.load(io.BytesIO(data), allow_pickle=False))
+        if suffix == "tif":
+            return _tiff_bands(data)
+        image = open_image(data)  # which also checks a PNG's size
+        if suffix == "png" and data[_PNG_BITS] == 16:
+            import imagecodecs  # Pillow keeps only the upper 8 bits of colour
+
+            return as_bands(imagecodecs.png_decode(data), channel_axis=2)
+        return as_bands(np.asarray(image.convert("RGB") if image.mode == "P" else image), channel_axis=2)
+    except UnreadableImageError:
+        raise
+    except Exception as error:  # the decoders raise many types on damaged input
+        raise UnreadableImageError(str(error) or type(error).__name__) from error
+
+
+def as_bands(values: np.ndarray, channel_axis: int | None = None) -> np.ndarray:
+    """Arrange an array as (height, width, channels), with 0 for the values that are not finite."""
+    if values.dtype.kind not in "buif":
+        raise UnreadableImageError(f"an array of {values.dtype}, not of real numbers")
+    channel_axis = _channel_axis(values.shape, channel_axis)
+    values = values[..., None] if values.ndim == 2 else np.moveaxis(values, channel_axis, 2)
+    if values.dtype.kind == "b":
+        return values.astype(np.uint8) * 255
+    if values.dtype.kind == "f":
+        return np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _channel_axis(shape: tuple[int, ...], known: int | None) -> int:
+    """Check an image's shape. Where a file does not say, the channels are the shorter of the first and last axes."""
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise UnreadableImageError(f"its shape is {shape}; an image has a height, a width and perhaps channels")
+    axis = known if known is not None else 0 if shape[0] < shape[-1] else 2
+    channels = shape[axis] if len(shape) == 3 else 1
+    if channels > MAX_CHANNELS:
+        raise UnreadableImageError(f"its shape is {shape}, past the limit of {MAX_CHANNELS} channels")
+    if math.prod(shape) > MAX_PIXELS * channels:
+        raise UnreadableImageError(f"more than the limit of {MAX_PIXELS:,} pixels")
+    return axis
+
+
+def _tiff_bands(data: bytes) -> np.ndarray:
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        if file.pages.first.photometric == tifffile.PHOTOMETRIC.PALETTE:
+            return np.asarray(decode(data))
+        series = file.series[0]
+        # tifffile's own writer leaves only the array's shape, and may call any axis the samples.
+        named = [] if file.is_shaped else [series.axes.index(letter) for letter in "SC" if letter in series.axes]
+        axis = _channel_axis(series.shape, named[0] if named else None)
+        return as_bands(series.asarray(), axis)
+
+
+def _as_image(bands: np.ndarray) -> Image.Image:
+    if bands.shape[2] == 1:
+        plane = bands[..., 0]
+        return Image.fromarray(plane if plane.dtype in (np.uint8, np.uint16, np.int32) else plane.astype(np.float32))
+    if bands.shape[2] == 3 and bands.dtype == np.uint8:
+        return Image.fromarray(bands)
+    raise UnreadableImageError(f"an array with {bands.shape[2]} channels of {bands.dtype}, {_FULL_DEPTH_ONLY}")
+
+
+def is_cut(data: bytes, image: Image.Image) -> bool:
+    """Tell whether a file holds more bits, bands or pages than its RGB picture does."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (8,))
+        return max(bits) > 8 or len(bits) > len(image.getbands()) or image.is_animated
+    return is_deep(image) or (image.format == "PNG" and data[_PNG_BITS] == 16)
 
 
 def _bare_png(data: bytes) -> Image.Image | None:
@@ -106,7 +227,10 @@ def deep_values(image: Image.Image) -> np.ndarray:
 def usual_range(image: Image.Image) -> PixelRange:
     """Guess one deep image's range: the smallest usual one that holds it, bar an overshoot."""
     usual = {"F": (1, 255, 65535), "I": (65535,) if image.format == "PPM" else (255, 65535)}.get(image.mode, (65535,))
-    peak = float(deep_values(image).max())
+    return range_holding(float(deep_values(image).max()), usual)
+
+
+def range_holding(peak: float, usual: tuple[int, ...]) -> PixelRange:
     return 0.0, float(next((limit for limit in usual if peak <= 1.5 * limit), peak))
 
 
@@ -126,5 +250,5 @@ def _why_unknown(data: bytes) -> str:
         tags.load(stream)
         bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
         bits = tags[TiffImagePlugin.BITSPERSAMPLE][0]
-        return f"a TIFF with {bands} band(s) of {bits} bits, which cannot be read; save it as grey, or as 8-bit RGB"
+        return f"a TIFF with {bands} band(s) of {bits} bits, {_FULL_DEPTH_ONLY}"
     return "not an image in a known format"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from data_prep.depth import Depth
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.images import PixelRange
@@ -85,10 +86,12 @@ def rescaling_jobs(jobs: list[ShardJob], parts: list[Part], asked: PixelRange | 
     return [replace(job, pixel_range=pixel_range) for job in again]
 
 
-def is_done(job: ShardJob) -> bool:
-    """Tell whether an earlier attempt has finished this job."""
+def is_done(job: ShardJob, depth: Depth | None) -> bool:
+    """Tell whether an earlier attempt has finished this job, at this depth."""
     if not job.part.exists():
         return False
     part = read_part(job.part)
+    if bool(part.pixels.moments) != bool(depth):
+        return False
     # A file that could not be read gets another try: it may only have lacked a permission.
     return not part.unreadable and (job.out is None or (job.out / job.shard).size() == part.shard_bytes)

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from data_prep import order
 from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import Samples
 from data_prep.errors import DataError
-from data_prep.images import decode
+from data_prep.images import Picture
 from data_prep.reader import ShardReader
 
-Transform = Callable[[Iterable[Image.Image], Any, np.ndarray], Any]
+Transform = Callable[[Iterable[Picture], Any, np.ndarray], Any]
 """(pictures, labels, positions) -> a batch. A position counts samples from the start of training."""
 
 
@@ -39,7 +38,7 @@ class _Batches(Dataset):
 
     def _make(self, rows: Sequence[int], positions: np.ndarray) -> Any:
         try:
-            pictures = map(decode, self.reader.read(rows))  # lazily: large photographs are shrunk one at a time
+            pictures = self.reader.pictures(rows)
             labels = self.reader.labels(rows)
         except DataError as error:
             return error  # raised by `_raising`; `DataLoader` would bury the message under a traceback

@@ -9,12 +9,12 @@ from data_prep.files import Location
 from data_prep.labels import LabelCodec, codec_for
 
 FORMAT = "couplformer-shards"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a set without any of `VERSION_2_FIELDS` is written as version 1
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
 SPLITS = ("train", "val", "test")
-LATER_FIELDS = ("pixel_range", "class_shares", "has_255")
+VERSION_2_FIELDS = ("class_shares", "has_255", "depth")
 
 # `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
 INDEX_SCHEMA = pa.schema(
@@ -54,6 +54,7 @@ class Manifest:
     # For several labels, the share of training images that have each. For masks, the share of their pixels.
     class_shares: list[float] | None = None
     has_255: bool = False  # whether that value, which is not among the classes, occurs in the masks
+    depth: str | None = None  # the kind of values in a set that is kept at full depth, which has a `mean` per channel
 
     @property
     def codec(self) -> LabelCodec:
@@ -62,11 +63,13 @@ class Manifest:
     def summary(self) -> dict[str, object]:
         """Return what `prepare --json` prints."""
         keys = ["task", "classes", "splits", "skipped", "fingerprint", *self.codec.summary_keys]
-        return {key: getattr(self, key) for key in keys}
+        full_depth = {"depth": self.depth, "channels": len(self.mean)} if self.depth else {}
+        return {key: getattr(self, key) for key in keys} | full_depth
 
     def write(self, folder: Location) -> None:
-        stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        for key in LATER_FIELDS:  # left out where they say nothing, so that earlier versions still read the set
+        version = FORMAT_VERSION if any(getattr(self, key) for key in VERSION_2_FIELDS) else 1
+        stored = {"format": FORMAT, "format_version": version, **asdict(self)}
+        for key in ("pixel_range", *VERSION_2_FIELDS):  # left out, so that earlier versions still read the set
             if not stored[key]:
                 del stored[key]
         (folder / MANIFEST).write_json(stored)
@@ -79,7 +82,7 @@ class Manifest:
             raise DataError(f"{folder} is not a prepared data set: it has no {MANIFEST}") from None
         if not isinstance(stored, dict) or stored.pop("format", None) != FORMAT:
             raise DataError(f"{folder / MANIFEST} was not written by `couplformer prepare`")
-        if (version := stored.pop("format_version", None)) != FORMAT_VERSION:
+        if (version := stored.pop("format_version", None)) not in range(1, FORMAT_VERSION + 1):
             raise DataError(f"{folder} has shard format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
         try:
             return cls(**stored)

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 from PIL import Image
 
-from data_prep.images import PixelRange, deep_values, is_deep, usual_range
+from data_prep import depth
+from data_prep.images import PixelRange, deep_values, is_deep, range_holding, usual_range
 from data_prep.manifest import Manifest
 
 OVERSHOOT = 1.1  # values may pass a usual range's end by this factor, as those of a resampled image do
@@ -22,6 +24,8 @@ class PixelFacts:
     integer_peaks: list[float] = field(default_factory=list)
     ranges_used: list[list[float]] = field(default_factory=list)
     never_opaque: list[str] = field(default_factory=list)  # the names of the images with no opaque pixel
+    cut: list[str] = field(default_factory=list)  # and of those that hold more than their 8-bit picture
+    moments: list[list[float]] = field(default_factory=list)  # of each channel, at full depth
 
     def add(self, name: str, image: Image.Image, asked: PixelRange | None) -> None:
         if is_deep(image):
@@ -32,6 +36,16 @@ class PixelFacts:
                 self.ranges_used.append(used)
         elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema()[1] != 255:
             self.never_opaque.append(name)
+
+    def add_bands(self, bands: np.ndarray) -> None:
+        """Note an image that is kept at full depth. Its set's range only gives the values a unit."""
+        self.moments = depth.pooled([depth.moments(bands), *([self.moments] if self.moments else [])])
+        peak = float(bands.max())
+        self.lowest = min(self.lowest, float(bands.min()))
+        (self.float_peaks if bands.dtype.kind == "f" else self.integer_peaks).append(peak)
+        usual = (65535,) if bands.dtype == np.uint16 else (1, 255, 65535) if bands.dtype.kind == "f" else (255, 65535)
+        if (used := list(range_holding(peak, usual))) not in self.ranges_used:
+            self.ranges_used.append(used)
 
     def fits(self, pixel_range: PixelRange) -> bool:
         """Tell whether all the deep images were scaled from `pixel_range`."""
@@ -76,6 +90,11 @@ def doubts(all_facts: list[PixelFacts], manifest: Manifest) -> list[str]:
     count = sum(manifest.splits.values())
     mean = manifest.mean
     found = []
+    if names := [name for facts in all_facts for name in facts.cut]:
+        found.append(
+            f"{len(names)} of the {count} images, such as {names[0]!r}, hold more than 8-bit RGB, and are cut to that. "
+            "Full depth needs images that are all alike, and is not for detection; to insist, pass --depth full."
+        )
     if manifest.pixel_range:
         black, white = manifest.pixel_range
         peaks = [peak for facts in all_facts for peak in (*facts.float_peaks, *facts.integer_peaks)]
@@ -87,13 +106,13 @@ def doubts(all_facts: list[PixelFacts], manifest: Manifest) -> list[str]:
     if names := [name for facts in all_facts for name in facts.never_opaque]:
         found.append(
             f"{len(names)} of the {count} images, such as {names[0]!r}, have an alpha band that is nowhere opaque, so "
-            "they fade towards white. If that band holds something else, such as infrared, save them without it."
+            "they fade towards white. If that band holds something else, such as infrared, pass --depth full."
         )
-    if max(manifest.std) < FLATTEST and (max(mean) < 0.1 or min(mean) > 0.9):
+    if not manifest.depth and max(manifest.std) < FLATTEST and (max(mean) < 0.1 or min(mean) > 0.9):
         remedy = (
             "A few extreme values may have set the scale; give --pixel-range BLACK WHITE."
             if manifest.pixel_range
-            else "Of a 16-bit colour image, only the upper 8 bits are read; scale such images first."
+            else "Of a 16-bit colour image, only the upper 8 bits are read; try --depth full."
         )
         found.append(f"The images are almost wholly {'black' if max(mean) < 0.1 else 'white'}. {remedy}")
     return found

@@ -9,28 +9,32 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from data_prep import duplicates, sources
+from data_prep.depth import CHOICES, Depth, depth_of_set
 from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
 from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
+from data_prep.images import OTHER_DEPTH
 from data_prep.jobs import index_jobs, is_done, rescaling_jobs, shard_jobs
+from data_prep.labels import OBJECT_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
 from data_prep.sources.tables.options import TableOptions
-from data_prep.writer import Part, ShardJob, read_part, run_job
+from data_prep.writer import Part, ShardJob, read_part, run_job, some_files
 
 log = logging.getLogger(__name__)
 
 SHARD_SAMPLES = 2048
 NAMES_SHOWN = 20
 EXAMPLES = 6
+FILES_FOR_DEPTH = 12
 
 JobRunner = Callable[[list[ShardJob]], Iterable[int]]
 """Calls `run_job` on each job, in any order and anywhere, and yields the results."""
@@ -47,12 +51,15 @@ class PrepareOptions:
     overwrite: bool = False
     table: TableOptions = TableOptions()
     pixel_range: tuple[float, float] | None = None  # of deep images; by default it is found from all of them
+    depth: str = "auto"  # `full` keeps every channel and bit, `8` makes 8-bit RGB, and `auto` goes by the images
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
             raise DataError(f"the hold-out must be at least 0 and below 1, not {self.holdout}")
         if self.pixel_range and not 0 < self.pixel_range[1] - self.pixel_range[0] < 1e38:
             raise DataError(f"the pixel range must be two numbers, black's below white's, not {self.pixel_range}")
+        if self.depth not in CHOICES:
+            raise DataError(f"the depth must be one of {', '.join(CHOICES)}, not {self.depth!r}")
         if self.seed < 0 or self.shard_samples < 1 or (self.resize is not None and self.resize < 1):
             raise DataError("the seed must not be negative, and the shard size and the resize must be positive")
 
@@ -69,6 +76,8 @@ class Reading:
     holdout: bool  # whether `val` is taken from `train`
     examples: list[tuple[str, str | None, str]]  # a few images' name, class (if the task gives one) and split
     plan: str  # as the manifest of the prepared set would have it
+    depth: Depth | None  # as far as a few images show
+    mask_values: list[int] | None  # each class's
 
 
 def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> Reading:
@@ -79,6 +88,7 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
         has_own_val = any(item.split == "val" for item in listing.items)
         items = _with_holdout(listing, options)
         copies = duplicates.among_namesakes(listing, items)
+        depth = _depth(listing, items, options)
     if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):
         listing.warnings.append(warning_of_copies)
     if empty := [item.name for item in items if not item.size]:
@@ -93,6 +103,8 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
         holdout=counts["val"] > 0 and not has_own_val,
         examples=_examples(listing, items),
         plan=_plan_digest(listing, items, options),
+        depth=depth,
+        mask_values=listing.mask_values.values if listing.mask_values else None,
     )
 
 
@@ -136,17 +148,7 @@ def prepare(
         else:
             jobs = shard_jobs(items, listing.codec, target, parts, options.seed, options.shard_samples, options.resize)
         (work / "shards").write_text("\n".join(job.shard for job in jobs if job.out))
-        pending = [job for job in jobs if not is_done(job)]
-        if len(pending) < len(jobs):
-            log.info("Continuing: %d of %d shards are already written", len(jobs) - len(pending), len(jobs))
-        for _ in run(pending):
-            pass
-
-        done = [read_part(job.part) for job in jobs]
-        if again := rescaling_jobs(jobs, done, options.pixel_range):
-            for _ in run(again):
-                pass
-            done = [read_part(job.part) for job in jobs]
+        done, depth = _write_shards(jobs, _depth(listing, items, options), options, run)
         _report_unreadable(done, work, options.skip_unreadable)
         if not any(len(part.rows) for part in done):
             raise DataError("none of the images can be read")
@@ -155,7 +157,45 @@ def prepare(
             log.warning(warning_of_copies)
         if replaced:
             _swap_in(target, out, replaced)
-        return write_description(listing, done, plan, has_own_val, out)
+        return write_description(listing, done, plan, has_own_val, out, depth, options.pixel_range)
+
+
+def _depth(listing: Listing, items: list[Item], options: PrepareOptions) -> Depth | None:
+    is_asked = options.depth == "full"
+    if listing.codec is OBJECT_LABELS and is_asked:
+        raise DataError("detection takes only 8-bit RGB images; leave out --depth full")
+    # A range without a depth asks for a window on the values, as for a CT scan.
+    if options.depth == "8" or listing.codec is OBJECT_LABELS or (options.pixel_range and not is_asked):
+        return None
+    depth = depth_of_set(some_files(items, FILES_FOR_DEPTH), is_asked)
+    if is_asked and depth is None:
+        raise DataError("--depth full needs image files on this machine, and none of those that were tried is readable")
+    return depth
+
+
+def _write_shards(
+    jobs: list[ShardJob], depth: Depth | None, options: PrepareOptions, run: JobRunner
+) -> tuple[list[Part], Depth | None]:
+    """Run the jobs that are left, and again those that turn out to need another depth or range."""
+
+    def finished(pending: list[ShardJob]) -> list[Part]:
+        for _ in run(pending):
+            pass
+        return [read_part(job.part) for job in jobs]
+
+    pending = [job for job in jobs if not is_done(job, depth)]
+    if len(pending) < len(jobs):
+        log.info("Continuing: %d of %d shards are already written", len(jobs) - len(pending), len(jobs))
+    done = finished([replace(job, depth=depth) for job in pending])
+    if depth:
+        is_mixed = any(OTHER_DEPTH in line for part in done for line in part.unreadable)
+        if not (is_mixed and depth.has_picture and options.depth == "auto"):
+            log.info("The images are kept at full depth, with %s; --depth 8 makes them 8-bit RGB", depth)
+            return done, depth
+        done = finished(jobs)
+    if again := rescaling_jobs(jobs, done, options.pixel_range):
+        done = finished(again)
+    return done, None
 
 
 @contextlib.contextmanager
@@ -222,6 +262,8 @@ def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -
     )
     if options.pixel_range:
         digest.update(json.dumps(options.pixel_range).encode())
+    if options.depth != "auto":
+        digest.update(options.depth.encode())
     for item in items:
         digest.update(f"{item.name}\0{item.label}\0{item.split}\0{item.size}\0{item.group}\n".encode())
         digest.update((item.annotation or "").encode())

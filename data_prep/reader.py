@@ -1,7 +1,7 @@
 """Samples' bytes from their shards, checked against the index."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from data_prep.cache import DEFAULT_LIMIT, BlockCache
 from data_prep.dataset import Samples, Shard
 from data_prep.errors import DataError
+from data_prep.images import Picture
 
 FETCH_THREADS = 16
 REMEDY = "If the command names a source, repeat it. Otherwise repeat `couplformer prepare` with --overwrite."
@@ -28,6 +29,10 @@ class ShardReader:
         """Return the encoded image of each row."""
         samples = self.samples
         return self._read_all(rows, samples.offset[rows], samples.size[rows], samples.crc32[rows])
+
+    def pictures(self, rows: Sequence[int]) -> Iterator[Picture]:
+        """Decode the rows' images one at a time, so that each large one can be shrunk before the next."""
+        return map(self.samples.decode, self.read(rows))
 
     def labels(self, rows: Sequence[int]) -> Any:
         """Read the samples' labels, in the form that the set's codec gives them."""

@@ -1,11 +1,12 @@
 """One shard's worth of work: check each image, write the tar, and note its rows of the index."""
 
+import contextlib
 import io
 import json
 import os
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import ExifTags, Image
 
+from data_prep.depth import Depth, stored_bands
 from data_prep.files import Location
-from data_prep.images import PixelRange, UnreadableImageError, is_deep, open_image, upright_rgb, usual_range
+from data_prep.images import PixelRange, UnreadableImageError, is_cut, is_deep, open_image, upright_rgb, usual_range
 from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.listing import Item
 from data_prep.manifest import INDEX_SCHEMA
@@ -36,6 +38,7 @@ class ShardJob:
     resize: int | None = None
     codec: LabelCodec = CLASS_LABELS
     pixel_range: PixelRange | None = None  # without one, each deep image gets its usual range
+    depth: Depth | None = None  # what every image must have, if the set is kept at full depth
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def run_job(job: ShardJob) -> int:
     read = _foreign_reader(job.shard) if tar is None else _read_file
     for number, item in enumerate(job.items, job.first_key):
         try:
-            data, suffix, picture = _stored_form(read(item), item, job, pixels)
+            data, suffix, size = _stored(read(item), item, job, pixels, histogram)
         except UnreadableImageError as error:
             unreadable.append(f"{item.name}: {error}")
             continue
@@ -69,7 +72,6 @@ def run_job(job: ShardJob) -> int:
             label_place = tar.add_labels(key, item, job.codec)
         else:
             data = read(item)
-        histogram += picture.histogram()
         row = {
             "key": key,
             "split": item.split,
@@ -77,8 +79,8 @@ def run_job(job: ShardJob) -> int:
             "offset": offset,
             "size": len(data),
             "crc32": zlib.crc32(data),
-            "width": picture.width,
-            "height": picture.height,
+            "width": size[0],
+            "height": size[1],
             "label": item.label,
             "source": item.name,
             "group": item.group,
@@ -159,11 +161,35 @@ def _foreign_reader(shard: str) -> Callable[[Item], bytes]:
     return lambda item: whole[item.offset : item.offset + item.size]
 
 
+def some_files(items: list[Item], count: int) -> Iterator[bytes]:
+    """Read some of the items' files, spread over the list. Bare pixels and remote shards are left out."""
+    for item in items[:: max(1, len(items) // count)]:
+        with contextlib.suppress(UnreadableImageError):
+            if item.raw_shape is None:
+                yield _read_file(item)
+
+
+def _stored(
+    data: bytes, item: Item, job: ShardJob, facts: PixelFacts, histogram: np.ndarray
+) -> tuple[bytes, str, tuple[int, int]]:
+    """Return the bytes to store, their suffix and the image's size, and add its pixels to the statistics."""
+    if job.depth is None:
+        data, suffix, picture = _stored_form(data, item, job, facts)
+        histogram += picture.histogram()
+        return data, suffix, picture.size
+    data, suffix, bands, size = stored_bands(data, job.depth, job.resize)
+    if (annotated := job.codec.labelled_size(item)) not in (None, size):
+        raise UnreadableImageError("it is {} x {} pixels, but annotated as {} x {}".format(*size, *annotated or ()))
+    facts.add_bands(bands)
+    return data, suffix, (bands.shape[1], bands.shape[0])
+
+
 def _stored_form(data: bytes, item: Item, job: ShardJob, facts: PixelFacts) -> tuple[bytes, str, Image.Image]:
     """Return the bytes to store, their suffix, and the picture that they decode to."""
     if item.raw_shape is None:
         image = open_image(data)
         suffix = _KEPT_AS.get(image.format or "")
+        loses_values = is_cut(data, image)
         picture = upright_rgb(image, job.pixel_range)
         if job.pixel_range and is_deep(image) and job.pixel_range != usual_range(image):
             suffix = None  # its own bytes would decode at another scale
@@ -176,6 +202,8 @@ def _stored_form(data: bytes, item: Item, job: ShardJob, facts: PixelFacts) -> t
             image.getexif()[ExifTags.Base.Orientation] = 1  # it was annotated as it is stored, without its rotation
             data, suffix, picture = _encode(upright_rgb(image, job.pixel_range), "jpg" if suffix == "jpg" else "png")
         facts.add(item.name, image, job.pixel_range)
+        if loses_values:
+            facts.cut.append(item.name)
     else:
         pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
         suffix = None

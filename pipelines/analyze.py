@@ -81,9 +81,9 @@ def analyze(options: Options) -> Output:
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = (options.size[0], options.size[-1]) if options.size else None
     models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
-    pixel_range = config_of(models[0]).preprocessing.pixel_range
-    picture = read_picture(options.picture, pixel_range) if options.picture else None
-    data = open_data(options.data, storage_location(options.storage), pixel_range=pixel_range, allow_one_class=True)
+    preprocessing = config_of(models[0]).preprocessing
+    picture = read_picture(options.picture, preprocessing) if options.picture else None
+    data = open_data(options.data, storage_location(options.storage), preprocessing=preprocessing, allow_one_class=True)
     names = short_names(texts)
     found = {
         name: locality.analyse(model, data, options.split, options.images, options.batch_size, picture)

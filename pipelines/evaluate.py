@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=arguments.positive, help="share the images among this many, on Ray")
     parser.add_argument("--out", metavar="FILE", help="a detector's results (default: detections-MODEL-SPLIT.json)")
-    parser.add_argument("--review", metavar="DIR", help="write a classifier's confusion matrix and mistakes here")
+    parser.add_argument("--review", metavar="DIR", help="write the scores by class and the worst mistakes here")
     arguments.add_inference(parser)
 
 
@@ -81,8 +81,8 @@ def evaluate(options: Options, results_folder: "Location | None" = None) -> Outp
     if options.int8:
         model = optimize_for_inference(model, int8=True)
     review = output_location(options.review) if options.review else None
-    pixel_range = config_of(model).preprocessing.pixel_range
-    data = open_data(options.data, storage_location(options.storage), pixel_range=pixel_range, allow_one_class=True)
+    preprocessing = config_of(model).preprocessing
+    data = open_data(options.data, storage_location(options.storage), preprocessing=preprocessing, allow_one_class=True)
     if options.workers:
         scores = _on_workers(options, options.workers, task, data, review)
     else:

@@ -65,8 +65,8 @@ def export(options: Options) -> Output:
     task = task_of(model)
     exporter = task.exporter()
     storage = storage_location(options.storage)
-    pixel_range = config.preprocessing.pixel_range
-    data = open_data(options.data, storage, pixel_range=pixel_range, allow_one_class=True) if options.data else None
+    preprocessing = config.preprocessing
+    data = open_data(options.data, storage, preprocessing=preprocessing, allow_one_class=True) if options.data else None
     log.info("Tracing %s", config.name)
     exported = exporter.trace(model)
     checks = exporter.differences(exported, model, config.preprocessing.size)

@@ -1,14 +1,15 @@
-"""Label images with a model, or draw the objects that it finds in them.
+"""Label images with a model, draw the objects that it finds in them, or segment them.
 
 examples:
   couplformer predict runs/my-run cat.jpg dog.png
   couplformer predict runs/my-run photos/ --top 3 --out predictions.csv
   couplformer predict runs/my-detector street.jpg --draw drawn/
+  couplformer predict runs/my-segmenter aerial.tif --draw masks/
 """
 
 import argparse
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from pipelines.runtime.console import arguments, tables
 from pipelines.runtime.console.options import InferenceOptions
@@ -21,6 +22,7 @@ class Options(InferenceOptions):
     top: PositiveInt = 5
     min_score: float = 0.5
     draw: str = "predictions"
+    tile: int | None = Field(default=None, ge=64)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="write the answers to this .csv file instead of printing them")
     parser.add_argument("--top", type=arguments.positive, help="labels per image (default: 5)")
     parser.add_argument("--min-score", type=float, help="of a detector's objects (default: 0.5)")
-    parser.add_argument("--draw", metavar="DIR", help="for a detector (default: predictions)")
+    parser.add_argument("--draw", metavar="DIR", help="for drawings and masks (default: predictions)")
+    parser.add_argument(
+        "--tile", type=arguments.positive, metavar="SIDE", help="a segmenter's largest pass (default: the model's own)"
+    )
     arguments.add_inference(parser)
 
 
@@ -54,7 +59,8 @@ def predict(options: Options) -> Output:
         table.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
     model = open_given(options, options.model).to(choose_device(options.device))
     task = task_of(model)
-    predictions = task.predict(model, Request(files, options.batch_size, options.top, options.min_score, options.draw))
+    request = Request(files, options.batch_size, options.top, options.min_score, options.draw, options.tile)
+    predictions = task.predict(model, request)
 
     rows = predictions.rows
     answered = [row for row in rows if "error" not in row]

@@ -10,7 +10,7 @@ examples:
 
 import argparse
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
@@ -36,6 +36,7 @@ class Options(CommandOptions):
     skip_unreadable: bool = False
     overwrite: bool = False
     pixel_range: tuple[float, float] | None = None
+    depth: Literal["auto", "full", "8", 8] = "auto"
     workers: PositiveInt | None = None
     image_column: str | None = None
     label_column: str | None = None
@@ -64,6 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs=2,
         metavar=("BLACK", "WHITE"),
         help="for images of more than 8 bits (default: found from all of them)",
+    )
+    add(
+        "--depth",
+        choices=("auto", "full", "8"),
+        help="keep every channel and bit, or make 8-bit RGB (default: full, unless the images are photographs)",
     )
     add("--shard-samples", type=positive, metavar="N", help="most images in a shard (default: 2048)")
     add("--skip-unreadable", action="store_true", help="leave out unreadable files, and count them")
@@ -122,6 +128,7 @@ def dry_run(options: Options) -> Output:
         f"task: {reading.task}",
         f"splits: {_summary(reading.splits, reading.classes)}{held_out}",
         f"classes: {printable(first_names(reading.classes))}",
+        f"images: {reading.depth or '8-bit RGB'}",
         "",
         markdown(examples),
         "",
@@ -140,6 +147,7 @@ def _prepare_options(options: Options) -> "PrepareOptions":
 
     table = TableOptions(**{field.name: getattr(options, field.name) for field in fields(TableOptions)})
     others = {field.name: getattr(options, field.name) for field in fields(PrepareOptions) if field.name != "table"}
+    others["depth"] = str(options.depth)  # YAML reads 8 as a number
     return PrepareOptions(table=table, **others)
 
 

@@ -1,6 +1,6 @@
 """Attention maps out of a running model: Couplformers, their twins, users' own attention and timm's ViTs.
 
-Any of them may be a detector's backbone, which is then run on its own, without the pyramid and the heads.
+Any of them may be the backbone of a detector or a segmenter, which is then run without the heads.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from couplformer.analysis.maps import DenseMaps, FactoredMaps, Maps
 from couplformer.errors import CouplformerError
 from couplformer.models import Couplformer
 from couplformer.models.attention import FullAttention
-from couplformer.models.detector import Detector
+from couplformer.models.backbone import OnBackbone
 
 Row = dict[str, Any]
 Receiver = Callable[[int, Maps], None]
@@ -113,7 +113,7 @@ def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
 
 
 def _attending_part(model: nn.Module) -> nn.Module:
-    return model.backbone.body if isinstance(model, Detector) else model
+    return model.backbone.body if isinstance(model, OnBackbone) else model
 
 
 def _blocks(model: Any) -> list[tuple[Any, int]]:

@@ -106,7 +106,8 @@ class Case:
         if self.trains:
             return _training_step(self, model.train(), images)
         # `optimize_for_inference` leaves other models alone on a CPU, which would not be their best.
-        if self.mode == "compiled" or (self.mode == "optimized" and not isinstance(model, Couplformer)):
+        is_ours = any(isinstance(part, Couplformer) for part in model.modules())
+        if self.mode == "compiled" or (self.mode == "optimized" and not is_ours):
             model = Frozen(model, dynamic=False, cuda_graphs=self.subject.workload == Logits())
         elif self.mode != "eager":
             model = optimize_for_inference(model, int8=self.mode == "int8")

@@ -1,6 +1,6 @@
 """What the benchmark needs to know of a kind of model: how to build it, and how to train it on made-up targets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -99,6 +99,26 @@ class Boxes:
         return onnx_detector.to_onnx(model)
 
 
+@dataclass(frozen=True)
+class Pixels(Logits):
+    """A saved segmenter, on images that it takes in one pass."""
+
+    config: saved.ModelConfig = field(kw_only=True)
+
+    def build(self, name: str, arguments: dict[str, Any], size: tuple[int, int]) -> nn.Module:
+        return saved.build(replace(self.config, name=name, arguments=arguments))
+
+    def targets(self, model: nn.Module, images: Tensor) -> Tensor:
+        return super().targets(model, images)[:, None, None].repeat(1, *images.shape[2:])
+
+    def to_onnx(self, model: nn.Module, size: tuple[int, int], channels: int) -> Any:
+        from couplformer import onnx_segmenter
+
+        return onnx_segmenter.to_onnx(model, channels)
+
+
 def workload_of(config: saved.ModelConfig) -> Workload:
     """Choose by the architecture, so that any task on a plain timm model can be timed."""
+    if config.segmenter is not None:
+        return Pixels(config=config)
     return Logits() if config.detector is None else Boxes(config)

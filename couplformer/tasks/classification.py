@@ -16,21 +16,27 @@ from couplformer.training.world import World
 
 
 class Normalise:
-    """Turns uint8 (B, H, W, 3) images into a model's float (B, channels, H, W), on whichever device they are."""
+    """Turns a batch's (B, H, W, bands) images into a model's float (B, channels, H, W), on their own device."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         self.width = preprocessing.size[1]
-        self.is_grey = preprocessing.channels == 1
+        self.channels = preprocessing.channels
         # Repeated along a row, so that the inner loop is long and not three channels.
         self.mean = torch.tensor(preprocessing.mean).repeat(self.width) * 255
         self.scale = 1 / (torch.tensor(preprocessing.std).repeat(self.width) * 255)
+        if preprocessing.depth:
+            mean, std = (torch.from_numpy(values).repeat(self.width) for values in preprocessing.levels)
+            self.mean = mean
+            self.scale = 1 / std
 
     def __call__(self, images: Tensor) -> Tensor:
         self.mean = self.mean.to(images.device)
         self.scale = self.scale.to(images.device)
-        if self.is_grey:
+        if self.channels == 1 and images.shape[3] == 3:
             images = LUMA[0] * images[..., 0] + LUMA[1] * images[..., 1] + LUMA[2] * images[..., 2]
-        rows = images.flatten(2).float().sub_(self.mean).mul_(self.scale)
+        elif images.shape[3] < self.channels:
+            images = images.expand(-1, -1, -1, self.channels)
+        rows = images.flatten(2).to(torch.float32, copy=True).sub_(self.mean).mul_(self.scale)
         return rows.unflatten(2, (self.width, -1)).permute(0, 3, 1, 2)
 
 

@@ -1,13 +1,17 @@
 """From pictures to a batch of uint8 (B, H, W, 3) images. The task normalises them on the device.
 
+At full depth the batch is float32 (B, H, W, bands), and holds the files' own values.
+
 Each augmentation draws from a stream of its own, keyed by position, so turning one off changes no other.
 """
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +20,7 @@ from timm.data import rand_augment_transform
 from torch import Tensor
 from torchvision.transforms import v2
 
-from couplformer.preprocessing import Preprocessing
+from couplformer.preprocessing import Fill, Picture, Preprocessing
 from couplformer.training import draws, mixing
 from couplformer.training.cropping import CROP_DRAWS, resized_crop, shifted
 from couplformer.training.settings import AugmentSettings
@@ -25,7 +29,7 @@ SMALL_SIDE = 64  # up to here `crop: true` shifts the image; above, it takes a r
 ERASED_AREA = (0.02, 1 / 3)
 ERASED_RATIO = 1 / 0.3
 
-Policy = Callable[[Image.Image], Image.Image]
+Policy = Callable[[Any], Any]
 
 
 def crop_kind(settings: AugmentSettings, size: tuple[int, int]) -> str:
@@ -39,8 +43,8 @@ def crop_kind(settings: AugmentSettings, size: tuple[int, int]) -> str:
 class EvaluationTransform:
     preprocessing: Preprocessing
 
-    def __call__(self, pictures: Iterable[Image.Image], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
-        images = _stack(map(self.preprocessing.frame, pictures), self.preprocessing.size)
+    def __call__(self, pictures: Iterable[Picture], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
+        images = stack(map(self.preprocessing.frame, pictures), self.preprocessing)
         return {"images": torch.from_numpy(images), "labels": torch.from_numpy(labels)}
 
 
@@ -51,17 +55,14 @@ class TrainingTransform:
         self.settings = settings
         self.preprocessing = preprocessing
         self.seed = seed
-        self.policies = _policies(settings, preprocessing)
+        self.policies = make_policies(settings, preprocessing)
 
-    def __call__(self, pictures: Iterable[Image.Image], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
+    def __call__(self, pictures: Iterable[Picture], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
         pictures = self._cropped(pictures, positions)
         if self.settings.flip:
             flips = (draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5).tolist()
-            pictures = map(_flipped, pictures, flips)
-        for name, policy in self.policies.items():
-            pictures = _seeded(policy, pictures, draws.keys(self.seed, name, positions).tolist())
-        with _global_generators_restored() if self.policies else contextlib.nullcontext():
-            images = _stack(pictures, self.preprocessing.size)
+            pictures = map(flipped, pictures, flips)
+        images = stack_with_policies(pictures, self.policies, self.preprocessing, self.seed, positions)
 
         if self.settings.erase:
             self._erase(images, positions)
@@ -70,24 +71,29 @@ class TrainingTransform:
             batch |= mixing.mix_pairs(images, labels, positions, self.settings, self.seed)
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
-    def _cropped(self, pictures: Iterable[Image.Image], positions: np.ndarray) -> Iterator[Image.Image]:
-        settings = self.settings
-        frame = self.preprocessing.frame
-        kind = crop_kind(settings, self.preprocessing.size)
+    def _cropped(self, pictures: Iterable[Picture], positions: np.ndarray) -> Iterator[Picture]:
+        kind = crop_kind(self.settings, self.preprocessing.size)
         randoms = draws.uniforms(self.seed, "crop", positions, CROP_DRAWS if kind == "resized" else 2).tolist()
         for picture, drawn in zip(pictures, randoms, strict=True):
-            if kind == "resized":
-                whole = picture if self.preprocessing.fit == "crop" else frame(picture)
-                yield resized_crop(whole, self.preprocessing.size, settings.crop_min_area, drawn)
-            elif kind == "pad":
-                yield shifted(frame(picture), settings.crop_padding, drawn)
-            else:
-                yield frame(picture)
+            yield self.preprocessing.moved(picture, functools.partial(self._crop, kind, drawn))
+
+    def _crop(self, kind: str, drawn: list[float], picture: Image.Image, fill: Fill) -> Image.Image:
+        frame = self.preprocessing.frame_plane
+        if kind == "resized":
+            whole = picture if self.preprocessing.fit == "crop" else frame(picture, fill)
+            return resized_crop(whole, self.preprocessing.size, self.settings.crop_min_area, drawn)
+        if kind == "pad":
+            return shifted(frame(picture, fill), self.settings.crop_padding, drawn, fill)
+        return frame(picture, fill)
 
     def _erase(self, images: np.ndarray, positions: np.ndarray) -> None:
         """Fill a rectangle with noise that has the data's mean and spread."""
         height, width = self.preprocessing.size
         mean, std = (255 * np.array(values, np.float32) for values in (self.preprocessing.mean, self.preprocessing.std))
+        limits = (0.0, 255.0)
+        if self.preprocessing.depth:
+            mean, std = (np.resize(values, images.shape[3]) for values in self.preprocessing.levels)
+            limits = (-math.inf, math.inf)
         chosen = np.flatnonzero(draws.uniforms(self.seed, "erase", positions, 1)[:, 0] < self.settings.erase)
         for number, key in zip(chosen, draws.keys(self.seed, "erased", positions[chosen]), strict=True):
             generator = np.random.default_rng(key)
@@ -98,10 +104,11 @@ class TrainingTransform:
             top = generator.integers(height - rows + 1)
             left = generator.integers(width - columns + 1)
             noise = generator.standard_normal((rows, columns, len(mean)), dtype=np.float32)
-            images[number, top : top + rows, left : left + columns] = (noise * std + mean).clip(0, 255)
+            images[number, top : top + rows, left : left + columns] = (noise * std + mean).clip(*limits)
 
 
-def _policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:
+def make_policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:
+    """Make the augmentations that come from torchvision and timm. They change colours, and work on 8 bits."""
     policies: dict[str, Policy] = {}
     fill = preprocessing.fill
     if settings.auto_augment:
@@ -118,11 +125,38 @@ def _policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[s
     return policies
 
 
-def _flipped(picture: Image.Image, flip: bool) -> Image.Image:
-    return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else picture
+def flipped(picture: Picture, flip: bool) -> Any:
+    if not flip:
+        return picture
+    return picture[:, ::-1] if isinstance(picture, np.ndarray) else picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
 
-def _seeded(policy: Policy, pictures: Iterable[Image.Image], keys: list[int]) -> Iterator[Image.Image]:
+def stack_with_policies(
+    pictures: Iterable[Picture],
+    policies: dict[str, Policy],
+    preprocessing: Preprocessing,
+    seed: int,
+    positions: np.ndarray,
+) -> np.ndarray:
+    if not policies:
+        return stack(pictures, preprocessing)
+    black, white = preprocessing.pixel_range or (0, 255)
+    level = (white - black) / 255
+    if preprocessing.depth:
+        pictures = (_eight_bits((np.asarray(picture) - black) / level) for picture in pictures)
+    for name, policy in policies.items():
+        pictures = _seeded(policy, pictures, draws.keys(seed, name, positions).tolist())
+    if preprocessing.depth:
+        pictures = (np.asarray(picture)[..., : preprocessing.bands] * level + black for picture in pictures)
+    with _global_generators_restored():
+        return stack(pictures, preprocessing)
+
+
+def _eight_bits(levels: np.ndarray) -> Image.Image:
+    return Image.fromarray(np.rint(np.broadcast_to(levels, (*levels.shape[:2], 3))).clip(0, 255).astype(np.uint8))
+
+
+def _seeded(policy: Policy, pictures: Iterable[Picture], keys: list[int]) -> Iterator[Picture]:
     """Apply a policy to each picture, seeded by the picture's key.
 
     The libraries' policies draw from the global generators: torchvision's from torch, timm's from Python and NumPy.
@@ -149,6 +183,8 @@ def _global_generators_restored() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _stack(pictures: Iterable[Image.Image], size: tuple[int, int]) -> np.ndarray:
+def stack(pictures: Iterable[Picture], preprocessing: Preprocessing) -> np.ndarray:
+    if preprocessing.depth:
+        return np.stack([np.asarray(picture, dtype=np.float32) for picture in pictures])
     pixels = bytearray().join([picture.tobytes() for picture in pictures])
-    return np.frombuffer(pixels, dtype=np.uint8).reshape(-1, *size, 3)
+    return np.frombuffer(pixels, dtype=np.uint8).reshape(-1, *preprocessing.size, 3)

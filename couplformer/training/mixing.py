@@ -31,7 +31,8 @@ def mix_pairs(
 
 def _mixup(pair: np.ndarray, alpha: float, generator: np.random.Generator) -> float:
     weight = np.float32(generator.beta(alpha, alpha))
-    pair[:] = np.rint(weight * pair + (1 - weight) * pair[::-1])
+    mixed = weight * pair + (1 - weight) * pair[::-1]
+    pair[:] = np.rint(mixed) if pair.dtype == np.uint8 else mixed
     return float(weight)
 
 

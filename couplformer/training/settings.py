@@ -1,8 +1,8 @@
-"""The `train`, `augment`, `distill` and `detection` sections of a recipe."""
+"""The `train`, `augment`, `distill`, `detection` and `segmentation` sections of a recipe."""
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from timm.data import rand_augment_transform
 
 USUAL_STRENGTHS = {"color_jitter": 0.4, "erase": 0.25, "mixup": 0.8, "cutmix": 1.0, "label_smoothing": 0.1}
@@ -62,6 +62,21 @@ class DetectionSettings(Settings):
     proposals: int = Field(default=1000, ge=1, le=100_000)
     sampled_boxes: int = Field(default=512, ge=4, le=100_000)
     max_objects: int = Field(default=100, ge=1, le=100_000)
+
+
+class SegmentationSettings(Settings):
+    head: Literal["light", "upernet"] = "light"
+    channels: int = Field(default=96, ge=16, le=2048, multiple_of=16)
+    short_side: int | None = Field(default=None, ge=1, le=8192)
+    min_scale: float = Field(default=0.5, ge=0.01)
+    max_scale: float = Field(default=2.0, le=100)
+    tile: int = Field(default=512, ge=64, le=16384)
+
+    @model_validator(mode="after")
+    def _scales_in_order(self) -> "SegmentationSettings":
+        if self.min_scale > self.max_scale:
+            raise ValueError("segmentation.min_scale must not be above segmentation.max_scale")
+        return self
 
 
 class AugmentSettings(Settings):

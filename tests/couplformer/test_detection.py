@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as rle
 
-from couplformer.models.detector import Backbone, Detector
+from couplformer.models.detector import Detector, Pyramid
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks import average_precision
 from couplformer.tasks.detection import Detection
@@ -33,7 +33,7 @@ def white_box(box=(10, 5, 20, 30), size=(90, 60)):
 @given(st.lists(st.tuples(st.integers(1, 128), st.integers(1, 128)), min_size=2, max_size=2))
 def test_an_images_features_do_not_depend_on_its_batch(arguments, sizes):
     torch.manual_seed(0)
-    backbone, images = Backbone("couplformer_micro", arguments, 8).eval(), torch.randn(2, 3, 128, 192)
+    backbone, images = Pyramid("couplformer_micro", arguments, 8).eval(), torch.randn(2, 3, 128, 192)
     together = backbone.features(images, sizes)
     for number, (height, width) in enumerate(sizes):
         image = images[number : number + 1, :, :height, :width]

@@ -26,6 +26,12 @@ LATER_KEYS: dict[str, Any] = {
     "distill.logits": 1.0,
     "distill.features": 0.0,
     "distill.temperature": 1.0,
+    "data.ignore": 255,
+    "segmentation.head": "light",
+    "segmentation.channels": 96,
+    "segmentation.min_scale": 0.5,
+    "segmentation.max_scale": 2.0,
+    "segmentation.tile": 512,
 }
 LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0}
 

@@ -43,7 +43,7 @@ class Metric:
     def sentence(self, value: float) -> str:
         """Format a value for the start of a sentence, such as "Top-1 97.25%"."""
         phrase = self.phrase(value)
-        return phrase[0].upper() + phrase[1:]
+        return phrase if phrase[1].isupper() else phrase[0].upper() + phrase[1:]  # "mAP" keeps its spelling
 
 
 # What `analysis.track` adds to the scores of any task
@@ -60,8 +60,12 @@ _BUILT_IN = (
     Metric("eval_loss", "evaluation loss", lower_is_better=True),
     Metric("top1", "top-1", digits=2, unit="%", shown=Shown.EVERYWHERE),
     Metric("top5", "top-5", digits=2, unit="%"),
+    Metric("map", "mAP", shown=Shown.EVERYWHERE),
     Metric("macro_f1", "macro-F1", shown=Shown.PROGRESS | Shown.RUNS),
+    Metric("micro_f1", "micro-F1"),
     Metric("pr_auc", "PR-AUC"),
+    Metric("miou", "mIoU", shown=Shown.EVERYWHERE),
+    Metric("pixel_accuracy", "pixel accuracy", shown=Shown.RUNS),
     Metric("box_ap", "box AP", shown=Shown.EVERYWHERE),
     Metric("box_ap50", "box AP50"),
     Metric("box_ap75", "box AP75"),

@@ -6,7 +6,14 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from couplformer.models import factory
 from couplformer.saved import LOADER_ARGUMENTS
-from couplformer.training.settings import AugmentSettings, DetectionSettings, DistillSettings, Settings, TrainSettings
+from couplformer.training.settings import (
+    AugmentSettings,
+    DetectionSettings,
+    DistillSettings,
+    SegmentationSettings,
+    Settings,
+    TrainSettings,
+)
 from pipelines.runtime.config.keys import flatten, is_operational, unseen_character
 from pipelines.runtime.locations import ARTIFACTS
 
@@ -25,6 +32,7 @@ class DataSettings(Settings):
     std: tuple[Spread, ...] | None = Field(default=None, min_length=1)
     holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
     balanced: bool = False
+    ignore: int | None = Field(default=255, ge=0, le=255)
     loader_workers: int | None = Field(default=None, ge=0, le=256)
     cache_gb: float = Field(default=20.0, ge=0)
 
@@ -89,6 +97,7 @@ class Recipe(Settings):
     data: DataSettings
     model: ModelSettings = ModelSettings()
     detection: DetectionSettings = DetectionSettings()
+    segmentation: SegmentationSettings = SegmentationSettings()
     augment: AugmentSettings = AugmentSettings()
     distill: DistillSettings = DistillSettings()
     train: TrainSettings = TrainSettings()

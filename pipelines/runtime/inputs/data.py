@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
@@ -27,6 +28,9 @@ from pipelines.runtime.storage.prepared_sources import (
     note_source,
     source_of,
 )
+
+if TYPE_CHECKING:  # `prepare` starts without torch
+    from couplformer.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -61,20 +65,27 @@ def open_data(
     storage: Location,
     holdout: Holdout = 0.0,
     address: str | None = None,
-    pixel_range: PixelRange | None = None,
+    preprocessing: "Preprocessing | None" = None,
     allow_one_class: bool = False,
 ) -> PreparedSet:
     """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
 
-    `pixel_range` is that of the model which will see the images. `allow_one_class` is for callers that do not learn
+    `preprocessing` is that of the model which will see the images. `allow_one_class` is for callers that do not learn
     from the labels.
     """
     path = input_text(path)
     location = Location.of(path)
     if not is_prepared(location) or (source_of(location) and not _is_whole(location)):
         location = _prepared_once(source_of(location) or path, storage, address, allow_one_class)
-    found = Manifest.read(location).pixel_range
-    if pixel_range and found and tuple(found) != pixel_range:
+    manifest = Manifest.read(location)
+    found = manifest.pixel_range
+    pixel_range = preprocessing.pixel_range if preprocessing and not preprocessing.depth else None
+    if preprocessing and bool(preprocessing.depth) != bool(manifest.depth):
+        has_picture = len(manifest.mean) in (1, 3)
+        if has_picture and (source := source_of(location)):  # otherwise scoring converts the images, or refuses them
+            depth = "full" if preprocessing.depth else "auto" if pixel_range else "8"
+            location = _prepared_once(source, storage, address, allow_one_class, pixel_range, depth)
+    elif pixel_range and found and tuple(found) != pixel_range:
         if (source := source_of(location)) is None:
             raise UsageError(
                 f"{location} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
@@ -87,14 +98,21 @@ def open_data(
 
 
 def _prepared_once(
-    path: str, storage: Location, address: str | None, allow_one_class: bool, pixel_range: PixelRange | None = None
+    path: str,
+    storage: Location,
+    address: str | None,
+    allow_one_class: bool,
+    pixel_range: PixelRange | None = None,
+    depth: str = "auto",
 ) -> Location:
     source = sources.resolve(path)
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
     if pixel_range:
         stem += "-{}_{}".format(*pixel_range)
+    if depth != "auto":
+        stem += f"-{depth}"
     cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
-    options = PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range)
+    options = PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range, depth=depth)
     try:
         _bring_up_to_date(cached, source, options, address)
         mark_checked(cached)

@@ -1,5 +1,6 @@
 """Scoring a saved model on a prepared set, in this process or as one rank of several."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,15 @@ import torch
 from torch import nn
 
 from couplformer.precision import without_tf32
+from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.training.loop import Batch, on_device
 from couplformer.training.world import World
 from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
+from data_prep.depth import Depth
 from data_prep.files import Location
+from data_prep.images import decoder
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
 from pipelines.runtime.cluster.connection import local_cpus
 from pipelines.runtime.cluster.user_code import UserCode
@@ -96,5 +100,23 @@ def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tu
     if config.data_fingerprint == data.manifest.fingerprint:
         data = PreparedSet(data.folder, config.data_holdout) if config.data_holdout else data
     elif data.manifest.holdout and data.folder.parent.name == PREPARED_SOURCES:
-        return data, split or "all"
-    return data, split or data.scored_split or "all"
+        split = split or "all"
+    return _as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
+
+
+def _as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:
+    """Refuse a set whose depth the model cannot take. A model of 8 bits gets a deep set's images as pictures."""
+    manifest = data.manifest
+    found = Depth(len(manifest.mean), manifest.depth) if manifest.depth else None
+    needed = Depth(preprocessing.bands or 0, preprocessing.depth) if preprocessing.depth else None
+    if found == needed:
+        return data
+    if needed or not (found and found.has_picture):
+        remedy = "" if found else "; if its source has those, prepare it with --depth full"
+        raise UsageError(
+            f"the model takes {needed or '8-bit RGB'}, and {data.folder} has {found or '8-bit RGB'}{remedy}"
+        )
+    black, white = preprocessing.pixel_range or manifest.pixel_range or (0, 255)
+    as_pictures = copy.copy(data)
+    as_pictures.decode = decoder((black, white))
+    return as_pictures

@@ -9,16 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from PIL import Image
 from torch import nn
 
 from couplformer.analysis.capture import Row, attention_maps, check_analysable, measure_locality
 from couplformer.analysis.maps import Maps
-from couplformer.preprocessing import Preprocessing
+from couplformer.preprocessing import Picture, Preprocessing
 from couplformer.saved import attach_config, config_of
 from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
-from data_prep.images import decode
 from data_prep.reader import ShardReader
 from pipelines.runtime.scoring.evaluation import scored_part
 
@@ -59,24 +57,32 @@ def locality_on(
 
     def batches() -> Iterator[torch.Tensor]:
         for first in range(0, count, batch_size):
-            pictures = map(decode, reader.read(chosen[first : first + batch_size]))
-            for _, alike in itertools.groupby(map(preprocessing, pictures), np.shape):  # a picture may keep its shape
+            inputs = (_as_input(one, preprocessing) for one in reader.pictures(chosen[first : first + batch_size]))
+            for _, alike in itertools.groupby(inputs, np.shape):  # a picture may keep its shape
                 yield torch.from_numpy(np.stack(list(alike))).to(device)
 
     return measure_locality(model, batches())
 
 
 def analyse(
-    model: nn.Module, data: PreparedSet, split: str | None, images: int, batch_size: int, picture: Image.Image | None
+    model: nn.Module, data: PreparedSet, split: str | None, images: int, batch_size: int, picture: Picture | None
 ) -> Analysis:
     config = config_of(model)
     data, split = scored_part(config, data, split)
     samples = data.split(split)
     preprocessing = config.preprocessing
-    picture = picture or decode(ShardReader(samples).read([0])[0])
-    maps = attention_maps(model, torch.from_numpy(preprocessing(picture))[None].to(next(model.parameters()).device))
+    if picture is None:
+        picture = next(ShardReader(samples).pictures([0]))
+    images_shown = torch.from_numpy(_as_input(picture, preprocessing))[None]
+    maps = attention_maps(model, images_shown.to(next(model.parameters()).device))
     rows = locality_on(model, preprocessing, samples, images, batch_size)
-    return Analysis(rows, min(images, len(samples)), (np.asarray(preprocessing.frame(picture)), maps))
+    return Analysis(
+        rows, min(images, len(samples)), (np.asarray(preprocessing.visible(preprocessing.middle(picture))), maps)
+    )
+
+
+def _as_input(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
+    return preprocessing.normalised(preprocessing.middle(picture)).transpose(2, 0, 1)
 
 
 def write_files(found: dict[str, Analysis], query: tuple[float, float], folder: Path) -> None:

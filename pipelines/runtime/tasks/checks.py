@@ -6,7 +6,7 @@ from pipelines.runtime.config import metrics
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.tasks.registry import TASKS, task_named
+from pipelines.runtime.tasks.registry import TASKS, task_named, tasks_for
 
 LOCALITY = [metric.name for metric in metrics.LOCALITY]
 
@@ -22,9 +22,12 @@ def check_keys(recipe: Recipe) -> None:
 
 
 def check_metric(name: str, recipe: Recipe, config: ModelConfig | None = None) -> None:
-    """Refuse a metric that the run will not report. Without `config`, the score of any class passes."""
+    """Refuse a metric that the run will not report. Without `config`, the score of any class passes,
+    as does that of any task which the data may turn out to be for.
+    """
     task = task_named(recipe.task)
-    if config is None and name.startswith(task.by_class):
+    possible = tasks_for(recipe.task)
+    if config is None and any(name.startswith(one.by_class) or name in one.score_names(None) for one in possible):
         return
     known = task.score_names(config)
     if recipe.analysis.track:

@@ -12,7 +12,7 @@ from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.classification import Classification
 from couplformer.tasks.distillation import Distillation, teachers_columns
-from couplformer.tasks.scores import metric_names, score_names
+from couplformer.tasks.scores import score_names
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.loop import Batch, Task
 from data_prep import order
@@ -20,10 +20,8 @@ from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
 from data_prep.labels import CLASS_LABELS
 from data_prep.manifest import Manifest
-from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.console import tables
-from pipelines.runtime.console.output import first_names, printable
+from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import mistakes
 from pipelines.runtime.tasks.specification import (
@@ -34,7 +32,9 @@ from pipelines.runtime.tasks.specification import (
     Scoring,
     Training,
     check_chosen_on_val,
-    scored_on,
+    check_class_weights,
+    class_score_table,
+    scores_sentence,
     unknown_classes,
 )
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
@@ -62,9 +62,7 @@ class ClassificationSpec(WholeImageSpec):
             raise UsageError(f"{recipe.data.path} has only one class, {classes[0]!r}; training needs two or more")
         if isinstance(train.threshold, float) and len(classes) != 2:
             raise UsageError(f"train.threshold is for two classes, and the data has {len(classes)}")
-        if isinstance(train.class_weights, list) and len(train.class_weights) != len(classes):
-            names = first_names(classes)
-            raise UsageError(f"train.class_weights needs one number for each of the {len(classes)} classes: {names}")
+        check_class_weights(recipe, classes)
         if train.threshold is True and len(classes) == 2:
             check_chosen_on_val("train.threshold", data)
 
@@ -95,6 +93,8 @@ class ClassificationSpec(WholeImageSpec):
                 task.loss_with_parts(model, {"images": images, "labels": torch.zeros(1, dtype=torch.long)})
 
     def taught_manifest(self, recipe: Recipe, manifest: Manifest, teacher: ModelConfig) -> Manifest:
+        if manifest.depth or teacher.preprocessing.depth:
+            raise UsageError("distillation takes only 8-bit RGB images; prepare the data with --depth 8")
         if not recipe.distill.labels:
             return replace(manifest, classes=teacher.classes)
         if recipe.distill.logits:
@@ -105,7 +105,7 @@ class ClassificationSpec(WholeImageSpec):
         assert isinstance(task, Classification)
         return Distillation(task, teacher, recipe.distill)
 
-    def trained_config(self, config: ModelConfig, scores: Scores) -> ModelConfig:
+    def trained_config(self, config: ModelConfig, scores: Scores, scored: Task) -> ModelConfig:
         return replace(config, threshold=scores.get("threshold", config.threshold))
 
     def score_names(self, config: ModelConfig | None) -> list[str]:
@@ -118,26 +118,13 @@ class ClassificationSpec(WholeImageSpec):
         return Scoring(task, samples, EvaluationTransform(config.preprocessing))
 
     def score_line(self, scores: Scores) -> str:
-        parts = [metric_named("top1").sentence(scores["top1"])]
-        parts += [metric_named(name).phrase(scores[name]) for name in ("top5", "macro_f1", "pr_auc") if name in scores]
-        line = f"{', '.join(parts)} {scored_on(scores)}"
+        line = scores_sentence(scores, "top1", "top5", "macro_f1", "pr_auc")
         if "threshold" in scores:
             line += f", at threshold {scores['threshold']:.4g}"
         return line
 
     def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
-        keys = metric_names(config.classes)
-        if not keys:
-            return None
-        rows = [
-            {
-                "class": name,
-                "precision": f"{scores[f'precision/{key}']:.3f}",
-                "recall": f"{scores[f'recall/{key}']:.3f}",
-            }
-            for name, key in zip(config.classes, keys, strict=True)
-        ]
-        return tables.markdown(rows)
+        return class_score_table(scores, config, ["precision", "recall"])
 
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig

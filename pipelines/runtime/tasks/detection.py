@@ -1,10 +1,7 @@
 """The specification of detection: boxes, and masks where the data has them."""
 
-import hashlib
 import io
 import logging
-import os
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +25,7 @@ from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import output_location
+from pipelines.runtime.tasks.on_backbone import OnBackboneSpec, output_names
 from pipelines.runtime.tasks.prediction import read_pictures
 from pipelines.runtime.tasks.specification import (
     Exporter,
@@ -37,7 +35,6 @@ from pipelines.runtime.tasks.specification import (
     Scores,
     Scoring,
     Size,
-    TaskSpec,
     Training,
     scored_on,
     unknown_classes,
@@ -50,13 +47,14 @@ TRAINED_FOR = {"channels", "smallest_anchor"}  # the heads' arguments that their
 BOX = ("x", "y", "width", "height")
 
 
-class DetectionSpec(TaskSpec):
+class DetectionSpec(OnBackboneSpec):
     codec = OBJECT_LABELS
     noun = "a detector"
     main_metric = "box_ap"
     keys = ("detection.", "augment.flip")
     recipes = "coco or coco-small"
     channels = (3,)
+    takes_full_depth = False
     results_name = "detections"
 
     def image_size(self, recipe: Recipe) -> Size:
@@ -79,20 +77,9 @@ class DetectionSpec(TaskSpec):
             category_ids=manifest.category_ids,
         )
 
-    def check_trainable(self, recipe: Recipe, config: ModelConfig, model: Any) -> None:
-        try:
-            if recipe.train.grad_checkpointing:
-                model.set_grad_checkpointing(True)
-            model.freeze_unused()
-        except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
-            raise UsageError(f"{config.name} cannot be a backbone for images of any size: {error}") from error
-
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
         if recipe.detection.masks is True and not data.manifest.masks:
             raise UsageError(f"{recipe.data.path} has boxes but no masks; remove detection.masks")
-
-    def backbone(self, model: nn.Module) -> nn.Module:
-        return model.get_submodule("backbone.body")
 
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         return {f"detection.{key}": value for key, value in (source.detector or {}).items() if key in TRAINED_FOR}
@@ -102,9 +89,7 @@ class DetectionSpec(TaskSpec):
         return {f"detection.{key}": value for key, value in given.items()}
 
     def training(self, recipe: Recipe, config: ModelConfig, model: Any, samples: Samples) -> Training:
-        model.freeze_unused()
-        # A worker sees an image or two at a time: too few to improve on a trained backbone's statistics.
-        model.frozen_batch_norm = recipe.model.init is not None
+        self.prepare_backbone(recipe, model)
         preprocessing = config.preprocessing
         min_scale = recipe.detection.min_scale
         return Training(
@@ -149,13 +134,13 @@ class DetectionSpec(TaskSpec):
         config = config_of(model)
         task = Detection(model, config.preprocessing)
         folder = output_location(request.draw)
-        names = _drawing_names(request.files)
+        names = output_names(request.files)
         rows: list[Row] = []
-        for row, picture in read_pictures(request.files, rows, config.preprocessing.pixel_range):
+        for row, picture in read_pictures(request.files, rows, config.preprocessing):
             found = [one for one in task.detect(picture) if one["score"] >= request.min_score]
             content = io.BytesIO()
             drawn(picture, found, config.classes).save(content, "JPEG", quality=92)
-            drawing = folder / names[row["image"]]
+            drawing = folder / f"{names[row['image']]}.objects.jpg"
             drawing.write(content.getvalue(), durable=False)
             row["objects"] = [_for_the_user(one, config, picture) for one in found]
             row["drawn"] = drawing.uri
@@ -199,18 +184,6 @@ def _datas_labels(config: ModelConfig, data_classes: list[str]) -> dict[int, int
             raise UsageError(unknown_classes(unknown, config))
         log.warning(unknown_classes(unknown, config))
     return labels
-
-
-def _drawing_names(files: list[str]) -> dict[str, str]:
-    """Name each file's drawing, so that it replaces neither the original nor the drawing of another folder's file."""
-    uses = Counter(map(os.path.basename, set(files)))
-    names = {}
-    for file in files:
-        name = os.path.basename(file)
-        if uses[name] > 1:
-            name += f".{hashlib.sha256(os.fsencode(file)).hexdigest()[:6]}"
-        names[file] = f"{name}.objects.jpg"
-    return names
 
 
 def _for_the_user(found: Found, config: ModelConfig, picture: Image.Image) -> Row:

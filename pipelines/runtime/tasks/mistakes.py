@@ -1,42 +1,43 @@
-"""A classifier's review: its scores by class, its confusion matrix and its worst mistakes."""
+"""Writing a review: scores by class, a confusion matrix and the worst mistakes."""
 
 import io
 import os
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from couplformer.saved import ModelConfig
 from couplformer.tasks.review import confusion_figure, worst_mistakes
 from couplformer.tasks.scores import Answers, class_table
 from data_prep.dataset import Samples
 from data_prep.files import Location, cache_home
-from data_prep.images import decode
 from data_prep.reader import ShardReader
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.output import printable
-from pipelines.runtime.tasks.review import as_seen, write_sheet
+from pipelines.runtime.tasks.review import write_sheet
 
 CAPTION = ("{image}", "is {label} ({score of the label:.1%})", "taken for {predicted}")
 
 
 def write_class_scores(folder: Location, answers: Answers, classes: list[str]) -> None:
     (folder / "classes.csv").write(tables.as_csv(class_table(answers, classes)).encode())
+    write_confusion(folder, lambda: confusion_figure(answers, classes))
+
+
+def write_confusion(folder: Location, draw: Callable[[], Any]) -> None:
     # A run leaves nothing in the home folder, where matplotlib would make its own.
     os.environ.setdefault("MPLCONFIGDIR", str(cache_home() / "matplotlib"))
     png = io.BytesIO()
-    confusion_figure(answers, classes).savefig(png, format="png", dpi=100)
+    draw().savefig(png, format="png", dpi=100)
     (folder / "confusion.png").write(png.getvalue())
 
 
 def write_mistakes(
     folder: Location, answers: Answers, config: ModelConfig, samples: Samples, most_pictures: int, cache: int
 ) -> None:
-    """List every mistake and draw the worst. If there are none, remove the files of an earlier review."""
     wrong = worst_mistakes(answers)
-    if not wrong:
-        (folder / "mistakes.csv").remove()
-        (folder / "mistakes.png").remove()
-        return
     sources = samples.source.to_pylist()
     rows = [
         {
@@ -47,8 +48,22 @@ def write_mistakes(
         }
         for row in wrong
     ]
+    write_list(folder, rows, as_seen(samples, wrong[:most_pictures], config, cache), CAPTION)
+
+
+def as_seen(samples: Samples, rows: list[int], config: ModelConfig, cache: int) -> list[Image.Image]:
+    preprocessing = config.preprocessing
+    return [preprocessing.visible(preprocessing.frame(one)) for one in ShardReader(samples, cache).pictures(rows)]
+
+
+def write_list(
+    folder: Location, rows: list[dict[str, Any]], pictures: list[Image.Image], caption: Sequence[str]
+) -> None:
+    """List every mistake and draw the first. If there are none, remove the files of an earlier review."""
+    if not rows:
+        (folder / "mistakes.csv").remove()
+        (folder / "mistakes.png").remove()
+        return
     (folder / "mistakes.csv").write(tables.as_csv(rows).encode())
-    stored = ShardReader(samples, cache).read(wrong[:most_pictures])
-    pictures = [as_seen(config.preprocessing.frame(decode(image)), config) for image in stored]
-    captions = ["\n".join(printable(line.format_map(row)) for line in CAPTION) for row in rows[:most_pictures]]
+    captions = ["\n".join(printable(line.format_map(row)) for line in caption) for row in rows[: len(pictures)]]
     write_sheet(folder / "mistakes.png", pictures, captions)

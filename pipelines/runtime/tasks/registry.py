@@ -8,6 +8,8 @@ from pipelines.runtime.config.metrics import METRICS
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks.classification import ClassificationSpec
 from pipelines.runtime.tasks.detection import DetectionSpec
+from pipelines.runtime.tasks.multilabel import MultiLabelSpec
+from pipelines.runtime.tasks.segmentation import SegmentationSpec
 from pipelines.runtime.tasks.specification import TaskSpec
 
 TASKS: dict[str, TaskSpec] = {}
@@ -34,4 +36,9 @@ def task_of(model: nn.Module) -> TaskSpec:
     return task_named(config_of(model).task)
 
 
-register(ClassificationSpec(), DetectionSpec())
+def tasks_for(name: str) -> list[TaskSpec]:
+    """List the tasks that a recipe for this one can turn out to be for, once its data is known."""
+    return [task_named(name), *(task for task in TASKS.values() if task.takes_recipes_of == name)]
+
+
+register(ClassificationSpec(), MultiLabelSpec(), DetectionSpec(), SegmentationSpec())

@@ -9,7 +9,6 @@ from couplformer.saved import ModelConfig
 from couplformer.tasks.review import sheet
 from data_prep.dataset import Samples
 from data_prep.files import Location
-from data_prep.images import decode
 from data_prep.loader import Transform
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.output import printable
@@ -24,11 +23,12 @@ def write_augmented(
     """Draw some training images as the model gets them."""
     chosen = _classes_in_turn(samples.label)[: task.pictures_per_sheet(config)].tolist()
     reader = ShardReader(samples, cache)
-    batch = transform(map(decode, reader.read(chosen)), reader.labels(chosen), np.arange(len(chosen)))
+    batch = transform(reader.pictures(chosen), reader.labels(chosen), np.arange(len(chosen)))
     pictures = []
     captions = []
     for number, row in enumerate(chosen):
-        seen = as_seen(Image.fromarray(batch["images"][number].numpy()), config)
+        pixels = batch["images"][number].numpy()
+        seen = config.preprocessing.visible(pixels if config.preprocessing.depth else Image.fromarray(pixels))
         picture, caption = task.annotated(seen, printable(samples.source[row].as_py()), batch, number, config)
         pictures.append(picture)
         captions.append(caption)
@@ -42,11 +42,6 @@ def _classes_in_turn(labels: np.ndarray) -> np.ndarray:
     turn = np.empty_like(rows)
     turn[by_label] = np.arange(len(rows)) - np.searchsorted(labels[by_label], labels[by_label])
     return rows[np.argsort(turn[rows], kind="stable")]
-
-
-def as_seen(picture: Image.Image, config: ModelConfig) -> Image.Image:
-    """Make a picture grey if the model sees it so."""
-    return picture.convert("L").convert("RGB") if config.preprocessing.channels == 1 else picture
 
 
 def write_sheet(file: Location, pictures: list[Image.Image], captions: list[str]) -> None:

@@ -1,7 +1,7 @@
 """All that commands, sweeps and workflows may ask about a task. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
+from couplformer.tasks.scores import metric_names
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -19,6 +20,8 @@ from data_prep.loader import Transform
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.metrics import Metric, metric_named
 from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console import tables
+from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
 
 Row = dict[str, Any]
@@ -55,6 +58,7 @@ class Request:
     top: int
     min_score: float
     draw: str  # the folder for pictures with the answers drawn on them
+    tile: int | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class TaskSpec(ABC):
     new_layouts: Mapping[str, Any] = {}  # source readers that `data_prep.sources` does not list
     keys: tuple[str, ...] = ()  # the recipe keys that it takes and some other task does not; "section." takes all
     recipes: str = "a recipe for that task"  # what to suggest to someone who has this kind of data
-    channels: tuple[int, ...] = (1, 3)
+    takes_recipes_of: str | None = None  # a task whose recipes turn into this one's when their data is for this one
+    channels: tuple[int, ...] = (1, 3)  # of a model for 8-bit pictures
+    takes_full_depth = True
     least_images_per_gpu = 1  # a run gets no more GPUs by default than can each have this many of a batch
     has_review = False  # whether `write_review` does anything
     scores_in_int8 = False  # whether `optimize_for_inference(int8=True)` takes its models
@@ -136,7 +142,7 @@ class TaskSpec(ABC):
     def training(self, recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> Training:
         """Join a model with its loss, its scores and its batches. `samples` are the training split."""
 
-    def trained_config(self, config: ModelConfig, scores: Scores) -> ModelConfig:
+    def trained_config(self, config: ModelConfig, scores: Scores, scored: Task) -> ModelConfig:
         """Add to the configuration what was chosen during scoring, before the model is saved."""
         return config
 
@@ -170,7 +176,7 @@ class TaskSpec(ABC):
 
     def score_line(self, scores: Scores) -> str:
         """Put the scores, their `count` and their `split` into one sentence."""
-        return f"{metric_named(self.main_metric).sentence(scores[self.main_metric])} {scored_on(scores)}"
+        return scores_sentence(scores, self.main_metric)
 
     def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
         """Return a table for `evaluate` to print above that sentence."""
@@ -216,6 +222,27 @@ class TaskSpec(ABC):
 
 def scored_on(scores: Scores) -> str:
     return f"on {scores['count']} images ({scores['split']})"
+
+
+def scores_sentence(scores: Scores, first: str, *others: str) -> str:
+    parts = [metric_named(name).phrase(scores[name]) for name in others if name in scores]
+    return f"{', '.join([metric_named(first).sentence(scores[first]), *parts])} {scored_on(scores)}"
+
+
+def class_score_table(scores: Scores, config: ModelConfig, kinds: Sequence[str]) -> str | None:
+    """Tabulate the scores that are named after a class. A model with many classes has none."""
+    rows = [
+        {"class": name} | {kind: f"{scores[f'{kind}/{key}']:.3f}" for kind in kinds}
+        for name, key in zip(config.classes, metric_names(config.classes), strict=False)
+    ]
+    return tables.markdown(rows) if rows else None
+
+
+def check_class_weights(recipe: Recipe, classes: list[str]) -> None:
+    asked = recipe.train.class_weights
+    if isinstance(asked, list) and len(asked) != len(classes):
+        names = first_names(classes)
+        raise UsageError(f"train.class_weights needs one number for each of the {len(classes)} classes: {names}")
 
 
 def unknown_classes(unknown: list[str], config: ModelConfig) -> str:

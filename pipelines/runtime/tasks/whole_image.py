@@ -78,7 +78,7 @@ class WholeImageSpec(TaskSpec):
         config = config_of(model)
         device = next(model.parameters()).device
         rows: list[Row] = []
-        pictures = read_pictures(request.files, rows, config.preprocessing.pixel_range)
+        pictures = read_pictures(request.files, rows, config.preprocessing)
         inputs = ((row, config.preprocessing(picture)) for row, picture in pictures)
         while batch := list(itertools.islice(inputs, request.batch_size)):
             batch_rows, images = zip(*batch, strict=True)

@@ -23,7 +23,8 @@ def write_mlflow_model(model: Location, target: Path) -> None:
     """Write an MLflow model that is also an ordinary model folder. It holds source files and weights, and no pickle."""
     config = ModelConfig.from_json((model / CONFIG).read(), model / CONFIG)
     server = serving.server_for(config)
-    versions = {name: importlib.metadata.version(name).partition("+")[0] for name in server.requirements}
+    needed = [*server.requirements, *(server.full_depth_requirements if config.preprocessing.depth else ())]
+    versions = {name: importlib.metadata.version(name).partition("+")[0] for name in needed}
     # MLflow asks for an input example, which it would run; the signature says all that there is to know.
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         package = Path(couplformer.__file__).parent

@@ -4,8 +4,8 @@ model = mlflow.pyfunc.load_model("runs:/<id>/model")
 model.predict([open("cat.jpg", "rb").read()])
 """
 
-import functools
 import importlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,12 +24,13 @@ class Outputs:
     """Serves a model that gives one row of numbers for each image, with a column for each of its `classes`."""
 
     requirements: tuple[str, ...] = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy", "pandas")
+    full_depth_requirements = ("tifffile", "imagecodecs")
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.config = config_of(model)
-        decode = importlib.import_module(DECODER).decode
-        self.decode = functools.partial(decode, pixel_range=self.config.preprocessing.pixel_range)
+        taken = self.config.preprocessing
+        self.decode = importlib.import_module(DECODER).decoder(taken.pixel_range, taken.bands, taken.depth)
 
     @staticmethod
     def columns(config: ModelConfig) -> dict[str, str]:
@@ -64,6 +65,37 @@ class Classifier(Outputs):
                 yield self.config.classes[label], scores[label]
 
 
+class MultiLabel(Outputs):
+    """Gives each image its labels as a JSON list, and the probability of every label."""
+
+    @staticmethod
+    def columns(config: ModelConfig) -> dict[str, str]:
+        return {"labels": "string"} | {f"score of {name}": "double" for name in config.classes}
+
+    def rows(self, files: list[bytes]) -> Iterator[Sequence[Any]]:
+        for logits in self.run_batches(files):
+            for given, scores in zip(self.config.given(logits).numpy(), logits.sigmoid().tolist(), strict=True):
+                yield json.dumps([self.config.classes[label] for label in given.nonzero()[0]]), *scores
+
+
+class Segmenter(Outputs):
+    """Gives each image its mask, as the bytes of a PNG file."""
+
+    requirements = (*Outputs.requirements, "pydantic")
+
+    @staticmethod
+    def columns(config: ModelConfig) -> dict[str, str]:
+        return {"mask": "binary"}
+
+    def rows(self, files: list[bytes]) -> Iterator[Sequence[Any]]:
+        from couplformer.tasks.segmentation import masks, tiles
+
+        tile = (self.config.segmenter or {})["tile"]
+        for file in files:
+            labels = tiles.segment(self.model, self.config.preprocessing, self.decode(file), tile)
+            yield [masks.mask_file(labels, self.config)]
+
+
 class Detector(Outputs):
     """Gives each object a row: its image's number, its label, score and box, and its mask as COCO's string."""
 
@@ -84,7 +116,12 @@ class Detector(Outputs):
 
 
 # A logged model runs without `pipelines`, so it cannot ask a task's specification.
-SERVERS: dict[str, type[Outputs]] = {"classification": Classifier, "detection": Detector}
+SERVERS: dict[str, type[Outputs]] = {
+    "classification": Classifier,
+    "multilabel": MultiLabel,
+    "detection": Detector,
+    "segmentation": Segmenter,
+}
 
 
 def server_for(config: ModelConfig) -> type[Outputs]:

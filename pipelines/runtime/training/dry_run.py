@@ -30,7 +30,10 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         reading = _reading(source_of(location) or input_text(recipe.data.path), recipe)
         layout = reading.layout
         warnings = list(reading.warnings)
-        manifest = replace(ANY_DATA, task=reading.task, classes=reading.classes)
+        manifest = replace(ANY_DATA, task=reading.task, classes=reading.classes, category_ids=reading.mask_values)
+        if reading.depth:
+            bands = reading.depth.channels
+            manifest = replace(manifest, mean=[0.0] * bands, std=[1.0] * bands, depth=reading.depth.kind)
         splits = _with_holdout(reading.splits, recipe)
     if "train" not in splits:
         raise UsageError(f"{recipe.data.path} has no 'train' split; it has {', '.join(splits)}")

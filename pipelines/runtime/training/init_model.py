@@ -2,11 +2,14 @@
 
 import functools
 import json
+from typing import Any
 
 from torch import nn
 
 from couplformer.models.factory import FROM_THE_DATA
+from couplformer.preprocessing import Preprocessing
 from couplformer.saved import CONFIG, ModelConfig, config_of
+from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import AUTO, Recipe
@@ -40,21 +43,34 @@ def noted_origin(recipe: Recipe) -> ModelConfig | None:
     return ModelConfig.from_json(json.dumps(origin["config"]), file)
 
 
-def inherited(recipe: Recipe) -> Recipe:
-    """Fill in from `model.init` what the recipe leaves open."""
+def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
+    """Fill in from `model.init` what the recipe leaves open. `manifest` describes the data, once that is known."""
     if recipe.model.init is None:
         return recipe
     config = noted_origin(recipe) or config_of(source_model(recipe))
     if recipe.model.name != AUTO and recipe.model.name.split(".")[0] != config.name.split(".")[0]:
         raise UsageError(f"model.init is a {config.name}, not a {recipe.model.name}; add model.name={AUTO}")
     arguments = {key: value for key, value in config.arguments.items() if key not in FROM_THE_DATA}
+    offered: dict[str, Any] = {}
+    if _has_same_input(config.preprocessing, manifest):
+        offered = {"data.mean": config.preprocessing.mean, "data.std": config.preprocessing.std}
+    else:
+        arguments.pop("in_chans", None)
     model = arguments | recipe.model.arguments | {"name": config.name, "init": absolute(recipe.model.init)}
-    offered = {"data.mean": config.preprocessing.mean, "data.std": config.preprocessing.std}
     offered |= task_named(recipe.task).inherited_keys(config)
     if config.task == recipe.task:
         offered["data.image_size"] = config.preprocessing.size
     given = flatten(recipe.model_dump(exclude_unset=True, exclude_none=True))
+    given |= task_named(recipe.task).insisted_keys(recipe)  # there, null may be a choice
     return changed(recipe, {"model": model} | {key: value for key, value in offered.items() if key not in given})
+
+
+def _has_same_input(preprocessing: Preprocessing, manifest: Manifest | None) -> bool:
+    """Tell whether a model's channels and normalisation suit the data. If they do not, the data's own are taken."""
+    if manifest is None or not manifest.depth:
+        return not preprocessing.depth
+    theirs = (manifest.depth, len(manifest.mean), tuple(manifest.pixel_range or ()))
+    return theirs == (preprocessing.depth, preprocessing.bands, preprocessing.pixel_range)
 
 
 def _version(address: str) -> float | None:

@@ -9,7 +9,6 @@ import torch
 from couplformer import saved
 from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
-from couplformer.preprocessing import LUMA, Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
@@ -21,16 +20,16 @@ from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.limits import check_model_size
+from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import absolute
 from pipelines.runtime.tasks.checks import check_keys, check_metric
-from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.tasks.registry import task_named, tasks_for
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
-from pipelines.runtime.training import init_model
+from pipelines.runtime.training import init_model, model_input
 from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
 
-CHANNELS = {1: "grey", 3: "RGB"}
 # Stands in for the data while a model is checked before the data is prepared.
 ANY_DATA = Manifest(
     task="",
@@ -73,7 +72,7 @@ def check_model(recipe: Recipe) -> None:
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe)
     check_model_size(recipe.model.name, recipe.model.arguments)
-    config = _model_config(recipe, task, ANY_DATA)
+    config = _model_config(recipe, task, model_input.as_the_recipe_expects(ANY_DATA, recipe, task))
     model = saved.build(config)
     if recipe.model.init and not init_model.noted_origin(recipe):
         starting_weights(init_model.source_model(recipe), model, config.classes)
@@ -90,8 +89,8 @@ def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
 
 def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
     """Work out the model and its number of parameters. The data need not be prepared."""
+    recipe = _for_data(recipe, manifest)
     task = task_named(recipe.task)
-    recipe = init_model.inherited(recipe)
     if recipe.distill.teacher:
         manifest = task.taught_manifest(recipe, manifest, teachers_config(recipe))
     _check_kind_of_data(recipe, manifest)
@@ -108,9 +107,9 @@ def count_steps(recipe: Recipe, training_images: int) -> int:
 
 
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
-    task = task_named(recipe.task)
-    recipe = init_model.inherited(recipe)
     manifest = data.manifest
+    recipe = _for_data(recipe, manifest)
+    task = task_named(recipe.task)
     config, parameters = outline(recipe, manifest)
     if recipe.train.keep_best:
         check_chosen_on_val("train.keep_best", data)
@@ -130,6 +129,14 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         steps=count_steps(recipe, len(data.split("train"))),
         code=UserCode.of(config.arguments.get("attention")),
     )
+
+
+def _for_data(recipe: Recipe, manifest: Manifest) -> Recipe:
+    """Fill in what depends on the data: the task, if the recipe also serves the data's, and what `model.init` gives."""
+    if manifest.task in [task.name for task in tasks_for(recipe.task)[1:]]:
+        recipe = changed(recipe, {"task": manifest.task})
+        check_keys(recipe)
+    return init_model.inherited(recipe, manifest)
 
 
 def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Location) -> Recipe:
@@ -164,23 +171,8 @@ def _check_kind_of_data(recipe: Recipe, manifest: Manifest) -> None:
         raise UsageError(f"the data has {classes} classes; remove model.num_classes")
 
 
-def _per_channel(key: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
-    if len(values) not in (1, 3):
-        raise UsageError(f"data.{key} needs one number or three")
-    if len(values) == 3 and channels == 1:
-        return (round(sum(share * value for share, value in zip(LUMA, values, strict=True)), 6),)
-    return values * (channels // len(values))
-
-
 def _model_config(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> ModelConfig:
-    """Describe the recipe's model. Images are normalised as the manifest says, unless the recipe says otherwise."""
-    size = task.image_size(recipe)
-    channels = recipe.model.arguments.get("in_chans", 3)
-    if channels not in task.channels:
-        allowed = " or ".join(f"{count} ({CHANNELS[count]})" for count in reversed(task.channels))
-        raise UsageError(f"model.in_chans must be {allowed} for {task.noun}")
-    mean = _per_channel("mean", recipe.data.mean or tuple(manifest.mean), channels)
-    std = _per_channel("std", recipe.data.std or tuple(manifest.std), channels)
-    pixel_range = (manifest.pixel_range[0], manifest.pixel_range[1]) if manifest.pixel_range else None
-    preprocessing = Preprocessing(size, mean, std, fit=recipe.data.fit or "crop", pixel_range=pixel_range)
+    preprocessing = model_input.preprocessing_for(recipe, task, manifest)
+    if manifest.depth:
+        recipe = changed(recipe, {"model.in_chans": preprocessing.channels})
     return task.model_config(recipe, preprocessing, manifest)

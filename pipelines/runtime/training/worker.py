@@ -97,7 +97,7 @@ def _with_best_mode(settings: TrainSettings) -> TrainSettings:
 
 def _write_model(folder: Location, trainer: Trainer, plan: Plan, scores: dict[str, float]) -> None:
     if trainer.world.rank == 0:
-        config = plan.task.trained_config(plan.config, scores)
+        config = plan.task.trained_config(plan.config, scores, trainer.task)
         for name, content in model_files(trainer.model, config).items():
             (folder / name).write(content)
 

@@ -1,0 +1,157 @@
+"""Any number of labels on each image."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from couplformer.preprocessing import Picture, Preprocessing
+from couplformer.tasks.classification import Normalise
+from couplformer.tasks.scores import margin_of, metric_names
+from couplformer.training.loop import Batch
+from couplformer.training.loss import Loss
+from couplformer.training.world import World
+
+SCORES = ("map", "macro_f1", "micro_f1", "eval_loss")
+BY_LABEL = ("ap", "f1", "precision", "recall")
+LARGEST_LOGIT = 30  # beyond it, a probability in float64 no longer gives the logit back
+
+
+@dataclass(frozen=True)
+class WithFlags:
+    """Turns each image's list of labels into a row of 0 and 1, for a transform that is made for one label each.
+
+    `numbers` gives the model's number for each of the data's labels.
+    """
+
+    transform: Callable[[Iterable[Picture], np.ndarray, np.ndarray], Batch]
+    numbers: Sequence[int]
+    outputs: int
+
+    def __call__(self, pictures: Iterable[Picture], labels: Sequence[Sequence[int]], positions: np.ndarray) -> Batch:
+        flags = np.zeros((len(labels), self.outputs), dtype=np.float32)
+        for row, own in zip(flags, labels, strict=True):
+            row[[self.numbers[label] for label in own]] = 1
+        return self.transform(pictures, flags, positions)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One row per image, and one column per label."""
+
+    truth: np.ndarray
+    logits: np.ndarray
+    thresholds: list[float]
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.logits > np.float32([margin_of(threshold) for threshold in self.thresholds])
+
+    @property
+    def losses(self) -> np.ndarray:
+        return np.logaddexp(0, np.where(self.truth, -self.logits, self.logits), dtype=np.float64)
+
+
+class MultiLabel:
+    """A model with one independent output for each label, its loss and its scores.
+
+    Args:
+        positive_weights: for each label, what an image that has it counts for beside one that has not.
+        thresholds: the probabilities above which the labels are given. With None, each evaluation chooses the best
+            ones for its own images.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        classes: Sequence[str],
+        thresholds: list[float] | None,
+        positive_weights: Sequence[float] | None = None,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        self.model = model
+        self.normalise = Normalise(preprocessing)
+        self.classes = classes
+        self.thresholds = thresholds
+        self.positive_weights = torch.tensor(positive_weights or [1] * len(classes), dtype=torch.float32)
+        self.label_smoothing = label_smoothing
+        self.answers: Answers | None = None  # the last evaluation's, on the first rank
+
+    def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
+        logits = model(self.normalise(batch["images"])).float()
+        targets = batch["labels"]
+        if "weights" in batch:  # a label that both images of a mixed pair have stays whole
+            targets = torch.lerp(batch["other_labels"], targets, batch["weights"][:, None])
+        targets = targets + self.label_smoothing * (0.5 - targets)
+        self.positive_weights = self.positive_weights.to(logits.device)
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=self.positive_weights)
+        return Loss(losses.mean(1).sum())
+
+    @torch.no_grad()
+    def logits(self, images: Tensor) -> Tensor:
+        return self.model.eval()(self.normalise(images)).float()
+
+    def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
+        """Score all ranks' images. Only the first rank gets the scores."""
+        mine = [(batch["labels"].bool().cpu().numpy(), self.logits(batch["images"]).cpu().numpy()) for batch in batches]
+        parts = world.gather(mine)
+        if world.rank:
+            return {}
+        truth, logits = map(np.concatenate, zip(*(batch for part in parts for batch in part), strict=True))
+        self.answers = Answers(truth, logits, self.thresholds or list(map(best_threshold, truth.T, logits.T)))
+        return summary(self.answers, self.classes)
+
+
+def best_threshold(truth: np.ndarray, logits: np.ndarray) -> float:
+    """Choose one label's threshold by F1. It lies midway between two images, so that rounding tips neither."""
+    margins, place = np.unique(logits.astype(np.float64).clip(-LARGEST_LOGIT, LARGEST_LOGIT), return_inverse=True)
+    if len(margins) < 2 or truth.all() or not truth.any():
+        return 0.5
+    # With the cut above each margin in turn: the images that lie above it, and those of them that have the label.
+    given = len(truth) - np.bincount(place).cumsum()[:-1]
+    right = truth.sum() - np.bincount(place, truth).cumsum()[:-1]
+    f1 = right / (given + truth.sum())
+    cut = min(((margins[:-1] + margins[1:]) / 2)[f1 == f1.max()], key=abs)
+    return float(1 / (1 + np.exp(-cut)))
+
+
+def label_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]]:
+    from sklearn.metrics import average_precision_score  # a second's import, which only scoring needs
+
+    rows = []
+    columns = zip(classes, answers.truth.T, answers.logits.T, answers.predicted.T, answers.thresholds, strict=True)
+    for name, truth, logits, predicted, threshold in columns:
+        count, given, right = (int(flags.sum()) for flags in (truth, predicted, truth & predicted))
+        rows.append(
+            {
+                "label": name,
+                "count": count,
+                "ap": float(average_precision_score(truth, np.nan_to_num(logits))) if count else 0.0,
+                "f1": 2 * right / max(1, count + given),
+                "precision": right / max(1, given),
+                "recall": right / max(1, count),
+                "threshold": threshold,
+            }
+        )
+    return rows
+
+
+def summary(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
+    """Compute the scores, each from 0 to 1. Means are over the labels that some image of the split has."""
+    table = label_table(answers, classes)
+    present = [row for row in table if row["count"]] or table
+    predicted = answers.predicted
+    scores = {
+        "map": float(np.mean([row["ap"] for row in present])),
+        "macro_f1": float(np.mean([row["f1"] for row in present])),
+        "micro_f1": 2 * int((answers.truth & predicted).sum()) / max(1, int(answers.truth.sum() + predicted.sum())),
+        "eval_loss": float(answers.losses.mean()),
+    }
+    for name, row in zip(metric_names(classes), table, strict=False):
+        scores |= {f"{kind}/{name}": row[kind] for kind in BY_LABEL}
+    return scores | {"count": len(answers.truth)}

@@ -1,0 +1,54 @@
+"""A segmenter's scores. They follow from counts of pixels, so they are exact however the images were shared out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from couplformer.tasks.scores import metric_names
+
+SCORES = ("miou", "pixel_accuracy", "eval_loss")
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What an evaluation found. Only labelled pixels count."""
+
+    confusion: np.ndarray  # pixels by true class, and then by predicted class
+    losses: list[float]  # each image's, summed over its pixels
+    pixels: list[int]
+    wrong: list[int]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tally"]) -> "Tally":
+        return cls(
+            np.sum([part.confusion for part in parts], 0),
+            [loss for part in parts for loss in part.losses],
+            [count for part in parts for count in part.pixels],
+            [count for part in parts for count in part.wrong],
+        )
+
+
+def class_table(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """A class that is neither in the masks nor in the answers has no IoU."""
+    rows = []
+    for name, right, true, found in zip(classes, confusion.diagonal(), confusion.sum(1), confusion.sum(0), strict=True):
+        iou = float(right / (true + found - right)) if true + found else None
+        shares = {"precision": float(right / max(1, found)), "recall": float(right / max(1, true))}
+        rows.append({"class": name, "pixels": int(true), "iou": iou} | shares)
+    return rows
+
+
+def summary(tally: Tally, classes: Sequence[str]) -> dict[str, float]:
+    table = class_table(tally.confusion, classes)
+    ious = [row["iou"] for row in table if row["iou"] is not None]
+    pixels = max(1, sum(tally.pixels))
+    scores = {
+        "miou": float(np.mean(ious or 0)),
+        "pixel_accuracy": int(tally.confusion.trace()) / pixels,
+        "eval_loss": math.fsum(tally.losses) / pixels,
+    }
+    scores |= {f"iou/{name}": row["iou"] or 0.0 for name, row in zip(metric_names(classes), table, strict=False)}
+    return scores | {"count": len(tally.pixels)}

@@ -1,0 +1,42 @@
+"""What the tasks have in common whose model is a backbone with heads, and whose answers are pictures."""
+
+import hashlib
+import os
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from couplformer.saved import ModelConfig
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks.specification import TaskSpec
+
+
+class OnBackboneSpec(TaskSpec):
+    def check_trainable(self, recipe: Recipe, config: ModelConfig, model: Any) -> None:
+        try:
+            if recipe.train.grad_checkpointing:
+                model.set_grad_checkpointing(True)
+            model.freeze_unused()
+        except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
+            raise UsageError(f"{config.name} cannot be a backbone for images of any size: {error}") from error
+
+    def backbone(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule("backbone.body")
+
+    def prepare_backbone(self, recipe: Recipe, model: Any) -> None:
+        model.freeze_unused()
+        # A worker sees a few images at a time: too few to improve on a trained backbone's statistics.
+        model.frozen_batch_norm = recipe.model.init is not None
+
+
+def output_names(files: list[str]) -> dict[str, str]:
+    """Name what is written for each file, so that it does not replace what is written for another folder's file."""
+    uses = Counter(map(os.path.basename, set(files)))
+    names = {}
+    for file in files:
+        names[file] = os.path.basename(file)
+        if uses[names[file]] > 1:
+            names[file] += f".{hashlib.sha256(os.fsencode(file)).hexdigest()[:6]}"
+    return names
