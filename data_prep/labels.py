@@ -6,6 +6,7 @@ look as if its data had changed.
 
 import io
 import json
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +15,9 @@ import pyarrow as pa
 from PIL import Image
 
 from data_prep.errors import DataError
+from data_prep.images import UnreadableImageError
+from data_prep.mask_files import MaskNote, stored_png
+from data_prep.names import printable
 
 if TYPE_CHECKING:
     from data_prep.listing import Item
@@ -43,6 +47,10 @@ class LabelCodec:
     def labelled_size(self, item: "Item") -> tuple[int, int] | None:
         """Return the width and height that the image must have, if the label refers to its pixels."""
         return None
+
+    def wrong_size(self, item: "Item", size: tuple[int, int]) -> str:
+        """Say that an image has `size` instead of its `labelled_size`."""
+        return "it is {} x {} pixels, but annotated as {} x {}".format(*size, *self.labelled_size(item) or ())
 
     def describe(self, manifest: "Manifest") -> str:
         """Say what the labels hold besides classes, such as "boxes"."""
@@ -153,6 +161,24 @@ class MaskLabels(LabelCodec):
 
     task = "segmentation"
     member = "mask.png"
+
+    def encode(self, item: "Item") -> dict[str, bytes]:
+        return {"mask.png": stored_png(MaskNote.from_json(item.annotation), item.path)}
+
+    def labelled_size(self, item: "Item") -> tuple[int, int]:
+        """Return the mask's size. An image without a usable mask counts as unreadable."""
+        note = MaskNote.from_json(item.annotation)
+        if note.problem:
+            raise UnreadableImageError(note.problem)
+        width, height = note.size
+        return width, height
+
+    def wrong_size(self, item: "Item", size: tuple[int, int]) -> str:
+        note = MaskNote.from_json(item.annotation)
+        if note.file is None:
+            return super().wrong_size(item, size)
+        name = printable(os.path.normpath(os.path.join(os.path.dirname(item.name), note.file)))
+        return "it is {} x {} pixels, but its mask {} is {} x {}".format(*size, name, *note.size)
 
     def decode(self, numbers: np.ndarray, read_members: Callable[[], list[bytes]]) -> list[np.ndarray]:
         return [np.asarray(Image.open(io.BytesIO(member), formats=["PNG"])) for member in read_members()]

@@ -24,10 +24,12 @@ from data_prep.sources import (
     idx,
     imagenet,
     leftovers,
+    other_tasks,
     parquet,
     tiny_imagenet,
     unlabelled,
 )
+from data_prep.sources.segmentation import coco_masks
 from data_prep.sources.survey import Folder, Survey
 from data_prep.sources.tables import discovery, reading, text
 from data_prep.sources.tables.options import TableOptions
@@ -42,13 +44,14 @@ LAYOUTS = {
     "tiny-imagenet": tiny_imagenet,
     "imagenet": imagenet,
     "coco": coco,
+    "coco-masks": coco_masks,  # `coco` matches the same files first, so this one has to be asked for
     "webdataset": foreign_shards,
     "parquet": parquet,
 }
 # These could take almost any folder, so they are chosen from a survey of it. `unlabelled` has to be asked for.
-OPEN_LAYOUTS = ("csv", "folders", "unlabelled")
+OPEN_LAYOUTS = ("csv", "folders", *other_tasks.LAYOUTS, "unlabelled")
 # The ImageNets account for their own files, as a task's own reader does. What these leave unread gets a warning.
-CHECKED_FOR_LEFTOVERS = ("cifar", "idx", "coco", "webdataset", "parquet", *OPEN_LAYOUTS)
+CHECKED_FOR_LEFTOVERS = ("cifar", "idx", "coco", "coco-masks", "webdataset", "parquet", *OPEN_LAYOUTS)
 
 
 @dataclass
@@ -137,6 +140,8 @@ def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
         listing = reading.read([discovery.open_file(place.path, table)], str(place.path.parent))
     elif place.layout == "unlabelled":
         listing = unlabelled.read(place.folder)
+    elif place.layout in other_tasks.LAYOUTS:
+        listing = other_tasks.read_as(place.layout, place.survey)
     else:
         listing = choice.read(place.survey, place.folder, place.layout, table)
     listing.layout = place.layout or listing.layout

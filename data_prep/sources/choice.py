@@ -1,11 +1,12 @@
-"""Choosing between a source's class folders and its tables, or refusing where neither explains what is there."""
+"""Choosing between a source's class folders, tables, masks and boxes, or refusing where none explains it."""
 
 from data_prep.errors import DataError, OneClassError
 from data_prep.listing import Listing
-from data_prep.names import some_of
-from data_prep.sources import folders, label_files, masks, structure
+from data_prep.names import is_image_name, some_of
+from data_prep.sources import class_lists, folders, label_files, masks, other_tasks, structure
 from data_prep.sources.folders import Arrangement
 from data_prep.sources.label_files import LabelFiles
+from data_prep.sources.segmentation import pairs
 from data_prep.sources.survey import Folder, Survey
 from data_prep.sources.tables import label_columns, reading
 from data_prep.sources.tables.discovery import FoundTables
@@ -24,17 +25,20 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
         return _from_folders(survey, arrangement, masks.find(survey.root))
 
     tables = FoundTables(survey, options)
-    has_headers = any(table.shape.has_header for table in tables.labelled)
+    paired = pairs.find(survey.root)
+    rivals = [table for table in tables.labelled if not (paired.masks_of and _comes_with_masks(table))]
+    has_headers = any(table.shape.has_header for table in rivals)
     if has_headers and _tables_come_first(arrangement, tables.labelled):
         return _from_tables(survey, tables)
     # VOC and others keep lists without a header beside their boxes and masks. Such lists are not the labels.
     mask_files = masks.find(survey.root)
     annotations = label_files.find(survey.root, tables.files())
-    if _is_for_another_task(arrangement, annotations, mask_files):
-        raise _refusal(survey, arrangement, tables, annotations, mask_files)
-    if tables.labelled and _tables_come_first(arrangement, tables.labelled):
+    is_for_another_task = _is_for_another_task(arrangement, annotations, mask_files)
+    if rivals and not is_for_another_task and _tables_come_first(arrangement, tables.labelled):
         return _from_tables(survey, tables)
-    if arrangement.doubts:
+    if is_for_another_task or arrangement.doubts or _masks_would_be_a_class(arrangement, paired):
+        if listing := _for_another_task(survey, arrangement, paired, annotations):
+            return listing
         raise _refusal(survey, arrangement, tables, annotations, mask_files)
 
     _refuse_two_labellings(survey, arrangement, tables.labelled)
@@ -47,6 +51,39 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
     listing.warnings += tables.warnings()
     listing.explained |= tables.files()
     return listing
+
+
+def _for_another_task(
+    survey: Survey, arrangement: Arrangement, paired: pairs.Pairs, annotations: list[LabelFiles]
+) -> Listing | None:
+    try:
+        listing = other_tasks.read(survey, paired, annotations)
+    except DataError as error:
+        if arrangement.doubts:
+            raise
+        raise DataError(f"{error}\n{_FOLDERS_ANYWAY}") from None
+    if listing and not arrangement.doubts and len(arrangement.classes) == len(_with_items(arrangement, listing)):
+        listing.warnings.append(f"This is read for {listing.codec.task}. {_FOLDERS_ANYWAY}")
+    return listing
+
+
+def _with_items(arrangement: Arrangement, listing: Listing) -> set[str]:
+    class_of = arrangement.class_by_image()
+    return {class_of[item.path] for item in listing.items if item.path in class_of}
+
+
+def _comes_with_masks(table: Table) -> bool:
+    """Tell whether a table lists the masks or their classes, and so gives no image a label."""
+    is_class_list = class_lists.is_class_list(str(table.file)) and table.file.stem.lower() not in ("label", "labels")
+    files_in_a_row = sum(map(is_image_name, table.rows[0].cells)) if table.rows else 0
+    return files_in_a_row > 1 or (is_class_list and not files_in_a_row)
+
+
+def _masks_would_be_a_class(arrangement: Arrangement, paired: pairs.Pairs) -> bool:
+    found = [mask for of_image in paired.masks_of.values() for mask in of_image]
+    if 2 * len(found) <= len(paired.images) or found[0] not in arrangement.class_by_image():
+        return False
+    return all(map(masks.is_lossless_with_few_colours, found[: masks.MASKS_OPENED]))
 
 
 def _from_tables(survey: Survey, tables: FoundTables) -> Listing:
@@ -169,7 +206,7 @@ def _refusal(
     seen = list(arrangement.doubts)
     if mask_files:
         example = survey.name_of(mask_files[0])
-        seen.append(f"{len(mask_files)} image(s) are masks, such as {example}: segmentation is not supported")
+        seen.append(f"{len(mask_files)} image(s) are masks, such as {example}: give each the stem of one image")
     for found in annotations:
         seen.append(f"it has {len(found.files)} {found.kind}, such as {survey.name_of(found.files[0])}: {found.remedy}")
     for table in tables.all[:3]:

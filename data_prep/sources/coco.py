@@ -31,7 +31,8 @@ def root_of(path: Path) -> Path:
     return folder.parent if folder.name.lower() == "annotations" else folder
 
 
-def read(path: Path, work: Path) -> Listing:
+def read(path: Path, work: Path, for_masks: bool = False) -> Listing:
+    """Read a set for detection. `for_masks` leaves out the warnings about what a detector does without masks."""
     if not (files := _annotation_files(path)):
         raise DataError(f"{path} has no JSON file with COCO's images, annotations and categories")
     root = root_of(path)
@@ -62,7 +63,7 @@ def read(path: Path, work: Path) -> Listing:
     return Listing(
         categories.classes,
         images,
-        warnings=[*warnings, *_warnings(counts, has_masks)],
+        warnings=[*warnings, *_warnings(counts), *([] if for_masks else _warnings_about_masks(counts, has_masks))],
         codec=OBJECT_LABELS,
         objects=Objects(categories.ids, has_masks, counts["degenerate"]),
         explained={str(other) for file in files for other in (file, *_of_other_tasks(file.parent))},
@@ -73,11 +74,14 @@ def _of_other_tasks(folder: Path) -> list[Path]:
     return [file for task in OTHER_TASKS for file in folder.glob(f"{task}*.json")]
 
 
-def _warnings(counts: Counter[str], has_masks: bool) -> Iterator[str]:
+def _warnings(counts: Counter[str]) -> Iterator[str]:
     if counts["degenerate"]:
         yield f"Dropped {counts['degenerate']} box(es) with no area inside their image"
     if counts["orphans"]:
         yield f"Left out {counts['orphans']} annotation(s) of images that are not listed"
+
+
+def _warnings_about_masks(counts: Counter[str], has_masks: bool) -> Iterator[str]:
     without_mask = counts["objects"] - counts["masks"]
     if has_masks and without_mask:
         yield f"{without_mask} object(s) have no mask, so their boxes stand in for one"

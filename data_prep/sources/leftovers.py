@@ -17,7 +17,7 @@ def warnings(survey: Survey, listing: Listing) -> Iterator[str]:
     for found in label_files.find(survey.root, used):
         yield f"Did not use {counted(found.files, found.kind)}"
     packed = [file for file in survey.root.all_others if file.lower().endswith(archives.SUFFIXES) and file not in used]
-    if packed and listing.layout in ("folders", "csv", "coco"):
+    if packed and listing.layout in ("folders", "csv", "coco", "coco-masks", "masks", "voc", "yolo"):
         yield f"Did not unpack {counted(packed, 'archive(s)')}"
     if survey.unfollowed_links:
         links = counted(survey.unfollowed_links, "link(s)")

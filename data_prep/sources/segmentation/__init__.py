@@ -1,0 +1,1 @@
+"""Sources for semantic segmentation: images beside masks, and COCO's polygons."""

@@ -1,0 +1,82 @@
+"""Text files that list each split's images, such as VOC's `ImageSets/Main/train.txt` or Darknet's `valid.txt`."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from data_prep.names import SPLIT_NAMES, is_image_name, printable, stem_of, suffix_of
+from data_prep.sources.survey import Folder, folded
+from data_prep.sources.tables import text
+
+_WHOLE_LINES = text.Shape("\x1f", 0, [""], has_header=False)  # a delimiter that no text has
+
+
+@dataclass
+class Splits:
+    of_image: dict[str, str | None] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)  # the lists that were read
+    warnings: list[str] = field(default_factory=list)
+
+
+def lines_of(file: str) -> list[str]:
+    """Read the lines that are not empty, in any encoding that a table may have."""
+    return [row.cells[0] for row in text.read_rows(Path(file), _WHOLE_LINES)]
+
+
+def find(root: Folder, voc_folder: str) -> dict[str, str]:
+    """Map each list to its split. Of VOC's `ImageSets`, only those in `voc_folder` count."""
+    lists = {}
+    rest = {}
+    for file in root.all_others:
+        parent, folder = os.path.split(os.path.dirname(file).lower())
+        is_of_another_task = os.path.basename(parent) == "imagesets" and folder != voc_folder
+        if suffix_of(file) != ".txt" or is_of_another_task or not os.path.isfile(file):
+            continue
+        name = stem_of(file).lower()
+        if root.images_named(name):
+            continue
+        if name in SPLIT_NAMES:
+            lists[file] = SPLIT_NAMES[name]
+        elif name == "trainval":
+            rest[file] = "train"
+    return lists | rest  # `trainval` comes last, and so takes only what the others leave
+
+
+def read(lists: dict[str, str], images: list[str], root: Folder) -> Splits:
+    """Give the listed images their splits. A list that names none of the images is passed over."""
+    by_stem: dict[str, list[str]] = {}
+    for image in images if lists else []:
+        by_stem.setdefault(folded(stem_of(image)), []).append(image)
+
+    splits = Splits()
+    for file, split in lists.items():
+        found = {line: _image_in(line, file, by_stem) for line in lines_of(file)}
+        listed = [image for image in found.values() if image]
+        if not listed:
+            continue
+        splits.files.append(file)
+        name = printable(os.path.relpath(file, root.path))
+        if absent := [line for line, image in found.items() if not image]:
+            splits.warnings.append(f"{len(absent)} line(s) of {name} do not name one image, such as {absent[0]!r}")
+        repeated = [image for image in listed if splits.of_image.setdefault(image, split) != split]
+        if repeated and stem_of(file).lower() != "trainval":
+            first = splits.of_image[repeated[0]]
+            splits.warnings.append(f"{len(repeated)} image(s) of {name} are also listed as {first}, and stay there")
+    return splits
+
+
+def _image_in(line: str, file: str, by_stem: dict[str, list[str]]) -> str | None:
+    """Find the image that a line names. Its mask or a number may follow it on the line."""
+    for written in (line, line.split()[0]):
+        name = folded(written.replace("\\", "/"))
+        path = os.path.splitext(name)[0] if is_image_name(name) else name
+        if namesakes := by_stem.get(os.path.basename(path)):
+            return max(namesakes, key=lambda image: _likeness(image, path, file))
+    return None
+
+
+def _likeness(image: str, path: str, file: str) -> tuple[int, bool, int]:
+    """Rank an image by the folders that it shares with a listed path, by the list's split, then by its folder."""
+    folders = folded(os.path.dirname(image)).split("/")
+    shared = os.path.commonprefix([folders[::-1], os.path.dirname(path).split("/")[::-1]])
+    return len(shared), stem_of(file).lower() in folders[-2:], len(os.path.commonpath([image, file]))
