@@ -62,7 +62,8 @@ def warning(listing: Listing, found: list[Copies], total: int, may_refuse: bool)
     if are_most and may_refuse and listing.layout == "folders":
         raise DataError(
             f"{message}. That is most of the source. One folder may be a copy of another, or the images may have "
-            "several labels: multi-label classification is not supported. To go on anyway, pass --layout folders."
+            "several labels. In that case keep each image once, and list its labels in a table: `a.jpg,cat;dog` under "
+            "the header `path,labels`. To go on anyway, pass --layout folders."
         )
     return f"{message}. The likely cause is a file that was copied instead of moved, or an image with two labels"
 

@@ -1,6 +1,5 @@
 """Hugging Face style Parquet: a column of image bytes and a column of labels, with class names in the metadata."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +8,17 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from data_prep import label_sets
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.listing import Item, Listing, file_item, files_under, numbered_classes, subfolders
 from data_prep.manifest import is_output
-from data_prep.names import split_in_name
+from data_prep.names import look_alike_warnings, split_in_name
+from data_prep.sources import parquet_labels
 from data_prep.sources.archives import check_expansion
+from data_prep.sources.tables.class_names import numbered
+from data_prep.sources.tables.options import TableOptions
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 ROWS_AT_A_TIME = 64
 
 
@@ -27,7 +29,9 @@ def matches(path: Path) -> bool:
     return any(_is_parquet(name) and name != "index.parquet" for folder in folders for name in os.listdir(folder))
 
 
-def read(path: Path, work: Path) -> Listing:
+def read(path: Path, work: Path, options: TableOptions = TableOptions()) -> Listing:
+    if options.image_column or options.split_column or options.group_column or options.image_folder:
+        raise DataError("of the options for a table's columns, only those for its labels apply to Parquet")
     root = path if path.is_dir() else path.parent
     files = [Path(file) for file in files_under(root) if _is_parquet(file)] if path.is_dir() else [path]
     files = [file for file in files if not is_output(Location.of(file.parent))]
@@ -39,15 +43,29 @@ def read(path: Path, work: Path) -> Listing:
         for file in files:
             try:
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-                image_column, label_column = _columns(table.schema_arrow, file)
-                own_names = _class_names(table.schema_arrow, label_column)
+                check_expansion(
+                    file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups))
+                )
+                image_column = _image_column(table.schema_arrow, file)
+                labels, own_names = parquet_labels.read(table, file, options)
                 if names and own_names and own_names != names:
                     raise DataError(f"{file} has other class names than {files[0]}")
                 names = names or own_names
-                labelled += _spool(table, [image_column, label_column], file, str(file.relative_to(root)), spool)
+                items = _spool(table, image_column, file, str(file.relative_to(root)), spool)
+                labelled += zip(labels, items, strict=True)
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"{file} cannot be read as Parquet: {error}") from error
 
+    if any(isinstance(label, list) for label, _ in labelled):
+        listing = _from_lists(labelled, names, path, options)
+    else:
+        listing = _from_classes(labelled, names, path)
+    if left_out := len(labelled) - len(listing.items):
+        listing.warnings.append(f"Left out {left_out} image(s) without a label")
+    return listing
+
+
+def _from_classes(labelled: list[tuple[Any, Item]], names: list[str] | None, path: Path) -> Listing:
     # Hugging Face marks an unlabelled image with -1; elsewhere -1 may be a class.
     has_labels = {item.split for label, item in labelled if label != -1}
     kept = [
@@ -57,15 +75,40 @@ def read(path: Path, work: Path) -> Listing:
     ]
     if not kept:
         raise DataError(f"{path} holds no labelled images")
-    left_out = len(labelled) - len(kept)
     if all(type(label) is int and label >= 0 for label, _ in kept):
         items = [item._replace(label=label) for label, item in kept]
-        classes = numbered_classes(items, names)
+        return Listing(numbered_classes(items, names), items)
+    classes = sorted({str(label) for label, _ in kept})
+    numbers = {name: number for number, name in enumerate(classes)}
+    return Listing(classes, [item._replace(label=numbers[str(label)]) for label, item in kept])
+
+
+def _from_lists(
+    labelled: list[tuple[Any, Item]], names: list[str] | None, path: Path, options: TableOptions
+) -> Listing:
+    """An empty list says that an image has no label. A null, [-1] or a split of empty lists says that it is unknown."""
+    if not all(labels is None or isinstance(labels, list) for labels, _ in labelled):
+        raise DataError(f"{path} has lists of labels in some files, and single labels in others")
+    known = [(labels, item) for labels, item in labelled if labels not in (None, [-1])]
+    has_labels = {item.split for labels, item in known if labels}
+    kept = [(labels, item) for labels, item in known if item.split in has_labels]
+    if not kept:
+        raise DataError(f"{path} holds no labelled images")
+    kept.sort(key=lambda pair: pair[1].name.partition("] ")[2])  # by file name, for the hold-out that a table gets
+    if all(type(label) is int for labels, _ in kept for label in labels):
+        classes = numbered_classes([item._replace(label=label) for labels, item in kept for label in labels], names)
+        sets = [set(labels) for labels, _ in kept]
     else:
-        classes = sorted({str(label) for label, _ in kept})
-        numbers = {name: number for number, name in enumerate(classes)}
-        items = [item._replace(label=numbers[str(label)]) for label, item in kept]
-    return Listing(classes, items, warnings=[f"Left out {left_out} image(s) without a label"] if left_out else [])
+        classes, numbers = numbered({str(label) for labels, _ in kept for label in labels})
+        sets = [{numbers[str(label)] for label in labels} for labels, _ in kept]
+    items = [item for _, item in kept]
+    if not options.multi_label and all(len(labels) == 1 for labels in sets):
+        return Listing(classes, [item._replace(label=label) for item, (label,) in zip(items, sets, strict=True)])
+    if options.single_label:
+        raise DataError(f"{path} has images with several labels or none; leave out --single-label")
+    listing = label_sets.listing_of(classes, items, sets)
+    listing.warnings += look_alike_warnings(classes)
+    return listing
 
 
 def _set_folder(file: Path) -> Path:
@@ -77,52 +120,33 @@ def _is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet") and not name.startswith(".")
 
 
-def _columns(schema: pa.Schema, file: Path) -> tuple[str, str]:
-    """Choose the column of images and the column of labels."""
-
+def _image_column(schema: pa.Schema, file: Path) -> str:
     def holds_bytes(kind: pa.DataType) -> bool:
         return kind in (pa.binary(), pa.large_binary()) or (
             pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
         )
 
-    images = sorted((field.name for field in schema if holds_bytes(field.type)), key=lambda name: name != "image")
-    labels = [
-        name for name in LABEL_COLUMNS if name in schema.names and not pa.types.is_nested(schema.field(name).type)
-    ]
-    if not images or not labels:
-        wanted = f"a column of image bytes and one of single labels ({', '.join(LABEL_COLUMNS)})"
-        if not images:
-            remedy = "If it only lies beside the data, pass --layout folders or --layout csv."
-        elif any(name in schema.names for name in LABEL_COLUMNS):
-            remedy = "Its labels are lists or masks: multi-label classification and segmentation are not supported."
-        else:
-            remedy = "Rename its column of labels."
-        raise DataError(f"{file} needs {wanted}; it has {', '.join(schema.names)}. {remedy}")
-    return images[0], labels[0]
+    images = [field.name for field in schema if holds_bytes(field.type)]
+    if not images:
+        raise DataError(
+            f"{file} needs a column of image bytes and one of labels; it has {', '.join(schema.names)}. "
+            "If it only lies beside the data, pass --layout folders or --layout csv."
+        )
+    return "image" if "image" in images else images[0]
 
 
-def _class_names(schema: pa.Schema, column: str) -> list[str] | None:
-    try:
-        return [str(name) for name in json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]]
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
-def _spool(
-    table: pq.ParquetFile, columns: list[str], file: Path, name: str, spool: IO[bytes]
-) -> Iterator[tuple[Any, Item]]:
+def _spool(table: pq.ParquetFile, column: str, file: Path, name: str, spool: IO[bytes]) -> Iterator[Item]:
     """Copy the images out in one pass, since Parquet cannot give a single row cheaply."""
-    check_expansion(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
     split = split_in_name(name) or split_in_name(file.parent.name)
     start = spool.tell()
     row = 0
-    for batch in table.iter_batches(ROWS_AT_A_TIME, columns=columns):
-        for image, label in zip(*(batch[column].to_pylist() for column in columns), strict=True):
+    for batch in table.iter_batches(ROWS_AT_A_TIME, columns=[column]):
+        for image in batch[column].to_pylist():
             content, original = (image["bytes"], image.get("path")) if isinstance(image, dict) else (image, None)
             source = f"{name}[{row}]" + (f" {original}" if original else "")
             if content is None and original:
-                yield label, file_item(str(file.parent / original), source, 0, split)
+                yield file_item(str(file.parent / original), source, 0, split)
             else:
-                yield label, Item(source, 0, split, spool.name, spool.tell(), spool.write(content or b""))
+                yield Item(source, 0, split, spool.name, spool.tell(), spool.write(content or b""))
             row += 1
         check_expansion(file, spool.tell() - start)  # repeated values are stored once, so the metadata understates

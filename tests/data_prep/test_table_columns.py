@@ -8,7 +8,7 @@ from layouts import write
 from data_prep import sources
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.sources.tables.label_columns import list_among
+from data_prep.sources.tables.lists import list_among
 from data_prep.sources.tables.options import TableOptions
 
 LABELS = ["cat", "dog", "cat", "dog"]
@@ -147,9 +147,6 @@ def test_the_options_for_splits_and_groups(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('id,labels\n0,red\n1,blue\n2,"red,blue"\n', "'red,blue'. Multi-label"),
-        ("id,red,blue\n0,1,0\n1,1,1\n2,0,1\n", "marks 1 image.*Multi-label"),
-        ("id,label\n0,red\n1,red\n1,blue\n", "also on line 3, with another label. Multi-label"),
         ("image,mask\nimages/0.jpg,masks/0.png\n", "Segmentation is not supported"),
         ("id,ClassId,EncodedPixels\n0,1,5 3\n1,1,7 2\n", "Segmentation is not supported"),
         ("id,price\n0,1.25\n1,1.25\n2,7.5\n", "no column of classes among 'id', 'price'"),
@@ -211,10 +208,11 @@ def test_class_folders_and_a_table_that_disagree(read):
     assert read({}, layout="csv").classes == ["m0", "m1"]
 
 
-def test_two_versions_of_a_table_are_refused(read):
+def test_two_versions_of_a_table_are_refused_unless_they_agree(read):
     text = table("id,label", "{n},{label}")
     with pytest.raises(DataError, match=r"several tables \(new.csv, old.csv\)"):
-        read(images("images") | {"old.csv": text, "new.csv": text})
+        read(images("images") | {"old.csv": text, "new.csv": text.replace("3,dog", "3,cat")})
+    assert_right(read({"new.csv": text}))
 
 
 def test_a_tables_signature_follows_the_images_that_it_names_by_their_stems(tmp_path):

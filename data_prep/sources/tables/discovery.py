@@ -6,7 +6,7 @@ from pathlib import Path
 from data_prep.errors import DataError
 from data_prep.names import SPLIT_NAMES, is_image_name, some_of, split_in_words, stem_of, suffix_of, words_in
 from data_prep.sources.survey import Folder, Survey
-from data_prep.sources.tables import label_columns, reading, text
+from data_prep.sources.tables import label_columns, lists, rivals, text
 from data_prep.sources.tables.finder import ImageFinder
 from data_prep.sources.tables.options import TableOptions
 from data_prep.sources.tables.table import NoImagesError, Table, open_table
@@ -41,12 +41,13 @@ class FoundTables:
         self.all: list[Table] = []
         self.errors: list[DataError] = []  # why other files that look like tables were not taken
         self._unread: list[Path] = []
+        self._copies: list[Table] = []  # they say the same as a table that is read
         for file, scope in _table_files(survey.root, survey.root):
             self._open(file, _finder(file, scope, options), options)
         self.labelled = list(filter(_has_labels, self.all))
 
     def files(self) -> set[str]:
-        return {str(file) for file in (*self._unread, *(table.file for table in self.all))}
+        return {str(file) for file in (*self._unread, *(table.file for table in self.all + self._copies))}
 
     def warnings(self) -> list[str]:
         names = [self.survey.name_of(file) for file in self._unread]
@@ -60,11 +61,14 @@ class FoundTables:
         # Beside a table with a `label` column, the `age` of an unlabelled test table is not a label.
         guessed = [table for table in self.labelled if label_columns.is_guessed(table)]
         tables = [table for table in self.labelled if table not in guessed] or guessed
+        tables += rivals.other_forms(tables, guessed, self.survey.root.path)
         if {"train"} < {table.split for table in tables} - {None}:
             tables = [table for table in tables if table.split]  # and not the table that they were cut from
         tables = [table for table in tables if not _has_placeholders(table, tables)]
         tables = [table for table in tables if table.split or not _lists_classes(table)] or tables
-        self._refuse_rivals(tables)
+        self._copies = rivals.copies_among(tables, self.survey.root.path)
+        tables = [table for table in tables if table not in self._copies]
+        self.all = [table for table in self.all if table not in self._copies]
         if len(tables) == 1:
             tables[0].split = None
         return tables
@@ -72,7 +76,7 @@ class FoundTables:
     def why_not_read(self, table: Table) -> str:
         try:
             table.require_one_image_column()
-            label_columns.labels_of(table)
+            label_columns.labels_in(table, label_columns.chosen(table))
         except DataError as error:
             return str(error)
         return f"{table.file} names images; if it has their labels, give it as the source"
@@ -92,25 +96,6 @@ class FoundTables:
             return
         table.split = _split_of(file, self.survey)
         self.all.append(table)
-
-    def _refuse_rivals(self, tables: list[Table]) -> None:
-        """Refuse several tables for one split in one folder: they may be versions of each other."""
-        by_place: dict[tuple[Path, str], list[Table]] = {}
-        for table in tables:
-            by_place.setdefault((table.file.parent, table.split or "train"), []).append(table)
-        for (folder, _), rivals in by_place.items():
-            if len(rivals) > 1:
-                names = ", ".join(table.file.name for table in rivals)
-                problems = "".join(f"\n  - {problem}" for problem in map(_problem_of, rivals) if problem)
-                raise DataError(f"{folder} has several tables ({names}); give one of them{problems}")
-
-
-def _problem_of(table: Table) -> str | None:
-    try:
-        reading.read([table], str(table.file.parent))
-    except DataError as error:
-        return str(error)
-    return None
 
 
 def _has_placeholders(table: Table, tables: list[Table]) -> bool:
@@ -136,7 +121,7 @@ def _has_labels(table: Table) -> bool:
     labels = table.values(columns[0])
     if table.rows and not any(labels) and len(columns) == 1:
         return False
-    if table.column("label", table.options.label_column) is not None or len(columns) > 1:
+    if table.named_label_columns or len(columns) > 1:
         return True
     are_unique = len(set(labels)) == len(labels) > label_columns.FEW_ROWS  # as checksums are
     return not _lists_classes(table) and not (are_unique and not table.shape.has_header)
@@ -145,7 +130,8 @@ def _has_labels(table: Table) -> bool:
 def _lists_classes(table: Table) -> bool:
     """Tell whether a table gives each of some numbers a name. Its numbers match files such as `1.jpg` by chance."""
     labels = table.values(label_columns.candidates(table)[0])
-    return len(set(labels)) == len(labels) and all(name.isdecimal() for name in table.values(table.image_column))
+    are_numbers = all(name.isdecimal() for name in table.values(table.image_column))
+    return len(set(labels)) == len(labels) and are_numbers and lists.separator_among(set(labels)) != lists.PUNCTUATION
 
 
 def _finder(file: Path, scope: Folder | Path, options: TableOptions) -> ImageFinder:

@@ -10,7 +10,7 @@ from data_prep.errors import DataError
 from data_prep.names import SPLIT_NAMES, is_clutter, is_image_name, some_of, split_in_words, words_in
 from data_prep.sources.tables import text
 from data_prep.sources.tables.finder import ImageFinder
-from data_prep.sources.tables.options import TableOptions
+from data_prep.sources.tables.options import TableOptions, column_named, columns_named
 from data_prep.sources.tables.text import Row, Shape
 
 ROWS_TRIED = 200
@@ -51,6 +51,14 @@ class Table:
         column = text.usual_columns(self.header).get(role)
         return None if column == self.image_column else column
 
+    @cached_property
+    def named_label_columns(self) -> list[int]:
+        """The columns that --label-column names, or else the one with a usual heading for labels."""
+        if self.options.label_column:
+            return columns_named(self.file, self.header, self.options.label_column)
+        column = self.column("label", None)
+        return [] if column is None else [column]
+
     def values(self, column: int) -> list[str]:
         """List a column's cells in the rows that name an image."""
         return [row.cells[column] for row in self.rows if row.cells[self.image_column]]
@@ -63,10 +71,10 @@ class Table:
         column = self.column("split", self.options.split_column)
         if column is not None:
             return column
-        label_column = self.column("label", self.options.label_column)
+        label_columns = self.named_label_columns
         for column in range(len(self.header)):
             first_is_a_split = bool(self.rows) and self.rows[0].cells[column].lower() in SPLIT_NAMES
-            if first_is_a_split and column != label_column:
+            if first_is_a_split and column not in label_columns:
                 splits = {SPLIT_NAMES.get(value.lower()) for value in self.values(column)}
                 if len(splits - {None}) > 1 and (None not in splits or len(splits) > 2):
                     return column
@@ -132,17 +140,6 @@ def open_table(file: Path, finder: ImageFinder, options: TableOptions) -> Table:
         )
     rows = [row for row in rows if not _is_aside(row, columns[0])]
     return Table(file, shape, rows, columns, finder, options)
-
-
-def column_named(file: Path, header: list[str], name: str) -> int:
-    if name in header:
-        return header.index(name)
-    headings = [text.plain(heading) for heading in header]
-    if text.plain(name) and text.plain(name) in headings:
-        return headings.index(text.plain(name))
-    if name.isdecimal() and 1 <= int(name) <= len(header):
-        return int(name) - 1
-    raise DataError(f"{file} has no column {name!r}; its columns are {some_of(header, most=20)}")
 
 
 def _image_columns(file: Path, shape: Shape, rows: list[Row], finder: ImageFinder, options: TableOptions) -> list[int]:

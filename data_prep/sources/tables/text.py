@@ -80,6 +80,7 @@ def shape_by_values(start: str, names_image: Callable[[str], bool]) -> Shape | N
 
 def _shape_above(rows: list[list[str]], naming: list[int], delimiter: str) -> Shape:
     """Take the nearest row above the data that is as wide as the data, and does not look like data itself."""
+    naming = [number for number in naming if not _is_numbered_header(rows[number])] or naming
     # A title may name an image by chance (`Week 3`), so the data starts at the first row of the usual width.
     widths = [len(rows[number]) for number in naming]
     width = max(widths, key=widths.count)
@@ -90,7 +91,7 @@ def _shape_above(rows: list[list[str]], naming: list[int], delimiter: str) -> Sh
     for number in reversed(range(first)):
         cells = rows[number]
         is_wide = len(cells) >= filled and sum(map(bool, cells)) >= min(2, filled)
-        if any(map(is_image_name, cells)) or not below.isdisjoint(enumerate(cells)):
+        if any(map(is_image_name, cells)) or not (below.isdisjoint(enumerate(cells)) or _is_numbered_header(cells)):
             if not possible:
                 first = number  # a row of data whose image is missing
         elif is_wide and cells[0] != "sep=":
@@ -103,6 +104,11 @@ def _shape_above(rows: list[list[str]], naming: list[int], delimiter: str) -> Sh
     return Shape(delimiter, header + 1, rows[header])
 
 
+def _is_numbered_header(cells: list[str]) -> bool:
+    """Recognise `image,0,1,2`, whose headings look like the 0/1 cells below them and may match images' names."""
+    return len(cells) > 2 and plain(cells[0]) in _HEADINGS and all(cell.isdecimal() for cell in cells[1:])
+
+
 def _is_likelier(above: list[str], below: list[str]) -> bool:
     """Tell whether a row is the header, and the one below it is data whose image is missing."""
 
@@ -112,6 +118,8 @@ def _is_likelier(above: list[str], below: list[str]) -> bool:
     def has_digit(cells: list[str]) -> bool:
         return any(letter.isdigit() for cell in cells for letter in cell)
 
+    if sum(map(bool, above)) == 1 < sum(map(bool, below)):  # a title, which a spreadsheet has filled up with commas
+        return False
     return not has_heading(below) and (has_heading(above) or (has_digit(below) and not has_digit(above)))
 
 

@@ -1,0 +1,126 @@
+"""Cells that list several labels: telling them from long class names, and taking them apart."""
+
+import ast
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+PUNCTUATION = r"\s*[,;|]\s*"
+# Class names have these too (`T-shirt/top`, `hot dog`), so they take more evidence.
+JOINERS = r"\s*[+/&]\s*"
+SPACES = r"\s+"
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_BRACKETED = re.compile(r"""\[.*\]|\{.*\}|\(\s*(['"].*|[\d\s,]*)\)""")
+
+
+def list_among(labels: set[str]) -> str | None:
+    """Find a label that is a list of other labels, as `red,blue` is. `tench, Tinca tinca` is not."""
+    ordered = sorted(labels)
+    return _punctuated_list(ordered) or _list_of_words(ordered, JOINERS) or _list_of_words(ordered, SPACES)
+
+
+def separator_among(labels: set[str]) -> str | None:
+    """Return the pattern that separates the parts of the list that `list_among` finds."""
+    ordered = sorted(labels)
+    if _punctuated_list(ordered):
+        return PUNCTUATION
+    return next((separator for separator in (JOINERS, SPACES) if _list_of_words(ordered, separator)), None)
+
+
+def words_combine_freely(labels: set[str], separator: str) -> bool:
+    """Tell whether words are combined in too many ways to be names. `hot`, `dog` and `hot dog` are not."""
+    parts = [_parts(label, separator) for label in labels]
+    lists = [found for found in parts if len(found) > 1]
+    made_of_labels = sum(found <= labels for found in lists)
+    return (made_of_labels > 2 and 2 * made_of_labels > len(lists)) or len(labels) >= 2 * len(set().union(*parts))
+
+
+def looks_like_a_list(label: str) -> bool:
+    """Tell whether a label has punctuation that few class names have."""
+    return bool(re.search("[;|]", label) or _BRACKETED.fullmatch(label))
+
+
+def split_cells(cells: set[str], separator: str) -> dict[str, list[str]]:
+    """Map each cell of a column to its labels."""
+    if separator == PUNCTUATION and any(re.search("[;|]", cell) for cell in cells):
+        # Beside these, a comma may belong to a name, as in `tench, Tinca tinca; carp`.
+        names = {name for cell in cells for name in _split(cell, "[;|]")}
+        if not _punctuated_list(sorted(names)):
+            separator = "[;|]"
+    lists = {cell: _split(cell, separator) for cell in cells}
+    if are_vectors(list(lists.values())):
+        return {cell: list(map(str, ones_in(vector))) for cell, vector in lists.items()}
+    return lists
+
+
+def are_vectors(lists: Sequence[Sequence[object]]) -> bool:
+    """Tell whether lists such as `[0, 1, 1]` have a place for each class, and do not name the classes 0 and 1."""
+    values = {str(value) for found in lists for value in found}
+    repeat = any(len(set(found)) < len(found) for found in lists)
+    return repeat and len(set(map(len, lists))) == 1 and values <= {"0", "1", "0.0", "1.0", "False", "True"}
+
+
+def ones_in(vector: Sequence[object]) -> list[int]:
+    return [place for place, value in enumerate(vector) if str(value) in ("1", "1.0", "True")]
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    if not _BRACKETED.fullmatch(cell):
+        names = [_unquoted(name.strip()) for name in re.split(separator, cell)]
+    elif (inside := cell[1:-1].strip()).startswith(("'", '"')):
+        # NumPy prints no commas between the strings, and Python would join them into one.
+        names = [_unquoted(name) for name in _QUOTED.findall(inside)]
+    else:
+        names = re.split(r"[\s,]" if re.fullmatch(r"[\d\s.,]*", inside) else PUNCTUATION, inside)
+    return [name.strip() for name in names if name.strip()]
+
+
+def _unquoted(name: str) -> str:
+    """Read a JSON or Python string. Anything else is a name already."""
+    if not _QUOTED.fullmatch(name):
+        return name
+    try:
+        return json.loads(name) if name.startswith('"') else ast.literal_eval(name)
+    except (ValueError, SyntaxError):
+        return name[1:-1]
+
+
+def _punctuated_list(labels: list[str]) -> str | None:
+    """Find a list whose parts all occur in other labels too."""
+    parts = {label: _parts(label, PUNCTUATION) for label in labels}
+    if _are_compound_names(labels):
+        return None
+    uses = Counter(part for found in parts.values() for part in found)
+    lists = [label for label in labels if len(parts[label]) > 1]
+    evident = [label for label in lists if _is_bracketed(label) or all(uses[part] > 1 for part in parts[label])]
+    return evident[0] if evident and 10 * len(evident) >= len(lists) else None
+
+
+def _are_compound_names(labels: list[str]) -> bool:
+    """Tell whether every label is a pair such as `apple, ripe`, whose halves never change places."""
+    pairs = [re.split(r"\s*,\s*", label) for label in labels]
+    if any(len(pair) != 2 for pair in pairs) or any(re.search(r"[\[{;|]", label) for label in labels):
+        return False
+    return {first for first, _ in pairs}.isdisjoint(second for _, second in pairs)
+
+
+def _list_of_words(labels: list[str], separator: str) -> str | None:
+    """Find a list with a separator that names have too (`orange juice`), which takes more evidence."""
+    parts = {label: _parts(label, separator) for label in labels}
+    lists = [label for label in labels if len(parts[label]) > 1]
+    alone = {label for label in labels if not re.search(separator, label)}  # the grade `3+3` is not the label `3`
+    made_of_labels = [label for label in lists if parts[label] <= alone]
+    if 2 * len(made_of_labels) > len(lists):
+        return made_of_labels[0]
+    # Tags combine freely: into more labels than there are tags, and of many lengths.
+    outnumber_words = len(labels) > len(set().union(*parts.values()))
+    return lists[0] if lists and outnumber_words and len(set(map(len, parts.values()))) > 2 else None
+
+
+def _is_bracketed(label: str) -> bool:
+    return re.fullmatch(r"\[\s*['\"].*\]", label) is not None
+
+
+def _parts(label: str, separator: str) -> set[str]:
+    return {part.strip("'\" ") for part in re.split(separator, label.strip("[]{}"))} - {""}
