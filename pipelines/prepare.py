@@ -44,6 +44,7 @@ class Options(CommandOptions):
     group_column: str | None = None
     image_folder: str | None = None
     single_label: bool = False
+    multi_label: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,11 +79,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("tables", "A COLUMN is a heading, or a number from 1.").add_argument
     add("--image-column", metavar="COLUMN", help="the images' names (default: the column whose values name files)")
-    add("--label-column", metavar="COLUMN", help="the classes (default: detected)")
+    add("--label-column", metavar="COLUMN", help="the labels, or 0/1 columns as A,B or A..Z (default: detected)")
     add("--split-column", metavar="COLUMN", help="train, val or test (default: detected)")
     add("--group-column", metavar="COLUMN", help="what a hold-out keeps together, such as a patient (default: group)")
     add("--image-folder", metavar="DIR", help="where the images lie (default: in the table's folder, at any depth)")
     add("--single-label", action="store_true", help="take a label such as 'red,blue' as the name of one class")
+    add("--multi-label", action="store_true", help="allow any number of labels on an image (default: detected)")
 
 
 def run(parsed: argparse.Namespace) -> Output:

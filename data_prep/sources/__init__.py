@@ -103,9 +103,9 @@ def read(
         raise DataError(f"there is no layout {layout!r}; choose from {', '.join(layout_names())}")
     is_remote = source not in NAMED and not Location.of(source).is_local
     if table != TableOptions():
-        if layout not in (None, "csv") or source in NAMED or is_remote:
+        if layout not in (None, "csv", "parquet") or source in NAMED or is_remote:
             raise DataError(f"the options for a table's columns do not apply to {layout or source}")
-        layout = "csv"
+        layout = layout or ("parquet" if source.lower().endswith(".parquet") else "csv")
     if source == "digits":
         return digits.read(work)
     if is_remote:
@@ -130,7 +130,9 @@ def read(
 
 
 def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
-    if place.layout in LAYOUTS:
+    if place.layout == "parquet":
+        listing = parquet.read(place.path, work, table)
+    elif place.layout in LAYOUTS:
         listing = LAYOUTS[place.layout].read(place.path, work)
     elif place.survey is None or place.folder is None:
         if place.layout != "csv" and not (place.layout is None and text.is_table_file(place.path)):
