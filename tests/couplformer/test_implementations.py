@@ -96,7 +96,9 @@ def test_logits_and_gradients_equal_the_plain_forms(implementation, arguments, s
         assert (ours - expected).abs().max() <= 1e-4 * max(1, expected.abs().max())
 
 
-def test_products_large_enough_for_onednn_give_the_same_gradients():
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_large_products_give_the_same_gradients_on_our_kernel_and_on_onednn(has_avx512, monkeypatch):
+    monkeypatch.setattr("couplformer.backends.cpu.autograd.HAS_AVX512", has_avx512)
     (model, oracle), images = pair(), torch.randn(9, 3, 64, 64)
     ours, expected = (
         torch.autograd.grad(each(x).sin().sum(), list(each.parameters()))

@@ -15,7 +15,8 @@ from couplformer.backends.protocol import Gradients, saved_tensors
 from couplformer.models.attention import with_term
 
 PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
-FEWEST_ROWS = 512  # for oneDNN, which first lays the weight out anew
+FEWEST_ROWS = 512  # for oneDNN and for our own product, which both lay the weight out anew first
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -23,11 +24,15 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply, in training with oneDNN. On an AMD processor with AVX-512 that beats what `F.linear` calls."""
+    """Multiply, in training with what beats `F.linear` on AMD's processors: oneDNN with AVX-512, else our kernel."""
     is_large = x.numel() >= FEWEST_ROWS * x.shape[-1] and weight.dtype == x.dtype and weight.shape[1] == x.shape[-1]
+    if not is_large or not any(ctx.needs_input_grad):
+        return F.linear(x, weight, bias)
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if any(ctx.needs_input_grad) and is_large and has_onednn:
+    if HAS_AVX512 and has_onednn:
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    if weight.is_cpu and not any(side % operators.PANEL for side in weight.shape):
+        return operators.linear(x, weight, bias)
     return F.linear(x, weight, bias)
 
 

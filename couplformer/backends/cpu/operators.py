@@ -7,6 +7,7 @@ from couplformer.backends.cpu.library import call
 from couplformer.models.attention import OffsetBias
 
 ROWS_PER_PARTIAL = 64  # as in pointwise.cpp
+PANEL = 16  # as in linear.cpp
 
 
 def _rows(x: Tensor) -> tuple[int, int]:
@@ -20,6 +21,16 @@ def _evenly_spaced(*grids: Tensor) -> tuple[tuple[Tensor, ...], int]:
     if all(grid.stride() == (height * width * cell, width * cell, cell, 1) for grid in grids):
         return grids, cell
     return tuple(grid.contiguous() for grid in grids), channels
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Both sides of `weight` are multiples of `PANEL`. It is packed at each call, since training changes it."""
+    width, depth = weight.shape
+    panels = weight.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    bias = weight.new_zeros(width) if bias is None else bias.contiguous()
+    y = x.new_empty(*x.shape[:-1], width)
+    call("linear", x.contiguous(), panels, None, None, bias, None, y, *_rows(x), width, False, -1.0)
+    return y
 
 
 def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from couplformer.backends.cpu import CPU, mixed_without_gradients
 from couplformer.backends.cpu.library import call
+from couplformer.backends.cpu.operators import PANEL
 from couplformer.backends.protocol import Attention
 from couplformer.errors import CouplformerError
 
-PANEL = 16  # as in linear.cpp
 INT8_LIMIT = 63
 NO_STATE = "an optimised copy has no state_dict; save the original model"
 
