@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.config.loading import load_recipe
     from pipelines.runtime.locations import storage_location
+    from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.runtime.tasks.registry import task_named
     from pipelines.runtime.tracking.client import tracking_uri
     from pipelines.runtime.training.driver import run_training
@@ -50,7 +51,7 @@ def run(options: argparse.Namespace) -> Output:
 
     storage = storage_location(recipe.storage)
     folder = storage / str(recipe.name)
-    task = task_named(recipe.task)
+    task = task_named(RunFolder(folder).recipe().task)  # which the data may have decided
     keep_best = recipe.train.keep_best
     lines = []
     if result.get("out_of_patience"):

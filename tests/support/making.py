@@ -1,6 +1,7 @@
 """Small data sets, recipes and runs for the tests."""
 
 import io
+import subprocess
 import sys
 from pathlib import Path
 
@@ -74,3 +75,19 @@ def read_back(folder, split="all"):
 
 def files_in(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def answers_of_onnx(model, files):
+    """Each file's second output, from a process that cannot import this project."""
+    out = model.with_suffix(".npz")
+    subprocess.run([sys.executable, "-I", ROOT / "tests/support/standalone.py", model, out, *files], check=True)
+    return list(np.load(out).values())
+
+
+def served(run):
+    """The run's model, behind the class that MLflow's loader returns."""
+    from data_prep import images
+    from pipelines.runtime.tracking import serving
+
+    sys.modules.setdefault(serving.DECODER, images)
+    return serving._load_pyfunc(str(run / "model"))

@@ -1,0 +1,21 @@
+"""What each process of a test's DDP group runs."""
+
+import torch
+import torch.distributed as dist
+
+import couplformer
+from data_prep.dataset import PreparedSet
+from pipelines.runtime.scoring.evaluation import evaluate_model
+from pipelines.runtime.training.worker import train_worker
+
+
+def train_and_score(rank, size, plans, folder):
+    dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=size)
+    scores = [train_worker(plan, 0, "cpu", 1) for plan in plans]
+    if rank == 0:
+        torch.save(scores, folder / "scores")
+    dist.destroy_process_group()
+
+
+def scores_of(plan):
+    return evaluate_model(couplformer.load(plan.run.uri), PreparedSet(plan.data), None, 8, torch.device("cpu"))
