@@ -13,10 +13,10 @@ SLACK_PIXELS = 2  # tools round differently
 SLACK_SHARE = 0.05
 _IN_PIXELS = "COCO's boxes are [x, y, width, height] in pixels"
 _FINDINGS = {
-    "fractions": f"lie between 0 and 1, so they are probably shares of the image's size; {_IN_PIXELS}",
-    "corners": f"overrun their image or contradict their area, but fit as corners [x1, y1, x2, y2]; {_IN_PIXELS}",
+    "fractions": "lie between 0 and 1, so they are probably shares of the image's size; {}",
+    "corners": "overrun their image or contradict their area, but fit as corners [x1, y1, x2, y2]; {}",
     "apart": "lie apart from their own masks; x and y may be swapped, be the centre, or be counted from the bottom",
-    "overrun": f"reach well beyond their image; it may have been resized, or x and y may be the centre; {_IN_PIXELS}",
+    "overrun": "reach well beyond their image; it may have been resized, or x and y may be the centre; {}",
     "rotated": "have a rotation; each is replaced by the upright box round the turned one",
     "rotated with mask": "have a rotation, which is ignored because they also have a mask",
 }
@@ -26,8 +26,10 @@ _UNUSABLE = ("fractions", "corners")  # a set of mostly such boxes teaches nothi
 class BoxChecks:
     """The findings about one annotation file."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, convention: str = _IN_PIXELS) -> None:
+        """`convention` says how the file writes a box, if it is not in COCO's format."""
         self.file = file
+        self.convention = convention
         self.boxes = 0
         self.fit_as_corners = 0
         self.counts = Counter[str]()
@@ -44,6 +46,8 @@ class BoxChecks:
         if _fits_as_corners(box, size):
             self.fit_as_corners += 1
         if cleaned and (finding := _finding(annotation, box, cleaned.get("mask"), size)):
+            if finding == "corners" and self.convention != _IN_PIXELS:  # only COCO's boxes are mistaken for corners
+                finding = "overrun"
             self.counts[finding] += 1
             self.examples.setdefault(finding, f"{annotation['bbox']} in {image}")
 
@@ -52,7 +56,7 @@ class BoxChecks:
         for finding, count in self.counts.items():
             # Where most boxes cannot be corners, the few that can are ordinary boxes which overrun.
             is_chance = finding == "corners" and 2 * self.fit_as_corners <= self.boxes
-            cause = _FINDINGS["overrun" if is_chance else finding]
+            cause = _FINDINGS["overrun" if is_chance else finding].format(self.convention)
             line = f"{count} of the {self.boxes} boxes in {self.file}, such as {self.examples[finding]}, {cause}"
             if finding in _UNUSABLE and 2 * count > self.boxes:
                 raise DataError(f"{line}. Convert them.")

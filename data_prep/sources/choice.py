@@ -2,8 +2,8 @@
 
 from data_prep.errors import DataError, OneClassError
 from data_prep.listing import Listing
-from data_prep.names import is_image_name, some_of
-from data_prep.sources import class_lists, folders, label_files, masks, other_tasks, structure
+from data_prep.names import some_of
+from data_prep.sources import folders, label_files, masks, other_tasks, structure, task_signs
 from data_prep.sources.folders import Arrangement
 from data_prep.sources.label_files import LabelFiles
 from data_prep.sources.segmentation import pairs
@@ -14,6 +14,7 @@ from data_prep.sources.tables.options import TableOptions
 from data_prep.sources.tables.table import Table
 
 _FOLDERS_ANYWAY = "To take the folders as the classes, pass --layout folders to `couplformer prepare`."
+LEAST_MASKS = 0.2  # of the files in what look like class folders
 
 
 def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions) -> Listing:
@@ -25,18 +26,18 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
         return _from_folders(survey, arrangement, masks.find(survey.root))
 
     tables = FoundTables(survey, options)
-    paired = pairs.find(survey.root)
-    rivals = [table for table in tables.labelled if not (paired.masks_of and _comes_with_masks(table))]
+    paired = pairs.find(survey.root, least_share=0 if arrangement.doubts else LEAST_MASKS)
+    rivals = [table for table in tables.labelled if not (paired.masks_of and task_signs.comes_with_masks(table))]
     has_headers = any(table.shape.has_header for table in rivals)
     if has_headers and _tables_come_first(arrangement, tables.labelled):
         return _from_tables(survey, tables)
     # VOC and others keep lists without a header beside their boxes and masks. Such lists are not the labels.
     mask_files = masks.find(survey.root)
     annotations = label_files.find(survey.root, tables.files())
-    is_for_another_task = _is_for_another_task(arrangement, annotations, mask_files)
+    is_for_another_task = task_signs.is_for_another_task(arrangement, annotations, mask_files)
     if rivals and not is_for_another_task and _tables_come_first(arrangement, tables.labelled):
         return _from_tables(survey, tables)
-    if is_for_another_task or arrangement.doubts or _masks_would_be_a_class(arrangement, paired):
+    if is_for_another_task or arrangement.doubts or task_signs.masks_would_be_a_class(arrangement, paired):
         if listing := _for_another_task(survey, arrangement, paired, annotations):
             return listing
         raise _refusal(survey, arrangement, tables, annotations, mask_files)
@@ -62,28 +63,15 @@ def _for_another_task(
         if arrangement.doubts:
             raise
         raise DataError(f"{error}\n{_FOLDERS_ANYWAY}") from None
-    if listing and not arrangement.doubts and len(arrangement.classes) == len(_with_items(arrangement, listing)):
+    if listing and not arrangement.doubts and len(_with_items(arrangement, listing)) > 1:
         listing.warnings.append(f"This is read for {listing.codec.task}. {_FOLDERS_ANYWAY}")
     return listing
 
 
 def _with_items(arrangement: Arrangement, listing: Listing) -> set[str]:
+    """Name the would-be classes that the listing has images of."""
     class_of = arrangement.class_by_image()
     return {class_of[item.path] for item in listing.items if item.path in class_of}
-
-
-def _comes_with_masks(table: Table) -> bool:
-    """Tell whether a table lists the masks or their classes, and so gives no image a label."""
-    is_class_list = class_lists.is_class_list(str(table.file)) and table.file.stem.lower() not in ("label", "labels")
-    files_in_a_row = sum(map(is_image_name, table.rows[0].cells)) if table.rows else 0
-    return files_in_a_row > 1 or (is_class_list and not files_in_a_row)
-
-
-def _masks_would_be_a_class(arrangement: Arrangement, paired: pairs.Pairs) -> bool:
-    found = [mask for of_image in paired.masks_of.values() for mask in of_image]
-    if 2 * len(found) <= len(paired.images) or found[0] not in arrangement.class_by_image():
-        return False
-    return all(map(masks.is_lossless_with_few_colours, found[: masks.MASKS_OPENED]))
 
 
 def _from_tables(survey: Survey, tables: FoundTables) -> Listing:
@@ -125,38 +113,6 @@ def _give_splits(tables: list[Table], arrangement: Arrangement) -> bool:
     return len(splits) > 1 and splits > {part.split for part in arrangement.parts} - {None}
 
 
-def _is_for_another_task(arrangement: Arrangement, annotations: list[LabelFiles], mask_files: list[str]) -> bool:
-    boxes = [found for found in annotations if found.boxes]
-    if not boxes and not mask_files:
-        return False
-    if arrangement.doubts:
-        return True
-    class_of = arrangement.class_by_image()
-    if any(mask in class_of for mask in mask_files):
-        return True
-    return any(
-        2 * len(found.files) > len(class_of) and not _boxes_agree(found, arrangement, class_of) for found in boxes
-    )
-
-
-def _boxes_agree(found: LabelFiles, arrangement: Arrangement, class_of: dict[str, str]) -> bool:
-    """Tell whether the boxes only repeat each image's class, as those of ImageNet and Stanford Dogs do."""
-    shared: dict[str, set[str]] = {}  # the objects that every image of a class has; some also show a bystander
-    for file in label_files.spread(found.files):
-        images = label_files.images_of(file, arrangement.root)
-        if len(images) == 1 and images[0] in class_of and (labels := label_files.box_labels(file, found)):
-            name = class_of[images[0]]
-            shared[name] = shared.get(name, labels) & labels
-    if all(name in labels for name, labels in shared.items()):
-        return True
-    pairs = {(name, label) for name, labels in shared.items() for label in labels}
-    return all(shared.values()) and _is_one_to_one(pairs)
-
-
-def _is_one_to_one(pairs: set[tuple[str, str]]) -> bool:
-    return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
-
-
 def _refuse_two_labellings(survey: Survey, arrangement: Arrangement, tables: list[Table]) -> None:
     """Refuse a source whose tables divide most of its images into other classes than its folders do."""
     # A column such as `country` says more about the images; only what is named as labels is a rival.
@@ -183,12 +139,14 @@ def _differs(table: Table, class_of: dict[str, str]) -> bool:
         if len(images) == 1 and images[0] in class_of
     ]
     if label_columns.are_flags(table, columns):
-        return not _is_one_to_one({(name, str([cells[column] for column in columns])) for name, cells in rows})
+        return not task_signs.is_one_to_one(
+            {(name, str([cells[column] for column in columns])) for name, cells in rows}
+        )
     are_numbers = all(cells[column].isdecimal() for column in columns for _, cells in rows)
     if are_numbers and (len(columns) > 1 or len({cells[columns[0]] for _, cells in rows}) == len(rows)):
         return False  # several numbers for an image are its box or its size, and a number of its own is an id
     return not any(
-        _is_one_to_one({(name, cells[column].casefold()) for name, cells in rows if cells[column]})
+        task_signs.is_one_to_one({(name, cells[column].casefold()) for name, cells in rows if cells[column]})
         for column in columns
     )
 
@@ -206,7 +164,7 @@ def _refusal(
     seen = list(arrangement.doubts)
     if mask_files:
         example = survey.name_of(mask_files[0])
-        seen.append(f"{len(mask_files)} image(s) are masks, such as {example}: give each the stem of one image")
+        seen.append(f"{len(mask_files)} image(s) are masks, such as {example}: to train on them, pass --layout masks")
     for found in annotations:
         seen.append(f"it has {len(found.files)} {found.kind}, such as {survey.name_of(found.files[0])}: {found.remedy}")
     for table in tables.all[:3]:

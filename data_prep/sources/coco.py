@@ -63,7 +63,11 @@ def read(path: Path, work: Path, for_masks: bool = False) -> Listing:
     return Listing(
         categories.classes,
         images,
-        warnings=[*warnings, *_warnings(counts), *([] if for_masks else _warnings_about_masks(counts, has_masks))],
+        warnings=[
+            *warnings,
+            *warnings_about_boxes(counts),
+            *([] if for_masks else warnings_about_masks(counts, has_masks)),
+        ],
         codec=OBJECT_LABELS,
         objects=Objects(categories.ids, has_masks, counts["degenerate"]),
         explained={str(other) for file in files for other in (file, *_of_other_tasks(file.parent))},
@@ -74,14 +78,14 @@ def _of_other_tasks(folder: Path) -> list[Path]:
     return [file for task in OTHER_TASKS for file in folder.glob(f"{task}*.json")]
 
 
-def _warnings(counts: Counter[str]) -> Iterator[str]:
+def warnings_about_boxes(counts: Counter[str]) -> Iterator[str]:
     if counts["degenerate"]:
         yield f"Dropped {counts['degenerate']} box(es) with no area inside their image"
     if counts["orphans"]:
         yield f"Left out {counts['orphans']} annotation(s) of images that are not listed"
 
 
-def _warnings_about_masks(counts: Counter[str], has_masks: bool) -> Iterator[str]:
+def warnings_about_masks(counts: Counter[str], has_masks: bool) -> Iterator[str]:
     without_mask = counts["objects"] - counts["masks"]
     if has_masks and without_mask:
         yield f"{without_mask} object(s) have no mask, so their boxes stand in for one"

@@ -1,4 +1,4 @@
-"""Recognising the annotation files that no reader takes, so that a message can name them."""
+"""Recognising the kinds of annotation file in a source, to choose a reader or to name them in a message."""
 
 import os
 import re
@@ -20,11 +20,12 @@ class BoxFormat(NamedTuple):
     name: str
     mark: re.Pattern[str]
     label: re.Pattern[str]
+    layout: str | None = None  # the reader that takes it
 
 
 _BOX_FORMATS = (
-    BoxFormat("Pascal VOC XML", re.compile("<bndbox>"), re.compile(r"<object>.*?<name>(.*?)</name>", re.DOTALL)),
-    BoxFormat("YOLO", re.compile(r"\A\s*\d+([ \t]+[-\d.e]+){4,}"), re.compile(r"^\s*(\d+)\s", re.MULTILINE)),
+    BoxFormat("Pascal VOC XML", re.compile("<bndbox>"), re.compile(r"<object>.*?<name>(.*?)</name>", re.DOTALL), "voc"),
+    BoxFormat("YOLO", re.compile(r"\A\s*\d+([ \t]+[-\d.e]+){4,}"), re.compile(r"^\s*(\d+)\s", re.MULTILINE), "yolo"),
     BoxFormat("LabelMe", re.compile(r'"shapes"\s*:'), re.compile(r'"label"\s*:\s*"(.*?)"')),
 )
 
@@ -80,10 +81,13 @@ def spread(files: list[str], count: int = FILES_OPENED) -> list[str]:
 
 
 def _per_image_kind(files: list[str]) -> LabelFiles:
-    starts = [_start_of(file) for file in spread(files)]
+    # The files of background images are empty, and may be most of them.
+    filled = [file for file in files if os.path.isfile(file) and os.path.getsize(file)]
+    starts = [_start_of(file) for file in spread(filled)]
     for boxes in _BOX_FORMATS:
         if any(map(boxes.mark.search, starts)):
-            return LabelFiles(f"{boxes.name} file(s) of boxes", files, _CONVERT_BOXES, boxes)
+            remedy = f"to train a detector, pass --layout {boxes.layout}" if boxes.layout else _CONVERT_BOXES
+            return LabelFiles(f"{boxes.name} file(s) of boxes", files, remedy, boxes)
     return LabelFiles("file(s) that describe one image each", files, _SAVE_AS_TABLE)
 
 

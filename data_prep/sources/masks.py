@@ -10,7 +10,7 @@ from data_prep.sources.structure import is_storage
 from data_prep.sources.survey import Folder
 
 WORDS = r"masks?|annot|annotations?|labels?|labelids|gt|gtfine|ground[ _-]?truths?|segs?|segmentations?|trimaps?"
-_IN_FOLDER_NAME = re.compile(rf"(?<![a-z])(train|val|test)?({WORDS})(class|object)?(?![a-z])", re.IGNORECASE)
+IN_FOLDER_NAME = re.compile(rf"(?<![a-z])(train|val|test)?({WORDS})(class|object)?(?![a-z])", re.IGNORECASE)
 _ENDS_FILE_NAME = re.compile(rf"[ _.-]({WORDS})([_-]\d+)?$", re.IGNORECASE)
 _LOSSLESS = (".png", ".gif", ".bmp", ".tif", ".tiff", ".pgm", ".pbm")
 MASKS_OPENED = 3
@@ -24,7 +24,7 @@ def find(root: Folder) -> list[str]:
     """
     found: list[str] = []
     for folder in root.walk():
-        is_mask_folder = names_masks(folder.path, root)
+        is_mask_folder = _names_masks(folder.path, root)
         # One search of the joined names spares most sources a search of each name.
         if is_mask_folder or may_hold_masks(folder):
             named = [image for image in folder.images if is_mask_folder or _ENDS_FILE_NAME.search(stem_of(image))]
@@ -34,8 +34,8 @@ def find(root: Folder) -> list[str]:
     return found
 
 
-def names_masks(folder: str, root: Folder) -> bool:
-    return _IN_FOLDER_NAME.search(folder[len(root.path) :]) is not None
+def _names_masks(folder: str, root: Folder) -> bool:
+    return IN_FOLDER_NAME.search(folder[len(root.path) :]) is not None
 
 
 def may_hold_masks(folder: Folder) -> bool:
@@ -48,7 +48,7 @@ def _partners(mask: str, root: Folder) -> list[str]:
     namesakes = root.images_named(_ENDS_FILE_NAME.sub("", stem_of(mask)))
     if _ENDS_FILE_NAME.search(stem_of(mask)):
         return namesakes
-    return [image for image in namesakes if not names_masks(os.path.dirname(image), root)]
+    return [image for image in namesakes if not _names_masks(os.path.dirname(image), root)]
 
 
 def _looks_like_a_mask(path: str, root: Folder) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from data_prep.names import SPLIT_NAMES, is_image_name, printable, stem_of, suffix_of
+from data_prep.sources import pairing
 from data_prep.sources.survey import Folder, folded
 from data_prep.sources.tables import text
 
@@ -15,6 +16,7 @@ _WHOLE_LINES = text.Shape("\x1f", 0, [""], has_header=False)  # a delimiter that
 class Splits:
     of_image: dict[str, str | None] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # the lists that were read
+    unlisted: list[str] = field(default_factory=list)  # the images that they leave out
     warnings: list[str] = field(default_factory=list)
 
 
@@ -42,8 +44,28 @@ def find(root: Folder, voc_folder: str) -> dict[str, str]:
     return lists | rest  # `trainval` comes last, and so takes only what the others leave
 
 
-def read(lists: dict[str, str], images: list[str], root: Folder) -> Splits:
-    """Give the listed images their splits. A list that names none of the images is passed over."""
+def read(lists: dict[str, str], images: list[str], root: Folder, given: dict[str, str] | None = None) -> Splits:
+    """Give each image its split: the `given` one, a list's, or else its folder's.
+
+    If there are lists, an image that is in none is left out, unless its folder is a split that has no list.
+    """
+    splits = _listed(lists, images, root)
+    named = splits.of_image | (given or {})
+    splits_named = {None, *named.values()} if named else set()
+    splits.of_image = {}
+    for image, split in pairing.splits_by_folder(images, root).items():
+        if image in named or split not in splits_named:
+            splits.of_image[image] = named.get(image, split)
+        else:
+            splits.unlisted.append(image)
+    if splits.unlisted:
+        example = printable(os.path.relpath(splits.unlisted[0], root.path))
+        splits.warnings.append(f"Left out {len(splits.unlisted)} image(s) that no split lists, such as {example}")
+    return splits
+
+
+def _listed(lists: dict[str, str], images: list[str], root: Folder) -> Splits:
+    """Read the lists. One that names none of the images is passed over."""
     by_stem: dict[str, list[str]] = {}
     for image in images if lists else []:
         by_stem.setdefault(folded(stem_of(image)), []).append(image)

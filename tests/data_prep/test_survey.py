@@ -29,21 +29,8 @@ def each(pattern, content):
 @pytest.mark.parametrize(
     ("files", "seen"),
     [
-        (images("train/images", "valid/images") | each("train/labels/{}.txt", "0 .5 .5 .1 .1"), "3 YOLO file"),
-        (
-            images("day", "night") | each("day/{}.txt", "0 .5 .5 .1 .1\n1 .2 .2 .1 .1") | each("night/{}.txt", ""),
-            "YOLO",
-        ),
-        (
-            images("JPEGImages")
-            | each("Annotations/{}.xml", VOC.format("cat"))
-            | {"ImageSets/Main/cat_train.txt": "0 1\n1 -1\n2 1\n"},
-            "3 Pascal VOC XML file.*Annotations/0.xml",
-        ),
         (images("shots") | each("shots/{}.json", '{"shapes": []}'), "3 LabelMe file"),
-        (images("street") | each("street_gt/{}.png", MASK), "3 image.*are masks.*segmentation is not supported"),
-        (images("benign", "malignant") | each("benign/{}_mask.png", MASK), "are masks, such as benign/0_mask.png"),
-        (images("a/images", "a/masks", "b/images"), "are masks, such as a/masks/0.jpg"),
+        (images("a", "b", count=9) | {"a/0_mask.png": MASK}, "are masks, such as a/0_mask.png: .*--layout masks"),
         (images("images") | {"labels.json": json.dumps({"0.jpg": "cat"})}, "labels.json: .*CSV table"),
         (images("images") | {"labels.xlsx": "PK"}, "1 spreadsheet.*labels.xlsx"),
         (images("images_part_1", "images_part_2"), "'images_part_1', 'images_part_2' do not look like classes"),
@@ -104,6 +91,22 @@ def test_class_folders_are_found_and_the_rest_is_reported(tmp_path, files, split
     reading = preview(write(tmp_path, files))
     assert (reading.classes, reading.splits) == (["a", "b"], splits)
     assert warning in "".join(reading.warnings) if warning else not reading.warnings
+
+
+@pytest.mark.parametrize(
+    ("files", "layout"),
+    [
+        (
+            images("day", "night") | each("day/{}.txt", "0 .5 .5 .1 .1\n1 .2 .2 .1 .1") | each("night/{}.txt", ""),
+            "yolo",
+        ),
+        (images("benign", "malignant") | each("benign/{}_mask.png", MASK), "masks"),
+        (images("street") | each("street_gt/{}.png", MASK), "masks"),
+    ],
+)
+def test_folders_with_boxes_or_masks_are_classes_only_on_request(tmp_path, files, layout):
+    assert preview(write(tmp_path, files)).layout == layout
+    assert preview(tmp_path, FOLDERS).layout == "folders"
 
 
 def test_photographs_of_masks_are_a_class(tmp_path):

@@ -25,7 +25,7 @@ CITYSCAPES = {
     32: "motorcycle",
     33: "bicycle",
 }
-VOC = (
+VOC = (  # noqa: SIM905
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
     "pottedplant sheep sofa train tvmonitor"
 ).split()

@@ -1,5 +1,6 @@
 """From the codes found in a source's masks to its classes, and the value that each is stored as."""
 
+import itertools
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -49,6 +50,12 @@ def number(scans: list[Scan], listed: ClassList | None, example: str) -> Numberi
         numbering.names = _names_by_palette(scans, listed) or _listed_names(listed, shares, numbering.warnings)
     elif (known := known_sets.names_for(example)) and max(shares, default=0) < len(known):
         numbering.names = dict(enumerate(known))
+    kinds = {frozenset(scan.counts) - {0} for scan in scans} - {frozenset()}
+    if kinds == {frozenset([1]), frozenset([255])} and stored[255] == UNLABELLED:
+        numbering.warnings.append(
+            "Some masks have 0 and 1, and the others 0 and 255, which counts as unlabelled. If 1 and 255 are the same "
+            "class, save all masks in one way"
+        )
     _fit_in_a_byte(numbering)
     _name_the_rest(numbering, {value: str(value) for value in sorted(numbering.stored.values())}, listed)
     return numbering
@@ -79,7 +86,8 @@ def _by_colour(colours: set[int], listed: ClassList | None) -> Numbering:
             if is_a_class:
                 numbering.names.setdefault(value, entry.name)
     numbering.stored.setdefault(known_sets.VOC_OUTLINE, UNLABELLED)
-    others = dict(enumerate(sorted(colours - numbering.stored.keys()), max(numbering.names, default=-1) + 1))
+    free = (value for value in itertools.count() if value not in numbering.names and value != UNLABELLED)
+    others = dict(zip(free, sorted(colours - numbering.stored.keys()), strict=False))
     numbering.stored |= {colour: value for value, colour in others.items()}
     _name_the_rest(numbering, {value: f"#{colour:06x}" for value, colour in others.items()}, listed)
     return numbering

@@ -9,15 +9,17 @@ from data_prep.sources import masks, pairing
 from data_prep.sources.survey import Folder
 
 _ROLES = rf"{masks.WORDS}|labeltrainids|instanceids|gtcoarse"
-_MASK_ENDING = re.compile(rf"((?<!^)[ _.-]({_ROLES})([_-]colou?r)?)+$", re.IGNORECASE)
+_MASK_ENDING = re.compile(rf"((?<!^)[ _.-]({_ROLES})([_-]colou?r)?)+((?<=mask)_\d)?$", re.IGNORECASE)
+_MASK_BEGINNING = re.compile(rf"({_ROLES})[ _.-]?\d", re.IGNORECASE)
 # These are dropped when stems are compared, but do not show that a file is a mask.
 _OTHER_ENDING = re.compile(r"(?<!^)[ _.-](leftimg8bit|image|img|sat|rgb|l|m|p|lab|manual1|training|test)$")
 _BEGINNING = re.compile(rf"^({_ROLES}|image|img)[ _.-]?(?=\d)")
 _MASK_FOLDERS = {"ann", "anns", "gts", "gtcoarse"}  # besides those that `masks` knows
+_OVERLAYS = {"visualization", "visualizations", "visualisation", "viz", "overlay", "overlays"}
 # Some sets have several renderings of each mask. Those named so are passed over if there is another, in this order.
 _LESS_USEFUL = (
     {"object", "objects", "instance", "instances", "inst", "panoptic"},
-    {"visualization", "visualisation", "vis", "viz", "overlay", "overlays", "preview"},
+    _OVERLAYS,
     {"color", "colour", "colored", "coloured", "rgb"},
     {"coarse"},
 )
@@ -30,15 +32,26 @@ class Pairs(NamedTuple):
     unused: list[str]  # other renderings of the masks
 
 
-def find(root: Folder, is_asked_for: bool = False) -> Pairs:
-    named = _named_as_masks(root)
-    if not named and is_asked_for:
-        named = _beside_jpegs(root)
-    if not named:
-        return Pairs([], {}, [], [])
+def find(root: Folder, is_asked_for: bool = False, least_share: float = 0) -> Pairs:
+    """Try each way in which masks are named, and keep the one that pairs the most images.
+
+    A way is not tried if it names less than `least_share` of the images. That spares a large set with a class `mask`.
+    """
+    ways = [_in_mask_folders(root, innermost=False), _in_mask_folders(root, innermost=True), _named_as_masks(root)]
+    if is_asked_for:
+        ways.append(_beside_jpegs(root))
+    tried = [way for way in dict.fromkeys(map(tuple, ways)) if len(way) > least_share * root.image_count]
+    found = [_pairs(list(named), root) for named in tried]
+    return max(found, key=lambda pairs: len(pairs.masks_of), default=Pairs([], {}, [], []))
+
+
+def _pairs(named: list[str], root: Folder) -> Pairs:
     is_mask = set(named)
     images = [image for image in root.all_images if image not in is_mask]
     useful = _most_useful(named, root)
+    # In `train/images`, `train/masks` and `train/overlays`, the last are no images to be labelled.
+    unused = is_mask.difference(useful) | {image for image in images if _is_overlay(image)}
+    images = [image for image in images if image not in unused]
 
     masks_of = pairing.pair(useful, images, root)
     for key in (_without_mask_ending, _bare_stem):  # the looser comparisons take only what is left
@@ -47,29 +60,39 @@ def find(root: Folder, is_asked_for: bool = False) -> Pairs:
         if rest:
             masks_of |= pairing.pair(rest, [image for image in images if image not in masks_of], root, key)
     used = {mask for found in masks_of.values() for mask in found}
-    return Pairs(images, masks_of, [mask for mask in useful if mask not in used], sorted(is_mask.difference(useful)))
+    return Pairs(images, masks_of, [mask for mask in useful if mask not in used], sorted(unused))
 
 
-def _named_as_masks(root: Folder) -> list[str]:
+def _in_mask_folders(root: Folder, innermost: bool) -> list[str]:
+    """`masks/images/` holds masks, and `seg_train/images/` does not: there, the `innermost` name counts."""
     # A folder round all of the images, such as `road_segmentation`, says nothing about any one of them.
-    while not root.images and len(root.image_folders) == 1:
+    while len(root.image_folders) == 1 and root.image_folders[0].image_folders and not root.images:
         root = root.image_folders[0]
     named = []
     for folder in root.walk():
-        inside = folder.path[len(root.path) :]
-        is_mask_folder = masks.names_masks(folder.path, root) or not _MASK_FOLDERS.isdisjoint(words_in(inside))
-        holds_photographs = folder.name.lower() in ("images", "img", "imgs", "jpegimages")
-        if is_mask_folder and not (holds_photographs and _has_a_mask_folder_beside(folder)):
+        names = folder.path[len(root.path) :].split("/")
+        if innermost:
+            names = [name for name in names if _is_mask_folder(name) or _is_image_folder(name)][-1:]
+        if any(map(_is_mask_folder, names)):
             named += folder.images
-        elif masks.may_hold_masks(folder):
-            named += [image for image in folder.images if _MASK_ENDING.search(stem_of(image))]
     return named
 
 
-def _has_a_mask_folder_beside(folder: Folder) -> bool:
-    """Tell `seg_train/images`, which lies beside `seg_train/masks`, from `masks/images`."""
-    beside = os.listdir(os.path.dirname(folder.path))
-    return any(re.fullmatch(f"{masks.WORDS}|segmentationclass", name.lower()) for name in beside)
+def _is_mask_folder(name: str) -> bool:
+    return masks.IN_FOLDER_NAME.search(name) is not None or not _MASK_FOLDERS.isdisjoint(words_in(name))
+
+
+def _is_image_folder(name: str) -> bool:
+    return re.search("image|img", name, re.IGNORECASE) is not None
+
+
+def _named_as_masks(root: Folder) -> list[str]:
+    stems = {image: stem_of(image) for folder in root.walk() if masks.may_hold_masks(folder) for image in folder.images}
+    return [image for image, stem in stems.items() if _MASK_ENDING.search(stem) or _MASK_BEGINNING.match(stem)]
+
+
+def _is_overlay(image: str) -> bool:
+    return os.path.basename(os.path.dirname(image)).lower() in _OVERLAYS
 
 
 def _beside_jpegs(root: Folder) -> list[str]:

@@ -7,7 +7,7 @@ from data_prep.errors import DataError
 from data_prep.listing import Item, Listing, file_item
 from data_prep.mask_files import MOST_CLASSES, UNLABELLED, MaskNote
 from data_prep.names import some_of
-from data_prep.sources import class_lists, pairing, split_lists, structure
+from data_prep.sources import class_lists, split_lists, structure
 from data_prep.sources.class_lists import ClassList
 from data_prep.sources.segmentation import known_sets, numbering, summary
 from data_prep.sources.segmentation.numbering import Numbering
@@ -61,16 +61,13 @@ def read(survey: Survey, pairs: Pairs) -> Listing:
 def _splits(survey: Survey, pairs: Pairs) -> Splits:
     """Choose the images that must have a mask, and give each its split."""
     root = survey.root
-    splits = split_lists.read(split_lists.find(root, "segmentation"), pairs.images, root)
-    if not splits.of_image:
-        with_masks = {os.path.dirname(image) for image in pairs.masks_of}
-        folders = {os.path.dirname(image) for image in pairs.images}
-        extras = {folder for folder in folders - with_masks if _is_extra(folder, with_masks, root.path)}
-        wanted = [image for image in pairs.images if os.path.dirname(image) not in extras]
-        splits.of_image = pairing.splits_by_folder(wanted, root)
-    if others := [image for image in pairs.images if image not in splits.of_image]:
-        why = "that no split lists" if splits.files else "in folders that have no masks"
-        splits.warnings.append(f"Left out {len(others)} image(s) {why}, such as {survey.name_of(others[0])}")
+    with_masks = {os.path.dirname(image) for image in pairs.masks_of}
+    folders = {os.path.dirname(image) for image in pairs.images}
+    extras = {folder for folder in folders - with_masks if _is_extra(folder, with_masks, root.path)}
+    wanted = [image for image in pairs.images if os.path.dirname(image) not in extras]
+    splits = split_lists.read(split_lists.find(root, "segmentation"), wanted, root)
+    if others := [survey.name_of(image) for image in pairs.images if os.path.dirname(image) in extras]:
+        splits.warnings.append(f"Left out {len(others)} image(s) in folders that have no masks, such as {others[0]}")
 
     tests = [image for image, split in splits.of_image.items() if split == "test"]
     if tests and pairs.masks_of.keys().isdisjoint(tests):

@@ -52,7 +52,7 @@ def _warnings(names: dict[int, str], pixels: PixelCounts) -> Iterator[str]:
         yield "Every pixel of every mask has the same value"
     for value, name in names.items():
         if plain(name) in _NOT_A_CLASS and pixels.in_all[value]:
-            yield f"The value {value} is called {name!r}; to leave it out of training and scores, set data.ignore={value}"
+            yield f"The value {value} is called {name!r}; to neither learn nor score it, set data.ignore={value}"
     unseen = [name for value, name in names.items() if not pixels.in_training[value]]
     if unseen and pixels.in_training:
         yield f"{len(unseen)} class(es) are in no training mask: {some_of(unseen)}"

@@ -3,6 +3,7 @@
 It is drawn with Pillow alone. The sheets of a run's review import the models, which would add seconds to `prepare`.
 """
 
+import colorsys
 import io
 import math
 from importlib.metadata import distribution
@@ -14,6 +15,7 @@ from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.images import decode
 from data_prep.labels import NamedBox
+from data_prep.mask_files import UNLABELLED
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.output import printable
 
@@ -25,6 +27,8 @@ MARGIN = 6
 LINE_HEIGHT = 16
 FONT = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"  # Pillow's own font has only Latin letters
 BOX_COLOUR = "yellow"
+MASK_OPACITY = 0.5
+HUE_STEP = 0.618  # the golden ratio, which keeps the hues of nearby values far apart
 
 
 def write_picture(folder: Location) -> None:
@@ -42,6 +46,8 @@ def write_picture(folder: Location) -> None:
     draw = ImageDraw.Draw(sheet)
     for place, (row, label) in enumerate(zip(rows, reader.labels(rows), strict=True)):
         picture = _fitted(decode(reader.read([row])[0]))
+        if (mask := samples.codec.mask(label)) is not None:
+            picture = _with_mask(picture, mask)
         _draw_boxes(picture, samples.codec.boxes(label, classes), font)
         caption = samples.codec.caption(label, classes)
         left = place % COLUMNS * cell_width + MARGIN
@@ -68,6 +74,15 @@ def _fitted(picture: Image.Image) -> Image.Image:
     scale = SIDE / max(picture.size)
     width, height = (max(1, round(side * scale)) for side in picture.size)
     return picture.resize((width, height), Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR)
+
+
+def _with_mask(picture: Image.Image, mask: np.ndarray) -> Image.Image:
+    """Tint each value's pixels with a colour of its own. Unlabelled pixels stay as they are."""
+    values = np.asarray(Image.fromarray(mask).resize(picture.size, Image.Resampling.NEAREST))
+    colours = 255 * np.array([colorsys.hsv_to_rgb(value * HUE_STEP % 1, 1, 1) for value in range(256)])
+    colours[0] = 0  # it is usually the background
+    opacity = np.where(values == UNLABELLED, 0, MASK_OPACITY)[..., None]
+    return Image.fromarray(np.rint((1 - opacity) * np.asarray(picture) + opacity * colours[values]).astype(np.uint8))
 
 
 def _draw_boxes(picture: Image.Image, boxes: list[NamedBox], font: ImageFont.FreeTypeFont) -> None:

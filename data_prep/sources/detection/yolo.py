@@ -1,0 +1,110 @@
+"""YOLO's text files, one for each image, with Ultralytics' `data.yaml` or a list of names."""
+
+import os
+import re
+from typing import Any
+
+from data_prep.errors import DataError
+from data_prep.listing import Listing
+from data_prep.names import stem_of, suffix_of
+from data_prep.sources import class_lists, split_lists
+from data_prep.sources.detection import boxes, yolo_settings
+from data_prep.sources.split_lists import Splits
+from data_prep.sources.survey import Survey
+
+CONVENTION = "YOLO's boxes are a class, then the centre's x and y, the width and the height, as shares of the image"
+LARGEST_SHARE = 2  # a box may overrun its image, but a larger number is in pixels
+MOST_UNNAMED = 10_000
+
+
+def read(survey: Survey) -> Listing:
+    root = survey.root
+    files = [file for file in root.all_others if suffix_of(file) == ".txt" and root.images_named(stem_of(file))]
+    file_of = boxes.file_of_each(survey, [file for file in files if os.path.isfile(file)], "YOLO")
+    settings = yolo_settings.find(root)
+    listed = settings.classes if settings else class_lists.find(root)
+    names = dict(sorted(listed.names_by_value().items())) if listed else {}
+
+    splits = yolo_settings.splits(settings, root)
+    _leave_out_unlabelled(survey, splits, file_of)
+    rows_of = {image: _rows(file_of[image]) for image in splits.of_image if image in file_of}
+    for image, rows in rows_of.items():
+        for number, *_ in rows:
+            if listed and number not in names:
+                raise DataError(f"{file_of[image]} has the class {number:.0f}, which {listed.file} does not name")
+            if not listed and number >= MOST_UNNAMED:
+                raise DataError(f"{file_of[image]} has the class {number:.0f}; classes are numbered from 0")
+    if not listed:
+        largest = max((int(row[0]) for rows in rows_of.values() for row in rows), default=0)
+        names = {number: str(number) for number in range(largest + 1)}
+        splits.warnings.append("Found no data.yaml or classes.txt, so the classes are named by their numbers")
+
+    label_of = {number: label for label, number in enumerate(names)}
+    has_keypoints = settings is not None and settings.has_keypoints
+    images = []
+    for image, split in splits.of_image.items():
+        size = boxes.upright_size(image)
+        annotations = []
+        for number, *shares in rows_of.get(image, []):
+            shape = _shape(shares[:4] if has_keypoints else shares, size, file_of[image])
+            annotations.append({"label": label_of[int(number)]} | shape)
+        images.append(boxes.Annotated(image, split, size, file_of.get(image), annotations))
+
+    listing = boxes.listing_of(survey, images, names, CONVENTION)
+    listing.layout = "yolo"
+    listing.warnings += splits.warnings
+    if bare := [image for image in splits.of_image if image not in file_of]:
+        example = survey.name_of(bare[0])
+        listing.warnings.append(f"{len(bare)} image(s) have no text file, such as {example}; they count as background")
+    listing.explained.update(root.all_images, file_of.values(), splits.files, [listed.file] if listed else [])
+    return listing
+
+
+def _leave_out_unlabelled(survey: Survey, splits: Splits, file_of: dict[str, str]) -> None:
+    """An image without a text file is background, unless nothing in its split or its folder has one."""
+
+    def part_of(image: str) -> str:
+        return splits.of_image[image] or os.path.dirname(image)
+
+    labelled = {part_of(image) for image in splits.of_image if image in file_of}
+    if left_out := [image for image in splits.of_image if part_of(image) not in labelled]:
+        example = survey.name_of(left_out[0])
+        splits.warnings.append(
+            f"Left out {len(left_out)} image(s) of a split or folder without labels, such as {example}"
+        )
+    for image in left_out:
+        del splits.of_image[image]
+
+
+def _rows(file: str) -> list[list[float]]:
+    """Read a file's rows of numbers. A repeated row counts once, as it does for Ultralytics."""
+    rows = []
+    for line in dict.fromkeys(split_lists.lines_of(file)):
+        try:
+            row = [float(cell) for cell in re.split(r"[\s,]+", line)]
+        except ValueError:
+            row = []
+        if len(row) < 5 or not row[0].is_integer() or row[0] < 0:
+            raise DataError(f"{file} has the line {line[:80]!r}; {CONVENTION}")
+        rows.append(row)
+    return rows
+
+
+def _shape(shares: list[float], size: tuple[int, int], file: str) -> dict[str, Any]:
+    """Convert a box or a polygon to COCO's terms."""
+    if len(shares) % 2:  # a detector's confidence follows
+        shares = shares[:-1]
+    if not all(abs(share) <= LARGEST_SHARE for share in shares):
+        raise DataError(f"{file} has the numbers {shares[:4]}, which do not lie between 0 and 1; {CONVENTION}")
+    xs = [share * size[0] for share in shares[0::2]]
+    ys = [share * size[1] for share in shares[1::2]]
+    if len(shares) == 4:
+        (x, width), (y, height) = xs, ys
+        return {"bbox": _rounded([x - width / 2, y - height / 2, width, height])}
+    outline = [value for point in zip(xs, ys, strict=True) for value in point]
+    box = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    return {"bbox": _rounded(box), "segmentation": [_rounded(outline)]}
+
+
+def _rounded(values: list[float]) -> list[float]:
+    return [round(value, 2) for value in values]
