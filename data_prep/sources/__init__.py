@@ -134,7 +134,7 @@ def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
         listing = LAYOUTS[place.layout].read(place.path, work)
     elif place.survey is None or place.folder is None:
         if place.path.suffix.lower() in (".yaml", ".yml"):
-            raise DataError(f"give the folder that holds {place.path.name} and the images, such as {place.path.parent}")
+            raise DataError(f"{place.path} is not a source; for YOLO's settings, give the folder that holds the images")
         if place.layout != "csv" and not (place.layout is None and text.is_table_file(place.path)):
             raise DataError(
                 f"{place.path} is not a folder, an archive, or a CSV, Parquet or COCO file of labelled images"

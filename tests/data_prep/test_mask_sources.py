@@ -252,6 +252,14 @@ def test_a_bad_mask_is_refused_by_name_or_skipped(tmp_path, mask, why):
     assert (manifest.skipped, manifest.classes) == (1, ["0", "1"])
 
 
+def test_specks_are_no_blur_if_other_masks_have_their_values_and_else_get_a_warning(tmp_path):
+    specks = stripes(0)
+    specks[0, :3] = (80, 160, 240)
+    assert not read(tmp_path / "a", beside(encoded(Image.fromarray(specks)), png(80, 160, 240))).warnings
+    small_values = encoded(Image.fromarray(specks // 80))
+    assert "may be blurred: 3 of their values" in read(tmp_path / "b", beside(small_values)).warnings[0]
+
+
 def test_two_ways_to_save_one_class_get_a_warning(tmp_path):
     assert "save all masks in one way" in "".join(read(tmp_path, beside(png(0, 1), png(0, 255))).warnings)
 

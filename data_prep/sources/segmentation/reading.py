@@ -12,11 +12,12 @@ from data_prep.sources.class_lists import ClassList
 from data_prep.sources.segmentation import known_sets, numbering, summary
 from data_prep.sources.segmentation.numbering import Numbering
 from data_prep.sources.segmentation.pairs import Pairs
-from data_prep.sources.segmentation.scanning import Scan, scan_all
+from data_prep.sources.segmentation.scanning import Scan, always_thin, scan_all
 from data_prep.sources.split_lists import Splits
 from data_prep.sources.survey import Survey
 
 NAMES_SHOWN = 20
+_ALONG_EDGES = "lie only in lines and specks, as after JPEG, anti-aliasing or smooth resizing"
 
 
 def read(survey: Survey, pairs: Pairs) -> Listing:
@@ -54,6 +55,9 @@ def read(survey: Survey, pairs: Pairs) -> Listing:
     listing = summary.listing_of(items, classes.names, pixels)
     listing.layout = "masks"
     listing.warnings += [*splits.warnings, *classes.warnings, *_warnings(survey, pairs, problems)]
+    thin = always_thin(list(usable.values())) - {UNLABELLED, known_sets.VOC_OUTLINE}
+    if thin and (not listed or classes.warnings):  # a class list that explains every value vouches for them
+        listing.warnings.append(f"The masks may be blurred: {len(thin)} of their values {_ALONG_EDGES}")
     listing.explained.update(survey.root.all_images, splits.files, _companions(survey))
     return listing
 
@@ -101,15 +105,13 @@ def _scan(survey: Survey, mask_of: dict[str, str], listed: ClassList | None) -> 
     colours = {entry.colour for entry in listed.entries if entry.colour is not None} if listed else set()
     summary.refuse_too_many(len(values - {UNLABELLED, -1}), listed.file if listed else "")
     scans = {}
+    suspects = []
     seen: dict[bool, set[int]] = {True: set(), False: set()}  # the colours and the values
     for (image, mask), scan in zip(mask_of.items(), scan_all(list(mask_of.values())), strict=True):
         scans[image] = scan
         is_colour = scan.mode == "RGB"
         if scan.is_blurred(colours if is_colour else values):
-            scan.problem = (
-                f"it is blurred: {len(scan.thin)} of its {len(scan.counts)} values lie only along edges, as after "
-                "JPEG, anti-aliasing or smooth resizing"
-            )
+            suspects.append(scan)
         elif not scan.problem:
             seen[is_colour].update(scan.counts.keys() - {UNLABELLED, known_sets.VOC_OUTLINE})
         if len(seen[is_colour]) > MOST_CLASSES:
@@ -117,6 +119,10 @@ def _scan(survey: Survey, mask_of: dict[str, str], listed: ClassList | None) -> 
                 f"the masks up to {survey.name_of(mask)} have {len(seen[is_colour])} different values; segmentation "
                 f"takes at most {MOST_CLASSES} classes. They may number single objects, or be blurred."
             )
+    for scan in suspects:
+        # A sharp mask of small objects looks blurred too, but the other masks have its values.
+        if not set(scan.thin) - {UNLABELLED, known_sets.VOC_OUTLINE} <= seen[scan.mode == "RGB"]:
+            scan.problem = f"it is blurred: {len(scan.thin)} of its {len(scan.counts)} values {_ALONG_EDGES}"
     return scans
 
 

@@ -41,9 +41,17 @@ class Scan:
 
     def is_blurred(self, listed: set[int]) -> bool:
         """Tell whether most codes lie only along the edges of a few others. Codes in a class list are meant."""
+        if all(code < SMALL_VALUES or code == UNLABELLED for code in self.counts):
+            return False
         stray = len(set(self.thin) - listed)
         solid = len(self.counts) - len(self.thin)
         return stray >= FEWEST_IN_A_BLUR and stray > solid > 0
+
+
+def always_thin(scans: list[Scan]) -> set[int]:
+    """Find the codes that are solid in no mask."""
+    thin = {code for scan in scans for code in scan.thin}
+    return thin.difference(*(scan.counts.keys() - set(scan.thin) for scan in scans))
 
 
 def scan_all(paths: list[str]) -> Iterator[Scan]:
@@ -68,7 +76,7 @@ def scan(path: str) -> Scan:
     if mask.mode == "P":
         bands = bytes(mask.getpalette("RGB") or []).ljust(3 * 256, b"\0")
         found.palette = {code: int.from_bytes(bands[3 * code : 3 * code + 3]) for code in counts}
-    if len(counts) > FEWEST_IN_A_BLUR and any(code >= SMALL_VALUES and code != UNLABELLED for code in counts):
+    if len(counts) > 2:
         found.thin = _thin_codes(codes_of(mask), counts)
     return found
 
