@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
+import numpy as np
+
 from data_prep.images import SUFFIXES
 
 SPLIT_NAMES = {
@@ -36,6 +38,20 @@ def stem_of(path: str) -> str:
 
 def is_image_name(name: str) -> bool:
     return suffix_of(name) in SUFFIXES
+
+
+def arrays_are_images(files: list[str]) -> bool:
+    """Tell whether the `.npy` files among these are images. Beside photographs they are more often labels or features."""
+    arrays = [file for file in files if file.lower().endswith(".npy")]
+    if not arrays or 3 * len(arrays) < sum(map(is_image_name, files)):
+        return False
+    others = {os.path.splitext(file)[0] for file in files if is_image_name(file) and suffix_of(file) != ".npy"}
+    example = arrays[len(arrays) // 2]
+    try:
+        has_the_shape = np.load(example, mmap_mode="r").ndim in (2, 3)
+    except (OSError, ValueError, EOFError):
+        has_the_shape = not others  # it is then reported as unreadable
+    return has_the_shape and os.path.splitext(example)[0] not in others
 
 
 def printable(name: str) -> str:

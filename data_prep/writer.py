@@ -178,8 +178,8 @@ def _stored(
         histogram += picture.histogram()
         return data, suffix, picture.size
     data, suffix, bands, size = stored_bands(data, job.depth, job.resize)
-    if (annotated := job.codec.labelled_size(item)) not in (None, size):
-        raise UnreadableImageError("it is {} x {} pixels, but annotated as {} x {}".format(*size, *annotated or ()))
+    if job.codec.labelled_size(item) not in (None, size):
+        raise UnreadableImageError(job.codec.wrong_size(item, size))
     facts.add_bands(bands)
     return data, suffix, (bands.shape[1], bands.shape[0])
 
@@ -196,9 +196,7 @@ def _stored_form(data: bytes, item: Item, job: ShardJob, facts: PixelFacts) -> t
         annotated = job.codec.labelled_size(item)
         if annotated and picture.size != annotated:
             if image.size != annotated:
-                raise UnreadableImageError(
-                    "it is {} x {} pixels, but annotated as {} x {}".format(*picture.size, *annotated)
-                )
+                raise UnreadableImageError(job.codec.wrong_size(item, picture.size))
             image.getexif()[ExifTags.Base.Orientation] = 1  # it was annotated as it is stored, without its rotation
             data, suffix, picture = _encode(upright_rgb(image, job.pixel_range), "jpg" if suffix == "jpg" else "png")
         facts.add(item.name, image, job.pixel_range)

@@ -54,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the classes, the splits and any warnings, and write nothing")
     add(
         "--layout",
-        help="cifar, idx, tiny-imagenet, imagenet, coco, webdataset, parquet, csv or folders (default: detected); "
-        "or unlabelled, for distillation",
+        help="cifar, idx, tiny-imagenet, imagenet, coco, voc, yolo, masks, webdataset, parquet, csv or folders "
+        "(default: detected); coco-masks, for COCO's polygons as masks; or unlabelled, for distillation",
     )
     add("--holdout", type=float, help="share kept as val if there is no val or test (default: 0.1)")
     add("--seed", type=int, help="for the hold-out and the shuffle (default: 0)")

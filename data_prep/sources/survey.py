@@ -11,7 +11,7 @@ from PIL import Image
 from data_prep.files import Location
 from data_prep.images import FORMATS, SUFFIXES
 from data_prep.manifest import MANIFEST, WORK, is_output
-from data_prep.names import printable, suffix_of
+from data_prep.names import arrays_are_images, printable, suffix_of
 from data_prep.tree import Node, Tree, in_walking_order
 
 # The formats that cannot be decoded count as images too, so that such files are reported.
@@ -22,17 +22,17 @@ _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".csv")
 class Folder:
     """A folder of the source. What `prepare` itself wrote is left out."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, takes_arrays: bool) -> None:
         self.path = node.path
         self.name = printable(os.path.basename(node.path))
         self.images: list[str] = []
         self.others: list[str] = []
         for file in node.files:
-            if _is_image(file):
+            if _is_image(file) and (takes_arrays or not file.lower().endswith(".npy")):
                 self.images.append(file)
             else:
                 self.others.append(file)
-        self.folders = [Folder(inner) for inner in node.folders if not _is_output(inner)]
+        self.folders = [Folder(inner, takes_arrays) for inner in node.folders if not _is_output(inner)]
         self.image_folders: list[Folder] = [folder for folder in self.folders if folder.image_count]
         self.image_count: int = len(self.images) + sum(folder.image_count for folder in self.folders)
 
@@ -80,7 +80,7 @@ class Folder:
 class Survey:
     def __init__(self, path: Path) -> None:
         tree = Tree(str(path))
-        self.root = Folder(tree.root)
+        self.root = Folder(tree.root, arrays_are_images(tree.files()))
         self.unfollowed_links = tree.unfollowed_links
         self.denied = tree.denied
 

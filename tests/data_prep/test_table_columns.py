@@ -147,8 +147,8 @@ def test_the_options_for_splits_and_groups(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("image,mask\nimages/0.jpg,masks/0.png\n", "Segmentation is not supported"),
-        ("id,ClassId,EncodedPixels\n0,1,5 3\n1,1,7 2\n", "Segmentation is not supported"),
+        ("image,mask\nimages/0.jpg,masks/0.png\n", "give their folder with --layout masks"),
+        ("id,ClassId,EncodedPixels\n0,1,5 3\n1,1,7 2\n", "give their folder with --layout masks"),
         ("id,price\n0,1.25\n1,1.25\n2,7.5\n", "no column of classes among 'id', 'price'"),
     ],
 )

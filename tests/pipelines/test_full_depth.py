@@ -9,7 +9,7 @@ import pytest
 import tifffile
 import timm
 import torch
-from making import answers_of_onnx, encoded, served, small_recipe, train_here
+from making import answers_of_onnx, class_folders, encoded, served, small_recipe, train_here
 from PIL import Image
 
 import couplformer
@@ -96,6 +96,17 @@ def test_photographs_stay_8_bit_and_nothing_is_cut_in_silence(tmp_path, caplog):
     assert json.loads((tmp_path / "out/manifest.json").read_text())["format_version"] == 1
     with pytest.raises(DataError, match=r"no/1.png: it has another depth.*3 channel\(s\) of 8-bit values"):
         prepare(tmp_path / "source", tmp_path / "full", PrepareOptions(depth="full"))
+
+
+@pytest.mark.parametrize("place", ["beside", "apart", "once"])
+def test_arrays_among_photographs_are_not_images(tmp_path, place):
+    source = class_folders(tmp_path / "source")
+    (source / "features").mkdir()
+    for number, file in enumerate(sorted(source.glob("*/*.png"))):
+        name = {"beside": file.with_suffix(".npy"), "apart": source / f"features/{number}.npy"}.get(place)
+        np.save(name or source / "all.npy", np.zeros(8 if place == "apart" else (8, 8)))
+    manifest = prepare(source, tmp_path / "out", PrepareOptions(holdout=0))
+    assert (manifest.classes, manifest.splits) == (["blue", "green", "red"], {"train": 12})
 
 
 def test_an_alpha_band_is_a_channel_only_when_asked(tmp_path):

@@ -86,7 +86,7 @@ def test_tiles_agree_with_one_pass(run, cli, tmp_path):
 def test_it_is_analysed_timed_and_listed(run, source, cli):
     analysis = json.loads(cli("analyze", run, "--data", source, "--out", "maps", "--no-mlflow", "--json")[1])
     assert 0 < analysis["models"][0]["min_mad"] < 1
-    assert "mIoU" in cli("runs", "--storage", run.parent)[1]
+    assert "miou" in cli("runs", "--storage", run.parent)[1]
 
     from couplformer.benchmark.cases import Case, Subject
 
@@ -120,7 +120,7 @@ def test_255_is_a_class_only_where_another_value_is_ignored(tmp_path):
     from pipelines.runtime.inputs.data import open_data
     from pipelines.runtime.training.plan import outline
 
-    source = mask_folders(tmp_path / "source", (("train", 4),))
+    source = mask_folders(tmp_path / "source", (("train", 6),))
     manifest = open_data(str(source), Location.of(tmp_path)).manifest
     for ignore, classes in [("255", "0 1 2"), ("0", "1 2 255"), ("null", "0 1 2 255")]:
         assert outline(recipe_for(source, tmp_path, f"data.ignore={ignore}"), manifest)[0].classes == classes.split()

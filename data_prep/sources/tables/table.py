@@ -118,7 +118,7 @@ class Table:
         if len(self.image_columns) > 1:
             raise DataError(
                 f"{self.file} has several columns that name images: {self.headings(self.image_columns)}. "
-                f"{_NAME_THE_COLUMN} If one of them holds masks: segmentation is not supported."
+                f"{_NAME_THE_COLUMN} To train on masks, give their folder with --layout masks."
             )
 
 

@@ -3,7 +3,7 @@
 import os
 
 from data_prep.listing import files_under
-from data_prep.names import is_image_name
+from data_prep.names import arrays_are_images, is_image_name, suffix_of
 from pipelines.runtime.errors import UsageError
 
 
@@ -15,6 +15,8 @@ def _files_at(text: str) -> list[str]:
     if not os.path.exists(text):
         raise UsageError(f"{text} does not exist")
     files = list(filter(is_image_name, files_under(text))) if os.path.isdir(text) else [text]
+    if os.path.isdir(text) and not arrays_are_images(files):
+        files = [file for file in files if suffix_of(file) != ".npy"]
     if not files:
         raise UsageError(f"there are no images under {text}")
     return files
