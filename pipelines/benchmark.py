@@ -79,8 +79,7 @@ def run(parsed: argparse.Namespace) -> Output:
 
 
 def benchmark(options: Options) -> Output:
-    from couplformer.benchmark.cases import split_modes
-    from couplformer.benchmark.report import table, write_report
+    from couplformer.benchmark.report import noise_warnings, table, write_report
     from couplformer.benchmark.suite import run_benchmark
     from pipelines.runtime.inputs import models
     from pipelines.runtime.locations import output_location
@@ -90,7 +89,7 @@ def benchmark(options: Options) -> Output:
     if out and out.is_local:
         out.path.mkdir(parents=True, exist_ok=True)  # fail now, and not after the timing
     with tempfile.TemporaryDirectory() as scratch:
-        given = [split_modes(text)[0] for text in options.models]
+        given = [models.model_and_modes(text)[0] for text in options.models]
         target = None if options.no_mlflow else results.find_target(given, options.storage, options.mlflow_uri)
         local = {
             text: models.local_copy(text, Path(scratch) / str(n), options.storage, options.mlflow_uri)
@@ -104,6 +103,7 @@ def benchmark(options: Options) -> Output:
         result["baseline"] = names.get(result["baseline"], result["baseline"])
         for row in result["rows"]:
             row["model"] = names.get(row["model"], row["model"])
+        result["warnings"] = noise_warnings(result)
 
         report = Path(scratch) / "report"
         write_report(result, report)

@@ -10,6 +10,7 @@ examples:
 
 import argparse
 import logging
+import shlex
 
 from pipelines.runtime.console.output import Output, counted
 
@@ -27,12 +28,15 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.sweeping.definition import load_sweep
     from pipelines.sweeping.execution import run_sweep, sweep_folder
+    from pipelines.sweeping.extending import extending, family_of
     from pipelines.sweeping.report import unfinished_trials
     from pipelines.sweeping.trials import list_trials
 
     sweep = load_sweep(options.sweep, options.overrides)
     logging.getLogger("pipelines.sweep").info("Checking the trials")
     trials = list_trials(sweep)
+    family = family_of(options.sweep, options.overrides)
+    sweep = extending(sweep, trials, family, sweep_folder(sweep, trials).parent)
     folder = sweep_folder(sweep, trials)
     if options.dry_run:
         rows = []
@@ -48,8 +52,10 @@ def run(options: argparse.Namespace) -> Output:
         text = f"{tables.markdown(rows)}\n\n{counted(len(rows), 'trial')} in {folder}"
         return Output({"sweep": folder.uri, "trials": rows}, text)
 
-    result = run_sweep(sweep, trials)
-    text = f"{result.pop('text')}\n\nTables and plot: {folder}"
+    result = run_sweep(sweep, trials, family)
+    text = f"{result.pop('text')}\n\nTables, LaTeX and plots: {folder}"
+    if result["best"]:
+        text += f"\nTo train the best for longer: couplformer train {shlex.quote(result['best']['run'])} train.epochs=N"
     return Output(result, text, status=1 if unfinished_trials(result) else 0)
 
 

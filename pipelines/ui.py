@@ -15,10 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 from pipelines.runtime.console import arguments
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError, without_password
+from pipelines.runtime.tracking import front_page
 
 log = logging.getLogger("pipelines.ui")
 
@@ -32,14 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.locations import storage_location
+    from pipelines.runtime.tracking.checkpoint_tags import correct_checkpoint_tags
     from pipelines.runtime.tracking.client import database_file, is_server, open_client, tracking_uri
+    from pipelines.runtime.tracking.links import FOR_TRAINING, runs_page
     from pipelines.runtime.tracking.statuses import correct_statuses
 
     storage = storage_location(options.storage)
     uri = tracking_uri(options.mlflow_uri, storage)
     if is_server(uri):
         url = without_password(uri)
-        return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {url}")
+        page = f"{url.rstrip('/')}/#/experiments?{FOR_TRAINING}" if "://" in url else url
+        return Output({"url": url}, f"Runs are tracked by a server, which has the UI: {page}")
     if (database := database_file(uri)) and not database.is_file():
         raise UsageError(f"there are no runs yet: {database} does not exist. Train one, or pass --storage.")
     try:
@@ -50,18 +55,20 @@ def run(options: argparse.Namespace) -> Output:
     log.info("Starting the MLflow UI")
     client = open_client(uri)
     correct_statuses(client, storage)
-    # The UI's front page is for language models' traces, and has no link to training runs.
-    newest = max((experiment.experiment_id for experiment in client.search_experiments()), key=int, default="0")
-    url = f"http://{options.host}:{options.port}/#/experiments/{newest}/runs?workflowType=machine_learning"
+    correct_checkpoint_tags(client, storage)
+    url = f"http://{options.host}:{options.port}/{runs_page(client)}"
     _serve(uri, options.host, options.port, url)
     return Output({"url": url}, "The MLflow UI has stopped.")
 
 
 def _serve(uri: str, host: str, port: int, url: str) -> None:
     command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
+    command += ["--app-name", front_page.APP]
     # One worker and no job runner need a sixth of the memory. The URI may hold a password, so it is not an argument.
     variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri}
+    variables[front_page.PAGE_VARIABLE] = url[url.index("#") :]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
+        front_page.announce_app(Path(scratch))
         server = subprocess.Popen(
             command, cwd=scratch, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
         )

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
+    from pipelines.sweeping.presentation import best_sentence
     from pipelines.workflows.definition import load_workflow
     from pipelines.workflows.drawing import draw
     from pipelines.workflows.execution import open_ledger, run_workflow, summary
@@ -35,8 +36,17 @@ def run(options: argparse.Namespace) -> Output:
 
     rows = result["stages"]
     lines = [f"Folder: {workflow.folder}"]
-    reports = [row["stage"] for row in rows if row["run"] == "report" and "value" in row and not options.dry_run]
-    lines += [f"Report: {workflow.folder / name}.html" for name in reports]
+    done = [row for row in rows if "value" in row and not options.dry_run]
+    lines += [
+        f"{row['stage']}: {best_sentence(row['value'])}"
+        for row in done
+        if row["run"] == "sweep" and row["value"].get("best")
+    ]
+    for row in done:
+        if row["run"] == "report":
+            if "latex" in row["value"]:
+                lines.append(f"LaTeX:  {workflow.folder / row['stage']}.tex")
+            lines.append(f"Report: {workflow.folder / row['stage']}.html")
     return Output(result, "\n".join([draw(rows), "", *lines]), status=int(any("error" in row for row in rows)))
 
 

@@ -12,10 +12,11 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 MARKERS = "os^Dv"
 DASHES = ("-", "--", ":", "-.")
+NOISY = 1.25  # two measures of the same thing that differ by this factor cannot both be believed
 
 # A heading -> the key that must have a value, and how to show the row
 COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
-    "model": ("model", lambda row: re.sub(r"([\\|<>*`\[])", r"\\\1", row["model"])),
+    "model": ("model", lambda row: _escaped(row["model"])),
     "mode": ("mode", lambda row: row["mode"] + ("" if row["precision"] == "fp32" else f" {row['precision']}")),
     "input": ("batch", "{batch}x{height}x{width}".format_map),
     "M params": ("parameters", lambda row: f"{row['parameters'] / 1e6:.1f}"),
@@ -36,7 +37,43 @@ COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
 def table(result: dict[str, Any]) -> str:
     hardware = ", ".join(f"{key} {value}" for key, value in result["hardware"].items())
     legend = f"Speed-ups are over {result['baseline']}, the median of {result['repeats']} interleaved rounds."
-    return "\n".join([*row_lines(result["rows"]), "", legend, hardware])
+    warnings = [f"Warning: {_escaped(warning)}" for warning in noise_warnings(result)]
+    return "\n".join([*row_lines(result["rows"]), "", legend, hardware, *warnings])
+
+
+def noise_warnings(result: dict[str, Any]) -> list[str]:
+    """Name the rows whose timings contradict each other, as they do when something else uses the machine."""
+    warnings = []
+    for row in result["rows"]:
+        if doubt := _doubt(row, _baseline_of(row, result)):
+            case = "{model} ({mode}, {precision}, {batch}x{height}x{width})".format_map(row)
+            warnings.append(f"{case} is noisy: {doubt}. Measure again on an idle machine, or with more --repeats.")
+    return warnings
+
+
+def _baseline_of(row: Row, result: dict[str, Any]) -> Row | None:
+    """Find the row that this row's speed-up is over."""
+    wanted = {key: row[key] for key in ("precision", "batch", "height", "width")}
+    wanted |= {"model": result["baseline"], "mode": row.get("baseline_mode")}
+    return next((other for other in result["rows"] if wanted.items() <= other.items()), None)
+
+
+def _doubt(row: Row, baseline: Row | None) -> str | None:
+    if baseline:
+        # The speed-up compares round with round, and images/s pools all rounds. On a steady machine they agree.
+        pooled = row["images_per_second"] / baseline["images_per_second"]
+        if max(pooled / row["speedup"], row["speedup"] / pooled) > NOISY:
+            return f"its speed-up is {row['speedup']:.2f}x round by round, but {pooled:.2f}x by images/s"
+        low, high = row["speedup_quartiles"]
+        if high > NOISY * low:
+            return f"the middle half of its rounds have speed-ups from {low:.2f}x to {high:.2f}x"
+    if row.get("spread", 0) > NOISY - 1:
+        return f"its times spread by {row['spread']:.0%}"
+    return None
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\|<>*`\[])", r"\\\1", text)
 
 
 def row_lines(rows: list[Row]) -> list[str]:
@@ -68,6 +105,7 @@ def write_report(result: dict[str, Any], folder: Path) -> None:
 
 
 def _plot(rows: list[Row], file: Path) -> None:
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
@@ -99,3 +137,5 @@ def _plot(rows: list[Row], file: Path) -> None:
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
     figure.savefig(file, dpi=110)
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        figure.savefig(file.with_suffix(".pdf"))

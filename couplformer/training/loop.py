@@ -97,6 +97,8 @@ class Trainer:
         self.best = Best()
         self.average = Average(self.model, settings.ema)
         self.loss_parts: dict[str, Tensor] = {}  # the terms of what the last `train_step` returned
+        self.wants_grad_norm = False  # clipping measures it anyway; otherwise only a reported step pays for it
+        self.grad_norm = torch.zeros(())  # of the last step that measured it, before clipping
 
     def restore(self, state: bytes) -> None:
         self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler, self.average)
@@ -114,13 +116,17 @@ class Trainer:
         scores = None
         for batch in meter.timed(() if self.is_out_of_patience else batches.between(self.step, total)):
             lr = optimisation.learning_rate(settings, self.step, per_epoch)
+            number = self.step + 1
+            ends_epoch = number % per_epoch == 0 or number == total
+            reports = ends_epoch or number % settings.log_every == 0 or number == 1
+            self.wants_grad_norm = reports
             loss = self.train_step(batch, lr)
             meter.add(loss, self.loss_parts)
-            ends_epoch = self.step % per_epoch == 0 or self.step == total
-            reports = ends_epoch or self.step % settings.log_every == 0 or self.step == 1
             stops = False
             if reports:
                 metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
+                if math.isfinite(grad_norm := float(self.grad_norm)):  # fp16 skips a step that overflows
+                    metrics["grad_norm"] = grad_norm
                 stops = bool(self.world.first_ranks(reporter.wants_stop))
                 if self.step % (per_epoch * settings.eval_every) == 0 or self.step == total or stops:
                     with self.average.in_model():
@@ -171,7 +177,11 @@ class Trainer:
         optimizer: Any = optimisation.Together(self.optimizers) if len(self.optimizers) > 1 else self.optimizers[0]
         if self.settings.clip_grad:
             self.scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
+            self.grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
+        elif self.wants_grad_norm:
+            self.scaler.unscale_(optimizer)
+            gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+            self.grad_norm = nn.utils.get_total_norm(gradients, foreach=True)
         for group in optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1)
         self.scaler.step(optimizer)

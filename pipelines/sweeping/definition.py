@@ -20,6 +20,7 @@ from pipelines.runtime.tasks.registry import task_named
 SWEEPS = SHIPPED / "sweeps"
 MAX_TRIALS = 10_000
 RECORD = record_name("sweep")
+SECTIONS = ("set", "grid", "sample", "conditions", "report")
 # Keys that do not change what the trials compute, and so stay out of the sweep's name
 PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
 
@@ -68,6 +69,8 @@ class Report(Settings):
     published: list[PublishedFigure] = []
     source: str = ""
     differences: str = ""
+    test: bool = True
+    speed_batch_size: int = Field(default=8, ge=0, le=4096)
 
 
 class Sweep(Settings):
@@ -101,9 +104,12 @@ def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
     return sweep_with(name_or_path, parse_overrides(overrides), Path.cwd())
 
 
-def sweep_with(name_or_path: str, changes: dict[str, Any], folder: Path) -> Sweep:
-    """Read a sweep, apply the changes, and name it after them unless they name it."""
-    stem, tree = _read(name_or_path, folder, MAX_EXTENDS)
+def sweep_with(name_or_path: str | None, changes: dict[str, Any], folder: Path) -> Sweep:
+    """Read a sweep, apply the changes, and name it after them unless they name it.
+
+    Without a file, the changes are the whole sweep.
+    """
+    stem, tree = _read(name_or_path, folder, MAX_EXTENDS) if name_or_path else ("sweep", {key: {} for key in SECTIONS})
     for key, value in changes.items():
         _override(tree, key, value)
     if "name" not in changes:
@@ -128,7 +134,7 @@ def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, A
     folder = Path(source).parent if Path(source).is_file() else SWEEPS
     if isinstance(tree.get("recipe"), str):
         tree["recipe"] = read_recipe(beside(folder, tree["recipe"]))[1]
-    for key in ("set", "grid", "sample", "conditions", "report"):
+    for key in SECTIONS:
         tree[key] = mapping(tree.get(key), key)
     tree["set"] = flatten(tree["set"])
     tree["grid"] = flatten(tree["grid"])
@@ -165,16 +171,16 @@ def _override(tree: dict[str, Any], key: str, value: Any) -> None:
     if key == "seed":
         tree["seeds"] = [value]
     elif key == "recipe":
-        tree[key] = read_recipe(str(value))[1]
+        tree[key] = value if isinstance(value, dict) else read_recipe(str(value))[1]
     elif section not in Sweep.model_fields:
         _pin(tree, {key: value})
     elif section in ("set", "recipe"):
         _pin(tree, {rest or key: value})
     elif section == "conditions":
         name, _, rest = rest.partition(".")
-        if not rest:
+        if not name or (not rest and value != {}):
             raise UsageError("a condition is changed one key at a time: conditions.NAME.key=value")
-        tree[section][name] = tree[section].get(name, {}) | {rest: value}
+        tree[section][name] = tree[section].get(name, {}) | ({rest: value} if rest else {})
     elif rest:
         tree[section] = mapping(tree.get(section), section) | {rest: value}
         if section in ("grid", "sample"):

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import logging
-import tempfile
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from data_prep.dataset import Holdout, PreparedSet
@@ -13,20 +12,23 @@ from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.config.loading import changed
+from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.inputs.models import with_pinned_models
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.records import check_is_free_for
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tasks.checks import check_metric
 from pipelines.runtime.tracking.client import check_reachable, database_file, tracking_uri
+from pipelines.runtime.tracking.links import CONDITION
 from pipelines.runtime.tracking.parent_run import ParentRun, nested_under
 from pipelines.runtime.training.job import Job
 from pipelines.runtime.training.plan import Plan, make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import Sweep
-from pipelines.sweeping.outcomes import Outcome
+from pipelines.sweeping.publishing import publish
 from pipelines.sweeping.trials import Trial, for_each_trial
 
 log = logging.getLogger(__name__)
@@ -37,14 +39,15 @@ def sweep_folder(sweep: Sweep, trials: list[Trial]) -> Location:
     return storage_location(first.storage) / str(changed(first, {"name": sweep.name}).name)
 
 
-def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
-    """Run the trials that are unfinished, and report on all of them."""
+def run_sweep(sweep: Sweep, trials: list[Trial], family: str | None = None) -> dict[str, Any]:
+    """Run the trials that are unfinished, and report on all of them. `extending.py` says what a `family` is."""
     folder = sweep_folder(sweep, trials)
     shared = trials[0].recipe  # for the keys that cannot vary between trials
     uri = tracking_uri(shared.mlflow.uri, folder.parent)
     check_is_free_for(folder, "sweep")
     log.info("Sweep folder: %s", folder)
     check_reachable(uri)
+    trials = [replace(trial, recipe=with_pinned_models(trial.recipe)) for trial in trials]
     pending = [trial for trial in trials if not RunFolder(folder / trial.name).is_done()]
 
     with contextlib.ExitStack() as held:
@@ -60,11 +63,13 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
         plans = _plans(sweep, trials, folder)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
+        if family:
+            parent.update_record(family=family)
         with parent.ended_afterwards():
             failures = {}
             if pending:
                 log.info("Running %d of %d trials, %d at a time", len(pending), len(trials), at_once)
-                links = nested_under(uri, parent.run_id)
+                links = {trial.name: _links(trial, uri, parent.run_id) for trial in pending}
                 with connection.connected(shared.ray.address):
                     try:
                         failures = _run_pending(sweep, plans, placements, links, at_once, tracked_here)
@@ -72,10 +77,17 @@ def run_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
                         parent.end("KILLED")
                         save_now(RunFolder(folder / trial.name) for trial in pending)
                         raise
-            outcomes = [_outcome(trial, plans[trial.name], failures.get(trial.name)) for trial in trials]
-            result = _publish(parent, sweep, folder, outcomes)
+            result = publish(parent, sweep, trials, plans, failures)
             parent.has_failures = bool(report.unfinished_trials(result))
     return result | {"sweep": folder.uri, "mlflow_run_id": parent.run_id}
+
+
+def _links(trial: Trial, uri: str, parent_run_id: str) -> dict[str, Any]:
+    """Make the recipe keys that show a trial in MLflow as part of its sweep. Only the best trial is registered."""
+    links: dict[str, Any] = {**nested_under(uri, parent_run_id), "mlflow.register": None}
+    if trial.condition and CONDITION not in trial.recipe.mlflow.tags:
+        links[f"mlflow.tags.{CONDITION}"] = printable(trial.condition)[:1000]
+    return links
 
 
 def _common_tags(trials: list[Trial]) -> dict[str, str]:
@@ -131,6 +143,8 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
             check_metric(metric, recipe, plan.config)
         if sweep.asha and plan.scored_split != "val":
             raise UsageError("ASHA chooses between trials, which must not be done on test; set data.holdout")
+        if recipe.mlflow.register and plan.scored_split != "val":
+            raise UsageError("mlflow.register takes the best trial, which must not be chosen on test; set data.holdout")
 
     for_each_trial(recipes, add)
     return plans
@@ -140,7 +154,7 @@ def _run_pending(
     sweep: Sweep,
     plans: dict[str, Plan],
     placements: dict[str, Placement],
-    links: dict[str, str],
+    links: dict[str, dict[str, Any]],
     at_once: int,
     tracked_here: bool,
 ) -> dict[str, str]:
@@ -148,7 +162,7 @@ def _run_pending(
 
     jobs = {}
     for name, placement in placements.items():
-        recipe = changed(plans[name].recipe, links | {"data.path": plans[name].data.uri})
+        recipe = changed(plans[name].recipe, links[name] | {"data.path": plans[name].data.uri})
         jobs[name] = Job(
             recipe,
             plans[name].task,
@@ -157,17 +171,3 @@ def _run_pending(
             in_process=placement.workers == 1 and not tracked_here,
         )
     return tuning.run_jobs(jobs, sweep, at_once)
-
-
-def _outcome(trial: Trial, plan: Plan, error: str | None) -> Outcome:
-    return Outcome(trial, plan.recipe.flat(), RunFolder(plan.run).result(), error)
-
-
-def _publish(parent: ParentRun, sweep: Sweep, folder: Location, outcomes: list[Outcome]) -> dict[str, Any]:
-    """Write the report into the sweep's folder and into its MLflow run."""
-    with tempfile.TemporaryDirectory() as scratch:
-        result = report.write_report(sweep, outcomes, Path(scratch))
-        folder.copy_from(Path(scratch))
-        with parent.if_mlflow_answers():
-            parent.client.log_artifacts(parent.run_id, scratch)
-    return result

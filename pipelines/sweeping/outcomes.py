@@ -1,7 +1,7 @@
 """How each trial ended, and the trials grouped over seeds. The tables and the plot are both made from these."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipelines.runtime.storage.records import run_status
@@ -15,6 +15,14 @@ class Outcome:
     settings: dict[str, Any]  # the resolved recipe, flat
     result: dict[str, Any] | None
     error: str | None = None
+    test: dict[str, float] | None = None  # the scores on test
+    costs: dict[str, float | None] = field(default_factory=dict)
+
+    def on_test(self) -> "Outcome":
+        """Return the outcome with the scores on test in place of those that the trials are compared by."""
+        if self.result is None:
+            return self
+        return replace(self, result=(self.test or {}) | {"stopped_early": self.result["stopped_early"]})
 
     @property
     def status(self) -> str:

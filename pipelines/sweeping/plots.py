@@ -1,7 +1,9 @@
 """A sweep's results as a figure, with a panel for each metric."""
 
+from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from couplformer.analysis.figures import WIDTH, plain
@@ -35,6 +37,15 @@ def results_figure(cells: list[Cell], metrics: list[str]) -> Figure:
     if legend:
         figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+def save(figure: Figure, stem: Path) -> None:
+    """Write the figure as a PNG for the screen, and as PDF and SVG for a paper."""
+    figure.savefig(stem.with_suffix(".png"), dpi=110)
+    figure.set_layout_engine("none")  # it has been laid out, which takes most of the time
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        figure.savefig(stem.with_suffix(".pdf"))
+    figure.savefig(stem.with_suffix(".svg"))
 
 
 def _as_lines(lines: dict[str, list[Cell]], metrics: list[str], along: str) -> Figure:

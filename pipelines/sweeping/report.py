@@ -1,39 +1,74 @@
-"""A sweep's results: mean and spread over seeds, the published figures beside them, and each switch's effect."""
+"""A sweep's results: mean and spread over seeds on val and on test, the best trial, and each switch's effect."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipelines.runtime.config.keys import as_text, is_operational
-from pipelines.runtime.config.metrics import metric_named
+from pipelines.runtime.config.keys import is_operational
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.tables import Row, mean_and_spread
+from pipelines.runtime.tasks.registry import task_named
+from pipelines.sweeping import latex, presentation
+from pipelines.sweeping.choice import best_trial
 from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.outcomes import Cell, Outcome, cells_of
-from pipelines.sweeping.trials import short_keys
+
+TABLES = ("results", "test", "effects", "trials")
 
 
-def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path) -> dict[str, Any]:
-    """Write the tables and the plot into `folder`, and return the tables."""
+def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str = "") -> dict[str, Any]:
+    """Write the tables and the plots into `folder`, and return the tables. `speed` says how speeds were measured."""
     from pipelines.sweeping import plots  # matplotlib is slow to import, and a dry run does not need it
 
+    metrics = sweep.report.metrics
     cells = cells_of(sweep, outcomes)
-    rows = {
-        "results": _result_rows(cells, sweep.report.metrics),
+    test_metrics = _scored_on_test(metrics, outcomes)
+    test_cells = [replace(cell, outcomes=[outcome.on_test() for outcome in cell.outcomes]) for cell in cells]
+    report: dict[str, Any] = {
+        "results": _result_rows(cells, metrics),
+        "test": _result_rows(test_cells, test_metrics) if test_metrics else [],
         "effects": effects(sweep, outcomes),
-        "trials": [_trial_row(outcome, sweep.report.metrics) for outcome in outcomes],
+        "trials": [_trial_row(outcome, metrics, test_metrics) for outcome in outcomes],
+        "published": "",
+        "speed": speed,
     }
-    published = ""
     if any(cell.published for cell in cells):
-        published = f"Published: {sweep.report.source} How ours differs: {sweep.report.differences}".strip()
-    text = _markdown(sweep, rows, published)
+        report["published"] = f"Published: {sweep.report.source} How ours differs: {sweep.report.differences}".strip()
+    report["best"] = _best(report, outcomes, metrics[0])
+    text = presentation.markdown(report, len(sweep.seeds))
 
     (folder / "results.md").write_text(text + "\n", "utf-8")
-    for name, table in rows.items():
-        if table:
-            (folder / f"{name}.csv").write_text(tables.as_csv(table), "utf-8", newline="")
-    plots.results_figure(cells, sweep.report.metrics).savefig(folder / "results.png", dpi=110)
-    return {**rows, "published": published, "text": text}
+    for name in TABLES:
+        if report[name]:
+            (folder / f"{name}.csv").write_text(tables.as_csv(report[name]), "utf-8", newline="")
+    for_paper = presentation.latex_tables(report)
+    for name, table in for_paper.items():
+        (folder / f"{name}.tex").write_text(latex.tabular(table), "utf-8")
+    (folder / "tables.tex").write_text(latex.document(list(for_paper.values())), "utf-8")
+    plots.save(plots.results_figure(cells, metrics), folder / "results")
+    if test_metrics:
+        plots.save(plots.results_figure(test_cells, test_metrics), folder / "test")
+    return report | {"text": text}
+
+
+def _scored_on_test(metrics: list[str], outcomes: list[Outcome]) -> list[str]:
+    """Select the metrics for the table on test. Locality, for one, is measured only while a trial trains."""
+    scored = {name for outcome in outcomes for name in outcome.test or ()}
+    main = task_named(outcomes[0].trial.recipe.task).main_metric
+    return [metric for metric in metrics if metric in scored] or [metric for metric in [main] if metric in scored]
+
+
+def _best(report: dict[str, Any], outcomes: list[Outcome], metric: str) -> dict[str, Any] | None:
+    """Describe the best trial. The scores are those of its setting, over the seeds."""
+    if (trial := best_trial([outcome.trial for outcome in outcomes], report["trials"], metric)) is None:
+        return None
+    number = presentation.row_of(trial.axes, report["results"])
+    best = {"trial": trial.name, "axes": trial.axes, "metric": metric}
+    for split, rows in (("val", report["results"]), ("test", report["test"])):
+        row = rows[number] if rows else {}
+        best |= {split: row.get(metric), f"{split}_std": row.get(f"{metric}_std")}
+    return best
 
 
 def unfinished_trials(report: dict[str, Any]) -> list[Row]:
@@ -79,46 +114,17 @@ def _result_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
             row[metric], row[f"{metric}_std"] = mean_and_spread(cell.values(metric))
             if any(metric in other.published for other in cells):
                 row[f"{metric}_published"] = cell.published.get(metric)
+        row |= cell.outcomes[0].costs
         row["trials"] = cell.status
         rows.append(row)
     return rows
 
 
-def _trial_row(outcome: Outcome, metrics: list[str]) -> Row:
+def _trial_row(outcome: Outcome, metrics: list[str], test_metrics: list[str]) -> Row:
     trial = outcome.trial
     result = outcome.result or {}
     row = {"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": outcome.status}
     row |= {key: result.get(key) for key in (*metrics, "split", "steps", "mlflow_run_id")}
     row["error"] = outcome.error
+    row |= {f"test_{metric}": (outcome.test or {}).get(metric) for metric in test_metrics}
     return row
-
-
-def _markdown(sweep: Sweep, rows: dict[str, list[Row]], published: str) -> str:
-    parts = [_table(rows["results"], sweep.report.metrics)]
-    parts.append("± is the standard deviation over seeds." if len(sweep.seeds) > 1 else "One seed per row.")
-    if rows["effects"]:
-        parts.append("Each switch's effect: on minus off, ± over the pairs that differ in nothing else.")
-        parts.append(_table(rows["effects"], sweep.report.metrics, sign="+"))
-    if published:
-        parts.append(tables.escaped(published))
-    for row in rows["trials"]:
-        if row["error"]:
-            parts.append(tables.escaped(f"Failed: {row['trial']}: {row['error'][:300]}"))
-    return "\n\n".join(parts)
-
-
-def _table(rows: list[Row], metrics: list[str], sign: str = "") -> str:
-    """Format the rows with short headings, and with each mean and its spread in one column."""
-    short = short_keys({key for row in rows for key in row})
-    lines = []
-    for row in rows:
-        line = {
-            short[key]: None if value is None else as_text(value)
-            for key, value in row.items()
-            if not key.endswith("_std")
-        }
-        for metric in metrics:
-            if row[metric] is not None:
-                line[metric] = metric_named(metric).number(row[metric], row[f"{metric}_std"], sign)
-        lines.append(line)
-    return tables.markdown(lines)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.keys import as_text, flatten
 from pipelines.runtime.config.loading import merge, run_name, validate
 from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
@@ -20,7 +20,7 @@ from pipelines.runtime.training.plan import check_model
 from pipelines.sweeping.definition import MAX_TRIALS, Distribution, Sweep
 
 PROBLEMS_SHOWN = 10
-SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment")
+SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment", "mlflow.register")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,13 @@ class Trial:
     name: str
     axes: dict[str, Any]  # `condition`, and the value on each grid and sampled axis
     recipe: Recipe
+
+    @property
+    def condition(self) -> str:
+        """Its condition's name. In a sweep without conditions, its values on the axes."""
+        short = short_keys(self.axes)
+        values = ", ".join(f"{short[key]}={as_text(value)}" for key, value in self.axes.items())
+        return self.axes.get("condition", values)
 
 
 def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:

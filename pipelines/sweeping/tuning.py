@@ -6,9 +6,11 @@ import tempfile
 import time
 from typing import Any
 
+import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 
+from data_prep.files import Location
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import best_mode
@@ -16,6 +18,7 @@ from pipelines.runtime.errors import describe, no_room_for
 from pipelines.runtime.storage.journal import Entry
 from pipelines.runtime.training.job import Job
 from pipelines.sweeping.definition import RECORD, Sweep
+from pipelines.sweeping.final_scores import scores_on_test
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,8 @@ def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]
     settings = next(iter(jobs.values())).recipe.ray
     follower = _Follower(len(jobs), settings.wait_minutes)
     needs = {name: _resources(job, sweep.gpus_per_trial) for name, job in jobs.items()}
-    function = tune.with_parameters(_run_trial, jobs=jobs, environment=connection.carried_environment())
+    environment = connection.carried_environment()
+    function = tune.with_parameters(_run_trial, jobs=jobs, environment=environment, with_test=sweep.report.test)
     trainable = tune.with_resources(function, lambda config: needs[config["trial"]])
     scheduler = _GentleAsha(sweep, jobs) if sweep.asha else None
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
@@ -69,7 +73,7 @@ def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([{"memory": 1 << 20}], bundle_label_selector=[connection.on_node()])
 
 
-def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[str, str]) -> None:
+def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[str, str], with_test: bool) -> None:
     job = jobs[config["trial"]]
     reported_at = time.monotonic()
     connection.enter_task(environment)
@@ -86,6 +90,9 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[s
         if not (sweep_folder / RECORD).is_file():
             raise not_shared(os.uname().nodename, sweep_folder, "storage")
         job.train(report)
+        if with_test and job.in_process:  # this process has the trial's cores or GPU; the driver scores the others
+            device = torch.device("cuda" if job.placement.gpu else "cpu")
+            scores_on_test(job.run, Location.of(job.recipe.data.path), device, job.placement.cpus)
     except Exception as error:  # reported, not raised: Tune is to repeat only the trials whose process was lost
         tune.report({"error": describe(error)})
 

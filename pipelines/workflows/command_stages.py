@@ -5,7 +5,7 @@ import re
 from typing import Any, TypeVar
 
 from couplformer.benchmark.arguments import fill_defaults
-from couplformer.benchmark.cases import Subject, split_modes
+from couplformer.benchmark.cases import Subject
 from couplformer.errors import nearest
 from couplformer.saved import CONFIG
 from data_prep.files import Location
@@ -17,7 +17,7 @@ from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.console.options import CommandOptions, as_list
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.models import model_code
+from pipelines.runtime.inputs.models import model_and_modes, model_code
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.workflows import inputs
@@ -139,13 +139,17 @@ class Evaluate(ModelCommand):
             raise UsageError("workers is not one of its keys: in a workflow, a model is scored in one process")
         options = parse_options(evaluate.Options, settings)
         options.data = inputs.resolve_data(options.data)
-        options.model = inputs.resolve_model(options.model)
+        options.model = inputs.resolve_model(options.model, workflow)
         self.options = options
         on_cpu = options.device == "cpu" or options.int8
         super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu)
 
     def identity(self) -> Any:
         return _deciding_options(self.options) | self.fingerprints()
+
+    def conditions(self) -> dict[str, Any]:
+        """Return what decides the scores, apart from the model."""
+        return _deciding_options(self.options) | {"model": None, "split": None}
 
     def run(self, context: StageContext) -> Value:
         options = self.set_up(self.options, context, out=None)
@@ -163,7 +167,7 @@ class Export(ModelCommand):
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         options = parse_options(export.Options, settings)
         options.data = options.data and inputs.resolve_data(options.data)
-        options.model = inputs.resolve_model(options.model)
+        options.model = inputs.resolve_model(options.model, workflow)
         self.options = options
         super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu=True)
 
@@ -182,8 +186,8 @@ class Analyze(ModelCommand):
         first, *others = as_list(models)
         options = parse_options(analyze.Options, settings | {"model": first})
         options.data = inputs.resolve_data(options.data)
-        options.model = inputs.resolve_model(options.model)
-        options.others = [inputs.resolve_model(str(model)) for model in others]
+        options.model = inputs.resolve_model(options.model, workflow)
+        options.others = [inputs.resolve_model(str(model), workflow) for model in others]
         if options.picture:
             options.picture = Location.of(options.picture).uri
             if not Location(options.picture).is_file():
@@ -214,9 +218,9 @@ class Benchmark(ModelCommand):
         saved = []
         attention_classes = []
         for number, text in enumerate(self.options.models):
-            label, modes = split_modes(text)
+            label, modes = model_and_modes(text)
             if inputs.is_pending(label) or "/" in label.partition(",")[0] or Location.of(label).children():
-                saved.append(inputs.resolve_model(label))
+                saved.append(inputs.resolve_model(label, workflow))
                 self.options.models[number] = saved[-1] + modes
             else:
                 attention_classes += re.findall(r"attention=([\w.]+:\w+)", text)
@@ -227,7 +231,7 @@ class Benchmark(ModelCommand):
         filled = argparse.Namespace(**dict(self.options))
         fill_defaults(filled)
         for text in self.options.models:
-            label, modes = split_modes(text)
+            label, modes = model_and_modes(text)
             if label in self.models:  # it may not exist yet, so only its modes are checked
                 Subject.parse("couplformer_micro" + modes, filled.modes)
             else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from couplformer.errors import nearest
 from data_prep.files import Location
-from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.config.loading import merge, validate
 from pipelines.runtime.config.overrides import parse_overrides
 from pipelines.runtime.config.recipe import Recipe
@@ -34,6 +34,7 @@ TAKES = {
     "model.init": "a model",
     "distill.teacher": "a model",
     "models": "a model",
+    "recipe": "a model",
 }
 GIVES = {"prepare": "data", "train": "a model", "sweep": "a model"}
 
@@ -60,6 +61,12 @@ class Stage:
             for one in as_list(value):
                 if found := _reference_in(one):
                     yield key, Reference(found[1], found[2])
+
+    @property
+    def recipe_source(self) -> Reference | None:
+        """The stage, or the trial, whose recipe this stage takes."""
+        found = _reference_in(self.settings.get("recipe"))
+        return Reference(found[1], found[2]) if found else None
 
     def resolved(self, output_of: Callable[[Reference], str]) -> dict[str, Any]:
         """Return the settings with each reference replaced by the output that it stands for."""
@@ -107,9 +114,12 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     training = [name for name, settings in written.items() if settings["run"] in TRAINING_KINDS]
     if not training and (unused := _without(for_all, list(everywhere))):
         raise UsageError(f"{min(unused)} would be for train and sweep stages, and this workflow has none")
+    if len(training) > 1 and common.mlflow.register:
+        raise UsageError(f"several stages train, so set mlflow.register in one: stages.{training[-1]}.mlflow.register")
 
     for name in training:
-        written[name] = _without(shared, WHOLE_WORKFLOW) | written[name] | _without(for_all, WHOLE_WORKFLOW)
+        recipe = for_one.get(f"stages.{name}.recipe", written[name].get("recipe"))
+        written[name] = _with_shared_keys(written[name], shared, for_all, inherits=bool(_reference_in(recipe)))
     for path, value in for_one.items():
         name, _, key = path.removeprefix("stages.").partition(".")
         if name not in written or key in ("", "run"):
@@ -122,6 +132,19 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
     file = Path(name_or_path).expanduser()
     home = file.absolute().parent if file.is_file() else WORKFLOWS
     return Workflow(str(tree.get("about") or ""), common, _in_order(stages), home)
+
+
+def _with_shared_keys(
+    own: dict[str, Any], shared: dict[str, Any], overrides: dict[str, Any], inherits: bool
+) -> dict[str, Any]:
+    """Put a training stage's keys over the file's `set`, and the command's overrides over both.
+
+    A recipe that the stage `inherits` has had them already. Given again, they could undo what a sweep has chosen.
+    """
+    if inherits:
+        shared = {key: value for key, value in shared.items() if is_operational(key)}
+        overrides = {key: value for key, value in overrides.items() if is_operational(key) or key in own}
+    return _without(shared, WHOLE_WORKFLOW) | own | _without(overrides, WHOLE_WORKFLOW)
 
 
 def _split_overrides(
@@ -155,6 +178,9 @@ def _flat(given: dict[Any, Any]) -> dict[str, Any]:
     for key, value in given.items():
         if key == "sample" and isinstance(value, dict):
             flat |= {f"sample.{axis}": distribution for axis, distribution in value.items()}
+        elif key == "conditions" and isinstance(value, dict) and given.get("run") == "sweep" and "sweep" not in given:
+            for name, changes in value.items():  # a condition that changes nothing must not get lost
+                flat |= flatten({f"conditions.{name}": changes}) or {f"conditions.{name}": {}}
         elif key in ("recipe", "asha") or str(key).startswith("sample."):
             flat[key] = value
         else:

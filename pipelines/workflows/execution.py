@@ -15,8 +15,10 @@ from pipelines.runtime.storage.records import check_is_free_for, read_record, ru
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable
 from pipelines.runtime.tracking.parent_run import ParentRun
+from pipelines.workflows.best_score import show_best_score
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.ledger import Ledger
+from pipelines.workflows.page import LATEX
 from pipelines.workflows.work import Work
 
 log = logging.getLogger(__name__)
@@ -102,6 +104,7 @@ def _run_stages(ledger: Ledger, parent: ParentRun, has_work: bool) -> tuple[dict
     for entry in ledger.done.values():
         if not entry.record["tracked"]:
             runs.end(entry)
+    show_best_score(ledger, parent)
     parent.update_record(rounds=ledger.round)
     parent.has_failures = bool(errors)
     return states, errors
@@ -110,8 +113,9 @@ def _run_stages(ledger: Ledger, parent: ParentRun, has_work: bool) -> tuple[dict
 def _copy_reports(ledger: Ledger) -> None:
     """Copy each current report to a name that does not change."""
     for name, entry in ledger.done.items():
-        if entry.stage.kind == "report":
-            copy = ledger.workflow.folder / f"{name}.html"
-            content = (entry.folder / entry.work.marker).read()
-            if not copy.is_file() or copy.read() != content:
-                copy.write(content)
+        if entry.stage.kind != "report":
+            continue
+        for suffix, file in ((".html", entry.folder / entry.work.marker), (".tex", entry.folder / LATEX)):
+            copy = ledger.workflow.folder / f"{name}{suffix}"
+            if file.is_file() and (not copy.is_file() or copy.read() != file.read()):
+                copy.write(file.read())

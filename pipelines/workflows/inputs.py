@@ -11,6 +11,7 @@ from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs import models
 from pipelines.runtime.locations import input_text
+from pipelines.workflows.definition import Workflow
 
 PENDING = "\0"  # before a reference whose stage has not run yet
 
@@ -38,8 +39,11 @@ def data_fingerprint(path: str, storage: Location) -> str:
     return Manifest.read(location).fingerprint if is_prepared(location) else sources.signature(path, storage)
 
 
-def resolve_model(text: str) -> str:
-    return text if is_pending(text) else models.model_address(text)
+def resolve_model(text: str, workflow: Workflow) -> str:
+    """Resolve a MODEL. A registered one becomes its run, so a stage runs again when the alias has moved."""
+    if is_pending(text):
+        return text
+    return models.model_address(models.pinned(text, workflow.common.storage, workflow.common.mlflow.uri))
 
 
 def code_fingerprint(code: UserCode) -> dict[str, str]:

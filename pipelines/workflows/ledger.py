@@ -8,8 +8,8 @@ from data_prep.files import Location
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.storage.records import read_record
 from pipelines.workflows import command_stages, inputs, page, training_stages
-from pipelines.workflows.definition import Reference, Stage, Workflow
-from pipelines.workflows.work import Value, Work
+from pipelines.workflows.definition import TRAINING_KINDS, Reference, Stage, Workflow
+from pipelines.workflows.work import DoneStage, Value, Work
 
 KEY_LENGTH = 8
 SIMPLE_KINDS = {
@@ -44,6 +44,11 @@ class Entry:
         is_done = "value" in self.record and self.record["extent"] == inputs.digest(self.work.extent())
         return is_done and self.work.is_complete(self.folder)
 
+    def for_report(self) -> DoneStage:
+        models = self.work.models if isinstance(self.work, command_stages.ModelCommand) else []
+        conditions = self.work.conditions() if isinstance(self.work, command_stages.Evaluate) else None
+        return DoneStage(self.stage.name, self.stage.kind, self.folder, self.record["value"], models, conditions)
+
     def update(self, **facts: Any) -> None:
         self.record |= facts
         self.file.write_json(self.record)
@@ -66,14 +71,15 @@ class Ledger:
     def work_of(self, stage: Stage) -> Work:
         """Fill in a stage's references. An output that does not exist yet is `PENDING`, so the rest can be checked."""
         settings = stage.resolved(self._output_of)
+        if stage.kind in TRAINING_KINDS and (source := stage.recipe_source):
+            settings["recipe"] = self._recipe_of(source)
         if stage.kind == "sweep":
             referred = (found for other in self.workflow.stages.values() for _, found in other.references())
             parts = {str(found.part) for found in referred if found.stage == stage.name}
             return training_stages.Sweep(settings, self.workflow, parts)
         if stage.kind == "report":
             entries = [self.done[name] for name in self.workflow.stages if name in stage.needs and name in self.done]
-            shown = [page.DoneStage(e.stage.name, e.stage.kind, e.folder, e.record["value"]) for e in entries]
-            return page.Report(settings, self.workflow, shown)
+            return page.Report(settings, self.workflow, [entry.for_report() for entry in entries])
         return SIMPLE_KINDS[stage.kind](settings, self.workflow)
 
     def entry_of(self, stage: Stage, work: Work) -> Entry:
@@ -115,6 +121,11 @@ class Ledger:
         if problems:
             raise UsageError("\n".join(problems))
         return states, left
+
+    def _recipe_of(self, reference: Reference) -> dict[str, Any]:
+        if entry := self.done.get(reference.stage):
+            return entry.work.recipe_of(entry.record["value"], reference.part)
+        return self.work_of(self.workflow.stages[reference.stage]).recipe_of(None, reference.part)
 
     def _output_of(self, reference: Reference) -> str:
         if (entry := self.done.get(reference.stage)) is None:

@@ -1,25 +1,29 @@
-"""The `report` stage: one HTML page that needs no other file, of what the stages before it found."""
+"""The `report` stage: one HTML page that needs no other file, of what the stages before it found.
+
+Its tables of scores are also written as LaTeX.
+"""
 
 import base64
-import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from couplformer.benchmark.report import COLUMNS
-from data_prep.files import Location
+from couplformer.benchmark.report import COLUMNS, noise_warnings
 from pipelines.runtime.config import metrics
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.sweeping import latex, presentation
+from pipelines.workflows import comparison
 from pipelines.workflows.definition import Workflow
-from pipelines.workflows.work import StageContext, Value, Work
+from pipelines.workflows.work import DoneStage, StageContext, Value, Work
 
 TEMPLATE = Path(__file__).with_name("page.html")
+LATEX = "tables.tex"
 HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
 FIGURES = {
     "results.png": "Each setting's results",
+    "test.png": "Each setting's results on test",
     "confusion.png": "True and predicted classes",
     "mistakes.png": "The worst mistakes",
     "depth.png": "Locality by depth",
@@ -30,20 +34,13 @@ FIGURES = {
 }
 
 
-@dataclass(frozen=True)
-class DoneStage:
-    name: str
-    kind: str
-    folder: Location
-    value: Value
-
-
 @dataclass
 class Section:
     title: str
     tables: list[list[Value]]
     figures: dict[str, bytes] = field(default_factory=dict)  # PNG files by caption
     note: str = ""
+    captioned: list[latex.Table] = field(default_factory=list)
 
 
 class Report(Work):
@@ -60,27 +57,45 @@ class Report(Work):
         return [self.title, self.about, [(stage.folder.name, stage.value) for stage in self.shown]]
 
     def run(self, context: StageContext) -> Value:
+        from pipelines.workflows.curves import as_file, curves_figure  # matplotlib is slow to import
+
         file = context.folder / self.marker
-        file.write(render(self.title, self.about, self.shown).encode(errors="replace"))
-        return {"out": file.uri}
+        value = {"out": file.uri}
+        if tables := latex_tables(self.shown):
+            (context.folder / LATEX).write(latex.document(tables).encode())
+            value["latex"] = (context.folder / LATEX).uri
+        curves = None
+        if trained := [stage for stage in self.shown if stage.kind == "train"]:
+            figure = curves_figure(trained)
+            curves = as_file(figure, "png")
+            (context.folder / "curves.pdf").write(as_file(figure, "pdf"))
+        file.write(render(self.title, self.about, self.shown, curves).encode(errors="replace"))
+        return value
 
 
-def render(title: str, about: str, shown: list[DoneStage]) -> str:
+def render(title: str, about: str, shown: list[DoneStage], curves: bytes | None) -> str:
     import jinja2
 
-    sections = [_training([stage for stage in shown if stage.kind == "train"])]
+    sections = [_training([stage for stage in shown if stage.kind == "train"], curves)]
+    sections.append(_differences("How the recipes differ", comparison.compared_runs(shown)))
     for kind, heading in (("evaluate", "Scores"), ("export", "Exported files")):
         stages = [stage for stage in shown if stage.kind == kind]
         figures = {f"{s.name}: {caption}": png for s in stages for caption, png in _figures(s).items()}
         sections.append(Section(heading, [[{"stage": s.name} | s.value for s in stages]], figures))
     builders = {"sweep": _sweep, "analyze": _attention, "benchmark": _speed}
-    sections += [builders[stage.kind](stage) for stage in shown if stage.kind in builders]
+    for stage in shown:
+        if stage.kind in builders:
+            sections.append(builders[stage.kind](stage))
+        if stage.kind == "sweep":
+            sections.append(
+                _differences(f"How the conditions of {stage.name} differ", comparison.condition_runs(stage))
+            )
     sections.append(Section("Data", [[_data(stage) for stage in shown if stage.kind == "prepare"]]))
     sections.append(Section("Stages", [[{"stage": s.name, "run": s.kind, "folder": s.folder.uri} for s in shown]]))
 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"cell": _cell, "headings": _headings, "base64": lambda png: base64.b64encode(png).decode()}
-    sections = [section for section in sections if any(section.tables)]
+    sections = [section for section in sections if any(section.tables) or section.captioned]
     return environment.from_string(TEMPLATE.read_text("utf-8")).render(title=title, about=about, sections=sections)
 
 
@@ -95,32 +110,31 @@ def _cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _training(stages: list[DoneStage]) -> Section:
+def _training(stages: list[DoneStage], curves: bytes | None) -> Section:
     rows = [{"stage": s.name, "model": RunFolder(s.folder).recipe().model.name} | s.value for s in stages]
-    return Section("Training", [rows], {"Training curves": _curves(stages)} if stages else {})
+    return Section("Training", [rows], {"Training curves": curves} if curves else {})
 
 
-def _curves(stages: list[DoneStage]) -> bytes:
-    from matplotlib.figure import Figure
+def _differences(title: str, runs: dict[str, RunFolder]) -> Section:
+    rows = comparison.recipe_differences(runs)
+    note = "These are the only differences."
+    if len([row for row in rows if row["recipe key"] != "seed"]) > 1:
+        note = "Several keys differ, so a difference in the scores cannot be put down to any one of them."
+    return Section(title, [rows], note=note)
 
-    from couplformer.analysis.figures import WIDTH, plain
 
-    histories = {stage.name: [entry["metrics"] for entry in journal.entries_after(stage.folder, 0)] for stage in stages}
-    logged = {name for history in histories.values() for row in history for name in row}
-    curves = metrics.metrics_shown(metrics.Shown.CURVES)
-    panels = [metric for metric in curves if metric.name in logged] or curves[:1]
-    figure = Figure(figsize=(WIDTH, 3.2), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        for name, history in histories.items():
-            rows = [row for row in history if metric.name in row]
-            style = ".-" if len(rows) < 30 else "-"
-            axes.plot([row["epoch"] for row in rows], [row[metric.name] for row in rows], style, label=plain(name))
-        axes.set(xlabel="epoch", ylabel=metric.title)
-        axes.grid(alpha=0.3)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110)
-    return png.getvalue()
+def latex_tables(shown: list[DoneStage]) -> list[latex.Table]:
+    """Make the tables of the sweeps, and one of the `evaluate` stages."""
+    tables = [
+        replace(table, caption=f"{stage.name}: {table.caption}")
+        for stage in shown
+        if stage.kind == "sweep"
+        for table in presentation.latex_tables(stage.value).values()
+    ]
+    if rows := comparison.scores_over_seeds([stage for stage in shown if stage.kind == "evaluate"]):
+        lines = presentation.readable(rows, heading=lambda metric: metrics.metric_named(metric).title)
+        tables.append(latex.Table("Scores. With several seeds, mean ± standard deviation.", lines))
+    return tables
 
 
 def _figures(stage: DoneStage) -> dict[str, bytes]:
@@ -129,7 +143,9 @@ def _figures(stage: DoneStage) -> dict[str, bytes]:
 
 def _sweep(stage: DoneStage) -> Section:
     value = stage.value
-    return Section(f"Sweep: {stage.name}", [value["results"], value["effects"]], _figures(stage), value["published"])
+    tables = list(presentation.latex_tables(value).values())
+    note = f"{presentation.best_sentence(value)} {value['published']}".strip()
+    return Section(f"Sweep: {stage.name}", [], _figures(stage), note, tables)
 
 
 def _attention(stage: DoneStage) -> Section:
@@ -146,6 +162,7 @@ def _speed(stage: DoneStage) -> Section:
     ]
     hardware = ", ".join(f"{key} {value}" for key, value in result["hardware"].items())
     note = f"Speed-ups are over {result['baseline'].removeprefix(here)}. Measured on: {hardware}."
+    note += "".join(f" Warning: {warning.replace(here, '')}" for warning in noise_warnings(result))
     return Section(f"Speed: {stage.name}", [rows], _figures(stage), note)
 
 

@@ -1,6 +1,5 @@
 """The `train` and `sweep` stages. A stage's folder is an ordinary run or sweep."""
 
-import statistics
 from typing import Any
 
 from couplformer.errors import nearest
@@ -10,7 +9,6 @@ from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.keys import flatten, is_operational
 from pipelines.runtime.config.loading import changed, merge, read_recipe, validate
-from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import beside
 from pipelines.runtime.errors import RunFailedError, UsageError
@@ -21,8 +19,10 @@ from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tracking.client import wait_until_reachable
+from pipelines.runtime.tracking.model_registry import registered_as
 from pipelines.runtime.training.job import Job
 from pipelines.runtime.training.plan import check_model, place_run
+from pipelines.sweeping.choice import NOT_ON_TEST, best_trial
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.report import unfinished_trials
@@ -30,8 +30,6 @@ from pipelines.sweeping.trials import Trial, list_trials
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import Demand, StageContext, Value, Work
-
-NOT_ON_TEST = "`best` chooses between trials, which must not be done on test; set data.holdout"
 
 
 class Train(Work):
@@ -62,8 +60,13 @@ class Train(Work):
         recipe = changed(self.recipe, context.links | {"name": context.folder.name})
         return Job(recipe, task_named(recipe.task), context.demand.placement, self.code, context.demand.in_task).train()
 
+    def recipe_of(self, value: Value | None, part: str | None) -> dict[str, Any]:
+        return _handed_on(self.recipe)
+
     def is_complete(self, folder: Location) -> bool:
-        return RunFolder(folder).is_done()
+        run = RunFolder(folder)
+        asked = self.recipe.mlflow.register
+        return run.is_done() and (asked is None or registered_as(run, asked) is not None)
 
 
 class Sweep(Work):
@@ -72,8 +75,11 @@ class Sweep(Work):
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow, parts: set[str]) -> None:
         """`parts` are those that other stages refer to."""
-        if not isinstance(name := settings.pop("sweep", None), str):
-            raise UsageError("`sweep` must name a shipped sweep or a file")
+        name = settings.pop("sweep", None)
+        if not isinstance(name, str) and (name is not None or "recipe" not in settings):
+            raise UsageError("`sweep` must name a shipped sweep or a file; or leave it out, and give `recipe`")
+        if name is None and isinstance(settings["recipe"], str):
+            settings["recipe"] = beside(workflow.home, settings["recipe"])
         self.sweep = sweep_with(name, settings, workflow.home)
         self.parts = parts
         listed = list_trials(self.sweep, check_models=False)
@@ -129,23 +135,30 @@ class Sweep(Work):
         return {key: value for key, value in result.items() if key != "text"}
 
     def output(self, folder: Location, value: Value, part: str | None) -> str:
-        return (folder / (self._best(value["trials"]) if part == "best" else str(part))).uri
+        return (folder / self._trial(value, part).name).uri
 
-    def _best(self, rows: list[Value]) -> str:
-        """Name the first seed of the setting whose mean is best by the report's first metric."""
-        if any(row["split"] != "val" for row in rows):
+    def recipe_of(self, value: Value | None, part: str | None) -> dict[str, Any]:
+        """Until the best is known, the first trial stands in for it, so that the other stage can be checked."""
+        is_unknown = value is None and part == "best"
+        return _handed_on((self.trials[0] if is_unknown else self._trial(value or {}, part)).recipe)
+
+    def _trial(self, value: Value, part: str | None) -> Trial:
+        if part != "best":
+            return next(trial for trial in self.trials if trial.name == part)
+        if (best := best_trial(self.trials, value["trials"], self.sweep.report.metrics[0])) is None:
             raise UsageError(NOT_ON_TEST)
-        metric = self.sweep.report.metrics[0]
-        axes = {trial.name: inputs.digest(trial.axes) for trial in self.trials}
-        cells: dict[str, list[Value]] = {}
-        for row in [row for row in rows if row["status"] == "finished"] or rows:
-            cells.setdefault(axes[row["trial"]], []).append(row)
-        choose = min if metric_named(metric).lower_is_better else max
-        return choose(cells.values(), key=lambda cell: statistics.mean(row[metric] for row in cell))[0]["trial"]
+        return best
 
     def is_complete(self, folder: Location) -> bool:
-        is_published = (folder / "results.md").is_file() and bool((folder / self.marker).read_json().get("tracked"))
-        return is_published and all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
+        record = (folder / self.marker).read_json()
+        is_published = (folder / "results.md").is_file() and bool(record.get("tracked"))
+        is_registered = self.trials[0].recipe.mlflow.register in (None, record.get("registered"))
+        return is_published and is_registered and all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
+
+
+def _handed_on(recipe: Recipe) -> dict[str, Any]:
+    """Return a recipe's keys as they were written, without those that say where its own run is kept."""
+    return recipe.model_dump(exclude_unset=True, exclude={"name", "storage", "mlflow"})
 
 
 def _is_waiting(recipe: Recipe) -> bool:
@@ -160,7 +173,7 @@ def _in_workflow(recipe: Recipe, workflow: Workflow) -> Recipe:
         "mlflow.experiment": workflow.common.mlflow.experiment,
         "mlflow.uri": workflow.tracking_uri,
     }
-    changes |= {key: inputs.resolve_model(model) for key, model in recipe.source_models.items()}
+    changes |= {key: inputs.resolve_model(model, workflow) for key, model in recipe.source_models.items()}
     changes["data.path"] = inputs.resolve_data(recipe.data.path)
     return changed(recipe, changes)
 

@@ -1,6 +1,6 @@
 """What every kind of stage has to answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from data_prep.files import Location
@@ -48,6 +48,18 @@ class StageContext:
         return nested_under(self.tracking_uri, self.parent_run_id)
 
 
+@dataclass(frozen=True)
+class DoneStage:
+    """What a report is told of a stage."""
+
+    name: str
+    kind: str
+    folder: Location
+    value: Value
+    models: list[str] = field(default_factory=list)  # the saved models that it opened
+    conditions: Any = None  # of an `evaluate` stage: all that decides its scores, apart from the model
+
+
 class Work:
     """A stage with its references filled in. Making one checks its settings; it is then pickled for Ray."""
 
@@ -75,6 +87,10 @@ class Work:
     def output(self, folder: Location, value: Value, part: str | None) -> str:
         """Return the path that a reference to this stage stands for."""
         return folder.uri
+
+    def recipe_of(self, value: Value | None, part: str | None) -> dict[str, Any]:
+        """Return the keys that `recipe: ${STAGE}` stands for. `value` is None until this stage has run."""
+        raise NotImplementedError
 
     def is_complete(self, folder: Location) -> bool:
         """Tell whether the folder lacks nothing. If it does, running the stage there again makes that up."""

@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 
-from couplformer.benchmark import suite, timing
+from couplformer.benchmark import report, suite, timing
 from couplformer.benchmark.arguments import PRESETS, add_arguments
 from couplformer.benchmark.cases import Subject, groups_of_cases
 from couplformer.benchmark.counting import kept_for_backward, multiply_adds
@@ -34,6 +34,24 @@ def test_multiply_adds_are_the_known_ones(name, gmacs):
     with torch.device("meta"):
         model = timm.create_model(name).eval()
     assert multiply_adds(model, (3, 224, 224)) / 1e9 == pytest.approx(gmacs, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("timings", "doubt"),
+    [
+        ({"speedup": 0.92, "speedup_quartiles": [0.9, 0.95], "spread": 0.05}, None),
+        ({"speedup": 0.45, "speedup_quartiles": [0.44, 0.46], "spread": 0.05}, "0.45x round by round, but 0.91x"),
+        ({"speedup": 0.92, "speedup_quartiles": [0.6, 1.1], "spread": 0.05}, "from 0.60x to 1.10x"),
+        ({"speedup": 0.92, "speedup_quartiles": [0.9, 0.95], "spread": 0.6}, "spread by 60%"),
+    ],
+)
+def test_timings_that_contradict_each_other_get_a_warning(timings, doubt):
+    case = {"mode": "eager", "baseline_mode": "eager", "precision": "fp32", "batch": 8, "height": 32, "width": 32}
+    steady = {"model": "a", "images_per_second": 369, "speedup": 1, "speedup_quartiles": [1, 1], "spread": 0.05}
+    rows = [case | steady, case | {"model": "b", "images_per_second": 337} | timings]
+    text = report.table({"rows": rows, "baseline": "a", "repeats": 3, "hardware": {}})
+    warnings = [line for line in text.splitlines() if line.startswith("Warning:")]
+    assert [line.startswith("Warning: b (") and doubt in line for line in warnings] == ([True] if doubt else [])
 
 
 def test_kept_memory_counts_each_activation_once_and_no_weight():

@@ -58,6 +58,17 @@ def test_gradients_are_clipped():
     assert norms == pytest.approx([0.01] * 8, rel=1e-3)
 
 
+@pytest.mark.parametrize("settings", [{"clip_grad": None}, {"clip_grad": 0.01}, {"clip_grad": 0, "precision": "fp16"}])
+def test_the_gradients_norm_is_reported_before_clipping_and_without_the_loss_scale(settings):
+    plain = make_trainer()
+    batch = next(Noise().between(0, 1))
+    loss = plain.task.loss_with_parts(plain.model, batch).total / 7
+    norm = torch.cat([part.flatten() for part in torch.autograd.grad(loss, plain.model.parameters())]).norm()
+    trainer = make_trainer(max_steps=1, **settings)
+    trainer.scaler = torch.amp.GradScaler("cpu", init_scale=16, enabled="precision" in settings)
+    assert fit(trainer).metrics[1]["grad_norm"] == pytest.approx(norm.item(), rel=0.02)
+
+
 def test_only_matrices_are_decayed():
     trainer = make_trainer({"position": "learned"})
     decayed = {p for group in trainer.optimizers[0].param_groups if group["weight_decay"] for p in group["params"]}

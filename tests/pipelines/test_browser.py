@@ -5,12 +5,15 @@ import json
 import re
 import shutil
 import signal
+import statistics
 import subprocess
 
 import pytest
 import yaml
+from latex_tools import PDFLATEX, compiled
 from making import BIN, SMALL
 from mlflow import MlflowClient
+from rescoring import plain_scores
 from servers import Watcher, free_port, running
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -20,21 +23,42 @@ pytestmark = [pytest.mark.slow, pytest.mark.e2e, pytest.mark.skipif(not CHROMIUM
 
 
 @pytest.fixture
-def storage(photos, tmp_path):
-    study = {"run": "sweep", "sweep": "heads.yaml", "data.path": "${data}", "data.holdout": 0.25}
+def storage(shards, tmp_path):
+    study = {"run": "sweep", "sweep": "heads.yaml", "data.path": str(shards), "data.holdout": 0.25}
+    final = {"run": "sweep", "recipe": "${study.best}", "train.epochs": 4, "seeds": [0, 1], "max_concurrent": 1}
     speed = {"run": "benchmark", "models": ["${study.heads=1-seed=0}@eager"], "no_memory": True, "repeats": 1}
-    stages = {"data": {"run": "prepare", "source": str(photos)}, "study": study, "speed": speed}
-    stages["report"] = {"run": "report"}
+    stages = {"study": study, "final": final, "speed": speed, "report": {"run": "report"}}
+    small = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in SMALL)}
     (tmp_path / "heads.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, max_concurrent: 1}")
-    (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"about": "Two head counts.", "stages": stages}))
-    done = subprocess.run([BIN / "couplformer", "workflow", "mine.yaml", *SMALL], cwd=tmp_path, capture_output=True)
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"about": "Two head counts.", "set": small, "stages": stages}))
+    done = subprocess.run([BIN / "couplformer", "workflow", "mine.yaml"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
     return tmp_path / "runs"
 
 
-def test_runs_nest_and_their_curves_pictures_speeds_and_report_display(storage):
+def check_the_winners_table(storage, photos):
+    """Check that the best setting was trained for longer, and that the LaTeX has its scores. Return its top-1."""
+    on_val = [json.loads(file.read_text())["top1"] for file in sorted(storage.glob("mine/study-*/*/result.json"))]
+    finals = sorted(storage.glob("mine/final-*/seed=*"))
+    recipes = [yaml.safe_load((run / "recipe.yaml").read_text()) for run in finals]
+    heads = [1 + on_val.index(max(on_val))]
+    assert [(one["seed"], one["train"]["epochs"], one["model"]["heads"]) for one in recipes] == [
+        (0, 4, heads),
+        (1, 4, heads),
+    ]
+    scores = [plain_scores(run, photos / "test")["top1"] for run in finals]
+    table = (finals[0].parent / "test.tex").read_text()
+    assert rf"{statistics.mean(scores):.2f} $\pm$ {statistics.stdev(scores):.2f} &" in table
+    assert table.partition("\n")[2] in (storage / "mine/report.tex").read_text()
+    if PDFLATEX:
+        assert compiled(storage / "mine/report.tex", storage.parent).startswith(b"%PDF")
+    return max(on_val)
+
+
+def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos):
     from playwright.sync_api import expect, sync_playwright
 
+    best = check_the_winners_table(storage, photos)
     port, found = free_port(), MlflowClient(f"sqlite:///{storage}/mlflow.db").search_runs(["1"])
     ids = {run.info.run_name: run.info.run_id for run in found}
     trials, home = ["heads=1-seed=0", "heads=2-seed=0"], f"http://127.0.0.1:{port}/#"
@@ -47,7 +71,9 @@ def test_runs_nest_and_their_curves_pictures_speeds_and_report_display(storage):
             page = browser.new_page(viewport={"width": 1500, "height": 900})
             page.set_default_timeout(90_000)
 
-            page.goto(re.search(r"http://\S+", printed)[0])
+            page.goto(f"http://127.0.0.1:{port}")
+            expect(page.get_by_text(re.compile(rf"^top-1 {best:.2f}% on val"))).to_be_in_viewport()
+            assert page.url.startswith(re.search(r"http://[^?]+", printed)[0])
             for parent, child in itertools.pairwise(re.compile(f"^{name}") for name in ("mine$", "study-", trials[0])):
                 cell = page.locator(".ag-cell", has=page.get_by_role("link", name=parent))
                 expect(cell).to_be_visible()
@@ -55,6 +81,12 @@ def test_runs_nest_and_their_curves_pictures_speeds_and_report_display(storage):
                 cell.locator("button").first.click()
                 page.screenshot(path=storage.parent / "runs.png")
                 expect(page.get_by_role("link", name=child)).to_be_visible()
+
+            expect(page.get_by_text("heads=1", exact=True)).to_be_visible()  # the trial's condition
+
+            page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}/model-metrics")
+            expect(page.get_by_role("heading", name="loss", exact=True).first).to_be_in_viewport()
+            page.screenshot(path=storage.parent / "charts.png")
 
             runs = json.dumps([ids[name] for name in trials])
             page.goto(f'{home}/metric?runs={runs}&metric="loss"&experiments=["1"]&plot_metric_keys=["loss"]')

@@ -92,6 +92,7 @@ def test_sampled_axes_repeat_and_extend(write):
         ({"grid": {"train.lr": [0.1, 0.1]}}, "repeats a value"),
         ({"grid": {"train.batch_size": [8, 99]}}, "larger than the 48 training images"),
         ({"asha": {}}, "must not be done on test"),
+        ({"set": {"mlflow.register": "best"}}, "must not be chosen on test"),
         ({"report": {"metrics": ["min_mad"]}}, "analysis.track"),
         ({"set": {"ray.workers": 999, "train.batch_size": 9999}}, "can hold at most"),
         ({"report": {"effects": ["augment.cutmix"]}}, "one off and one on value"),
@@ -224,6 +225,8 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
     assert files_in(tmp_path / "runs/mine/ours-seed=0") == before
     assert mlflow_family(tmp_path, done) == ("FINISHED", [(name, "FINISHED") for name in sorted(trials)])
     assert {"results.md", "results.csv", "results.png"} <= set(files_in(tmp_path / "runs/mine"))
+    client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
+    assert [client.get_run(row["mlflow_run_id"]).data.tags["condition"] for row in trials.values()] == [*conditions]
 
     # Each row's scores are those of its own model, which is the one that `train` makes from the same keys.
     monkeypatch.syspath_prepend(tmp_path)
@@ -258,6 +261,7 @@ def test_asha_ends_a_losing_ddp_trial_and_the_next_one_still_gets_its_cores(writ
     assert trials["bad-seed=0"]["steps"] < 2000 and trials["bad-seed=0"]["split"] == "val"
     assert json.loads((tmp_path / "runs/mine/good-seed=0/hardware.json").read_text())["workers"] == 2
     good, bad = (plain_scores(tmp_path / f"runs/mine/{name}-seed=0", photos / "test") for name in ("good", "bad"))
+    assert trials["good-seed=0"]["test_top1"] == 100
     assert good["top1"] == 100 and good["eval_loss"] < bad["eval_loss"]  # the stopped trial has a model too
 
 

@@ -26,6 +26,7 @@ LATER_KEYS: dict[str, Any] = {
     "distill.logits": 1.0,
     "distill.features": 0.0,
     "distill.temperature": 1.0,
+    "mlflow.register": None,
 }
 LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0}
 

@@ -1,5 +1,7 @@
 """Every recipe key, typed. docs/recipes.md says what each one means."""
 
+import re
+import warnings
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -70,10 +72,22 @@ class RaySettings(Settings):
     wait_minutes: float = Field(default=30.0, gt=0)
 
 
+# pydantic mistakes the `register` of abstract classes, which no instance has, for an attribute that this one hides.
+warnings.filterwarnings("ignore", 'Field name "register" in "MlflowSettings"')
+
+
 class MlflowSettings(Settings):
     uri: str | None = None
     experiment: str = Field(default="couplformer", min_length=1, max_length=200)
     tags: dict[str, str] = {}
+    register: str | None = None
+
+    @field_validator("register")
+    @classmethod
+    def _name_and_alias(cls, text: str | None) -> str | None:
+        if text is not None and not re.fullmatch(r"\w[\w.-]{0,199}(@(?!(?i:latest|v\d+)$)[\w-]{1,200})?", text):
+            raise ValueError("must be NAME or NAME@alias, of letters, digits, - and _; `latest` and v1 are no aliases")
+        return text
 
     @field_validator("tags", mode="before")
     @classmethod

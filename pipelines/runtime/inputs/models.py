@@ -1,4 +1,4 @@
-"""Resolving a MODEL argument: a run folder, a model folder, an MLflow run or one of timm's pretrained models."""
+"""Resolving a MODEL argument: a folder, an MLflow run, a registered model or one of timm's pretrained models."""
 
 import os
 import tempfile
@@ -7,21 +7,27 @@ from pathlib import Path
 from torch import nn
 
 import couplformer
+from couplformer.benchmark.cases import split_modes
 from couplformer.pretrained import is_pretrained_name, load_pretrained
 from couplformer.saved import CONFIG, WEIGHTS
 from data_prep.files import Location
 from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.config.loading import changed
+from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.model_folders import model_folder, names_folder, saved_at
-from pipelines.runtime.tracking.client import database_file, open_client, run_id_in, tracking_uri
+from pipelines.runtime.tracking.client import open_existing, run_id_in, tracking_uri
+from pipelines.runtime.tracking.model_registry import ADDRESS, REGISTERED, run_behind
+
+IN_MLFLOW = ("runs:/", REGISTERED)
 
 
 def open_model(
     text: str, storage: str | None = None, trust_code: bool = False, mlflow_uri: str | None = None
 ) -> nn.Module:
-    """Load a model in eval mode, with its `config`. `storage` and `mlflow_uri` say where to look for `runs:/ID`."""
+    """Load a model in eval mode, with its `config`. `storage` and `mlflow_uri` say which MLflow store to ask."""
     with tempfile.TemporaryDirectory() as scratch:
         local = local_copy(text, Path(scratch), storage, mlflow_uri)
         if not os.path.exists(local) and is_pretrained_name(text):
@@ -43,8 +49,26 @@ def model_address(text: str) -> str:
 
 def absolute(text: str) -> str:
     """Rewrite a MODEL argument as `model_address` does, for a model that may be gone."""
-    is_name = text.startswith("runs:/") or (is_pretrained_name(text) and not os.path.exists(text))
+    is_name = text.startswith(IN_MLFLOW) or (is_pretrained_name(text) and not os.path.exists(text))
     return text if is_name else Location.of(input_text(text)).uri
+
+
+def pinned(text: str, storage: str | None, mlflow_uri: str | None) -> str:
+    """Replace a registered model by its run, since an alias can move. Any other MODEL comes back as it is."""
+    if not text.startswith(REGISTERED):
+        return text
+    return run_behind(text, tracking_uri(mlflow_uri, storage_location(storage)))
+
+
+def with_pinned_models(recipe: Recipe) -> Recipe:
+    """Pin the registered models that a recipe reads, so that its run records which ones they were."""
+    models = {key: pinned(text, recipe.storage, recipe.mlflow.uri) for key, text in recipe.source_models.items()}
+    return recipe if models == recipe.source_models else changed(recipe, models)
+
+
+def model_and_modes(text: str) -> tuple[str, str]:
+    """Split a benchmark's MODEL from its `@mode,...`. The `@alias` of a registered model is not a mode."""
+    return (text, "") if ADDRESS.fullmatch(text) else split_modes(text)
 
 
 def model_code(address: str) -> UserCode:
@@ -55,8 +79,9 @@ def model_code(address: str) -> UserCode:
 
 def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | None) -> str:
     """Return a path for what `text` names, fetched into `scratch` if need be. A timm name comes back as it is."""
-    if text.startswith("runs:/"):
-        _fetch_from_mlflow(text, tracking_uri(mlflow_uri, storage_location(storage)), scratch)
+    if text.startswith(IN_MLFLOW):
+        run = pinned(text, storage, mlflow_uri)
+        _fetch_from_mlflow(run, tracking_uri(mlflow_uri, storage_location(storage)), scratch)
         return str(scratch)
     if (location := Location.of(input_text(text))).is_local:
         return location.uri if "://" in text else os.path.expanduser(input_text(text))
@@ -68,12 +93,7 @@ def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | 
 
 
 def _fetch_from_mlflow(text: str, uri: str, scratch: Path) -> None:
-    where = without_password(uri)
-    if (database := database_file(uri)) and not database.is_file():
-        raise UsageError(
-            f"there is no MLflow store at {where}; pass --storage or --mlflow-uri, or in a recipe mlflow.uri"
-        )
-    client = open_client(uri)
+    client = open_existing(uri)
     from mlflow.exceptions import MlflowException
 
     scratch.mkdir(exist_ok=True)
@@ -81,7 +101,7 @@ def _fetch_from_mlflow(text: str, uri: str, scratch: Path) -> None:
         for name in (CONFIG, WEIGHTS):
             client.download_artifacts(run_id_in(text), f"model/{name}", str(scratch))
     except (MlflowException, OSError) as error:
-        raise UsageError(f"{text} has no model in {where}: {error}") from error
+        raise UsageError(f"{text} has no model in {without_password(uri)}: {error}") from error
 
 
 def short_names(texts: list[str]) -> list[str]:

@@ -106,6 +106,15 @@ def open_client(uri: str) -> "MlflowClient":
     return _client(uri)
 
 
+def open_existing(uri: str) -> "MlflowClient":
+    """Open a store to read a model from, without creating a database."""
+    if (database := database_file(uri)) and not database.is_file():
+        raise UsageError(
+            f"there is no MLflow store at {uri}; pass --storage or --mlflow-uri, or in a recipe mlflow.uri"
+        )
+    return open_client(uri)
+
+
 def _client(uri: str) -> "MlflowClient":
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the sender tries again by itself

@@ -8,7 +8,8 @@ from typing import Any
 from data_prep.files import Location
 from pipelines.runtime.errors import brief
 from pipelines.runtime.storage.records import KINDS, read_record, record_name
-from pipelines.runtime.tracking.client import experiment_id, open_client, reattach
+from pipelines.runtime.tracking.client import experiment_id, log_metrics, open_client, reattach
+from pipelines.runtime.tracking.links import BEST, run_link
 from pipelines.runtime.tracking.statuses import PARENT_TAG, correct_statuses, end_with_children
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class ParentRun:
         self.experiment = experiment_id(self.client, experiment, folder.parent)
         self.run_id = reattach(self.client, record.get("mlflow_run_id"), self.experiment, folder.name)
         self.file.write_json(record | {"mlflow_run_id": self.run_id, "tracked": False})
+        log.info("MLflow run: %s", run_link(uri, self.experiment, self.run_id))
         for key, value in (tags | {f"{kind}_folder": folder.uri}).items():
             self.client.set_tag(self.run_id, key, value)
         self.end("KILLED")  # whatever is still marked as running under it belonged to a process that is gone
@@ -54,6 +56,12 @@ class ParentRun:
             end_with_children(self.client, self.experiment, self.run_id, status)
         if status == "FINISHED" and not self.has_missed_something:
             self.update_record(tracked=True)
+
+    def show_best(self, metric: str, score: float, text: str) -> None:
+        """Put the best score of the runs under this one where the list of runs shows it."""
+        with self.if_mlflow_answers():
+            log_metrics(self.client, self.run_id, {f"{BEST}/{metric}": score})
+            self.client.set_tag(self.run_id, BEST, text[:1000])
 
     def update_record(self, **facts: Any) -> None:
         self.file.write_json(self.file.read_json() | facts)

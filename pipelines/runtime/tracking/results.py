@@ -19,6 +19,7 @@ from pipelines.runtime.tracking.client import (
     run_id_in,
     tracking_uri,
 )
+from pipelines.runtime.tracking.model_registry import REGISTERED, run_behind
 from pipelines.runtime.tracking.statuses import PARENT_TAG
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def _target_in(storage: str | None, uri: str | None, run_id: str | None) -> Targ
 
 def training_run(model: str, storage: str | None, uri: str | None = None) -> Target | None:
     """Find the run that trained a MODEL, and its store."""
+    if model.startswith(REGISTERED):
+        model = run_behind(model, tracking_uri(uri, storage_location(storage)))
     if model.startswith("runs:/"):
         return _target_in(storage, uri, run_id_in(model))
     run = RunFolder(Location.of(input_text(model)))
@@ -135,8 +138,9 @@ def show_on_training_runs(
 
 
 def benchmark_metrics(result: dict[str, Any]) -> dict[str, float]:
+    labels = _labels([row["model"] for row in result["rows"]])
     return {
-        f"{_legal(row['model'])}/{name}": value
+        f"{labels[row['model']]}/{name}": value
         for row in result["rows"]
         for name, value in _measures(row, (*OWN_MEASURES, "speedup")).items()
     }
@@ -148,6 +152,12 @@ def _measures(row: dict[str, Any], keys: tuple[str, ...]) -> dict[str, float]:
     }
 
 
-def _legal(model: str) -> str:
-    """Make a model's name fit into a metric's, in which MLflow allows few characters and which it reads as a path."""
-    return re.sub(r"[^\w-]+", "_", model, flags=re.ASCII).strip("_")[-120:] or "model"
+def _labels(models: list[str]) -> dict[str, str]:
+    """Name each model for a metric: by its folder and not its path, in the few characters that MLflow allows."""
+    labels: dict[str, str] = {}
+    for number, model in enumerate(dict.fromkeys(models), 1):
+        name = re.sub(r"/(model|last)$", "", model.rstrip("/"))
+        name = name.removeprefix(REGISTERED) if name.startswith(REGISTERED) else name.rpartition("/")[2]
+        label = re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_")[-120:] or "model"
+        labels[model] = f"{label}-{number}" if label in labels.values() else label
+    return labels

@@ -16,17 +16,19 @@ from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
-from pipelines.runtime.config.metrics import Shown, metrics_shown
 from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.console.progress import Update, progress, time_left
+from pipelines.runtime.console.progress import progress
 from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.inputs.models import with_pinned_models
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri
+from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.training import init_model
 from pipelines.runtime.training.plan import Plan, check_model, make_plan, place_run
 from pipelines.runtime.training.teacher import copy_teacher
+from pipelines.runtime.training.training_progress import TrainingProgress
 from pipelines.runtime.training.worker import train_worker
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
     uri = tracking_uri(recipe.mlflow.uri, storage)
     run = RunFolder(storage / str(recipe.name))
     log.info("Run folder: %s", run.location)
+    recipe = with_pinned_models(recipe)
     check_model(recipe)
     with contextlib.ExitStack() as held:
         if needs_workers := run.result() is None:
@@ -67,6 +70,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         run.check_matches(plan.recipe, plan.fingerprint)
         if run.is_done():
             log.info("This run has already finished")
+            _register(plan, uri)
             return run.result() or {}
 
         held.enter_context(lease.hold(run.location))
@@ -113,7 +117,14 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
         tracker.end("FAILED")
         raise
     run.update_record(tracked=tracker.end("FINISHED"))
+    _register(plan, uri)
     return result
+
+
+def _register(plan: Plan, uri: str) -> None:
+    run = RunFolder(plan.run)
+    if plan.recipe.mlflow.register and run.is_done():  # only then does MLflow have the model's files
+        register_run(run, plan.recipe.mlflow.register, uri)
 
 
 def _train_with_retries(
@@ -168,6 +179,7 @@ def _follow(plan: Plan, step: int, outcome: Future[dict[str, Any]], watch: Watch
     with progress(plan.steps) as update:
         display = TrainingProgress(update, plan.steps, plan.recipe.train.batch_size)
         has_named_backend = False
+        saved_step = step
         while True:
             has_ended = bool(wait([outcome], POLL_SECONDS).done)
             with contextlib.suppress(OSError, DataError):  # a hiccup of the storage is no reason to stop the workers
@@ -179,8 +191,19 @@ def _follow(plan: Plan, step: int, outcome: Future[dict[str, Any]], watch: Watch
                     if watch:
                         watch(entry)
                     step = entry["step"]
+                saved_step = _name_new_checkpoint(plan, saved_step, step)
             if has_ended:
                 return
+
+
+def _name_new_checkpoint(plan: Plan, known_step: int, reported_step: int) -> int:
+    """Log the newest checkpoint if it is later than `known_step`, and return the later of the two steps."""
+    checkpoints = RunFolder(plan.run).checkpoints
+    # One beyond the last report may be a damaged one from an earlier attempt.
+    newest = max([known_step, *(step for step in checkpoints.steps() if step <= reported_step)])
+    if newest > known_step:
+        log.info("Saved a checkpoint at step %d: %s", newest, checkpoints.folder(newest))
+    return newest
 
 
 def _name_backend(plan: Plan) -> None:
@@ -190,25 +213,3 @@ def _name_backend(plan: Plan) -> None:
 
 def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
     return on_workers(functools.partial(train_worker, plan, start_step), placement, plan.recipe.ray.wait_minutes)
-
-
-class TrainingProgress:
-    def __init__(self, update: Update, total_steps: int, batch_size: int) -> None:
-        self.update = update
-        self.total_steps = total_steps
-        self.batch_size = batch_size
-        self.score = ""
-
-    def show(self, entry: journal.Entry) -> None:
-        step = entry["step"]
-        metrics = entry["metrics"]
-        speed = metrics["images_per_second"]
-        if scores := [one.phrase(metrics[one.name]) for one in metrics_shown(Shown.PROGRESS) if one.name in metrics]:
-            self.score = "  " + "  ".join(scores)
-        left = time_left((self.total_steps - step) * self.batch_size, speed)
-        digits = 0 if speed > 20 else 1 if speed > 1 else 3
-        where = f"epoch {metrics['epoch']:.1f}  step {step}/{self.total_steps}"
-        self.update(
-            step,
-            f"{where}  loss {metrics['loss']:.4f}{self.score}  {speed:.{digits}f} images/s  {left}",
-        )

@@ -10,6 +10,7 @@ from pipelines.runtime.errors import RunFailedError, UsageError
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.journal import JournalWriter
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.system_metrics import SystemMetrics
 
 POLL_SECONDS = 1.0
 
@@ -21,6 +22,7 @@ class RunReporter:
         self.saved_step = start_step
         self.journal = JournalWriter(run.location, start_step)
         self.owner = lease.owner(run.location)
+        self.system = SystemMetrics()
         self._stop_asked = False
         self._save_asked = False
         self._busy = threading.Lock()
@@ -52,7 +54,7 @@ class RunReporter:
                 self.journal.flush()
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        self.journal.append(step, metrics)
+        self.journal.append(step, metrics | self.system.sample())
 
     def wants_stop(self) -> bool:
         return self._stop_asked

@@ -2,26 +2,27 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import json
 import logging
-import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
-import couplformer
 from data_prep.files import Location
+from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import as_text, is_operational
-from pipelines.runtime.errors import UsageError, brief
+from pipelines.runtime.console.output import printable
+from pipelines.runtime.errors import UsageError, brief, without_password
 from pipelines.runtime.storage import journal
+from pipelines.runtime.storage.prepared_sources import source_of
 from pipelines.runtime.storage.records import RECIPE, RESULT
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.review import AUGMENTED
+from pipelines.runtime.tracking.checkpoint_tags import send_checkpoint_tags
 from pipelines.runtime.tracking.client import (
     experiment_id,
     log_files,
@@ -30,6 +31,8 @@ from pipelines.runtime.tracking.client import (
     reattach,
     wait_until_reachable,
 )
+from pipelines.runtime.tracking.code_version import code_version
+from pipelines.runtime.tracking.links import BEST, run_link
 from pipelines.runtime.tracking.packaging import write_mlflow_model
 from pipelines.runtime.tracking.statuses import correct_statuses
 from pipelines.runtime.training.plan import Plan
@@ -40,6 +43,9 @@ SEND_SECONDS = 5
 OUTAGE_MINUTES = 2
 # MLflow would split a longer list by itself, but within a step. After a failed request the step would look sent.
 BATCH_METRICS = 900
+# MLflow's charts are in sections, sorted by the part of a name before its slash, and names without one come last.
+# So the main curves are sent again under this prefix, whose capital puts them before the classes' charts.
+OVERVIEW = "Overview/"
 
 
 class Tracker:
@@ -60,13 +66,17 @@ class Tracker:
         params = {key: value for key, value in recipe.items() if not is_operational(key) and key != "data.path"}
         params |= {"data.fingerprint": self.plan.fingerprint, "model.parameters": self.plan.parameters}
         tags = {key: value for key, value in recipe.items() if key not in params and not key.startswith("mlflow.")}
-        tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | _code_version()
+        tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | code_version()
         tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
-        if "model.init" in self.client.get_run(self.run_id).data.params:
+        stored = self.client.get_run(self.run_id)
+        self._sent_tags = dict(stored.data.tags)
+        log.info("MLflow run: %s", run_link(self.client.tracking_uri, stored.info.experiment_id, self.run_id))
+        if "model.init" in stored.data.params:
             del params["model.init"]  # the model may have moved since
         try:
             self.client.log_batch(self.run_id, params=[Param(key, as_text(value)) for key, value in params.items()])
             self._send_tags(tags)
+            self.client.log_inputs(self.run_id, [_dataset(self.plan)])
             self.client.log_text(self.run_id, (self.plan.run / RECIPE).read().decode(), RECIPE)
         except Exception as error:  # artifact stores raise their own clients' errors
             raise UsageError(f"MLflow refused the run's settings: {brief(error)}") from error
@@ -135,22 +145,22 @@ class Tracker:
         for entry in entries:
             step = entry["step"]
             stamp = int(1000 * entry["time"])
-            batch += [Metric(key, value, stamp, step) for key, value in entry["metrics"].items()]
+            batch += [Metric(key, value, stamp, step) for key, value in self._with_overview(entry["metrics"]).items()]
             if len(batch) >= BATCH_METRICS or entry is entries[-1]:
                 self.client.log_batch(self.run_id, batch)
                 batch = []
         self._sent_step = step
 
-        tags: dict[str, Any] = {}
-        if (entries or self._stop.is_set()) and (steps := self.run.checkpoints.steps()):
-            folders = [self.run.checkpoints.folder(saved).uri for saved in steps]
-            tags |= {"checkpoint.latest": folders[-1], "checkpoint.kept": folders}
+        send_checkpoint_tags(self.client, self.run_id, self.run, self._sent_tags)
         if entries and (hardware := self.plan.run / "hardware.json").is_file():
-            tags |= {f"hardware.{key}": value for key, value in hardware.read_json().items()}
-        self._send_tags(tags)
+            self._send_tags({f"hardware.{key}": value for key, value in hardware.read_json().items()})
         if entries and not self._has_sent_sheet:  # early, while a wrong augmentation has cost little
             self._send_review([AUGMENTED])
             self._has_sent_sheet = True
+
+    def _with_overview(self, metrics: dict[str, float]) -> dict[str, float]:
+        main = ("loss", self.plan.task.main_metric)
+        return metrics | {OVERVIEW + name: metrics[name] for name in main if name in metrics}
 
     def _send_review(self, names: list[str]) -> None:
         log_files(self.client, self.run_id, self.run.review, names, self.run.review.name)
@@ -172,23 +182,16 @@ class Tracker:
         result = self.run.result() or {}
         if step := result.get("best_step"):
             scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
-            best = {f"best/{key}": value for key, value in scored["metrics"].items() if key in result}
+            best = {f"{BEST}/{key}": value for key, value in scored["metrics"].items() if key in result}
             log_metrics(self.client, self.run_id, best, step)
             self._send_tags({"last_model": self.run.last_model.uri})
 
 
-def _code_version() -> dict[str, str]:
-    """Find the release, and the commit if this is a checkout or was installed from one."""
-    facts = {"code.version": couplformer.__version__}
-    root = Path(couplformer.__file__).parents[1]
-    try:
-        if (root / ".git").exists():
-            git = ["git", "-C", str(root)]
-            commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True, stderr=subprocess.DEVNULL).strip()
-            facts["code.modified"] = as_text(bool(subprocess.check_output([*git, "status", "--porcelain", "-uno"])))
-        else:
-            origin = importlib.metadata.distribution("couplformer").read_text("direct_url.json")
-            commit = json.loads(origin or "{}")["vcs_info"]["commit_id"]
-    except (OSError, KeyError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):
-        return facts
-    return facts | {"mlflow.source.git.commit": commit}
+def _dataset(plan: Plan) -> DatasetInput:
+    """Describe the run's data for the Dataset column of MLflow's list of runs."""
+    name = Location.of(source_of(plan.data) or plan.data).name
+    kind = "local" if plan.data.is_local else plan.data.uri.partition("://")[0]
+    source = json.dumps({"uri": without_password(plan.data.uri)})
+    profile = json.dumps(Manifest.read(plan.data).splits)
+    dataset = Dataset(printable(name)[:200] or "data", plan.fingerprint, kind, source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])

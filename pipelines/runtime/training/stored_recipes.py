@@ -1,0 +1,71 @@
+"""The recipe of a `train` command, which may be that of an existing run or of a sweep's trial."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_prep.files import Location
+from pipelines.runtime.config.loading import load_recipe, read_recipe, validate
+from pipelines.runtime.config.overrides import parse_overrides
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.yaml_files import SHIPPED, as_yaml, parse_yaml
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.locations import input_text, storage_location
+from pipelines.runtime.storage.records import RECIPE, record_name
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.links import CONDITION
+from pipelines.runtime.tracking.statuses import PARENT_TAG
+
+log = logging.getLogger(__name__)
+
+
+def names_recipe(word: str) -> bool:
+    """Tell a command's RECIPE from an override. The name of a run folder may have `=` in it too."""
+    key, equals, _ = word.partition("=")
+    is_path = "/" in key and not key.startswith("mlflow.tags.")
+    return not equals or is_path or os.path.isfile(word) or os.path.isfile(os.path.join(word, RECIPE))
+
+
+def recipe_for(source: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Load a shipped recipe, a YAML file or a run folder's recipe, and apply the overrides."""
+    folder = Location.of(input_text(source))
+    if folder.is_local and (folder.is_file() or (SHIPPED / f"{source}.yaml").is_file()):
+        return _load(source, overrides)
+    if _is_parent(folder):
+        raise UsageError(f"{folder} holds a sweep or a workflow; name the folder of one of its runs")
+    if not RunFolder(folder).exists():
+        return _load(source, overrides)
+    # The folder may have been moved or renamed since its recipe was written.
+    tree = parse_yaml((folder / RECIPE).read(), folder / RECIPE) | {"name": folder.name, "storage": folder.parent.uri}
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, RECIPE)
+        file.write_bytes(as_yaml(tree))
+        return _load(str(file), overrides)
+
+
+def _load(source: str, overrides: Sequence[str]) -> Recipe:
+    """Load a recipe. A new run from the recipe of a trial or a stage is not part of that sweep or workflow."""
+    recipe = load_recipe(source, overrides)
+    if not isinstance(written := read_recipe(source)[1].get("storage"), str):
+        return recipe
+    home = storage_location(written)
+    if not _is_parent(home) or RunFolder(storage_location(recipe.storage) / str(recipe.name)).exists():
+        return recipe
+
+    given = parse_overrides(overrides)
+    tree = recipe.model_dump(exclude_unset=True)
+    for tag in (PARENT_TAG, CONDITION):
+        if f"mlflow.tags.{tag}" not in given:
+            tree.get("mlflow", {}).get("tags", {}).pop(tag, None)
+    if "storage" not in given:
+        log.info("This run is not part of %s, whose recipe it uses", home)
+        while _is_parent(home):
+            home = home.parent
+        tree["storage"] = home.uri
+    return validate(tree)
+
+
+def _is_parent(folder: Location) -> bool:
+    return any((folder / record_name(kind)).is_file() for kind in ("sweep", "workflow"))

@@ -1,0 +1,103 @@
+"""What each trial's model costs: its parameters, its multiply-adds and its speed at inference.
+
+The trials' own speeds cannot be compared, since they shared the machine with different neighbours. So after the last
+trial, each distinct architecture is timed in turn with the others, as `benchmark` does it.
+"""
+
+import hashlib
+import json
+import logging
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from couplformer.benchmark import timing
+from couplformer.benchmark.cases import Case, Subject
+from couplformer.benchmark.counting import multiply_adds
+from couplformer.benchmark.report import NOISY
+from couplformer.benchmark.workloads import workload_of
+from couplformer.hardware import describe_hardware
+from data_prep.files import Location
+from pipelines.runtime.console.output import counted
+from pipelines.runtime.errors import describe
+from pipelines.runtime.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+COSTS = "costs.json"
+ROUNDS = 3
+MODELS_AT_ONCE = 12  # those that take turns are all in memory
+
+Costs = dict[str, float | None]
+
+
+def trial_costs(
+    plans: dict[str, Plan], folder: Location, batch_size: int, device: torch.device
+) -> tuple[dict[str, Costs], str]:
+    """Return each trial's costs, and a sentence on how the speeds were measured. A `batch_size` of 0 times nothing."""
+    keys = {name: _architecture(plan) for name, plan in plans.items()}
+    file = folder / COSTS
+    stored = file.read_json() if file.is_file() else {}
+    # With one new model all are timed again, since speeds from different days cannot be compared either.
+    if stored.get("batch_size") != batch_size or not stored["models"].keys() >= set(keys.values()):
+        try:
+            with torch.random.fork_rng(devices=[]):  # building a model should not move the caller's random stream
+                stored = _measure({keys[name]: plan for name, plan in plans.items()}, batch_size, device)
+        except Exception as error:  # the scores are worth reporting without
+            log.warning("The models' costs could not be measured: %s", describe(error))
+            return {name: {"parameters": plan.parameters} for name, plan in plans.items()}, ""
+        file.write_json(stored)
+    return {name: stored["models"][key] for name, key in keys.items()}, stored["note"]
+
+
+def _architecture(plan: Plan) -> str:
+    config = plan.config
+    facts = [config.name, config.arguments, config.preprocessing.size, plan.parameters]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _subject(plan: Plan) -> Subject:
+    config = plan.config
+    arguments = {key: value for key, value in config.arguments.items() if key != "img_size"}
+    return Subject(config.name, config.name, arguments, config.preprocessing.size, ("eager",), workload_of(config))
+
+
+def _measure(plans: dict[str, Plan], batch_size: int, device: torch.device) -> dict[str, Any]:
+    subjects = {key: _subject(plan) for key, plan in plans.items()}
+    models: dict[str, Costs] = {}
+    for key, subject in subjects.items():
+        macs = multiply_adds(subject.build(subject.size), (subject.channels, *subject.size))
+        models[key] = {"parameters": plans[key].parameters, "macs": macs}
+    if not batch_size:
+        return {"batch_size": 0, "models": models, "note": ""}
+
+    log.info("Timing %s", counted(len(subjects), "model"))
+    keys = list(subjects)
+    is_noisy = False
+    for start in range(0, len(keys), MODELS_AT_ONCE):
+        group = keys[start : start + MODELS_AT_ONCE]
+        timed = timing.time_in_turn([_inference(subjects[key], batch_size, device) for key in group], ROUNDS, device)
+        for key, rounds in zip(group, timed, strict=True):
+            if rounds:  # otherwise it ran out of memory
+                seconds = [statistics.median(turn) for turn in rounds]
+                models[key]["images_per_second"] = batch_size / statistics.median(seconds)
+                is_noisy |= max(seconds) > NOISY * min(seconds)
+    return {"batch_size": batch_size, "models": models, "note": _note(batch_size, device, is_noisy)}
+
+
+def _inference(subject: Subject, batch_size: int, device: torch.device) -> Callable[[], object]:
+    return Case(subject, "eager", subject.size, batch_size, "fp32", device).prepare(scratch=Path())  # it writes nothing
+
+
+def _note(batch_size: int, device: torch.device, is_noisy: bool) -> str:
+    hardware = describe_hardware(device)
+    machine = hardware["device"]
+    if device.type == "cpu":
+        machine = f"{hardware['cpu']} with {counted(int(hardware['threads']), 'thread')}"
+    note = f"Images/s is eager float32 inference in batches of {batch_size}, on {machine}."
+    if is_noisy:
+        note += f" The timings were noisy: a model's rounds differ by more than {NOISY - 1:.0%}."
+    return note

@@ -1,0 +1,80 @@
+"""Setting runs side by side in a report: how their recipes differ, and their scores over seeds."""
+
+from typing import Any
+
+from data_prep.files import Location
+from pipelines.runtime.config.keys import as_text, is_operational, with_later_keys
+from pipelines.runtime.config.metrics import METRICS
+from pipelines.runtime.console.tables import Row, mean_and_spread
+from pipelines.runtime.storage.inventory import varying_keys
+from pipelines.runtime.storage.model_folders import names_folder
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.workflows.work import DoneStage
+
+DATA = "data (fingerprint)"
+
+
+def run_of(model: str) -> RunFolder | None:
+    """Find the run folder of a stage's model. A pretrained or a converted model has none."""
+    if not names_folder(model):
+        return None
+    location = Location(model)
+    run = RunFolder(location.parent if location.name in ("model", "last") else location)
+    return run if run.exists() else None
+
+
+def compared_runs(shown: list[DoneStage]) -> dict[str, RunFolder]:
+    """Name the runs that a report's stages trained or used."""
+    runs = {stage.name: RunFolder(stage.folder) for stage in shown if stage.kind == "train"}
+    for stage in shown:
+        for run in filter(None, map(run_of, stage.models)):
+            if all(run.location != known.location for known in runs.values()):
+                runs[run.location.uri.removeprefix(f"{stage.folder.parent}/")] = run
+    return runs
+
+
+def condition_runs(sweep: DoneStage) -> dict[str, RunFolder]:
+    """Name each condition's first trial. These share their seed and their place in the grid."""
+    runs: dict[str, RunFolder] = {}
+    for row in sweep.value["trials"]:
+        if "condition" in row:
+            runs.setdefault(row["condition"], RunFolder(sweep.folder / row["trial"]))
+    return runs
+
+
+def recipe_differences(runs: dict[str, RunFolder]) -> list[Row]:
+    """Make a row for each key in which the runs differ, with a column for each run."""
+    settings = {name: _settings(run) for name, run in runs.items() if run.exists()}
+    keys = varying_keys([{"settings": own, "data_fingerprint": own[DATA]} for own in settings.values()])
+    return [
+        {"recipe key": key} | {name: as_text(own[key]) if key in own else None for name, own in settings.items()}
+        for key in keys
+    ]
+
+
+def _settings(run: RunFolder) -> dict[str, Any]:
+    recipe = with_later_keys(run.recipe().flat())
+    computed = {key: value for key, value in recipe.items() if not is_operational(key) and key != "data.path"}
+    return computed | {DATA: run.record()["data_fingerprint"]}
+
+
+def scores_over_seeds(stages: list[DoneStage]) -> list[Row]:
+    """Average the `evaluate` stages that differ only in the seed of their model."""
+    groups: dict[str, dict[Any, DoneStage]] = {}
+    for stage in stages:
+        run = run_of(stage.models[0])
+        settings = _settings(run) if run else {"model": stage.models[0]}
+        seed = settings.pop("seed", None)
+        is_last = Location(stage.models[0]).name == "last"
+        seeds = groups.setdefault(as_text([settings, is_last, stage.conditions, stage.value["split"]]), {})
+        seeds.setdefault(seed, stage)  # a repeat of a seed is no further sample
+    rows = []
+    for seeds in groups.values():
+        group = list(seeds.values())
+        first = group[0].value
+        row = {"stages": ", ".join(stage.name for stage in group), "split": first["split"], "seeds": len(group)}
+        for metric in METRICS:
+            if all(isinstance(stage.value.get(metric), int | float) for stage in group):
+                row[metric], row[f"{metric}_std"] = mean_and_spread([stage.value[metric] for stage in group])
+        rows.append(row)
+    return rows
