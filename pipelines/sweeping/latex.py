@@ -40,7 +40,7 @@ def escaped(text: str) -> str:
 def _letter(letter: str) -> str:
     if letter in SYMBOLS or letter.isascii():
         return SYMBOLS.get(letter, letter)
-    base, *marks = unicodedata.normalize("NFD", letter)
+    base, *marks = list(unicodedata.normalize("NFD", letter))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in ACCENTS:
         return f"\\{ACCENTS[marks[0]]}{{{base}}}"
     # XeLaTeX and LuaLaTeX take any letter. pdfLaTeX would stop at it, so there its number is shown.

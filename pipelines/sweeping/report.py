@@ -64,7 +64,7 @@ def _best(report: dict[str, Any], outcomes: list[Outcome], metric: str) -> dict[
     if (trial := best_trial([outcome.trial for outcome in outcomes], report["trials"], metric)) is None:
         return None
     number = presentation.row_of(trial.axes, report["results"])
-    best = {"trial": trial.name, "axes": trial.axes, "metric": metric}
+    best: dict[str, Any] = {"trial": trial.name, "axes": trial.axes, "metric": metric}
     for split, rows in (("val", report["results"]), ("test", report["test"])):
         row = rows[number] if rows else {}
         best |= {split: row.get(metric), f"{split}_std": row.get(f"{metric}_std")}

@@ -26,6 +26,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.e2e, pytest.mark.skipif(not CHROMIUM
 def storage(shards, tmp_path):
     study = {"run": "sweep", "sweep": "heads.yaml", "data.path": str(shards), "data.holdout": 0.25}
     final = {"run": "sweep", "recipe": "${study.best}", "train.epochs": 4, "seeds": [0, 1], "max_concurrent": 1}
+    for sweep in (study, final):  # every model's top-1 is 100, so the loss is what tells them apart
+        sweep["report"] = {"metrics": ["eval_loss"], "speed_batch_size": 0}
     speed = {"run": "benchmark", "models": ["${study.heads=1-seed=0}@eager"], "no_memory": True, "repeats": 1}
     stages = {"study": study, "final": final, "speed": speed, "report": {"run": "report"}}
     small = {key: yaml.safe_load(value) for key, value in (pair.split("=") for pair in SMALL)}
@@ -37,22 +39,22 @@ def storage(shards, tmp_path):
 
 
 def check_the_winners_table(storage, photos):
-    """Check that the best setting was trained for longer, and that the LaTeX has its scores. Return its top-1."""
-    on_val = [json.loads(file.read_text())["top1"] for file in sorted(storage.glob("mine/study-*/*/result.json"))]
+    """Check that the best setting was trained for longer, and that the LaTeX has its scores. Return its loss."""
+    on_val = [json.loads(file.read_text())["eval_loss"] for file in sorted(storage.glob("mine/study-*/*/result.json"))]
     finals = sorted(storage.glob("mine/final-*/seed=*"))
     recipes = [yaml.safe_load((run / "recipe.yaml").read_text()) for run in finals]
-    heads = [1 + on_val.index(max(on_val))]
+    heads = [1 + on_val.index(min(on_val))]
     assert [(one["seed"], one["train"]["epochs"], one["model"]["heads"]) for one in recipes] == [
         (0, 4, heads),
         (1, 4, heads),
     ]
-    scores = [plain_scores(run, photos / "test")["top1"] for run in finals]
+    scores = [plain_scores(run, photos / "test")["eval_loss"] for run in finals]
     table = (finals[0].parent / "test.tex").read_text()
-    assert rf"{statistics.mean(scores):.2f} $\pm$ {statistics.stdev(scores):.2f} &" in table
+    assert rf"{statistics.mean(scores):.3f} $\pm$ {statistics.stdev(scores):.3f} &" in table
     assert table.partition("\n")[2] in (storage / "mine/report.tex").read_text()
     if PDFLATEX:
         assert compiled(storage / "mine/report.tex", storage.parent).startswith(b"%PDF")
-    return max(on_val)
+    return min(on_val)
 
 
 def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos):
@@ -72,7 +74,7 @@ def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos)
             page.set_default_timeout(90_000)
 
             page.goto(f"http://127.0.0.1:{port}")
-            expect(page.get_by_text(re.compile(rf"^top-1 {best:.2f}% on val"))).to_be_in_viewport()
+            expect(page.get_by_text(re.compile(f"^evaluation loss {best:.3f} on val"))).to_be_in_viewport()
             assert page.url.startswith(re.search(r"http://[^?]+", printed)[0])
             for parent, child in itertools.pairwise(re.compile(f"^{name}") for name in ("mine$", "study-", trials[0])):
                 cell = page.locator(".ag-cell", has=page.get_by_role("link", name=parent))

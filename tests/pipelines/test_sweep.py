@@ -209,7 +209,8 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
         (ROOT / "examples/row_attention.py").read_text() + broken + "        return super().forward(x, mask)\n"
     )
     conditions = {"ours": {}, "theirs": {"model.attention": "mine:Mine"}, "last": {"model.heads": 1, "train.lr": 0.01}}
-    file = write(conditions=conditions, set={"ray.gpu": False}, report={"metrics": ["top1", "eval_loss"]})
+    shown = {"metrics": ["top1", "eval_loss"], "speed_batch_size": 0}
+    file = write(conditions=conditions, set={"ray.gpu": False}, report=shown)
     done, trials = sweep_command(file, cwd=tmp_path)
     assert done.returncode == 1 and [row["status"] for row in trials.values()] == ["finished", "failed", "finished"]
     assert "not mended" in trials["theirs-seed=0"]["error"] and "Traceback" not in done.stderr

@@ -10,6 +10,7 @@ PAGE_VARIABLE = "_COUPLFORMER_FRONT_PAGE"
 # The part of an address after # never reaches the server, so the browser has to make this choice.
 SCRIPT = """<script>
 localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] ??= "true";  // its chat would cover the scores
 if (location.hash.length <= 2) location.replace(%s);
 </script>"""
 
