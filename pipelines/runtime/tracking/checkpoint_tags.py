@@ -41,7 +41,10 @@ def after_cleaning(folder: Location, storage: Location) -> None:
         if (database := database_file(uri)) and not database.is_file():
             return
         client = open_client(uri)
-        send_checkpoint_tags(client, run_id, run, dict(client.get_run(run_id).data.tags))
+        tags = dict(client.get_run(run_id).data.tags)
+        # A copy of a run may share the original's store, whose tags are still true.
+        if tags.get("run_folder") == folder.uri or (database and database.parent == storage):
+            send_checkpoint_tags(client, run_id, run, tags)
     except Exception as error:
         log.warning("MLflow may still name the removed checkpoints of %s: %s", folder, brief(error))
 

@@ -18,7 +18,6 @@ HOST = "127.0.0.1"
 PORT = 5000
 FOR_TRAINING = "workflowType=machine_learning"  # without it, the UI shows its pages for language models
 VIEW = "couplformer"
-DATASET_COLUMN = "attributes.`Dataset`"
 BEST = "best"  # a parent run's tag, and the prefix of the metrics that were chosen on val
 CONDITION = "condition"  # a trial's tag
 
@@ -50,9 +49,10 @@ def runs_page(client: "MlflowClient") -> str:
     MLflow shows no metric until a user picks one. So the columns are stored in the experiment, as a shared view.
     """
     newest = max((experiment.experiment_id for experiment in client.search_experiments()), key=int, default="0")
-    scores = [metric.name for metric in metrics_shown(Shown.RUNS)]
-    columns = [DATASET_COLUMN, f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
-    columns += [f"metrics.`{prefix}{name}`" for name in scores for prefix in ("", f"{BEST}/")]
-    view = {"selectedColumns": columns, "columnWidths": {DATASET_COLUMN: 150, f"tags.`{BEST}`": 300}}
-    client.set_experiment_tag(newest, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
+    scores = {prefix + metric.name for metric in metrics_shown(Shown.RUNS) for prefix in ("", f"{BEST}/")}
+    for parent in client.search_runs([newest], f"tags.{BEST} != ''"):  # a sweep may choose by any metric
+        scores.update(parent.data.metrics)
+    columns = ["attributes.`Dataset`", f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
+    columns += [f"metrics.`{name}`" for name in sorted(scores)]
+    client.set_experiment_tag(newest, f"mlflow.sharedViewState.{VIEW}", json.dumps({"selectedColumns": columns}))
     return f"#/experiments/{newest}/runs?{FOR_TRAINING}&viewStateShareKey={VIEW}"
