@@ -32,6 +32,7 @@ LATER_KEYS: dict[str, Any] = {
     "segmentation.min_scale": 0.5,
     "segmentation.max_scale": 2.0,
     "segmentation.tile": 512,
+    "mlflow.register": None,
 }
 LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0}
 
