@@ -1,4 +1,4 @@
-"""Run a grid or a random search on Ray Tune, and tabulate it.
+"""Run a grid, a random search or Optuna's search on Ray Tune, and tabulate it.
 
 The same command again runs only what is unfinished.
 
@@ -30,6 +30,7 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.sweeping.execution import run_sweep, sweep_folder
     from pipelines.sweeping.extending import extending, family_of
     from pipelines.sweeping.report import unfinished_trials
+    from pipelines.sweeping.search import Search
     from pipelines.sweeping.trials import list_trials
 
     sweep = load_sweep(options.sweep, options.overrides)
@@ -39,8 +40,9 @@ def run(options: argparse.Namespace) -> Output:
     sweep = extending(sweep, trials, family, sweep_folder(sweep, trials).parent)
     folder = sweep_folder(sweep, trials)
     if options.dry_run:
+        search = Search(sweep, trials, folder)
         rows = []
-        for trial in trials:
+        for trial in search.trials():
             stored = RunFolder(folder / trial.name)
             if stored.result():
                 status = "finished"
@@ -50,6 +52,8 @@ def run(options: argparse.Namespace) -> Output:
                 status = "new"
             rows.append({"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": status})
         text = f"{tables.markdown(rows)}\n\n{counted(len(rows), 'trial')} in {folder}"
+        if search.trials_left:
+            text += f", and up to {search.trials_left} more that Optuna will propose"
         return Output({"sweep": folder.uri, "trials": rows}, text)
 
     result = run_sweep(sweep, trials, family)

@@ -22,7 +22,6 @@ from couplformer.benchmark.workloads import workload_of
 from couplformer.hardware import describe_hardware
 from data_prep.files import Location
 from pipelines.runtime.console.output import counted
-from pipelines.runtime.errors import describe
 from pipelines.runtime.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -34,23 +33,21 @@ MODELS_AT_ONCE = 12  # those that take turns are all in memory
 Costs = dict[str, float | None]
 
 
-def trial_costs(
-    plans: dict[str, Plan], folder: Location, batch_size: int, device: torch.device
-) -> tuple[dict[str, Costs], str]:
-    """Return each trial's costs, and a sentence on how the speeds were measured. A `batch_size` of 0 times nothing."""
+def stored_costs(plans: dict[str, Plan], folder: Location, batch_size: int) -> tuple[dict[str, Costs], str] | None:
+    """Read each trial's costs, and a sentence on how the speeds were measured, unless some trial has none."""
     keys = {name: _architecture(plan) for name, plan in plans.items()}
     file = folder / COSTS
     stored = file.read_json() if file.is_file() else {}
-    # With one new model all are timed again, since speeds from different days cannot be compared either.
     if stored.get("batch_size") != batch_size or not stored["models"].keys() >= set(keys.values()):
-        try:
-            with torch.random.fork_rng(devices=[]):  # building a model should not move the caller's random stream
-                stored = _measure({keys[name]: plan for name, plan in plans.items()}, batch_size, device)
-        except Exception as error:  # the scores are worth reporting without
-            log.warning("The models' costs could not be measured: %s", describe(error))
-            return {name: {"parameters": plan.parameters} for name, plan in plans.items()}, ""
-        file.write_json(stored)
+        return None
     return {name: stored["models"][key] for name, key in keys.items()}, stored["note"]
+
+
+def measure_costs(plans: dict[str, Plan], folder: Location, batch_size: int, device: torch.device) -> None:
+    """Measure all models, since speeds from different days cannot be compared. A `batch_size` of 0 times nothing."""
+    with torch.random.fork_rng(devices=[]):  # building a model should not move the caller's random stream
+        costs = _measure({_architecture(plan): plan for plan in plans.values()}, batch_size, device)
+    (folder / COSTS).write_json(costs)
 
 
 def _architecture(plan: Plan) -> str:

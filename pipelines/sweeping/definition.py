@@ -36,12 +36,17 @@ class Distribution(Settings):
     randint: tuple[int, int] | None = None
     choice: Values | None = None
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The two ends of any distribution but `choice`."""
+        return self.uniform or self.loguniform or self.randint or (0, 0)
+
     @model_validator(mode="after")
     def _exactly_one(self) -> "Distribution":
-        bounds = self.uniform or self.loguniform or self.randint
+        low, high = self.bounds
         if len(self.model_dump(exclude_none=True)) != 1:
             raise ValueError("give exactly one of uniform, loguniform, randint and choice")
-        if bounds and (bounds[0] > bounds[1] or (self.loguniform and bounds[0] <= 0)):
+        if low > high or (self.loguniform and low <= 0):
             raise ValueError("the bounds must be [low, high], and above 0 for loguniform")
         return self
 
@@ -81,6 +86,8 @@ class Sweep(Settings):
     grid: dict[str, Values] = {}
     sample: dict[str, Distribution] = {}
     samples: int = Field(default=8, ge=1)
+    search: Literal["random", "optuna"] = "random"
+    random_samples: int = Field(default=10, ge=1)  # with Optuna, those that come before its first proposal
     seeds: list[int] = Field(default=[0], min_length=1)
     asha: Asha | None = None
     max_concurrent: int | None = Field(default=None, ge=1)

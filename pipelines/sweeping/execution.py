@@ -1,7 +1,6 @@
 """One sweep from its definition to its report: check every trial, run the unfinished ones, track, tabulate."""
 
 import contextlib
-import functools
 import logging
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.config.loading import changed
+from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import open_data
@@ -25,10 +25,12 @@ from pipelines.runtime.tracking.client import check_reachable, database_file, tr
 from pipelines.runtime.tracking.links import CONDITION
 from pipelines.runtime.tracking.parent_run import ParentRun, nested_under
 from pipelines.runtime.training.job import Job
-from pipelines.runtime.training.plan import Plan, make_plan
+from pipelines.runtime.training.plan import Plan, check_model, make_plan
 from pipelines.sweeping import report
 from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.publishing import publish
+from pipelines.sweeping.search import Search
+from pipelines.sweeping.supply import Supply
 from pipelines.sweeping.trials import Trial, for_each_trial
 
 log = logging.getLogger(__name__)
@@ -47,39 +49,69 @@ def run_sweep(sweep: Sweep, trials: list[Trial], family: str | None = None) -> d
     check_is_free_for(folder, "sweep")
     log.info("Sweep folder: %s", folder)
     check_reachable(uri)
-    trials = [replace(trial, recipe=with_pinned_models(trial.recipe)) for trial in trials]
-    pending = [trial for trial in trials if not RunFolder(folder / trial.name).is_done()]
+    listed = [replace(trial, recipe=with_pinned_models(trial.recipe)) for trial in trials]
+    search = Search(sweep, listed, folder)
+    trials = search.trials()
+    pending = _unfinished(trials, folder)
+    count = len(pending) + search.trials_left
 
     with contextlib.ExitStack() as held:
-        if pending:
+        if count:
             held.enter_context(connection.joined(shared.ray.address))
             capacity = capacity_at(shared.ray.address)
-            placements, at_once = place_trials(sweep, pending, capacity)
+            placements, at_once = place_trials(sweep, trials if search.samples_left else pending, capacity, count)
             # SQLite must not be written from several machines, so there each trial is tracked from this one.
             tracked_here = database_file(uri) is not None and not capacity.is_one_node
             if tracked_here and sweep.gpus_per_trial < 1:
                 raise UsageError("on several nodes, trials can share a GPU only with a server as mlflow.uri")
             shared_paths.check_storage(folder.parent)
-        plans = _plans(sweep, trials, folder)
+        planner = _Planner(sweep, folder)
+        planner.add(trials)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
         if family:
             parent.update_record(family=family)
+
+        def make_jobs(some: list[Trial]) -> list[Job]:
+            for trial in some:
+                if trial.name not in planner.plans:  # Optuna has just proposed it
+                    check_model(trial.recipe)
+            planner.add(some)
+            placed, _ = place_trials(sweep, some, capacity, count)
+            return [
+                _job(planner.plans[one.name], placed[one.name], _links(one, uri, parent.run_id), tracked_here)
+                for one in _unfinished(some, folder)
+            ]
+
         with parent.ended_afterwards():
             failures = {}
-            if pending:
-                log.info("Running %d of %d trials, %d at a time", len(pending), len(trials), at_once)
-                links = {trial.name: _links(trial, uri, parent.run_id) for trial in pending}
+            if count:
+                log.info("Running %d of %d trials, %d at a time", count, len(trials) + search.trials_left, at_once)
+                on_gpus = any(placement.gpu for placement in placements.values())
                 with connection.connected(shared.ray.address):
+                    from pipelines.sweeping import tuning  # Ray reads its settings as it is imported
+
+                    supply = Supply(search, pending, make_jobs)
                     try:
-                        failures = _run_pending(sweep, plans, placements, links, at_once, tracked_here)
+                        failures = tuning.run_jobs(supply, sweep, at_once, on_gpus)
                     except KeyboardInterrupt:
                         parent.end("KILLED")
-                        save_now(RunFolder(folder / trial.name) for trial in pending)
+                        save_now(job.run for job in supply.given)
                         raise
-            result = publish(parent, sweep, trials, plans, failures)
+            result = publish(parent, sweep, search.trials(), planner.plans, failures)
             parent.has_failures = bool(report.unfinished_trials(result))
+    if sweep.search == "optuna":
+        result["proposed"] = search.accepted
     return result | {"sweep": folder.uri, "mlflow_run_id": parent.run_id}
+
+
+def _unfinished(trials: list[Trial], folder: Location) -> list[Trial]:
+    return [trial for trial in trials if not RunFolder(folder / trial.name).is_done()]
+
+
+def _job(plan: Plan, placement: Placement, links: dict[str, Any], tracked_here: bool) -> Job:
+    recipe = changed(plan.recipe, links | {"data.path": plan.data.uri})
+    return Job(recipe, plan.task, placement, plan.code, in_process=placement.workers == 1 and not tracked_here)
 
 
 def _links(trial: Trial, uri: str, parent_run_id: str) -> dict[str, Any]:
@@ -95,10 +127,13 @@ def _common_tags(trials: list[Trial]) -> dict[str, str]:
     return {key: value for key, value in first.items() if all(tags.get(key) == value for tags in others)}
 
 
-def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity) -> tuple[dict[str, Placement], int]:
-    """Choose each trial's workers, and how many trials run at once. Unless told otherwise, a trial is one worker."""
+def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity, count: int) -> tuple[dict[str, Placement], int]:
+    """Choose each trial's workers, and how many of the `count` trials that are to run do so at once.
+
+    Unless told otherwise, a trial is one worker.
+    """
     recipes = {trial.name: trial.recipe for trial in trials}
-    most_at_once = min(len(trials), sweep.max_concurrent or len(trials))
+    most_at_once = min(count, sweep.max_concurrent or count)
     placements = {}
     rooms = []  # for each trial, how many of its kind the cluster can hold
 
@@ -121,53 +156,41 @@ def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity) -> tuple
     return placements, min(most_at_once, *rooms)
 
 
-def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Plan]:
-    """Prepare the data, and check each trial against it and against what its folder already holds."""
-    recipes = {trial.name: trial.recipe for trial in trials}
-    plans = {}
+class _Planner:
+    """Prepares the data, and checks each trial against it and against what its folder already holds."""
 
-    @functools.cache
-    def data_at(path: str, holdout: Holdout, allow_one_class: bool) -> PreparedSet:
-        data = open_data(path, folder.parent, holdout, trials[0].recipe.ray.address, allow_one_class=allow_one_class)
-        shared_paths.check_data(data)
-        return data
+    def __init__(self, sweep: Sweep, folder: Location) -> None:
+        self.sweep = sweep
+        self.folder = folder
+        self.plans: dict[str, Plan] = {}
+        self.data: dict[tuple[str, Holdout, bool], PreparedSet] = {}
 
-    def add(name: str) -> None:
-        recipe = recipes[name]
-        data = data_at(recipe.data.path, recipe.data.holdout, not recipe.distill.labels)
-        plan = plans[name] = make_plan(recipe, folder, data)
+    def add(self, trials: list[Trial]) -> None:
+        recipes = {trial.name: trial.recipe for trial in trials if trial.name not in self.plans}
+        for_each_trial(recipes, lambda name: self.plans.update({name: self._plan(recipes[name])}))
+
+    def _plan(self, recipe: Recipe) -> Plan:
+        sweep = self.sweep
+        plan = make_plan(recipe, self.folder, self._data_of(recipe))
         RunFolder(plan.run).check_matches(plan.recipe, plan.fingerprint)
         if plan.scored_split is None:
             raise UsageError("the data has no val or test split to compare trials on; set data.holdout")
         for metric in sweep.metrics:
             check_metric(metric, recipe, plan.config)
-        if sweep.asha and plan.scored_split != "val":
-            raise UsageError("ASHA chooses between trials, which must not be done on test; set data.holdout")
-        if recipe.mlflow.register and plan.scored_split != "val":
-            raise UsageError("mlflow.register takes the best trial, which must not be chosen on test; set data.holdout")
+        if plan.scored_split != "val":
+            if sweep.asha or sweep.search == "optuna":
+                chooser = "ASHA" if sweep.asha else "Optuna"
+                raise UsageError(f"{chooser} chooses between trials, which must not be done on test; set data.holdout")
+            if recipe.mlflow.register:
+                raise UsageError(
+                    "mlflow.register takes the best trial, which must not be chosen on test; set data.holdout"
+                )
+        return plan
 
-    for_each_trial(recipes, add)
-    return plans
-
-
-def _run_pending(
-    sweep: Sweep,
-    plans: dict[str, Plan],
-    placements: dict[str, Placement],
-    links: dict[str, dict[str, Any]],
-    at_once: int,
-    tracked_here: bool,
-) -> dict[str, str]:
-    from pipelines.sweeping import tuning
-
-    jobs = {}
-    for name, placement in placements.items():
-        recipe = changed(plans[name].recipe, links[name] | {"data.path": plans[name].data.uri})
-        jobs[name] = Job(
-            recipe,
-            plans[name].task,
-            placement,
-            plans[name].code,
-            in_process=placement.workers == 1 and not tracked_here,
-        )
-    return tuning.run_jobs(jobs, sweep, at_once)
+    def _data_of(self, recipe: Recipe) -> PreparedSet:
+        key = path, holdout, one_class = recipe.data.path, recipe.data.holdout, not recipe.distill.labels
+        if key not in self.data:
+            data = open_data(path, self.folder.parent, holdout, recipe.ray.address, allow_one_class=one_class)
+            shared_paths.check_data(data)
+            self.data[key] = data
+        return self.data[key]

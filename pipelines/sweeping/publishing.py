@@ -1,21 +1,31 @@
 """The end of a sweep: measure what its tables still lack, write them, and tell MLflow which trial is best."""
 
+import functools
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from couplformer.hardware import choose_device
+import torch
+
+from data_prep.files import Location
+from pipelines.runtime.cluster.reserved_device import on_a_device
+from pipelines.runtime.console.output import counted
+from pipelines.runtime.errors import brief, describe
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.runtime.training.plan import Plan
 from pipelines.sweeping.choice import best_score
-from pipelines.sweeping.costs import trial_costs
+from pipelines.sweeping.costs import measure_costs, stored_costs
 from pipelines.sweeping.definition import Sweep
-from pipelines.sweeping.final_scores import scores_on_test
+from pipelines.sweeping.final_scores import lacks_test_scores, score_on_test, stored_test_scores
 from pipelines.sweeping.outcomes import Outcome
 from pipelines.sweeping.report import unfinished_trials, write_report
 from pipelines.sweeping.trials import Trial
+
+log = logging.getLogger(__name__)
 
 
 def publish(
@@ -24,13 +34,15 @@ def publish(
     """Write the report into the sweep's folder and into its MLflow run, and return it."""
     folder = parent.file.parent
     shared = trials[0].recipe
-    device = choose_device("auto" if shared.ray.gpu else "cpu")
-    costs, speed = trial_costs(plans, folder, sweep.report.speed_batch_size, device)
+    plans = {trial.name: plans[trial.name] for trial in trials}
+    _fill_in(sweep, plans, folder)
+    unmeasured: Any = {name: {"parameters": plan.parameters} for name, plan in plans.items()}
+    costs, speed = stored_costs(plans, folder, sweep.report.speed_batch_size) or (unmeasured, "")
     outcomes = []
     for trial in trials:
         plan = plans[trial.name]
         run = RunFolder(plan.run)
-        test = scores_on_test(run, plan.data, device) if sweep.report.test else None
+        test = stored_test_scores(run) if sweep.report.test else None
         error = failures.get(trial.name)
         outcomes.append(Outcome(trial, plan.recipe.flat(), run.result(), error, test, costs[trial.name]))
 
@@ -48,3 +60,44 @@ def publish(
             best["registered"] = register_run(run, shared.mlflow.register, parent.client.tracking_uri)
             parent.update_record(registered=best["registered"] and shared.mlflow.register)
     return report
+
+
+def _fill_in(sweep: Sweep, plans: dict[str, Plan], folder: Location) -> None:
+    """Measure the costs and the scores on test that are not stored yet. The other scores are reported without them."""
+    batch_size = sweep.report.speed_batch_size
+    untimed = plans if stored_costs(plans, folder, batch_size) is None else {}
+    unscored = [
+        plan for plan in plans.values() if sweep.report.test and lacks_test_scores(RunFolder(plan.run), plan.data)
+    ]
+    if not untimed and not unscored:
+        return
+    if unscored:
+        log.info("Scoring %s on test", counted(len(unscored), "trial"))
+    settings = next(iter(plans.values())).recipe.ray
+    try:
+        problems = on_a_device(functools.partial(_measure, untimed, unscored, folder, batch_size), settings)
+    except Exception as error:
+        problems = [f"The costs and the scores on test could not be measured: {brief(error)}"]
+    for problem in problems:
+        log.warning("%s", problem)
+
+
+def _measure(
+    untimed: dict[str, Plan], unscored: list[Plan], folder: Location, batch_size: int, device: torch.device
+) -> list[str]:
+    """Store the measurements, and return what went wrong. This may run on another node, whose log nobody reads."""
+    for plan in [*untimed.values(), *unscored]:
+        register(plan.task)
+        plan.code.install()
+    problems = []
+    try:
+        if untimed:
+            measure_costs(untimed, folder, batch_size, device)
+    except Exception as error:
+        problems.append(f"The models' costs could not be measured: {describe(error)}")
+    for plan in unscored:
+        try:
+            score_on_test(RunFolder(plan.run), plan.data, device)
+        except Exception as error:
+            problems.append(f"{plan.run.name} could not be scored on test: {describe(error)}")
+    return problems

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipelines.runtime.config.keys import as_text, flatten
-from pipelines.runtime.config.loading import merge, run_name, validate
+from pipelines.runtime.config.loading import changed, merge, run_name, validate
 from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
@@ -21,6 +21,10 @@ from pipelines.sweeping.definition import MAX_TRIALS, Distribution, Sweep
 
 PROBLEMS_SHOWN = 10
 SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment", "mlflow.register")
+# What these keys name is found, checked and sent to the cluster before the first trial starts.
+NOT_FOR_OPTUNA = ("task", "data.path", "model.name", "model.init", "model.attention", "distill.teacher", "ray.")
+
+Sample = dict[str, Any]  # a value for each key of the sweep's `sample`
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,10 @@ class Trial:
 
 
 def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
-    """List the trials, and refuse the whole sweep if any of them is invalid."""
+    """List the trials, and refuse the whole sweep if any of them is invalid. Optuna's are added later."""
     _check_axes(sweep)
+    if sweep.search == "optuna":
+        _check_search(sweep)
     unchecked = _combinations(sweep)
     trials = []
     checked_models = set()
@@ -74,21 +80,55 @@ def _check_axes(sweep: Sweep) -> None:
         raise UsageError(f"{twice[0]} is an axis, and is also given in `set`, a condition or another axis")
 
 
+def _check_search(sweep: Sweep) -> None:
+    if not sweep.sample:
+        raise UsageError("search=optuna needs `sample`, with the keys to search")
+    if sweep.samples <= sweep.random_samples:
+        raise UsageError(
+            f"Optuna would propose nothing: samples={sweep.samples} includes random_samples={sweep.random_samples}"
+        )
+    if fixed := [key for key in sweep.sample if key.startswith(NOT_FOR_OPTUNA)]:
+        raise UsageError(f"Optuna cannot search {fixed[0]}; vary it in `grid` or in `conditions`")
+
+
+def trial_count(sweep: Sweep) -> int:
+    """Count the trials that the sweep has in the end, if no sample repeats another."""
+    samples = sweep.samples if sweep.sample else 1
+    return samples * len(sweep.seeds) * max(1, len(sweep.conditions)) * math.prod(map(len, sweep.grid.values()))
+
+
+def random_samples(sweep: Sweep) -> list[Sample]:
+    """Draw the samples that are known from the start. A sweep without `sample` has one, which is empty."""
+    count = sweep.random_samples if sweep.search == "optuna" else sweep.samples
+    numbers = range(count if sweep.sample else 1)
+    return [{key: _draw(key, distribution, number) for key, distribution in sweep.sample.items()} for number in numbers]
+
+
+def trials_of_sample(sweep: Sweep, listed: list[Trial], sample: Sample) -> list[Trial]:
+    """Make a sample's trials, one for each condition, grid point and seed, from those of the first listed sample."""
+    trials = []
+    for like in listed:
+        if all(like.axes[key] == listed[0].axes[key] for key in sweep.sample):
+            axes = like.axes | sample
+            values = {key: axes[key] for key in (*sweep.grid, *sweep.sample)}
+            name = _name(axes.get("condition", ""), values, like.recipe.seed)
+            trials.append(Trial(name, axes, changed(like.recipe, sample | {"name": name})))
+    return trials
+
+
 def _combinations(sweep: Sweep) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
     """Map each trial's name to its axes and its recipe's keys.
 
     The seed changes most slowly, so that a sweep that has only partly run covers every cell.
     """
     conditions = sweep.conditions or {"": {}}
-    samples = range(sweep.samples if sweep.sample else 1)
-    factors: list[Any] = [sweep.seeds, conditions, samples, *sweep.grid.values()]
-    if (count := math.prod(map(len, factors))) > MAX_TRIALS:
+    if (count := trial_count(sweep)) > MAX_TRIALS:
         raise UsageError(f"this sweep has {count:,} trials; the limit is {MAX_TRIALS:,}")
 
     combinations = {}
+    factors: list[Any] = [sweep.seeds, conditions, random_samples(sweep), *sweep.grid.values()]
     for seed, condition, sample, *point in itertools.product(*factors):
-        values = dict(zip(sweep.grid, point, strict=True))
-        values |= {key: _draw(key, distribution, sample) for key, distribution in sweep.sample.items()}
+        values = dict(zip(sweep.grid, point, strict=True)) | sample
         name = _name(condition, values, seed)
         if name in combinations and not sweep.sample:  # random draws may repeat; then they are run once
             raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
@@ -145,5 +185,10 @@ def _draw(key: str, distribution: Distribution, sample: int) -> Any:
     if distribution.randint:
         return int(random.integers(*distribution.randint, endpoint=True))
     if distribution.loguniform:
-        return float(f"{math.exp(random.uniform(*np.log(distribution.loguniform))):.4g}")
-    return float(f"{random.uniform(*distribution.uniform or ()):.4g}")
+        return rounded(math.exp(random.uniform(*np.log(distribution.loguniform))))
+    return rounded(random.uniform(*distribution.bounds))
+
+
+def rounded(value: float) -> float:
+    """Shorten a drawn value, which becomes part of its trial's name."""
+    return float(f"{value:.4g}")

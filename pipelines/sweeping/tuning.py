@@ -1,24 +1,29 @@
 """Trials on Ray Tune. Whether a trial is done is a matter of its run folder, so Tune's own state is thrown away."""
 
+import contextlib
 import logging
 import os
+import pickle
 import tempfile
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from ray import tune
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+from ray import cloudpickle, tune
+from ray.tune.search import Searcher
 
+from couplformer.hardware import is_out_of_memory, reset_peak_memory
 from data_prep.files import Location
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.shared_paths import not_shared
-from pipelines.runtime.config.metrics import best_mode
 from pipelines.runtime.errors import describe, no_room_for
 from pipelines.runtime.storage.journal import Entry
 from pipelines.runtime.training.job import Job
+from pipelines.sweeping.asha import GentleAsha
 from pipelines.sweeping.definition import RECORD, Sweep
-from pipelines.sweeping.final_scores import scores_on_test
+from pipelines.sweeping.final_scores import lacks_test_scores, score_on_test
+from pipelines.sweeping.supply import Supply
 
 log = logging.getLogger(__name__)
 
@@ -33,26 +38,29 @@ SETTINGS = {
 }
 
 
-def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]:
+def run_jobs(supply: Supply, sweep: Sweep, at_once: int, on_gpus: bool) -> dict[str, str]:
     """Run the trials, `at_once` at a time, and return the cause of each failure by its trial's name."""
     for name, value in (SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(at_once)}).items():
         os.environ.setdefault(name, value)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    settings = next(iter(jobs.values())).recipe.ray
-    follower = _Follower(len(jobs), settings.wait_minutes)
-    needs = {name: _resources(job, sweep.gpus_per_trial) for name, job in jobs.items()}
+    search = supply.search
+    settings = search.listed[0].recipe.ray
+    follower = _Follower(supply, settings.wait_minutes)
     environment = connection.carried_environment()
-    function = tune.with_parameters(_run_trial, jobs=jobs, environment=environment, with_test=sweep.report.test)
-    trainable = tune.with_resources(function, lambda config: needs[config["trial"]])
-    scheduler = _GentleAsha(sweep, jobs) if sweep.asha else None
+    function = tune.with_parameters(_run_trial, environment=environment, with_test=sweep.report.test)
+    trainable = tune.with_resources(function, lambda config: config["job"].resources)
+    names = [trial.name for trial in search.trials()]
+    scheduler = GentleAsha(sweep.asha, search.folder, names) if sweep.asha else None
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
         tune.Tuner(
             trainable,
-            param_space={"trial": tune.grid_search(list(jobs))},
             tune_config=tune.TuneConfig(
+                search_alg=_Suggester(supply, sweep.gpus_per_trial),
+                num_samples=supply.total,
                 max_concurrent_trials=at_once,
                 scheduler=scheduler,
-                reuse_actors=True,  # a new process would import torch and MLflow again
+                # A new process imports torch and MLflow again. But only a new process is rid of a CUDA error.
+                reuse_actors=not on_gpus,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
@@ -66,6 +74,36 @@ def run_jobs(jobs: dict[str, Job], sweep: Sweep, at_once: int) -> dict[str, str]
     return follower.failures
 
 
+@dataclass(frozen=True)
+class _SealedJob:
+    """A job in a trial's configuration, which Tune copies and prints."""
+
+    content: bytes = field(repr=False)
+    resources: tune.PlacementGroupFactory = field(repr=False)
+
+
+class _Suggester(Searcher):
+    """Gives Tune the supply's jobs."""
+
+    def __init__(self, supply: Supply, gpu_share: float) -> None:
+        super().__init__()
+        self.supply = supply
+        self.gpu_share = gpu_share
+        self.names: dict[str, str] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        if (job := self.supply.next_job()) is None:
+            return Searcher.FINISHED
+        name = self.names[trial_id] = str(job.recipe.name)
+        return {"trial": name, "job": _SealedJob(cloudpickle.dumps(job), _resources(job, self.gpu_share))}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        self.supply.end(self.names[trial_id])
+
+    def save(self, checkpoint_path: str) -> None:
+        """Save nothing. The sweep's folder has it all."""
+
+
 def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
     if job.in_process:
         return tune.PlacementGroupFactory([{"CPU": job.placement.cpus, "GPU": gpu_share if job.placement.gpu else 0}])
@@ -73,10 +111,11 @@ def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
     return tune.PlacementGroupFactory([{"memory": 1 << 20}], bundle_label_selector=[connection.on_node()])
 
 
-def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[str, str], with_test: bool) -> None:
-    job = jobs[config["trial"]]
-    reported_at = time.monotonic()
+def _run_trial(config: dict[str, Any], environment: dict[str, str], with_test: bool) -> None:
     connection.enter_task(environment)
+    job: Job = pickle.loads(config["job"].content)
+    reported_at = time.monotonic()
+    forget_earlier_trials()
 
     def report(entry: Entry) -> None:
         nonlocal reported_at
@@ -90,36 +129,33 @@ def _run_trial(config: dict[str, str], jobs: dict[str, Job], environment: dict[s
         if not (sweep_folder / RECORD).is_file():
             raise not_shared(os.uname().nodename, sweep_folder, "storage")
         job.train(report)
-        if with_test and job.in_process:  # this process has the trial's cores or GPU; the driver scores the others
-            device = torch.device("cuda" if job.placement.gpu else "cpu")
-            scores_on_test(job.run, Location.of(job.recipe.data.path), device, job.placement.cpus)
-    except Exception as error:  # reported, not raised: Tune is to repeat only the trials whose process was lost
+    except Exception as error:  # reported, not raised: Tune is to repeat only what a new process may get past
         tune.report({"error": describe(error)})
+        if is_a_cuda_error(error):
+            raise
+        return
+    data = Location.of(job.recipe.data.path)
+    if with_test and job.in_process:  # this process has the trial's cores or GPU
+        with contextlib.suppress(Exception):  # the end of the sweep tries again, and says why it failed
+            if lacks_test_scores(job.run, data):
+                score_on_test(job.run, data, torch.device("cuda" if job.placement.gpu else "cpu"), job.placement.cpus)
 
 
-class _GentleAsha(ASHAScheduler):
-    """Asks a losing trial to end at its next report. Killed, it would leave no model and leak its workers."""
+def forget_earlier_trials() -> None:
+    """Make a reused process like a new one."""
+    torch.compiler.reset()  # after eight variants of a function, the compiler silently gives up on it
+    reset_peak_memory(torch.device("cpu"))
 
-    def __init__(self, sweep: Sweep, jobs: dict[str, Job]) -> None:
-        assert sweep.asha is not None
-        self.stop_requests = {name: job.run.stop_request for name, job in jobs.items()}
-        longest = max(sweep.asha.grace_epochs, *(job.recipe.train.epochs for job in jobs.values()))
-        rungs = {"grace_period": sweep.asha.grace_epochs, "reduction_factor": sweep.asha.reduction_factor}
-        mode = best_mode(sweep.asha.metric, sweep.asha.mode)
-        super().__init__(time_attr="epoch", metric=sweep.asha.metric, mode=mode, max_t=longest, **rungs)
 
-    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        request = self.stop_requests[trial.config["trial"]]
-        if not request.is_file() and super().on_trial_result(controller, trial, result) == TrialScheduler.STOP:
-            request.write(b"")
-        return TrialScheduler.CONTINUE
+def is_a_cuda_error(error: Exception) -> bool:
+    return isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error)
 
 
 class _Follower(tune.Callback):
     """Logs the trials' progress, collects their failures, and gives up if none finds room."""
 
-    def __init__(self, total: int, wait_minutes: float) -> None:
-        self.total = total
+    def __init__(self, supply: Supply, wait_minutes: float) -> None:
+        self.supply = supply
         self.ended = 0
         self.wait_minutes = wait_minutes
         self.spoke_at = self.ran_at = time.monotonic()
@@ -142,11 +178,13 @@ class _Follower(tune.Callback):
         self._say(trial, f"failed: {cause}" if cause else "ended")
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._say(trial, "lost its process, and will continue")
+        cause = self.failures.pop(trial.config["trial"], None)
+        self._say(trial, f"will continue in a new process: {cause}" if cause else "lost its process, and will continue")
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.ended += 1
-        cause = self.failures[trial.config["trial"]] = "its process was lost more often than ray.max_failures allows"
+        lost = "its process was lost more often than ray.max_failures allows"
+        cause = self.failures.setdefault(trial.config["trial"], lost)
         self._say(trial, f"failed: {cause}")
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -161,4 +199,4 @@ class _Follower(tune.Callback):
 
     def _say(self, trial: Any, text: str) -> None:
         self.spoke_at = time.monotonic()
-        log.info("[%d/%d] %s %s", self.ended, self.total, trial.config["trial"], text)
+        log.info("[%d/%d] %s %s", self.ended, self.supply.total, trial.config["trial"], text)

@@ -26,7 +26,8 @@ from pipelines.sweeping.choice import NOT_ON_TEST, best_trial
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.report import unfinished_trials
-from pipelines.sweeping.trials import Trial, list_trials
+from pipelines.sweeping.search import Search, with_samples
+from pipelines.sweeping.trials import Trial, list_trials, trial_count
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import Demand, StageContext, Value, Work
@@ -111,10 +112,14 @@ class Sweep(Work):
         return [conditions, sorted(axes), sorted(data.values()), starts, code, asha]
 
     def extent(self) -> Any:
-        return [[trial.name for trial in self.trials], self.sweep.report.model_dump_json(exclude_defaults=True)]
+        extent = [[trial.name for trial in self.trials], self.sweep.report.model_dump_json(exclude_defaults=True)]
+        if self.sweep.search == "optuna":
+            extent.append(self.sweep.model_dump_json(include={"sample", "samples", "random_samples"}))
+        return extent
 
     def demand(self, capacity: Capacity) -> Demand:
-        placements, at_once = place_trials(self.sweep, self.trials, capacity)
+        count = trial_count(self.sweep)
+        placements, at_once = place_trials(self.sweep, self.trials, capacity, count)
         largest = max(placements.values(), key=lambda placement: placement.workers * placement.cpus)
         return Demand(Placement(largest.workers * at_once, largest.cpus, largest.gpu), in_task=False)
 
@@ -145,7 +150,8 @@ class Sweep(Work):
     def _trial(self, value: Value, part: str | None) -> Trial:
         if part != "best":
             return next(trial for trial in self.trials if trial.name == part)
-        if (best := best_trial(self.trials, value["trials"], self.sweep.report.metrics[0])) is None:
+        trials = with_samples(self.sweep, self.trials, value.get("proposed", []))
+        if (best := best_trial(trials, value["trials"], self.sweep.report.metrics[0])) is None:
             raise UsageError(NOT_ON_TEST)
         return best
 
@@ -153,7 +159,8 @@ class Sweep(Work):
         record = (folder / self.marker).read_json()
         is_published = (folder / "results.md").is_file() and bool(record.get("tracked"))
         is_registered = self.trials[0].recipe.mlflow.register in (None, record.get("registered"))
-        return is_published and is_registered and all(RunFolder(folder / trial.name).is_done() for trial in self.trials)
+        trials = Search(self.sweep, self.trials, folder).trials()
+        return is_published and is_registered and all(RunFolder(folder / trial.name).is_done() for trial in trials)
 
 
 def _handed_on(recipe: Recipe) -> dict[str, Any]:

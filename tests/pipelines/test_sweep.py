@@ -29,6 +29,7 @@ COUNTS = {
     "protocols": 36,
     "protocols-small": 12,
 }
+OPTUNA = {"search": "optuna", "sample": {"train.lr": {"loguniform": [1e-4, 1e-2]}}, "samples": 3, "random_samples": 1}
 
 
 @pytest.fixture
@@ -99,6 +100,10 @@ def test_sampled_axes_repeat_and_extend(write):
         ({"conditions": ["a", "b"]}, "conditions must hold keys and values"),
         ({"grid": {"train.lr": [1, 2]}, "set": {"train.lr": 3}}, "also given in `set`"),
         ({"extends": "mine.yaml"}, "circle"),
+        ({"search": "optuna"}, "needs `sample`"),
+        (OPTUNA | {"samples": 1}, "would propose nothing"),
+        (OPTUNA | {"sample": {"model.name": {"choice": ["resnet18"]}}}, "cannot search model.name"),
+        (OPTUNA, "Optuna chooses between trials"),
     ],
 )
 def test_invalid_sweeps_are_refused_before_anything_starts(cli, write, tmp_path, sweep, cause):
