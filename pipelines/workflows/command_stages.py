@@ -96,12 +96,12 @@ class Prepare(Work):
 class ModelCommand(Work):
     """A command that opens models. `models` lists the saved ones, and `data` is the path of its data."""
 
-    def __init__(self, workflow: Workflow, models: list[str], data: str | None, trust_code: bool, on_cpu: bool) -> None:
+    def __init__(self, workflow: Workflow, models: list[str], data: str | None, trust_code: bool, device: str) -> None:
         self.ray = workflow.common.ray
         self.storage = workflow.folder.parent
         self.models = models
         self.data = data
-        self.on_cpu = on_cpu
+        self.device = device
         self.code = [model_code(model) for model in models] if trust_code else []
 
     def fingerprints(self) -> dict[str, Any]:
@@ -121,13 +121,20 @@ class ModelCommand(Work):
         return Demand(worker if worker.gpu else Placement(1, max(1, worker.cpus // 2), False), in_task=True)
 
     def one_worker(self, capacity: Capacity) -> Placement:
-        asked = {"workers": 1, "cpus_per_worker": None, "gpu": False if self.on_cpu else self.ray.gpu}
+        gpu = self.ray.gpu if self.device == "auto" else self.device.startswith("cuda")
+        if self.device.startswith("cuda") and not any(node.gpus and node.count for node in capacity.at_most):
+            raise UsageError(f"device is {self.device}, but the cluster has no GPU that PyTorch can use")
+        asked = {"workers": 1, "cpus_per_worker": None, "gpu": gpu}
         return place(self.ray.model_copy(update=asked), 2, capacity)
 
     def set_up(self, options: Options, context: StageContext, **own: Any) -> Options:
         """Install the models' code in this process, and return `options` with what the workflow decides."""
         for code in self.code:
             code.install()
+        if self.device == "auto" and not context.demand.gpus:
+            own["device"] = "cpu"
+        elif self.device.startswith("cuda"):  # the stage sees only the GPU that Ray has chosen for it
+            own["device"] = "cuda"
         return options.model_copy(update={"storage": self.storage.uri, "mlflow_uri": context.tracking_uri} | own)
 
 
@@ -141,8 +148,8 @@ class Evaluate(ModelCommand):
         options.data = inputs.resolve_data(options.data)
         options.model = inputs.resolve_model(options.model, workflow)
         self.options = options
-        on_cpu = options.device == "cpu" or options.int8
-        super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu)
+        device = "cpu" if options.int8 else options.device
+        super().__init__(workflow, [options.model], options.data, options.trust_code, device)
 
     def identity(self) -> Any:
         return _deciding_options(self.options) | self.fingerprints()
@@ -169,7 +176,7 @@ class Export(ModelCommand):
         options.data = options.data and inputs.resolve_data(options.data)
         options.model = inputs.resolve_model(options.model, workflow)
         self.options = options
-        super().__init__(workflow, [options.model], options.data, options.trust_code, on_cpu=True)
+        super().__init__(workflow, [options.model], options.data, options.trust_code, device="cpu")
 
     def identity(self) -> Any:
         return _deciding_options(self.options) | self.fingerprints()
@@ -193,8 +200,7 @@ class Analyze(ModelCommand):
             if not Location(options.picture).is_file():
                 raise UsageError(f"{options.picture} does not exist")
         self.options = options
-        on_cpu = options.device == "cpu"
-        super().__init__(workflow, [options.model, *options.others], options.data, options.trust_code, on_cpu)
+        super().__init__(workflow, [options.model, *options.others], options.data, options.trust_code, options.device)
 
     def identity(self) -> Any:
         picture = self.options.picture and Location(self.options.picture).read().hex()
@@ -224,7 +230,7 @@ class Benchmark(ModelCommand):
                 self.options.models[number] = saved[-1] + modes
             else:
                 attention_classes += re.findall(r"attention=([\w.]+:\w+)", text)
-        super().__init__(workflow, saved, None, self.options.trust_code, on_cpu=self.options.device == "cpu")
+        super().__init__(workflow, saved, None, self.options.trust_code, self.options.device)
         self.code += [UserCode.of(name) for name in attention_classes]
 
     def check(self) -> None:

@@ -1,10 +1,12 @@
 """One stage's process. This file imports little, so that the driver hears at once that the stage has started."""
 
 import logging
+import os
 import pickle
 import traceback
 from typing import Any
 
+import ray
 from ray.util.queue import Queue
 
 from pipelines.runtime.cluster import connection
@@ -27,6 +29,8 @@ class _Relay(logging.Handler):
 def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, Exception | None]:
     """Run a pickled stage, and return its value or why it failed."""
     connection.enter_task(environment)
+    if not ray.get_gpu_ids():  # Ray would leave every GPU in sight, though other stages may hold them
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     route_logs(_Relay(name, messages))
     log.info("started")
     try:

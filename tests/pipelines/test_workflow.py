@@ -263,6 +263,19 @@ def test_a_benchmark_asks_for_a_node_that_exists_and_for_quiet(write):
     assert (speed.cpus, speed.gpus) == (16, 1) and data.disturbs(speed) and not speed.disturbs(data)
 
 
+@pytest.mark.parametrize(
+    ("device", "gpu", "reserved", "used"),
+    [("auto", "auto", 1, "auto"), ("auto", False, 0, "cpu"), ("cuda:3", False, 1, "cuda"), ("cpu", "auto", 0, "cpu")],
+)
+def test_a_stage_uses_a_gpu_only_if_it_has_reserved_one(write, device, gpu, reserved, used):
+    speed = {"run": "benchmark", "models": ["resnet18"], "device": device}
+    workflow = load_workflow(write({"set": {}, "ray": {"gpu": gpu}}, speed=speed))
+    work = Ledger(workflow).work_of(workflow.stages["speed"])
+    demand = work.demand(Capacity([NodeGroup(16, 4, 1)], [NodeGroup(16, 4, 1)]))
+    options = work.set_up(work.options, StageContext(workflow.folder, demand, "", ""))
+    assert (demand.gpus, options.device) == (reserved, used)
+
+
 def test_the_best_trial_is_chosen_by_its_mean_over_seeds_and_never_on_test(write, tmp_path):
     (tmp_path / "s.yaml").write_text("{recipe: quickstart, grid: {model.heads: [1, 2]}, seeds: [0, 1]}")
     workflow = load_workflow(write(s={"run": "sweep", "sweep": "s.yaml"}))
@@ -352,6 +365,8 @@ def test_the_drawn_lines_lead_from_each_stage_to_exactly_its_ancestors(choices):
 @pytest.mark.e2e
 def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_rest(write, photos, tmp_path):
     study = {"recipe": "quickstart", "grid": {"train.lr": [1e-4, 5e-3]}, "report": {"metrics": ["eval_loss"]}}
+    study |= {"sample": {"train.weight_decay": {"uniform": [0, 1]}}, "search": "optuna"}
+    study |= {"random_samples": 1, "samples": 2}
     (tmp_path / "s.yaml").write_text(yaml.safe_dump(study | {"max_concurrent": 1}))
     stages = {
         "model": TRAIN | {"train.batch_size": 99},
@@ -387,7 +402,9 @@ def test_on_ray_a_failure_stops_only_its_dependants_and_a_second_run_does_the_re
 
     rows = {row["stage"]: row for row in json.loads(done.stdout)["stages"]}
     assert_scores_are_the_models(rows["score"]["value"], rows["model"]["folder"], photos / "test")
-    idle, learnt = (trial["eval_loss"] for trial in rows["study"]["value"]["trials"])
+    trials, [proposed] = (rows["study"]["value"][key] for key in ("trials", "proposed"))
+    assert [trial["train.weight_decay"] == proposed["train.weight_decay"] for trial in trials] == [0, 0, 1, 1]
+    idle, learnt = (min(trial["eval_loss"] for trial in trials[start::2]) for start in (0, 1))
     assert rows["best"]["value"]["eval_loss"] == pytest.approx(learnt, abs=1e-4) and learnt < idle - 0.1
 
     done, _, states = command("stages.model.train.batch_size=8")
