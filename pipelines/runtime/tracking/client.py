@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 from data_prep.files import Location
 from pipelines.runtime.errors import UsageError, brief, without_password
 from pipelines.runtime.locations import ARTIFACTS, output_location
+from pipelines.runtime.tracking.databricks import experiment_name
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -155,6 +156,7 @@ def experiment_id(client: "MlflowClient", name: str, storage: Location) -> str:
     """Find the experiment, or create it."""
     from mlflow.exceptions import MlflowException
 
+    name = experiment_name(name, client.tracking_uri)
     artifacts = _artifact_root(client.tracking_uri, storage)
     if name == "Default" and artifacts:
         raise UsageError("MLflow's Default experiment keeps its files under the current folder; set mlflow.experiment")

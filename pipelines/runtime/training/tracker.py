@@ -35,6 +35,7 @@ from pipelines.runtime.tracking.code_version import code_version
 from pipelines.runtime.tracking.links import BEST, run_link
 from pipelines.runtime.tracking.packaging import write_mlflow_model
 from pipelines.runtime.tracking.statuses import correct_statuses
+from pipelines.runtime.tracking.uploads import upload_folder
 from pipelines.runtime.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -176,7 +177,7 @@ class Tracker:
         with tempfile.TemporaryDirectory() as scratch:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
             (Path(scratch) / RESULT).write_bytes((self.plan.run / RESULT).read())
-            self.client.log_artifacts(self.run_id, scratch)
+            upload_folder(self.client, self.run_id, Path(scratch))
         self._send_review(self.run.review.children())
         # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.
         result = self.run.result() or {}
