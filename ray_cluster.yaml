@@ -7,7 +7,8 @@ idle_timeout_minutes: 10
 provider:
   type: aws
   region: us-west-2
-  availability_zone: us-west-2a,us-west-2b,us-west-2c
+  availability_zone: us-west-2a  # one: EFA does not cross zones, and AWS charges for the traffic that does
+  use_internal_ips: true  # AWS gives no public address to a machine with several interfaces
   cache_stopped_nodes: true  # `ray down` then stops the head and keeps its disk, where MLflow's database is
 
 auth:
@@ -19,7 +20,8 @@ available_node_types:
     resources: {CPU: 0}  # it drives and tracks; no worker can land on it
     node_config:
       InstanceType: m6i.2xlarge
-      ImageId: &image REPLACE_AMI  # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base AMI
+      ImageId: &image REPLACE_AMI  # Ubuntu 24.04 with NVIDIA's driver 580 or newer, EFA and aws-ofi-nccl
+      SubnetIds: [&subnet REPLACE_SUBNET]
       # Without a group of your own, Ray makes one that opens SSH to the world.
       SecurityGroupIds: &groups [REPLACE_SECURITY_GROUP]
       IamInstanceProfile: {Name: REPLACE_HEAD_PROFILE}
@@ -33,7 +35,13 @@ available_node_types:
       InstanceType: p4d.24xlarge
       InstanceMarketOptions: {MarketType: spot}
       ImageId: *image
-      SecurityGroupIds: *groups
+      Placement: &placement {GroupName: REPLACE_PLACEMENT_GROUP}
+      # One EFA interface for each of this instance type's network cards
+      NetworkInterfaces: &interfaces
+        - {NetworkCardIndex: 0, DeviceIndex: 0, InterfaceType: efa, SubnetId: *subnet, Groups: *groups}
+        - {NetworkCardIndex: 1, DeviceIndex: 1, InterfaceType: efa, SubnetId: *subnet, Groups: *groups}
+        - {NetworkCardIndex: 2, DeviceIndex: 1, InterfaceType: efa, SubnetId: *subnet, Groups: *groups}
+        - {NetworkCardIndex: 3, DeviceIndex: 1, InterfaceType: efa, SubnetId: *subnet, Groups: *groups}
       IamInstanceProfile: &worker_profile {Name: REPLACE_WORKER_PROFILE}
       BlockDeviceMappings: *disk
   gpu_on_demand:
@@ -43,7 +51,8 @@ available_node_types:
     node_config:
       InstanceType: p4d.24xlarge
       ImageId: *image
-      SecurityGroupIds: *groups
+      Placement: *placement
+      NetworkInterfaces: *interfaces
       IamInstanceProfile: *worker_profile
       BlockDeviceMappings: *disk
 
@@ -53,8 +62,11 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=300 update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv g++
-  - python3 -m venv ~/venv && ~/venv/bin/pip install --constraint ~/project/constraints.txt --editable ~/project boto3
+  # Triton compiles its launchers on first use, with a C compiler and Python's headers.
+  - >-
+    sudo apt-get -o DPkg::Lock::Timeout=300 update &&
+    sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv python3-dev g++
+  - python3 -m venv ~/venv && ~/venv/bin/pip install --constraint ~/project/constraints.txt --editable ~/project
   - |
     cat > ~/couplformer.env <<'END'
     export PATH=~/venv/bin:$PATH
@@ -65,7 +77,12 @@ setup_commands:
 head_setup_commands:
   # So that a command typed on the head joins the cluster too, and does not train on the head's own cores
   - echo "export RAY_ADDRESS=auto MLFLOW_TRACKING_URI=http://$(hostname -I | cut -d' ' -f1):5000" >> ~/couplformer.env
-worker_setup_commands: []
+worker_setup_commands:
+  # The pinned PyTorch is built for CUDA 13. With an older driver the node would join, and offer GPUs that cannot run.
+  - >-
+    test "$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | head -n 1 | cut -d. -f1)" -ge 580 ||
+    { echo "This image lacks NVIDIA's driver 580 or newer" >&2; exit 1; }
+  - /opt/amazon/efa/bin/fi_info -p efa >/dev/null || echo "EFA is not working, so NCCL will use TCP" >&2
 
 head_start_ray_commands:
   # The server has no login, so it listens on the private address only. Jobs pass that address on to their workers.

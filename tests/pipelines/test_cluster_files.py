@@ -1,4 +1,4 @@
-"""`ray_cluster.yaml` against Ray's schema, and the sbatch template on a real SLURM."""
+"""`ray_cluster.yaml` and `ray_job.yaml` against their schemas, and the sbatch template on a real SLURM."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from servers import can_unshare, ray_environment
 
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, launcher_groups
 from pipelines.runtime.cluster.placement import Placement, place
+from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.config.recipe import RaySettings
 
 NAMESPACES = ["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -34,8 +35,47 @@ def test_the_cluster_file_passes_rays_schema(config):
 
 def test_the_cluster_file_opens_no_port_to_the_world(config):
     # Ray opens SSH to every address for a node type that names no security group.
-    assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
+    for kind in config["available_node_types"].values():
+        node = kind["node_config"]
+        assert node.get("SecurityGroupIds") or all(interface["Groups"] for interface in node["NetworkInterfaces"])
     assert "0.0.0.0" not in json.dumps(config) and config.get("auth_mode", "token") == "token"
+
+
+def test_the_gpu_nodes_are_valid_requests_to_ec2_for_one_subnet_with_efa(config):
+    import botocore.session
+    from botocore.validate import validate_parameters
+    from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
+
+    request = botocore.session.Session().get_service_model("ec2").operation_model("RunInstances").input_shape
+    for name in ("gpu_spot", "gpu_on_demand"):
+        node = config["available_node_types"][name]["node_config"]
+        validate_parameters(node | {"MinCount": 1, "MaxCount": 1}, request)
+        assert node["Placement"]["GroupName"]
+        assert {card["InterfaceType"] for card in node["NetworkInterfaces"]} == {"efa"}
+    kinds = _configure_from_network_interfaces(config)["available_node_types"].values()
+    assert len({subnet for kind in kinds for subnet in kind["node_config"]["SubnetIds"]}) == 1
+
+
+def test_the_ray_job_has_valid_pods_and_room_for_its_command():
+    import kubernetes_validate
+    from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+
+    job = yaml.safe_load((ROOT / "ray_job.yaml").read_text())["spec"]
+    cluster = job["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}} | group["template"]
+        kubernetes_validate.validate(pod, "1.33", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError, match="volume"):
+        kubernetes_validate.validate(pod | {"spec": pod["spec"] | {"volume": []}}, "1.33", strict=True)
+
+    # Ray's own reader of KubeRay's resources checks what it finds against the autoscaler's schema.
+    read = _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "a", "namespace": "b"}, "spec": cluster})
+    _, _, name, *overrides = job["entrypoint"].split()
+    recipe = load_recipe(name, overrides)
+    nodes = launcher_groups(read)
+    assert nodes == [NodeGroup(0, 0, 1), NodeGroup(88, 8, 2)]
+    assert place(recipe.ray, recipe.train.batch_size, Capacity(nodes, nodes)) == Placement(16, 11, gpu=True)
+    assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
 
 
 def test_a_run_on_the_bare_head_plans_for_a_gpu_node(config):
