@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.scores import margin_of
 
 FORMAT_VERSION = 2  # a model that uses no key of version 2 is written as version 1
-VERSION_2_KEYS = ("segmenter", "thresholds")
+VERSION_2_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on")
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -43,6 +43,13 @@ class ModelConfig:
     threshold: float | None = None  # of two classes, the second is the answer if its probability is above this
     thresholds: list[float] | None = None  # of a multi-label model: the probability above which each label is given
     segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
+    data_draw: str | None = None  # how `val` was taken from the training images, if it was
+    trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
+
+    @property
+    def is_from_first_release(self) -> bool:
+        """Tell whether version 0.1.0 trained it, which drew stratified hold-outs and did not list the images."""
+        return bool(self.data_fingerprint and not self.trained_on)
 
     @property
     def offsets(self) -> list[float]:
@@ -68,7 +75,7 @@ class ModelConfig:
     def to_json(self) -> bytes:
         stored = {key: value for key, value in asdict(self).items() if value or key not in VERSION_2_KEYS}
         stored["preprocessing"] = self.preprocessing.as_dict()
-        version = FORMAT_VERSION if self.segmenter or self.thresholds or self.preprocessing.depth else 1
+        version = FORMAT_VERSION if self.preprocessing.depth or stored.keys() & set(VERSION_2_KEYS) else 1
         return json.dumps({"format_version": version, **stored}, indent=2, ensure_ascii=False).encode()
 
     @classmethod

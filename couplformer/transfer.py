@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.models import adapt_input_conv
 from timm.models.swin_transformer import SwinTransformer
@@ -10,17 +11,21 @@ from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
 from couplformer.models.backbone import BODY, OnBackbone
-from couplformer.saved import config_of
+from couplformer.saved import ModelConfig, config_of
 
 MOST_CHANNELS = 16
+NEW_CLASS_MARGIN = 1.0
 
 
-def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -> dict[str, Tensor]:
-    """Select the weights that `target` can take from `source`, under its names. Layers for other classes stay new."""
+def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) -> dict[str, Tensor]:
+    """Select the weights that `target` can take from `source`, under its names. `config` describes the target."""
     given = _at_size_of(source, target).state_dict()
     own = target.state_dict()
-    if config_of(source).classes != classes:
-        given = {key: value for key, value in given.items() if not key.startswith(_class_layers(source))}
+    old = config_of(source)
+    if old.classes != config.classes:
+        by_class = {key: given.pop(key) for key in list(given) if key.startswith(_class_layers(source))}
+        if old.task == config.task and set(old.classes) & set(config.classes):
+            given |= {key: _rows_by_name(value, old, config.classes) for key, value in by_class.items()}
     if isinstance(target, OnBackbone) and not isinstance(source, OnBackbone):
         given = {BODY + key: value for key, value in given.items()}
     elif isinstance(source, OnBackbone) and not isinstance(target, OnBackbone):
@@ -34,6 +39,17 @@ def starting_weights(source: nn.Module, target: nn.Module, classes: list[str]) -
     if missing := [key for key in trained if key not in weights and not key.startswith(_class_layers(target))]:
         raise CouplformerError(f"the model to start from has no {missing[0]}; its architecture must stay the same")
     return weights
+
+
+def _rows_by_name(value: Tensor, old: ModelConfig, classes: list[str]) -> Tensor:
+    """Keep the rows of the classes that remain. A new class starts just below their mean, so it changes no answer."""
+    background = 1 if old.detector else 0
+    rows = value.unflatten(0, (background + len(old.classes), -1))  # a detector has four for each class's box
+    places = {name: background + place for place, name in enumerate(old.classes)}
+    new = rows[[places[name] for name in classes if name in places]].mean(0)
+    if new.shape == (1,):  # a logit's bias
+        new = new - NEW_CLASS_MARGIN
+    return torch.cat([*rows[:background], *(rows[places[name]] if name in places else new for name in classes)])
 
 
 def freeze_backbone(model: nn.Module) -> list[nn.Module]:

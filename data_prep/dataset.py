@@ -13,9 +13,17 @@ import pyarrow.parquet as pq
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
+from data_prep.holdout import (
+    CONTENT,
+    USUAL_HOLDOUT,
+    Draw,
+    choose_holdout,
+    content_ids,
+    held_by_content,
+    one_sided_classes,
+)
 from data_prep.images import Picture, decoder
-from data_prep.labels import LabelCodec
+from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.manifest import INDEX, Manifest
 
 Holdout = float | Literal["auto"]
@@ -42,6 +50,7 @@ class Samples:
     width: np.ndarray
     height: np.ndarray
     source: pa.ChunkedArray
+    split: pa.ChunkedArray
     codec: LabelCodec
     label_places: np.ndarray | None  # the offset, size and checksum of each label, if the codec stores it in the shard
     manifest: Manifest
@@ -55,10 +64,10 @@ class PreparedSet:
     """The manifest and the index of a prepared set, from which its splits are read.
 
     `holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own.
-    `auto` takes a tenth if there is no `val` at all.
+    `auto` takes a tenth if there is no `val` at all. `draw` is the rule for that; by default the set's own.
     """
 
-    def __init__(self, folder: str | Path | Location, holdout: Holdout = 0.0) -> None:
+    def __init__(self, folder: str | Path | Location, holdout: Holdout = 0.0, draw: Draw | None = None) -> None:
         self.folder = Location.of(folder)
         self.manifest = Manifest.read(self.folder)
         try:
@@ -73,7 +82,12 @@ class PreparedSet:
         if holdout == "auto":
             holdout = 0.0 if "val" in self.counts else USUAL_HOLDOUT
         self.holdout = holdout
+        self.draw: Draw | None = None  # how `val` was taken from `train`, if it was
+        self.warning: str | None = None  # about that draw
+        if self.manifest.holdout:
+            self.draw = self.manifest.holdout_draw
         if self.holdout:
+            self.draw = draw or self.manifest.holdout_draw
             self._hold_out(self.holdout)
 
     def _hold_out(self, fraction: float) -> None:
@@ -83,7 +97,16 @@ class PreparedSet:
         splits[splits == "val"] = "train"
         train = np.flatnonzero(splits == "train")
         rows = self.index.take(train)
-        held = train[choose_holdout(rows["label"].to_numpy(), rows["group"].to_pylist(), fraction, HOLDOUT_SEED)]
+        labels = rows["label"].to_numpy()
+        groups = rows["group"].to_pylist()
+        if self.draw == CONTENT and len(train):
+            ids = content_ids(rows["size"].to_numpy(), rows["crc32"].to_numpy())
+            is_held = held_by_content(ids, groups, fraction, HOLDOUT_SEED)
+            if self.manifest.codec is CLASS_LABELS:
+                self.warning = one_sided_classes(labels, is_held, self.manifest.classes)
+        else:
+            is_held = choose_holdout(labels, groups, fraction, HOLDOUT_SEED)
+        held = train[is_held]
         if not len(held):
             raise DataError(f"{self.folder} has too few training images per class for data.holdout")
         splits[held] = "val"
@@ -114,6 +137,7 @@ class PreparedSet:
             shards=[self._shard(shard) for shard in names.to_pylist()],
             shard=pc.index_in(rows["shard"], names).to_numpy(),
             source=rows["source"],
+            split=rows["split"],
             **{column: rows[column].to_numpy() for column in ("offset", "size", "crc32", "label", "width", "height")},
         )
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from data_prep.depth import Depth, pooled
 from data_prep.files import Location
+from data_prep.holdout import CONTENT, Draw
 from data_prep.images import PixelRange
 from data_prep.listing import Listing
 from data_prep.manifest import INDEX, SPLITS, Manifest
@@ -34,12 +35,12 @@ def write_description(
     listing: Listing,
     parts: list[Part],
     plan: str,
-    has_own_val: bool,
+    draw: Draw | None,
     out: Location,
     depth: Depth | None,
     asked_range: PixelRange | None,
 ) -> Manifest:
-    """Write the index, and then the manifest, which marks the set as finished."""
+    """Write the index, and then the manifest, which marks the set as finished. A set with its own val has no `draw`."""
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
@@ -57,7 +58,8 @@ def write_description(
         classes=listing.classes,
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
-        holdout="val" in counts and not has_own_val,
+        holdout="val" in counts and draw is not None,
+        draw=CONTENT if draw == CONTENT else None,
         mean=mean.tolist(),
         std=std.tolist(),
         fingerprint=_fingerprint(listing, index),

@@ -1,10 +1,77 @@
-"""A seeded, stratified hold-out that keeps groups whole."""
+"""Taking `val` from the training images.
 
+| draw | rule |
+|---|---|
+| `content` | an image's bytes decide its side, or its group's name, so adding or renaming files moves none |
+| `stratified` | the same share of every class, by a seeded shuffle of the whole list; version 0.1.0 had only this |
+"""
+
+import hashlib
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
+Draw = Literal["content", "stratified"]
+CONTENT: Draw = "content"
+STRATIFIED: Draw = "stratified"
 USUAL_HOLDOUT = 0.1
+
+
+def content_ids(sizes: np.ndarray, checksums: np.ndarray) -> np.ndarray:
+    """Name each image by the length and the CRC-32 of its bytes, which every index has."""
+    return sizes.astype(np.uint64) << np.uint64(32) | checksums.astype(np.uint64)
+
+
+def held_by_content(ids: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int) -> np.ndarray:
+    """Return a mask that is true for about `fraction` of the images. Identical ones and groups stay together."""
+    contents, content_of = np.unique(ids, return_inverse=True)
+    keys = [group.encode(errors="replace") if group else int(one) for one, group in zip(ids, groups, strict=True)]
+    lots = np.array([_lot(key, seed) for key in keys])
+    unit_of = _linked(content_of, len(contents), groups) if any(groups) else content_of
+    # A copy can tie two groups together. They then go to train unless both belong in val: in that direction, no image
+    # that was trained on is ever scored.
+    units_lot = np.zeros(unit_of.max() + 1)
+    np.maximum.at(units_lot, unit_of, lots)
+    lots = units_lot[unit_of]
+    held = lots < fraction
+    if held.any() and not held.all():
+        return held
+    # A handful of images or groups can all fall on one side.
+    is_split = lots.min() < lots.max()
+    return (lots < lots.max() if held.all() else lots == lots.min()) & is_split
+
+
+def _lot(key: bytes | int, seed: int) -> float:
+    """Draw a number from 0 to 1 that depends on nothing else."""
+    return int.from_bytes(hashlib.blake2b(repr((seed, key)).encode(), digest_size=8).digest()) / 2**64
+
+
+def _linked(content_of: np.ndarray, contents: int, groups: Sequence[str | None]) -> np.ndarray:
+    """Number the sets of images that a shared group or shared bytes tie together."""
+    from scipy.sparse import coo_array, csgraph
+
+    grouped = [row for row, group in enumerate(groups) if group]
+    numbers = {group: contents + number for number, group in enumerate(dict.fromkeys(filter(None, groups)))}
+    edges = (content_of[grouped], [numbers[str(groups[row])] for row in grouped])
+    graph = coo_array((np.ones(len(grouped)), edges), shape=(contents + len(numbers),) * 2)
+    return csgraph.connected_components(graph, directed=False)[1][content_of]
+
+
+def one_sided_classes(labels: np.ndarray, held: np.ndarray, classes: Sequence[str]) -> str | None:
+    """Word a warning of the classes that a draw by content has left on one side only."""
+    in_train, in_val = (set(np.unique(labels[side]).tolist()) for side in (~held, held))
+    parts = [
+        f"{len(lacking)} class(es) have no image in {side}, such as {classes[min(lacking)]!r}"
+        for side, lacking in (("train", in_val - in_train), ("val", in_train - in_val))
+        if lacking
+    ]
+    if not parts or not held.any():
+        return None
+    return (
+        f"{'; '.join(parts)}. Add images, or hold out the same share of each class with data.draw=stratified "
+        "(for prepare, --draw stratified); that draw changes whenever the files do"
+    )
 
 
 def choose_holdout(labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int) -> np.ndarray:

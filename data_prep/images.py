@@ -50,7 +50,7 @@ class UnreadableImageError(ValueError):
 def open_image(data: bytes) -> Image.Image:
     """Decode `data` as it is stored."""
     if band_suffix(data) == "npy":
-        return _as_image(read_bands(data))
+        return as_image(read_bands(data))
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -173,7 +173,7 @@ def _tiff_bands(data: bytes) -> np.ndarray:
         return as_bands(series.asarray(), axis)
 
 
-def _as_image(bands: np.ndarray) -> Image.Image:
+def as_image(bands: np.ndarray) -> Image.Image:
     if bands.shape[2] == 1:
         plane = bands[..., 0]
         return Image.fromarray(plane if plane.dtype in (np.uint8, np.uint16, np.int32) else plane.astype(np.float32))

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from data_prep.errors import DataError
 from data_prep.files import Location
+from data_prep.holdout import CONTENT, STRATIFIED, Draw
 from data_prep.labels import LabelCodec, codec_for
 
 FORMAT = "couplformer-shards"
@@ -14,7 +15,7 @@ MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
 SPLITS = ("train", "val", "test")
-VERSION_2_FIELDS = ("class_shares", "has_255", "depth")
+VERSION_2_FIELDS = ("class_shares", "has_255", "depth", "draw")
 
 # `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
 INDEX_SCHEMA = pa.schema(
@@ -55,6 +56,12 @@ class Manifest:
     class_shares: list[float] | None = None
     has_255: bool = False  # whether that value, which is not among the classes, occurs in the masks
     depth: str | None = None  # the kind of values in a set that is kept at full depth, which has a `mean` per channel
+    draw: Draw | None = None  # `content`, if hold-outs from this set are drawn that way
+
+    @property
+    def holdout_draw(self) -> Draw:
+        has_own_val = "val" in self.splits and not self.holdout
+        return self.draw or (CONTENT if has_own_val else STRATIFIED)
 
     @property
     def codec(self) -> LabelCodec:

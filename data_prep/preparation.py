@@ -19,7 +19,7 @@ from data_prep.depth import CHOICES, Depth, depth_of_set
 from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
-from data_prep.holdout import USUAL_HOLDOUT, choose_holdout
+from data_prep.holdout import CONTENT, STRATIFIED, USUAL_HOLDOUT, Draw
 from data_prep.images import OTHER_DEPTH
 from data_prep.jobs import index_jobs, is_done, rescaling_jobs, shard_jobs
 from data_prep.labels import OBJECT_LABELS
@@ -27,6 +27,7 @@ from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
 from data_prep.sources.tables.options import TableOptions
+from data_prep.splitting import hold_out, with_splits
 from data_prep.writer import Part, ShardJob, read_part, run_job, some_files
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,9 @@ SHARD_SAMPLES = 2048
 NAMES_SHOWN = 20
 EXAMPLES = 6
 FILES_FOR_DEPTH = 12
+# Beyond either of these, a dry run does not read the files to draw its hold-out.
+PREVIEWED_FILES = 20_000
+PREVIEWED_BYTES = 1 << 30
 
 JobRunner = Callable[[list[ShardJob]], Iterable[int]]
 """Calls `run_job` on each job, in any order and anywhere, and yields the results."""
@@ -52,6 +56,7 @@ class PrepareOptions:
     table: TableOptions = TableOptions()
     pixel_range: tuple[float, float] | None = None  # of deep images; by default it is found from all of them
     depth: str = "auto"  # `full` keeps every channel and bit, `8` makes 8-bit RGB, and `auto` goes by the images
+    draw: Draw | None = None  # of hold-outs; by default that of the set which is replaced, or else by content
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
@@ -86,7 +91,12 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
     with tempfile.TemporaryDirectory(prefix="couplformer-") as work:
         listing = sources.read(source, Path(work), options.layout, options.table, keep_downloads=False)
         has_own_val = any(item.split == "val" for item in listing.items)
-        items = _with_holdout(listing, options)
+        items = with_splits(listing)
+        draw = options.draw or CONTENT
+        plan = _planned(listing, items, options, draw)
+        if draw == CONTENT and _needs_holdout(items, options):
+            is_small = len(items) <= PREVIEWED_FILES and sum(item.size for item in items) <= PREVIEWED_BYTES
+            listing.warnings += hold_out(listing, items, options.holdout, options.seed, draw, reads_files=is_small)
         copies = duplicates.among_namesakes(listing, items)
         depth = _depth(listing, items, options)
     if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):
@@ -102,7 +112,7 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
         warnings=listing.warnings,
         holdout=counts["val"] > 0 and not has_own_val,
         examples=_examples(listing, items),
-        plan=_plan_digest(listing, items, options),
+        plan=plan,
         depth=depth,
         mask_values=listing.mask_values.values if listing.mask_values else None,
     )
@@ -132,15 +142,19 @@ def prepare(
     with _work_folder(out) as work:
         listing = sources.read(source, work / "source", options.layout, options.table)
         has_own_val = any(item.split == "val" for item in listing.items)
-        items = _with_holdout(listing, options)
+        items = with_splits(listing)
+        replaced = Manifest.read(out) if is_prepared(out) else None
+        draw = options.draw or (replaced.holdout_draw if replaced else CONTENT)
+        plan = _planned(listing, items, options, draw)
         for warning in listing.warnings:
             log.warning(warning)
-        plan = _plan_digest(listing, items, options)
-        if is_prepared(out) and not options.overwrite:
+        if replaced and not options.overwrite:
             return _already_prepared(source, out, plan)
+        if draw == CONTENT and _needs_holdout(items, options):
+            for warning in hold_out(listing, items, options.holdout, options.seed, draw):
+                log.warning(warning)
 
         # A finished set stays whole until its replacement has been written.
-        replaced = Manifest.read(out) if is_prepared(out) else None
         target = Location.of(work / "staged") if replaced else out
         parts = _parts_folder(work, f"{plan} {sources.signature(source, out)}", target)
         if listing.in_place:
@@ -157,7 +171,7 @@ def prepare(
             log.warning(warning_of_copies)
         if replaced:
             _swap_in(target, out, replaced)
-        return write_description(listing, done, plan, has_own_val, out, depth, options.pixel_range)
+        return write_description(listing, done, plan, None if has_own_val else draw, out, depth, options.pixel_range)
 
 
 def _depth(listing: Listing, items: list[Item], options: PrepareOptions) -> Depth | None:
@@ -231,35 +245,26 @@ def _work_folder(out: Location) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _with_holdout(listing: Listing, options: PrepareOptions) -> list[Item]:
-    """Give every item a split, and hold some out as `val` if the source has only training images."""
-    unnamed = [item.name for item in listing.items if item.split is None]
-    if 0 < len(unnamed) < len(listing.items):
-        listing.warnings.append(f"{len(unnamed)} image(s) name no split, such as {unnamed[0]}; they count as train")
-    items = [item if item.split else item._replace(split="train") for item in listing.items]
-    listing.items.clear()  # one copy of a long list is enough
-    if options.holdout and all(item.split == "train" for item in items):
-        labels = np.array([item.label for item in items])
-        groups = [item.group for item in items]
-        held = np.flatnonzero(choose_holdout(labels, groups, options.holdout, options.seed))
-        for number in held:
-            items[number] = items[number]._replace(split="val")
-        if len(held):
-            log.info(
-                "The source has no val or test split, so %d of its %d images are held out as val", len(held), len(items)
-            )
-        else:
-            listing.warnings.append(
-                "The source has no val or test split; holding any out would leave a class with no images"
-            )
-    return items
+def _needs_holdout(items: list[Item], options: PrepareOptions) -> bool:
+    return bool(options.holdout) and all(item.split == "train" for item in items)
 
 
-def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions) -> str:
+def _planned(listing: Listing, items: list[Item], options: PrepareOptions, draw: Draw) -> str:
+    """Return the plan's digest. A stratified hold-out is part of it, and so is made here; one by content is not."""
+    if not _needs_holdout(items, options):
+        return _plan_digest(listing, items, options)
+    if draw == STRATIFIED:
+        listing.warnings += hold_out(listing, items, options.holdout, options.seed, draw)
+        return _plan_digest(listing, items, options)
+    return _plan_digest(listing, items, options, f"{draw} {options.holdout}")  # without reading any file
+
+
+def _plan_digest(listing: Listing, items: list[Item], options: PrepareOptions, holdout: str = "") -> str:
     """Hash the listing and the options, to recognise the same `prepare` when it is repeated."""
     digest = hashlib.sha256(
         json.dumps([labelling(listing), options.seed, options.resize, options.shard_samples]).encode()
     )
+    digest.update(holdout.encode())
     if options.pixel_range:
         digest.update(json.dumps(options.pixel_range).encode())
     if options.depth != "auto":

@@ -161,6 +161,18 @@ def _foreign_reader(shard: str) -> Callable[[Item], bytes]:
     return lambda item: whole[item.offset : item.offset + item.size]
 
 
+def checksums(items: list[Item], in_one_foreign_shard: bool) -> list[int]:
+    """Compute the CRC-32 of each item's bytes. One that cannot be read gets 0, and is reported when it is written."""
+    read = _foreign_reader(items[0].path) if in_one_foreign_shard else _read_file
+    found = []
+    for item in items:
+        try:
+            found.append(zlib.crc32(read(item)))
+        except UnreadableImageError:
+            found.append(0)
+    return found
+
+
 def some_files(items: list[Item], count: int) -> Iterator[bytes]:
     """Read some of the items' files, spread over the list. Bare pixels and remote shards are left out."""
     for item in items[:: max(1, len(items) // count)]:

@@ -69,7 +69,7 @@ def analyze(options: Options) -> Output:
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
     from pipelines.runtime.console import tables
-    from pipelines.runtime.inputs.data import open_data
+    from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given, short_names
     from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.scoring import locality
@@ -83,7 +83,7 @@ def analyze(options: Options) -> Output:
     models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
     preprocessing = config_of(models[0]).preprocessing
     picture = read_picture(options.picture, preprocessing) if options.picture else None
-    data = open_data(options.data, storage_location(options.storage), preprocessing=preprocessing, allow_one_class=True)
+    data = open_for_model(options.data, storage_location(options.storage), config_of(models[0]))
     names = short_names(texts)
     found = {
         name: locality.analyse(model, data, options.split, options.images, options.batch_size, picture)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from data_prep.files import Location
     from pipelines.runtime.tasks.specification import TaskSpec
 
+log = logging.getLogger("pipelines.evaluate")
+
 
 class Options(InferenceOptions):
     data: str
@@ -46,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workers", type=arguments.positive, help="share the images among this many, on Ray")
     parser.add_argument("--out", metavar="FILE", help="a detector's results (default: detections-MODEL-SPLIT.json)")
-    parser.add_argument("--review", metavar="DIR", help="write the scores by class and the worst mistakes here")
+    parser.add_argument(
+        "--review", metavar="DIR", help="write the mistakes, likely wrong labels and near-duplicates here"
+    )
     arguments.add_inference(parser)
 
 
@@ -65,8 +69,9 @@ def evaluate(options: Options, results_folder: "Location | None" = None) -> Outp
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
-    from pipelines.runtime.inputs.data import open_data
+    from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given, short_names
+    from pipelines.runtime.inputs.seen_images import SEEN, seen_sentence
     from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
     from pipelines.runtime.tasks.registry import task_of
@@ -81,13 +86,14 @@ def evaluate(options: Options, results_folder: "Location | None" = None) -> Outp
     if options.int8:
         model = optimize_for_inference(model, int8=True)
     review = output_location(options.review) if options.review else None
-    preprocessing = config_of(model).preprocessing
-    data = open_data(options.data, storage_location(options.storage), preprocessing=preprocessing, allow_one_class=True)
+    data = open_for_model(options.data, storage_location(options.storage), config_of(model))
     if options.workers:
         scores = _on_workers(options, options.workers, task, data, review)
     else:
         scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
+    if SEEN in scores:
+        log.warning(seen_sentence(scores[SEEN], scores["count"]))
     text = task.score_line(scores)
     if table := task.score_table(scores, config_of(model)):
         text = f"{table}\n\n{text}"
@@ -126,7 +132,7 @@ def _on_workers(
         placement = place(asked, 2 * workers, capacity_at(None))
         with connection.connected(None):
             shared_paths.check_data(data)
-            logging.getLogger("pipelines.evaluate").info("Scoring on %s", placement)
+            log.info("Scoring on %s", placement)
             return on_workers(work, placement, asked.wait_minutes)
 
 

@@ -56,7 +56,7 @@ def export(options: Options) -> Output:
     from couplformer import onnx_export
     from couplformer.saved import config_of
     from pipelines.runtime.config.metrics import metric_named
-    from pipelines.runtime.inputs.data import open_data
+    from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.tasks.registry import task_of
 
@@ -65,8 +65,7 @@ def export(options: Options) -> Output:
     task = task_of(model)
     exporter = task.exporter()
     storage = storage_location(options.storage)
-    preprocessing = config.preprocessing
-    data = open_data(options.data, storage, preprocessing=preprocessing, allow_one_class=True) if options.data else None
+    data = open_for_model(options.data, storage, config) if options.data else None
     log.info("Tracing %s", config.name)
     exported = exporter.trace(model)
     checks = exporter.differences(exported, model, config.preprocessing.size)

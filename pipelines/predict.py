@@ -5,6 +5,8 @@ examples:
   couplformer predict runs/my-run photos/ --top 3 --out predictions.csv
   couplformer predict runs/my-detector street.jpg --draw drawn/
   couplformer predict runs/my-segmenter aerial.tif --draw masks/
+  couplformer predict runs/my-run photos/ --embeddings photos.parquet
+  couplformer predict runs/my-run cat.jpg --explain
 """
 
 import argparse
@@ -23,6 +25,8 @@ class Options(InferenceOptions):
     min_score: float = 0.5
     draw: str = "predictions"
     tile: int | None = Field(default=None, ge=64)
+    embeddings: str | None = None
+    explain: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="write the answers to this .csv file instead of printing them")
     parser.add_argument("--top", type=arguments.positive, help="labels per image (default: 5)")
     parser.add_argument("--min-score", type=float, help="of a detector's objects (default: 0.5)")
-    parser.add_argument("--draw", metavar="DIR", help="for drawings and masks (default: predictions)")
+    parser.add_argument("--draw", metavar="DIR", help="for drawings, masks and heat maps (default: predictions)")
     parser.add_argument(
         "--tile", type=arguments.positive, metavar="SIDE", help="a segmenter's largest pass (default: the model's own)"
     )
+    parser.add_argument("--embeddings", metavar="FILE", help="write each image's embedding to this .parquet file")
+    parser.add_argument("--explain", action="store_true", help="draw a heat map of what decided each answer")
     arguments.add_inference(parser)
 
 
@@ -46,20 +52,27 @@ def predict(options: Options) -> Output:
     from pipelines.runtime.inputs.image_files import image_files
 
     arguments.check_out(options.out, ".csv")
+    arguments.check_out(options.embeddings, ".parquet", "--embeddings")
     files = image_files(options.images)
 
     from couplformer.hardware import choose_device
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.locations import output_location
+    from pipelines.runtime.tasks import extra_answers
     from pipelines.runtime.tasks.registry import task_of
     from pipelines.runtime.tasks.specification import Request
 
     table = options.out and output_location(options.out)
-    if table and table.is_local:
-        table.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
+    embeddings = options.embeddings and output_location(options.embeddings)
+    for file in (table, embeddings):
+        if file and file.is_local:
+            file.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
     model = open_given(options, options.model).to(choose_device(options.device))
     task = task_of(model)
     request = Request(files, options.batch_size, options.top, options.min_score, options.draw, options.tile)
+    predictor = request.predictor(model)
+    if options.explain:
+        predictor.check_explainable()
     predictions = task.predict(model, request)
 
     rows = predictions.rows
@@ -70,6 +83,12 @@ def predict(options: Options) -> Output:
     else:
         lines = [printable(f"{row['image']}: {task.answer_text(row)}") for row in answered]
     lines += predictions.notes
+    if embeddings and answered:
+        extra_answers.write_embeddings(embeddings, predictor, answered)
+        lines.append(f"Embeddings: {embeddings}")
+    if options.explain:
+        extra_answers.write_heat_maps(folder := output_location(options.draw), predictor, answered)
+        lines.append(f"Heat maps are in {folder}")
     if unreadable := len(rows) - len(answered):
         lines.append(f"{unreadable} of the {len(rows)} images could not be read")
     return Output(rows, "\n".join(lines), 2 if unreadable else 0)

@@ -30,6 +30,7 @@ class Options(CommandOptions):
     out: str
     layout: str | None = None
     holdout: float = 0.1
+    draw: Literal["content", "stratified"] | None = None
     seed: int = 0
     resize: PositiveInt | None = None
     shard_samples: PositiveInt = 2048
@@ -58,6 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: detected); coco-masks, for COCO's polygons as masks; or unlabelled, for distillation",
     )
     add("--holdout", type=float, help="share kept as val if there is no val or test (default: 0.1)")
+    add(
+        "--draw",
+        choices=("content", "stratified"),
+        help="hold out by each image's bytes, so that new files move none, or the same share of each class "
+        "(default: content)",
+    )
     add("--seed", type=int, help="for the hold-out and the shuffle (default: 0)")
     add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
     add(

@@ -64,9 +64,10 @@ def _is_wanted(name: str, patterns: list[str]) -> bool:
     return not patterns or name in patterns or any(fnmatch.fnmatchcase(name, form) for form in forms)
 
 
-def _scored_on(group: Row) -> tuple[str, bool, str, float]:
+def _scored_on(group: Row) -> tuple[str, bool, str, float, str]:
     holdout = group["settings"].get("data.holdout", 0)
-    return group["data_fingerprint"], group["split"] is None, str(group["split"]), holdout
+    draw = group["settings"].get("data.draw") or "stratified" if holdout else ""
+    return group["data_fingerprint"], group["split"] is None, str(group["split"]), holdout, draw
 
 
 def _rank(group: Row, metrics: list[str]) -> float:

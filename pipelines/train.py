@@ -6,6 +6,7 @@ examples:
   couplformer train finetune-coupled data.path=photos/ 'data.image_size=[128, 512]'
   couplformer train my-recipe.yaml model.name=resnet18 train.lr=3e-4
   couplformer train runs/my-sweep/lr=0.001-seed=0 train.epochs=100
+  couplformer train runs/mine --more 5     # five more epochs for a finished run, on its data as it is now
 
 usual keys (docs/recipes.md has all):
   name=  storage=  seed=  data.path=  data.image_size=  model.name=  model.init=
@@ -16,8 +17,17 @@ recipes:
 """
 
 import argparse
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from pipelines.runtime.console.output import Output, printable
+from pipelines.runtime.console.arguments import positive
+from pipelines.runtime.console.output import Output, printable, size_text
+
+if TYPE_CHECKING:
+    from pipelines.runtime.storage.run_folder import RunFolder
+
+NOTABLE_BYTES = 10 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[RECIPE] key=value",
         help="a shipped name, a YAML file or a run folder (default: quickstart)",
     )
+    parser.add_argument(
+        "--more", type=positive, metavar="EPOCHS", help="train a finished run's model further, as a new run"
+    )
     parser.add_argument("--dry-run", action="store_true", help="show how the data is read and what would be trained")
 
 
 def run(options: argparse.Namespace) -> Output:
+    from pipelines.runtime.training.stored_recipes import names_recipe
+
+    words = list(options.words)
+    source = words.pop(0) if words and names_recipe(words[0]) else "quickstart"
+    return train(source, words, options.more, options.dry_run)
+
+
+def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: bool) -> Output:
+    from pipelines.runtime.inputs.seen_images import SEEN, seen_sentence
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.runtime.tasks.registry import task_named
@@ -38,11 +60,10 @@ def run(options: argparse.Namespace) -> Output:
     from pipelines.runtime.tracking.links import how_to_open
     from pipelines.runtime.tracking.model_registry import registered_as
     from pipelines.runtime.training.driver import run_training
-    from pipelines.runtime.training.stored_recipes import names_recipe, recipe_for
+    from pipelines.runtime.training.stored_recipes import further_recipe, recipe_for
 
-    words = list(options.words)
-    recipe = recipe_for(words.pop(0) if words and names_recipe(words[0]) else "quickstart", words)
-    if options.dry_run:
+    recipe = recipe_for(source, overrides) if more is None else further_recipe(source, more, overrides)
+    if is_dry_run:
         from pipelines.runtime.training.dry_run import as_lines, dry_run
 
         plan = dry_run(recipe)
@@ -58,16 +79,32 @@ def run(options: argparse.Namespace) -> Output:
         lines.append(f"Ended early: no better {keep_best} in train.patience={recipe.train.patience} scores")
     if task.main_metric in result:
         lines.append(task.score_line(result))
+    if SEEN in result:
+        lines.append(seen_sentence(result[SEEN], result["count"]))
     lines.append(f"Model:  {folder / 'model'}")
     if "best_step" in result:
         lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"
         lines.append(f"Last:   {folder / 'last'}")
     lines.append(f"Review: {folder / 'review'}")
     lines.append(f"MLflow: {how_to_open(tracking_uri(recipe.mlflow.uri, storage))}")
+    if space := _space_line(RunFolder(folder), storage.uri):
+        lines.append(space)
     if recipe.mlflow.register and (registered := registered_as(RunFolder(folder), recipe.mlflow.register)):
         result = result | {"registered": registered}
         lines.append(f"Registered: {registered}")
     return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))
+
+
+def _space_line(run: "RunFolder", storage: str) -> str | None:
+    """Say how to get back the space of a finished run's checkpoints, if that is worth a line."""
+    parts = (run.location, run.model, run.checkpoints.location)
+    whole, model, checkpoints = (sum(part.file_sizes().values()) for part in parts)
+    if checkpoints < NOTABLE_BYTES:
+        return None
+    return (
+        f"Disk:   {size_text(whole)}, of which the model is {size_text(model)}. The checkpoints are no longer needed; "
+        f"to free their {size_text(checkpoints)}: couplformer clean --storage {shlex.quote(storage)}"
+    )
 
 
 if __name__ == "__main__":

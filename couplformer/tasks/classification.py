@@ -119,4 +119,5 @@ def _answers(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
     if logits.shape[1] <= scores.RANKED_CLASSES:  # probabilities would tie at 1 for all that the model is sure of
         own = torch.eye(logits.shape[1], dtype=torch.bool, device=logits.device)
         log_odds = logits - logits[:, None].masked_fill(own, -torch.inf).logsumexp(2)
-    return labels, logits.argmax(1), in_top5, F.cross_entropy(logits, labels, reduction="none"), log_odds
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    return labels, logits.argmax(1), in_top5, losses, log_odds, logits.softmax(1).amax(1)

@@ -1,47 +1,16 @@
-"""Pictures to judge a run by: what the model is shown, and what it gets wrong."""
+"""What a model gets wrong: its worst mistakes, and its confusion matrix."""
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from couplformer.tasks.scores import Answers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHEET_WIDTH = 1350
-NARROWEST_CELL = 140
-GAP = 8
-LINE = 16
 MATRIX_CLASSES = 30
-
-
-def sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
-    """Lay pictures out in a grid. None is shrunk or smoothed, so the pixels are those that the model gets."""
-    widest = max(picture.width for picture in pictures)
-    scale = math.ceil(NARROWEST_CELL / widest)
-    cell = scale * widest
-    columns = max(1, min(len(pictures), SHEET_WIDTH // (cell + GAP)))
-    lines = max(caption.count("\n") + 1 for caption in captions)
-    tallest = scale * max(picture.height for picture in pictures)
-    across = cell + GAP
-    down = tallest + lines * LINE + GAP
-    canvas = Image.new("RGB", (columns * across + GAP, math.ceil(len(pictures) / columns) * down + GAP), "white")
-    pen = ImageDraw.Draw(canvas)
-    font = ImageFont.load_default(12)
-    for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-        left = GAP + number % columns * across
-        top = GAP + number // columns * down
-        size = scale * picture.width, scale * picture.height
-        canvas.paste(picture.resize(size, Image.Resampling.NEAREST), (left, top))
-        for line, text in enumerate(caption.split("\n")):
-            while pen.textlength(text, font) > cell:  # the end of a path says more than its start
-                text = "..." + text[max(4, len(text) // 8) :]
-            pen.text((left, top + tallest + 2 + line * LINE), text, "black", font)
-    return canvas
 
 
 def worst_mistakes(answers: Answers) -> list[int]:

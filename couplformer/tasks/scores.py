@@ -21,7 +21,13 @@ class Answers:
     in_top5: np.ndarray
     losses: np.ndarray
     log_odds: np.ndarray  # of each class against the rest; no columns beyond RANKED_CLASSES
+    top_scores: np.ndarray | None = None  # the probability of the likeliest class
     threshold: float | None = None
+
+    def score_of_answer(self, row: int) -> float:
+        if self.threshold is None and self.top_scores is not None:
+            return float(self.top_scores[row])
+        return float(np.exp(-np.logaddexp(0, -self.log_odds[row, self.predicted[row]])))
 
     def at_threshold(self, threshold: float) -> "Answers":
         predicted = (self.log_odds[:, 1] > margin_of(threshold)).astype(self.labels.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
+from data_prep.holdout import Draw
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
@@ -125,16 +126,19 @@ def _plans(sweep: Sweep, trials: list[Trial], folder: Location) -> dict[str, Pla
     """Prepare the data, and check each trial against it and against what its folder already holds."""
     recipes = {trial.name: trial.recipe for trial in trials}
     plans = {}
+    # New trials must be scored on the same images as those that the sweep already has.
+    usual_draw = next(filter(None, (RunFolder(folder / name).draw() for name in folder.children())), None)
 
     @functools.cache
-    def data_at(path: str, holdout: Holdout, allow_one_class: bool) -> PreparedSet:
-        data = open_data(path, folder.parent, holdout, trials[0].recipe.ray.address, allow_one_class=allow_one_class)
+    def data_at(path: str, holdout: Holdout, draw: Draw | None, allow_one_class: bool) -> PreparedSet:
+        address = trials[0].recipe.ray.address
+        data = open_data(path, folder.parent, holdout, address, allow_one_class=allow_one_class, draw=draw)
         shared_paths.check_data(data)
         return data
 
     def add(name: str) -> None:
         recipe = recipes[name]
-        data = data_at(recipe.data.path, recipe.data.holdout, not recipe.distill.labels)
+        data = data_at(recipe.data.path, recipe.data.holdout, recipe.data.draw or usual_draw, not recipe.distill.labels)
         plan = plans[name] = make_plan(recipe, folder, data)
         RunFolder(plan.run).check_matches(plan.recipe, plan.fingerprint)
         if plan.scored_split is None:
@@ -162,7 +166,8 @@ def _run_pending(
 
     jobs = {}
     for name, placement in placements.items():
-        recipe = changed(plans[name].recipe, links[name] | {"data.path": plans[name].data.uri})
+        data = {"data.path": plans[name].data.uri, "data.draw": plans[name].config.data_draw}
+        recipe = changed(plans[name].recipe, links[name] | data)
         jobs[name] = Job(
             recipe,
             plans[name].task,

@@ -41,7 +41,7 @@ def test_padding_keeps_the_corners_and_the_shape():
 def started(source, target):
     preprocessing = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3)
     attach_config(source, ModelConfig("", {}, preprocessing, ["a", "b"]))
-    target.load_state_dict(starting_weights(source, target, ["a", "b"]))
+    target.load_state_dict(starting_weights(source, target, source.config))
     return target.eval()
 
 

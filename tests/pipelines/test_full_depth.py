@@ -151,7 +151,8 @@ def test_augmentation_keeps_small_differences(crop):
 def test_a_pretrained_stem_adapts_as_timms_does():
     source = timm.create_model("couplformer_micro")
     attach_config(source, ModelConfig("couplformer_micro", {}, Preprocessing((8, 8), (0,) * 3, (1,) * 3), []))
-    stem = starting_weights(source, timm.create_model("couplformer_micro", in_chans=7), [])["stem.proj.weight"]
+    target = timm.create_model("couplformer_micro", in_chans=7)
+    stem = starting_weights(source, target, source.config)["stem.proj.weight"]
     torch.testing.assert_close(stem, source.stem.proj.weight[:, [0, 1, 2, 0, 1, 2, 0]] * 3 / 7)
 
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -106,7 +107,8 @@ def connected(address: str | None) -> Iterator[None]:
             else:
                 cleanup.enter_context(_environment(_private_token()))
                 _start_private(Path(scratch))
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
         yield
 
 

@@ -26,6 +26,7 @@ LATER_KEYS: dict[str, Any] = {
     "distill.logits": 1.0,
     "distill.features": 0.0,
     "distill.temperature": 1.0,
+    "data.draw": None,
     "data.ignore": 255,
     "segmentation.head": "light",
     "segmentation.channels": 96,

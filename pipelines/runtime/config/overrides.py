@@ -1,6 +1,7 @@
 """Reading `key=value` words, and turning dotted keys into a tree."""
 
 import copy
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,9 +30,23 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UsageError(f"{override!r} is not of the form key=value")
-        is_text = key.startswith("mlflow.tags.") or (_own_key(key) in TEXT_KEYS and text != "null")
+        is_text = _is_text(key) and (text != "null" or key.startswith("mlflow.tags."))
         parsed[key] = text if is_text else parse_yaml(text, override[:80])
     return parsed
+
+
+def as_override(key: str, value: Any) -> str:
+    """Write the word that `parse_overrides` reads as this value."""
+    if _is_text(key) and value is not None:
+        return f"{key}={value}"
+    try:
+        return f"{key}={json.dumps(value, ensure_ascii=False)}"
+    except TypeError:
+        raise UsageError(f"{key} must be a number, text, true or false, or a list of those, not {value!r}") from None
+
+
+def _is_text(key: str) -> bool:
+    return key.startswith("mlflow.tags.") or _own_key(key) in TEXT_KEYS
 
 
 def _own_key(key: str) -> str:

@@ -33,6 +33,7 @@ class DataSettings(Settings):
     mean: tuple[float, ...] | None = Field(default=None, min_length=1)
     std: tuple[Spread, ...] | None = Field(default=None, min_length=1)
     holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
+    draw: Literal["content", "stratified"] | None = None
     balanced: bool = False
     ignore: int | None = Field(default=255, ge=0, le=255)
     loader_workers: int | None = Field(default=None, ge=0, le=256)

@@ -52,7 +52,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 
-def check_out(out: str | None, suffix: str) -> None:
+def check_out(out: str | None, suffix: str, flag: str = "--out") -> None:
     """Refuse an output without the suffix: writing it might overwrite an image or a model."""
     if out and (not out.lower().endswith(suffix) or os.path.isdir(out)):
-        raise UsageError(f"--out must name a {suffix} file, not {out}")
+        raise UsageError(f"{flag} must name a {suffix} file, not {out}")

@@ -12,6 +12,7 @@ from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.errors import OneClassError
 from data_prep.files import Location
+from data_prep.holdout import CONTENT, STRATIFIED, Draw
 from data_prep.images import PixelRange
 from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, preview, run_here
@@ -31,6 +32,7 @@ from pipelines.runtime.storage.prepared_sources import (
 
 if TYPE_CHECKING:  # `prepare` starts without torch
     from couplformer.preprocessing import Preprocessing
+    from couplformer.saved import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +69,17 @@ def open_data(
     address: str | None = None,
     preprocessing: "Preprocessing | None" = None,
     allow_one_class: bool = False,
+    draw: Draw | None = None,
 ) -> PreparedSet:
     """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
 
     `preprocessing` is that of the model which will see the images. `allow_one_class` is for callers that do not learn
-    from the labels.
+    from the labels. `draw` is the rule of the hold-out; by default that of the set.
     """
     path = input_text(path)
     location = Location.of(path)
     if not is_prepared(location) or (source_of(location) and not _is_whole(location)):
-        location = _prepared_once(source_of(location) or path, storage, address, allow_one_class)
+        location = _prepared_once(source_of(location) or path, storage, address, allow_one_class, draw)
     manifest = Manifest.read(location)
     found = manifest.pixel_range
     pixel_range = preprocessing.pixel_range if preprocessing and not preprocessing.depth else None
@@ -84,17 +87,25 @@ def open_data(
         has_picture = len(manifest.mean) in (1, 3)
         if has_picture and (source := source_of(location)):  # otherwise scoring converts the images, or refuses them
             depth = "full" if preprocessing.depth else "auto" if pixel_range else "8"
-            location = _prepared_once(source, storage, address, allow_one_class, pixel_range, depth)
+            location = _prepared_once(source, storage, address, allow_one_class, draw, pixel_range, depth)
     elif pixel_range and found and tuple(found) != pixel_range:
         if (source := source_of(location)) is None:
             raise UsageError(
                 f"{location} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
                 f"prepare it with --pixel-range {pixel_range[0]} {pixel_range[1]}"
             )
-        location = _prepared_once(source, storage, address, allow_one_class, pixel_range)
-    data = PreparedSet(location, holdout)
+        location = _prepared_once(source, storage, address, allow_one_class, draw, pixel_range)
+    data = PreparedSet(location, holdout, draw)
     mark_in_use(location, data)
+    if data.warning:
+        log.warning(data.warning)
     return data
+
+
+def open_for_model(path: str, storage: Location, config: "ModelConfig") -> PreparedSet:
+    """Open data to show to a trained model. A source is read and split as the model's own was."""
+    draw = STRATIFIED if config.is_from_first_release or config.data_draw == STRATIFIED else None
+    return open_data(path, storage, preprocessing=config.preprocessing, allow_one_class=True, draw=draw)
 
 
 def _prepared_once(
@@ -102,6 +113,7 @@ def _prepared_once(
     storage: Location,
     address: str | None,
     allow_one_class: bool,
+    draw: Draw | None,
     pixel_range: PixelRange | None = None,
     depth: str = "auto",
 ) -> Location:
@@ -111,8 +123,13 @@ def _prepared_once(
         stem += "-{}_{}".format(*pixel_range)
     if depth != "auto":
         stem += f"-{depth}"
-    cached = storage / PREPARED_SOURCES / f"{stem}-{sources.signature(source, storage)}"
-    options = PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range, depth=depth)
+    signature = sources.signature(source, storage)
+    cached = storage / PREPARED_SOURCES / f"{stem}-{signature}"
+    if draw and not _serves(cached, draw):
+        cached = cached.parent / f"{stem}-{draw}-{signature}"
+    if is_prepared(cached):
+        draw = Manifest.read(cached).holdout_draw
+    options = PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range, depth=depth, draw=draw)
     try:
         _bring_up_to_date(cached, source, options, address)
         mark_checked(cached)
@@ -123,6 +140,14 @@ def _prepared_once(
         _bring_up_to_date(cached, source, replace(options, layout="folders"), address)
     note_source(cached, source)
     return cached
+
+
+def _serves(usual: Location, draw: Draw) -> bool:
+    """Tell whether a source's usual prepared copy has, or would get, the `val` that this draw gives."""
+    if not is_prepared(usual):
+        return draw == CONTENT
+    manifest = Manifest.read(usual)
+    return not manifest.holdout or manifest.holdout_draw == draw
 
 
 def _bring_up_to_date(cached: Location, source: str, options: PrepareOptions, address: str | None) -> None:

@@ -6,10 +6,9 @@ It is drawn with Pillow alone. The sheets of a run's review import the models, w
 import colorsys
 import io
 import math
-from importlib.metadata import distribution
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
@@ -17,6 +16,7 @@ from data_prep.images import decode
 from data_prep.labels import NamedBox
 from data_prep.mask_files import UNLABELLED
 from data_prep.reader import ShardReader
+from pipelines.runtime.console.fonts import Lettering
 from pipelines.runtime.console.output import printable
 
 PICTURE = "samples.png"
@@ -25,7 +25,7 @@ COLUMNS = 6
 SIDE = 192
 MARGIN = 6
 LINE_HEIGHT = 16
-FONT = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"  # Pillow's own font has only Latin letters
+LETTERING = Lettering(12)
 BOX_COLOUR = "yellow"
 MASK_OPACITY = 0.5
 HUE_STEP = 0.618  # the golden ratio, which keeps the hues of nearby values far apart
@@ -37,7 +37,6 @@ def write_picture(folder: Location) -> None:
     samples = data.split("all")
     rows = _varied_rows(samples.label)
     reader = ShardReader(samples)
-    font = ImageFont.truetype(str(distribution("matplotlib").locate_file(FONT)), 12)
 
     cell_width = SIDE + 2 * MARGIN
     cell_height = cell_width + 2 * LINE_HEIGHT
@@ -48,14 +47,15 @@ def write_picture(folder: Location) -> None:
         picture = _fitted(decode(reader.read([row])[0]))
         if (mask := samples.codec.mask(label)) is not None:
             picture = _with_mask(picture, mask)
-        _draw_boxes(picture, samples.codec.boxes(label, classes), font)
+        _draw_boxes(picture, samples.codec.boxes(label, classes))
         caption = samples.codec.caption(label, classes)
         left = place % COLUMNS * cell_width + MARGIN
         top = place // COLUMNS * cell_height + MARGIN
         sheet.paste(picture, (left, top))
         split = data.index["split"][row].as_py()
-        lines = (_shortened(caption, f" ({split})", font), _shortened(samples.source[row].as_py(), "", font))
-        draw.multiline_text((left, top + picture.height + 2), "\n".join(lines), "black", font)
+        lines = (_shortened(caption, f" ({split})"), _shortened(samples.source[row].as_py(), ""))
+        for number, line in enumerate(lines):
+            LETTERING.draw(draw, left, top + picture.height + 2 + number * LINE_HEIGHT, line, "black")
 
     content = io.BytesIO()
     sheet.save(content, "PNG", compress_level=1)
@@ -85,20 +85,20 @@ def _with_mask(picture: Image.Image, mask: np.ndarray) -> Image.Image:
     return Image.fromarray(np.rint((1 - opacity) * np.asarray(picture) + opacity * colours[values]).astype(np.uint8))
 
 
-def _draw_boxes(picture: Image.Image, boxes: list[NamedBox], font: ImageFont.FreeTypeFont) -> None:
+def _draw_boxes(picture: Image.Image, boxes: list[NamedBox]) -> None:
     draw = ImageDraw.Draw(picture)
     for name, box in boxes:
         x, y, width, height = (np.clip(box, -4, 4) * np.tile(picture.size, 2)).tolist()
         draw.rectangle((x, y, x + width, y + height), outline=BOX_COLOUR, width=2)
-        draw.text((x + 3, y + 1), _shortened(name, "", font), BOX_COLOUR, font, stroke_width=1, stroke_fill="black")
+        LETTERING.draw(draw, x + 3, y + 1, _shortened(name, ""), BOX_COLOUR, stroke_width=1, stroke_fill="black")
 
 
-def _shortened(text: str, ending: str, font: ImageFont.FreeTypeFont) -> str:
+def _shortened(text: str, ending: str) -> str:
     """Cut the middle out of a text until it fits under a picture, together with its ending."""
     text = printable(text)
     shown = text
     kept = min(len(text) // 2, 30)
-    while kept > 1 and font.getlength(shown + ending) > SIDE:
+    while kept > 1 and LETTERING.length(shown + ending) > SIDE:
         kept -= 1
         shown = f"{text[:kept]}…{text[-kept:]}"
     return shown + ending

@@ -17,6 +17,7 @@ from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.depth import Depth
 from data_prep.files import Location
+from data_prep.holdout import CONTENT, STRATIFIED
 from data_prep.images import decoder
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
 from pipelines.runtime.cluster.connection import local_cpus
@@ -25,6 +26,8 @@ from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import open_given
+from pipelines.runtime.inputs.seen_images import SEEN, count_seen
+from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
 from pipelines.runtime.tasks.registry import register, task_of
 from pipelines.runtime.tasks.specification import TaskSpec
@@ -54,8 +57,12 @@ def evaluate_model(
     scoring = task.scoring(model.to(device), manifest, data.split(split))
     batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, world, cpus)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
+    if seen := count_seen(scoring.samples, config.trained_on):
+        scores[SEEN] = seen
     if review:
         task.write_review(review, scoring.task, config, scoring.samples, DEFAULT_LIMIT)
+    if review and world.rank == 0:
+        data_audit.write(review, model, data.split(split), batch_size)
     if task.results_name:
         scores[RESULTS] = task.results(scoring.task, manifest)
     return scores
@@ -98,10 +105,18 @@ def _batches(
 def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tuple[PreparedSet, str]:
     """Choose what to score: on a model's own data what training scored, and all of other data that had no splits."""
     if config.data_fingerprint == data.manifest.fingerprint:
-        data = PreparedSet(data.folder, config.data_holdout) if config.data_holdout else data
+        data = _held_out_as_in_training(config, data)
+    elif "train" in data.counts and count_seen(data.split("train"), config.trained_on):  # its own data, since changed
+        if data.manifest.holdout or "val" not in data.counts:
+            data = _held_out_as_in_training(config, data)
     elif data.manifest.holdout and data.folder.parent.name == PREPARED_SOURCES:
         split = split or "all"
     return _as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
+
+
+def _held_out_as_in_training(config: ModelConfig, data: PreparedSet) -> PreparedSet:
+    draw = CONTENT if config.data_draw == CONTENT else STRATIFIED
+    return PreparedSet(data.folder, config.data_holdout, draw) if config.data_holdout else data
 
 
 def _as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:

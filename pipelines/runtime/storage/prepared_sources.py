@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 
 from data_prep.files import Location
+from data_prep.manifest import Manifest, is_prepared
 from pipelines.runtime.errors import UsageError
 
 PREPARED_SOURCES = ".data"
@@ -26,6 +27,12 @@ def source_of(folder: Location) -> str | None:
     if (version := note.get("format_version")) != FORMAT_VERSION:
         raise UsageError(f"{note_of(folder)} has format {version}; this version reads {FORMAT_VERSION}")
     return note["source"]
+
+
+def copy_with(fingerprint: str, storage: Location) -> Location | None:
+    """Find the prepared source that holds this data."""
+    folders = (storage / PREPARED_SOURCES / name for name in (storage / PREPARED_SOURCES).children())
+    return next((one for one in folders if is_prepared(one) and Manifest.read(one).fingerprint == fingerprint), None)
 
 
 def note_source(folder: Location, source: str) -> None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import shlex
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.files import Location
+from data_prep.holdout import STRATIFIED, Draw
 from pipelines.runtime.config.loading import validate
 from pipelines.runtime.config.recipe import Recipe, differences
 from pipelines.runtime.config.yaml_files import as_yaml, parse_yaml
@@ -15,6 +17,7 @@ from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.checkpoints import Checkpoints
 from pipelines.runtime.storage.model_folders import model_fingerprint
+from pipelines.runtime.storage.prepared_sources import copy_with
 from pipelines.runtime.storage.records import (
     CHECKPOINTS,
     KINDS,
@@ -61,6 +64,10 @@ class RunFolder:
         file = self.location / RECIPE
         return validate(parse_yaml(file.read(), file))
 
+    def draw(self) -> Draw | None:
+        """Name the rule of a started run's hold-out. It stays the same even if the run's source is prepared again."""
+        return self.record().get("draw", STRATIFIED) if self.exists() else None  # version 0.1.0 noted none
+
     def check_matches(self, recipe: Recipe, fingerprint: str) -> None:
         """Refuse to use this folder for anything but the run that it holds."""
         if not self.exists():
@@ -74,9 +81,20 @@ class RunFolder:
             changes = {"the data's fingerprint": (was, fingerprint)} | changes
         if changes:
             lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
-            raise UsageError(
-                f"{self.location} holds a run with other settings:{lines}\nAdd name=NEW_NAME to start another."
-            )
+            ways = [*self._ways_on(changes, None if was == fingerprint else was), "Add name=NEW_NAME to start another."]
+            raise UsageError(f"{self.location} holds a run with other settings:{lines}\n" + "\n".join(ways))
+
+    def _ways_on(self, changes: dict[str, Any], old_data: str | None) -> list[str]:
+        """Suggest the command that the user may have meant. `old_data` is the fingerprint of data that has changed."""
+        command = f"couplformer train {shlex.quote(self.location.uri)}"
+        if self.result() is not None and old_data:
+            return [f"To train its model further, on the data as it is now: {command} --more EPOCHS"]
+        if self.result() is not None and changes.keys() & {"train.epochs", "train.max_steps"}:
+            return [f"To train its model further: {command} --more EPOCHS"]
+        if old_data and (copy := copy_with(old_data, self.location.parent)):
+            words = shlex.join([f"name={self.location.name}", f"data.path={copy.uri}"])
+            return [f"To finish it on the prepared copy of the data as it was: {command} {words}"]
+        return []
 
     def _started_from(self, model: str | None) -> bool:
         """Tell whether `model` is the one that this run started from, wherever it lies now."""
@@ -84,13 +102,14 @@ class RunFolder:
             return False
         return self.origin.read_json()["fingerprint"] == model_fingerprint(model)
 
-    def start(self, recipe: Recipe, fingerprint: str) -> None:
+    def start(self, recipe: Recipe, fingerprint: str, draw: str | None = None) -> None:
         tree = recipe.model_dump(mode="json")
         if recipe.mlflow.uri and without_password(recipe.mlflow.uri) != recipe.mlflow.uri:
             tree["mlflow"]["uri"] = None  # a password is not stored
         (self.location / RECIPE).write(as_yaml(tree))
         if not self.exists():
-            (self.location / RECORD).write_json({"format_version": KINDS["run"], "data_fingerprint": fingerprint})
+            record = {"format_version": KINDS["run"], "data_fingerprint": fingerprint, "draw": draw}
+            (self.location / RECORD).write_json(record)
 
     def result(self) -> dict[str, Any] | None:
         file = self.location / RESULT

@@ -1,12 +1,13 @@
 """The specification of classification: one label for each image."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from couplformer.prediction.answers import classified
 from couplformer.preprocessing import Preprocessing
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
@@ -143,13 +144,7 @@ class ClassificationSpec(WholeImageSpec):
             mistakes.write_mistakes(folder, scored.answers, config, samples, self.pictures_per_sheet(config), cache)
 
     def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
-        """Give each image its decided `label` and its likeliest classes, `top`. A threshold can set them apart."""
-        rows = []
-        for label, scores in zip(config.decide(outputs).tolist(), outputs.softmax(-1).cpu(), strict=True):
-            likeliest = scores.topk(min(request.top, len(scores))).indices.tolist()
-            decided, *top = ({"label": config.classes[one], "score": float(scores[one])} for one in (label, *likeliest))
-            rows.append(decided | {"top": top})
-        return rows
+        return list(map(asdict, classified(outputs, config, request.top)))
 
     def answer_text(self, row: Row) -> str:
         others = [one for one in row["top"] if one["label"] != row["label"]]

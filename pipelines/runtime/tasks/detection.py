@@ -2,20 +2,19 @@
 
 import io
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from PIL import Image
 from torch import nn
 
-from couplformer.precision import without_tf32
+from couplformer.prediction.answers import detected
 from couplformer.preprocessing import Preprocessing
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
-from couplformer.tasks.average_precision import Found, encoded_mask, results_file
+from couplformer.tasks.average_precision import results_file
 from couplformer.tasks.detection import Detection
 from couplformer.tasks.detection_batches import DetectionEvaluation, DetectionTraining
-from couplformer.tasks.drawing import drawn
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -25,6 +24,7 @@ from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import output_location
+from pipelines.runtime.tasks.drawing import drawn
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec, output_names
 from pipelines.runtime.tasks.prediction import read_pictures
 from pipelines.runtime.tasks.specification import (
@@ -129,20 +129,20 @@ class DetectionSpec(OnBackboneSpec):
         objects = [{"label": label - 1, "box": [x, y, right - x, bottom - y]} for label, (x, y, right, bottom) in pairs]
         return drawn(picture, objects, config.classes), source
 
-    @without_tf32()
     def predict(self, model: nn.Module, request: Request) -> Predictions:
         config = config_of(model)
-        task = Detection(model, config.preprocessing)
+        predictor = request.predictor(model)
         folder = output_location(request.draw)
         names = output_names(request.files)
         rows: list[Row] = []
         for row, picture in read_pictures(request.files, rows, config.preprocessing):
-            found = [one for one in task.detect(picture) if one["score"] >= request.min_score]
+            found = predictor.objects(picture)
             content = io.BytesIO()
             drawn(picture, found, config.classes).save(content, "JPEG", quality=92)
             drawing = folder / f"{names[row['image']]}.objects.jpg"
             drawing.write(content.getvalue(), durable=False)
-            row["objects"] = [_for_the_user(one, config, picture) for one in found]
+            objects = map(asdict, detected(found, config, *picture.size).objects)
+            row["objects"] = [{key: value for key, value in one.items() if value is not None} for one in objects]
             row["drawn"] = drawing.uri
         return Predictions(rows, [f"Drawn in {folder}"])
 
@@ -184,13 +184,3 @@ def _datas_labels(config: ModelConfig, data_classes: list[str]) -> dict[int, int
             raise UsageError(unknown_classes(unknown, config))
         log.warning(unknown_classes(unknown, config))
     return labels
-
-
-def _for_the_user(found: Found, config: ModelConfig, picture: Image.Image) -> Row:
-    """Give an object its class's name and id, and its mask in pycocotools' form."""
-    described = found | {"label": config.classes[found["label"]]}
-    if config.category_ids:
-        described["category_id"] = config.category_ids[found["label"]]
-    if "mask" in found:
-        described["mask"] = encoded_mask(found, *picture.size)
-    return described

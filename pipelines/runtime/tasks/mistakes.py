@@ -1,7 +1,6 @@
 """Writing a review: scores by class, a confusion matrix and the worst mistakes."""
 
 import io
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,25 +11,24 @@ from couplformer.saved import ModelConfig
 from couplformer.tasks.review import confusion_figure, worst_mistakes
 from couplformer.tasks.scores import Answers, class_table
 from data_prep.dataset import Samples
-from data_prep.files import Location, cache_home
+from data_prep.files import Location
 from data_prep.reader import ShardReader
-from pipelines.runtime.console import tables
+from pipelines.runtime.console import fonts, tables
 from pipelines.runtime.console.output import printable
-from pipelines.runtime.tasks.review import write_sheet
+from pipelines.runtime.tasks.sheets import write_sheet
 
-CAPTION = ("{image}", "is {label} ({score of the label:.1%})", "taken for {predicted}")
+CAPTION = ("{image}", "is {label} ({score of the label:.1%})", "taken for {predicted} ({score of the answer:.1%})")
 
 
 def write_class_scores(folder: Location, answers: Answers, classes: list[str]) -> None:
     (folder / "classes.csv").write(tables.as_csv(class_table(answers, classes)).encode())
-    write_confusion(folder, lambda: confusion_figure(answers, classes))
+    write_confusion(folder, classes, lambda: confusion_figure(answers, classes))
 
 
-def write_confusion(folder: Location, draw: Callable[[], Any]) -> None:
-    # A run leaves nothing in the home folder, where matplotlib would make its own.
-    os.environ.setdefault("MPLCONFIGDIR", str(cache_home() / "matplotlib"))
+def write_confusion(folder: Location, classes: list[str], draw: Callable[[], Any]) -> None:
     png = io.BytesIO()
-    draw().savefig(png, format="png", dpi=100)
+    with fonts.in_figures(classes):
+        draw().savefig(png, format="png", dpi=100)
     (folder / "confusion.png").write(png.getvalue())
 
 
@@ -45,6 +43,7 @@ def write_mistakes(
             "label": config.classes[answers.labels[row]],
             "predicted": config.classes[answers.predicted[row]],
             "score of the label": float(np.exp(-answers.losses[row])),
+            "score of the answer": answers.score_of_answer(row),
         }
         for row in wrong
     ]
@@ -57,13 +56,19 @@ def as_seen(samples: Samples, rows: list[int], config: ModelConfig, cache: int) 
 
 
 def write_list(
-    folder: Location, rows: list[dict[str, Any]], pictures: list[Image.Image], caption: Sequence[str]
+    folder: Location,
+    rows: list[dict[str, Any]],
+    pictures: list[Image.Image],
+    caption: Sequence[str],
+    name: str = "mistakes",
 ) -> None:
-    """List every mistake and draw the first. If there are none, remove the files of an earlier review."""
-    if not rows:
-        (folder / "mistakes.csv").remove()
-        (folder / "mistakes.png").remove()
-        return
-    (folder / "mistakes.csv").write(tables.as_csv(rows).encode())
-    captions = ["\n".join(printable(line.format_map(row)) for line in caption) for row in rows[: len(pictures)]]
-    write_sheet(folder / "mistakes.png", pictures, captions)
+    """Write the rows as a table, and the first rows' pictures as a sheet. Neither is left from an earlier review."""
+    if rows:
+        (folder / f"{name}.csv").write(tables.as_csv(rows).encode())
+    else:
+        (folder / f"{name}.csv").remove()
+    if pictures:
+        captions = ["\n".join(printable(line.format_map(row)) for line in caption) for row in rows[: len(pictures)]]
+        write_sheet(folder / f"{name}.png", pictures, captions)
+    else:
+        (folder / f"{name}.png").remove()

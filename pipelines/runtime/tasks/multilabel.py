@@ -1,11 +1,12 @@
 """The specification of multi-label classification: any number of labels on each image."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from couplformer.prediction.answers import labelled
 from couplformer.preprocessing import Preprocessing
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
@@ -129,13 +130,7 @@ class MultiLabelSpec(WholeImageSpec):
         mistakes.write_list(folder, rows, pictures, caption)
 
     def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
-        """Give each image the `labels` that pass their thresholds, the likeliest first, and every label's score."""
-        rows = []
-        for given, scores in zip(config.given(outputs).tolist(), outputs.sigmoid().tolist(), strict=True):
-            by_label = dict(zip(config.classes, scores, strict=True))
-            labels = [name for name, is_given in zip(config.classes, given, strict=True) if is_given]
-            rows.append({"labels": sorted(labels, key=by_label.__getitem__, reverse=True), "scores": by_label})
-        return rows
+        return list(map(asdict, labelled(outputs, config)))
 
     def answer_text(self, row: Row) -> str:
         return ", ".join(f"{readable(name)} {row['scores'][name]:.1%}" for name in row["labels"]) or "no label"

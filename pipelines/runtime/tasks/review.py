@@ -1,17 +1,15 @@
 """The sheet of augmented images in a run's `review/` folder, which every task has."""
 
-import io
-
 import numpy as np
 from PIL import Image
 
 from couplformer.saved import ModelConfig
-from couplformer.tasks.review import sheet
 from data_prep.dataset import Samples
 from data_prep.files import Location
 from data_prep.loader import Transform
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.output import printable
+from pipelines.runtime.tasks.sheets import write_sheet
 from pipelines.runtime.tasks.specification import TaskSpec
 
 AUGMENTED = "augmented.png"
@@ -42,9 +40,3 @@ def _classes_in_turn(labels: np.ndarray) -> np.ndarray:
     turn = np.empty_like(rows)
     turn[by_label] = np.arange(len(rows)) - np.searchsorted(labels[by_label], labels[by_label])
     return rows[np.argsort(turn[rows], kind="stable")]
-
-
-def write_sheet(file: Location, pictures: list[Image.Image], captions: list[str]) -> None:
-    content = io.BytesIO()
-    sheet(pictures, captions).save(content, "PNG", compress_level=3)
-    file.write(content.getvalue())

@@ -1,18 +1,17 @@
 """The specification of semantic segmentation: a class for each pixel."""
 
 import io
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch import nn
 
-from couplformer.precision import without_tf32
+from couplformer.prediction.answers import segmented
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.scores import metric_names
-from couplformer.tasks.segmentation import masks, tiles
+from couplformer.tasks.segmentation import masks
 from couplformer.tasks.segmentation.batches import SegmentationEvaluation, SegmentationTraining
 from couplformer.tasks.segmentation.scores import SCORES
 from couplformer.tasks.segmentation.task import Segmentation
@@ -141,21 +140,21 @@ class SegmentationSpec(OnBackboneSpec):
         assert isinstance(scored, Segmentation)
         mask_review.write(folder, scored, samples, cache)
 
-    @without_tf32()
     def predict(self, model: nn.Module, request: Request) -> Predictions:
         config = config_of(model)
         preprocessing = config.preprocessing
-        tile = request.tile or Segmentation(model, config).tile
+        predictor = request.predictor(model)
         folder = output_location(request.draw)
         names = output_names(request.files)
         rows: list[Row] = []
         for row, picture in read_pictures(request.files, rows, preprocessing):
-            labels = tiles.segment(model, preprocessing, picture, tile)
+            labels = predictor.class_numbers(picture)
             mask = folder / f"{names[row['image']]}.mask.png"
             mask.write(masks.mask_file(labels, config), durable=False)
             drawing = folder / f"{names[row['image']]}.overlay.jpg"
             drawing.write(_as_jpeg(masks.overlay(preprocessing.visible(picture), labels)), durable=False)
-            row |= {"classes": _shares(labels, config), "mask": mask.uri, "drawn": drawing.uri}
+            areas = segmented(labels, config).classes
+            row |= {"classes": list(map(asdict, areas)), "mask": mask.uri, "drawn": drawing.uri}
         return Predictions(rows, [f"Masks and overlays are in {folder}"])
 
     def answer_text(self, row: Row) -> str:
@@ -177,14 +176,6 @@ class SegmentationSpec(OnBackboneSpec):
             describe=onnx_segmenter.describe,
             as_model=onnx_export.OnnxModel,
         )
-
-
-def _shares(labels: np.ndarray, config: ModelConfig) -> list[Row]:
-    """List the classes that an answer has, the largest first."""
-    counts = Image.fromarray(labels).histogram()  # NumPy would first copy a huge mask to 64 bits
-    found = zip(config.classes, config.category_ids or (), counts, strict=False)
-    rows: list[Row] = [{"label": name, "value": value, "share": n / labels.size} for name, value, n in found if n]
-    return sorted(rows, key=lambda row: -row["share"])
 
 
 def _as_jpeg(picture: Image.Image) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
+from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.tasks.scores import metric_names
@@ -59,6 +60,9 @@ class Request:
     min_score: float
     draw: str  # the folder for pictures with the answers drawn on them
     tile: int | None = None
+
+    def predictor(self, model: nn.Module) -> Predictor:
+        return Predictor(model, batch_size=self.batch_size, top=self.top, min_score=self.min_score, tile=self.tile)
 
 
 @dataclass(frozen=True)

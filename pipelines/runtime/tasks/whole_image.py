@@ -1,16 +1,12 @@
 """What the tasks have in common whose model is a plain timm model: one row of outputs for each image."""
 
-import itertools
 from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from couplformer.models import factory
-from couplformer.precision import without_tf32
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.training.augmentation import crop_kind
@@ -73,19 +69,14 @@ class WholeImageSpec(TaskSpec):
     def pictures_per_sheet(self, config: ModelConfig) -> int:
         return 24 if max(config.preprocessing.size) <= LARGEST_SMALL_PICTURE else 8
 
-    @without_tf32()
     def predict(self, model: nn.Module, request: Request) -> Predictions:
         config = config_of(model)
-        device = next(model.parameters()).device
         rows: list[Row] = []
-        pictures = read_pictures(request.files, rows, config.preprocessing)
-        inputs = ((row, config.preprocessing(picture)) for row, picture in pictures)
-        while batch := list(itertools.islice(inputs, request.batch_size)):
-            batch_rows, images = zip(*batch, strict=True)
-            with torch.inference_mode():
-                outputs = model(torch.from_numpy(np.stack(images)).to(device))
-            for row, answer in zip(batch_rows, self.answers(outputs, config, request), strict=True):
-                row.update(answer)
+        pictures = (picture for _, picture in read_pictures(request.files, rows, config.preprocessing))
+        batches = request.predictor(model).outputs(pictures)
+        found = [answer for outputs in batches for answer in self.answers(outputs, config, request)]
+        for row, answer in zip((row for row in rows if "error" not in row), found, strict=True):
+            row.update(answer)
         return Predictions(rows)
 
     def exporter(self) -> Exporter:

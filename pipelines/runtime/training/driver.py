@@ -25,7 +25,7 @@ from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri
 from pipelines.runtime.tracking.model_registry import register_run
-from pipelines.runtime.training import init_model
+from pipelines.runtime.training import ancestry, init_model
 from pipelines.runtime.training.plan import Plan, check_model, make_plan, place_run
 from pipelines.runtime.training.teacher import copy_teacher
 from pipelines.runtime.training.training_progress import TrainingProgress
@@ -63,6 +63,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
             recipe.data.holdout,
             recipe.ray.address,
             allow_one_class=not recipe.distill.labels,
+            draw=recipe.data.draw or run.draw(),
         )
         if needs_workers and launcher is None:
             shared_paths.check_data(data)
@@ -77,13 +78,17 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         run.check_matches(plan.recipe, plan.fingerprint)  # another process may have had it in between
         if run.result() is not None:
             return _tracked(plan, uri, lambda _: {})
-        run.start(plan.recipe, plan.fingerprint)
+        run.start(plan.recipe, plan.fingerprint, data.draw)
         if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
-            run.starting_weights.write(safetensors.torch.save(plain_tensors(plan.starting_weights())))
+            taken = plan.starting_weights()
+            run.starting_weights.write(safetensors.torch.save(plain_tensors(taken)))
+            source = init_model.source_model(plan.recipe)
+            log.info(ancestry.describe_start(plan.recipe.model.init, source, taken, plan.config))
         if plan.recipe.model.init and not init_model.noted_origin(plan.recipe):  # at first, and after it has moved
             init_model.note_origin(run, plan.recipe)
         if plan.recipe.distill.teacher:
             copy_teacher(run, plan.recipe)
+        ancestry.warn_of_seen_images(run, data)
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
             if launcher is not None:

@@ -22,7 +22,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     location = Location.of(input_text(recipe.data.path))
     warnings: list[str] = []
     if is_prepared(location):
-        data = PreparedSet(location, recipe.data.holdout)
+        data = PreparedSet(location, recipe.data.holdout, recipe.data.draw)
         layout = "prepared"
         manifest = data.manifest
         splits = data.counts
@@ -55,15 +55,15 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
 
 def _reading(source: str, recipe: Recipe) -> Reading:
     try:
-        return preview(source)
+        return preview(source, PrepareOptions(draw=recipe.data.draw))
     except OneClassError:
         if recipe.distill.labels:
             raise
-        return preview(source, PrepareOptions(layout="folders"))
+        return preview(source, PrepareOptions(layout="folders", draw=recipe.data.draw))
 
 
 def _with_holdout(splits: dict[str, int], recipe: Recipe) -> dict[str, int]:
-    """Estimate the split that `data.holdout` makes. The real one rounds each class by itself."""
+    """Estimate the split that `data.holdout` makes. The real one depends on the images."""
     share = recipe.data.holdout
     if share == "auto":
         share = 0 if "val" in splits else USUAL_HOLDOUT

@@ -14,6 +14,7 @@ from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
+from data_prep.holdout import CONTENT
 from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
 from pipelines.runtime.cluster.capacity import Capacity
@@ -61,7 +62,7 @@ class Plan:
     code: UserCode
 
     def starting_weights(self) -> dict[str, torch.Tensor]:
-        return starting_weights(init_model.source_model(self.recipe), saved.build(self.config), self.config.classes)
+        return starting_weights(init_model.source_model(self.recipe), saved.build(self.config), self.config)
 
 
 def check_model(recipe: Recipe) -> None:
@@ -75,7 +76,7 @@ def check_model(recipe: Recipe) -> None:
     config = _model_config(recipe, task, model_input.as_the_recipe_expects(ANY_DATA, recipe, task))
     model = saved.build(config)
     if recipe.model.init and not init_model.noted_origin(recipe):
-        starting_weights(init_model.source_model(recipe), model, config.classes)
+        starting_weights(init_model.source_model(recipe), model, config)
     if recipe.analysis.track:
         check_analysable(model)
     task.check_trainable(recipe, config, model)
@@ -116,7 +117,11 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     as_trained = copy.copy(data)
     as_trained.manifest = replace(manifest, classes=config.classes)  # without labels, they are a teacher's
     task.check_data(recipe, as_trained)
-    config = replace(config, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout)
+    if recipe.data.draw and data.draw not in (None, recipe.data.draw):
+        raise UsageError(
+            f"the val of {data.folder} has the {data.draw} draw; to draw it again, also set data.holdout=0.1"
+        )
+    config = replace(config, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout, data_draw=data.draw)
     return Plan(
         recipe=_resolved(recipe, task, config, storage),
         task=task,
@@ -155,6 +160,8 @@ def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Loca
     tree["data"].update(
         image_size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std, holdout=config.data_holdout
     )
+    # The stratified draw goes unnamed, so that such a run compares equal with one of version 0.1.0.
+    tree["data"]["draw"] = CONTENT if config.data_draw == CONTENT else None
     if task.takes("data.fit"):
         tree["data"].update(crop_pct=preprocessing.crop_pct, fit=preprocessing.fit)
     return Recipe(**tree)

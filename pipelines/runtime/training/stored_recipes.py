@@ -5,9 +5,10 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from data_prep.files import Location
-from pipelines.runtime.config.loading import load_recipe, read_recipe, validate
+from pipelines.runtime.config.loading import changed, load_recipe, merge, read_recipe, validate
 from pipelines.runtime.config.overrides import parse_overrides
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import SHIPPED, as_yaml, parse_yaml
@@ -31,14 +32,49 @@ def names_recipe(word: str) -> bool:
 def recipe_for(source: str, overrides: Sequence[str] = ()) -> Recipe:
     """Load a shipped recipe, a YAML file or a run folder's recipe, and apply the overrides."""
     folder = Location.of(input_text(source))
+    if folder.name == RECIPE and folder.is_local and folder.is_file():
+        return _with_draw_of(RunFolder(folder.parent), _load(source, overrides), overrides)
     if folder.is_local and (folder.is_file() or (SHIPPED / f"{source}.yaml").is_file()):
         return _load(source, overrides)
     if _is_parent(folder):
         raise UsageError(f"{folder} holds a sweep or a workflow; name the folder of one of its runs")
     if not RunFolder(folder).exists():
         return _load(source, overrides)
+    return _with_draw_of(RunFolder(folder), _load_tree(_stored_tree(folder), overrides), overrides)
+
+
+def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> Recipe:
+    """Make the recipe of a new run that trains a finished run's model for more epochs."""
+    run = RunFolder(Location.of(input_text(source)))
+    if not run.exists():
+        raise UsageError(f"--more takes the folder of a finished run, and {source} is not one")
+    if run.result() is None:
+        raise UsageError(f"{source} has not finished; leave out --more to continue it")
+    if epochs < 1 or "train.epochs" in parse_overrides(overrides):
+        raise UsageError("--more takes the number of further epochs, from 1; leave out train.epochs")
+    changes = {
+        "name": f"{run.location.name}-more{epochs}",
+        "seed": run.recipe().seed + 1,  # or the first epochs' order and augmentation would be repeated
+        "model.init": run.location.uri,
+        "train.epochs": epochs,
+        "train.max_steps": None,
+    }
+    return _with_draw_of(run, _load_tree(merge(_stored_tree(run.location), changes), overrides), overrides)
+
+
+def _with_draw_of(run: RunFolder, recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    """Have a run's recipe hold out the same images as it did in that run, unless it is given other data."""
+    if recipe.data.draw or not run.draw() or parse_overrides(overrides).keys() & {"data.path", "data.draw"}:
+        return recipe
+    return changed(recipe, {"data.draw": run.draw()})
+
+
+def _stored_tree(folder: Location) -> dict[str, Any]:
     # The folder may have been moved or renamed since its recipe was written.
-    tree = parse_yaml((folder / RECIPE).read(), folder / RECIPE) | {"name": folder.name, "storage": folder.parent.uri}
+    return parse_yaml((folder / RECIPE).read(), folder / RECIPE) | {"name": folder.name, "storage": folder.parent.uri}
+
+
+def _load_tree(tree: dict[str, Any], overrides: Sequence[str]) -> Recipe:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, RECIPE)
         file.write_bytes(as_yaml(tree))

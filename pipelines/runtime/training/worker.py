@@ -17,16 +17,19 @@ from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
+from data_prep.holdout import CONTENT, STRATIFIED
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.seen_images import SEEN, count_seen
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
 from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import Training
+from pipelines.runtime.training import ancestry
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
 from pipelines.runtime.training.teacher import load_teacher
@@ -45,7 +48,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     keep_freed_memory()
     register(plan.task)
     plan.code.install()
-    data = PreparedSet(plan.data, recipe.data.holdout)
+    data = PreparedSet(plan.data, recipe.data.holdout, CONTENT if plan.config.data_draw == CONTENT else STRATIFIED)
 
     torch.manual_seed(recipe.seed)
     model = build(plan.config)
@@ -76,6 +79,10 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         raise
 
     outcome: dict[str, Any] = {"steps": trainer.step}
+    if world.rank == 0:
+        plan = replace(plan, config=replace(plan.config, trained_on=ancestry.trained_on(run, data)))
+        if scored is not None and (seen := count_seen(scored.reader.samples, plan.config.trained_on)):
+            outcome[SEEN] = seen
     if metric := recipe.train.keep_best:
         _write_model(run.last_model, trainer, plan, scores)
         outcome |= {"best_step": trainer.best.step, LAST + metric: scores.get(metric)}

@@ -3,10 +3,11 @@
 import colorsys
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from couplformer.tasks.average_precision import Found
 from couplformer.tasks.detection import mask_of
+from pipelines.runtime.console.fonts import Lettering
 
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring labels apart
 OPACITY = 110
@@ -17,7 +18,7 @@ def drawn(picture: Image.Image, found: Sequence[Found], classes: Sequence[str]) 
     canvas = picture.copy()
     unit = max(1, round(max(picture.size) / 400))
     pen = ImageDraw.Draw(canvas)
-    font = ImageFont.load_default(6 + 4 * unit)
+    lettering = Lettering(6 + 4 * unit)
     for one in reversed(found):
         if "mask" in one:
             canvas.paste(_colour(one["label"]), mask=Image.fromarray(mask_of(one, *picture.size) * OPACITY))
@@ -28,11 +29,12 @@ def drawn(picture: Image.Image, found: Sequence[Found], classes: Sequence[str]) 
         text = " ".join(classes[one["label"]].split())
         if "score" in one:
             text += f" {one['score']:.0%}"
-        _, _, across, down = pen.textbbox((0, 0), text, font)
+        across = lettering.length(text)
+        down = 1.2 * lettering.size
         x = max(0, min(x, picture.width - across - 4))
         y = max(0, y - down - 2)
         pen.rectangle((x, y, x + across + 4, y + down + 2), colour)
-        pen.text((x + 2, y), text, "black", font)
+        lettering.draw(pen, x + 2, y, text, "black")
     return canvas
 
 

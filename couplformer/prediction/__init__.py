@@ -1,0 +1,1 @@
+"""Asking a trained model about images: `couplformer.Predictor` and its parts."""

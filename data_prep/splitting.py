@@ -1,0 +1,62 @@
+"""Giving each item of a listing its split, before any shard is written."""
+
+import itertools
+import logging
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from data_prep.holdout import CONTENT, Draw, choose_holdout, content_ids, held_by_content, one_sided_classes
+from data_prep.labels import CLASS_LABELS
+from data_prep.listing import Item, Listing
+from data_prep.writer import checksums
+
+log = logging.getLogger(__name__)
+
+READING_THREADS = 8
+FILES_AT_ONCE = 256
+
+
+def with_splits(listing: Listing) -> list[Item]:
+    """Take the items out of the listing. Those that name no split are for training."""
+    unnamed = [item.name for item in listing.items if item.split is None]
+    if 0 < len(unnamed) < len(listing.items):
+        listing.warnings.append(f"{len(unnamed)} image(s) name no split, such as {unnamed[0]}; they count as train")
+    items = [item if item.split else item._replace(split="train") for item in listing.items]
+    listing.items.clear()  # one copy of a long list is enough
+    return items
+
+
+def hold_out(
+    listing: Listing, items: list[Item], fraction: float, seed: int, draw: Draw, reads_files: bool = True
+) -> list[str]:
+    """Move some of the items to `val`, and return any warnings. Without `reads_files` the counts are an estimate."""
+    labels = np.array([item.label for item in items])
+    groups = [item.group for item in items]
+    if draw == CONTENT:
+        held = held_by_content(_ids(listing, items, reads_files), groups, fraction, seed)
+    else:
+        held = choose_holdout(labels, groups, fraction, seed)
+    for number in np.flatnonzero(held):
+        items[number] = items[number]._replace(split="val")
+    if not held.any():
+        return ["The source has no val or test split; holding any out would leave a class with no images"]
+    log.info("The source has no val or test split, so %d of its %d images are held out as val", held.sum(), len(items))
+    if not reads_files and draw == CONTENT:
+        return ["The hold-out depends on the files' bytes, which were not read; its size is an estimate"]
+    warning = listing.codec is CLASS_LABELS and draw == CONTENT and one_sided_classes(labels, held, listing.classes)
+    return [warning] if warning else []
+
+
+def _ids(listing: Listing, items: list[Item], reads_files: bool) -> np.ndarray:
+    sizes = np.array([item.size for item in items])
+    if not reads_files:
+        return content_ids(sizes, np.array([zlib.crc32(item.name.encode()) for item in items]))
+    if listing.in_place:
+        parts = [list(part) for _, part in itertools.groupby(items, key=lambda item: item.path)]
+    else:
+        parts = [items[start : start + FILES_AT_ONCE] for start in range(0, len(items), FILES_AT_ONCE)]
+    with ThreadPoolExecutor(READING_THREADS) as pool:
+        found = pool.map(checksums, parts, itertools.repeat(listing.in_place))
+        return content_ids(sizes, np.concatenate(list(found)))

@@ -1,0 +1,64 @@
+"""What a run takes over from `model.init` and `distill.teacher`, and telling the user so."""
+
+import json
+import logging
+
+from torch import Tensor, nn
+
+from couplformer.saved import CONFIG, ModelConfig, config_of
+from data_prep.dataset import PreparedSet
+from pipelines.runtime.console.output import first_names, printable
+from pipelines.runtime.inputs import seen_images
+from pipelines.runtime.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+NAMES_SHOWN = 5
+
+
+def ancestors(run: RunFolder) -> list[ModelConfig]:
+    """Read the configurations that a started run has kept of the models that it learns from."""
+    found = []
+    if run.origin.is_file():
+        found.append(ModelConfig.from_json(json.dumps(run.origin.read_json()["config"]), run.origin))
+    if (file := run.teacher / CONFIG).is_file():
+        found.append(ModelConfig.from_json(file.read(), file))
+    return found
+
+
+def trained_on(run: RunFolder, data: PreparedSet) -> str:
+    return seen_images.trained_on(data.split("train"), ancestors(run))
+
+
+def warn_of_seen_images(run: RunFolder, data: PreparedSet) -> None:
+    if data.scored_split is None:
+        return
+    scored = data.split(data.scored_split)
+    if seen := seen_images.count_seen(scored, trained_on(run, data)):
+        log.warning(seen_images.seen_sentence(seen, len(scored)).replace("were trained on", "are trained on"))
+    elif data.draw and any(one.is_from_first_release for one in ancestors(run)):
+        log.warning("Version 0.1.0 did not record a model's images, so it may have trained on some that are now in val")
+
+
+def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], config: ModelConfig) -> str:
+    """Say what a model takes from `source`, and what is left out."""
+    old = config_of(source)
+    kept = sorted(set(config.classes) & set(old.classes)) if old.task == config.task else []
+    if old.classes == config.classes and kept:
+        classes = f"All {len(kept)} classes are kept"
+    elif kept:
+        groups = {
+            "kept": kept,
+            "new": sorted(set(config.classes) - set(kept)),
+            "left out": sorted(set(old.classes) - set(kept)),
+        }
+        classes = "Classes " + "; ".join(f"{what}: {_counted(names)}" for what, names in groups.items() if names)
+    else:
+        classes = f"Its layer for its own {len(old.classes)} classes is left out, and a new one is learned"
+    values = sum(tensor.numel() for tensor in source.state_dict().values())
+    share = min(1.0, sum(tensor.numel() for tensor in taken.values()) / values)
+    return printable(f"Starting from {name}, with {share:.0%} of its weights. {classes}.")
+
+
+def _counted(names: list[str]) -> str:
+    return f"{len(names)} ({first_names(names, NAMES_SHOWN)})"

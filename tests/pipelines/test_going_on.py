@@ -1,0 +1,140 @@
+"""The second day: a folder that grows, more epochs, and new classes."""
+
+import json
+import logging
+import shlex
+import shutil
+
+import pytest
+import torch
+from making import COLOURS, class_folders, picture, small_recipe, train_here
+
+import couplformer
+from couplformer.preprocessing import Preprocessing
+from couplformer.saved import ModelConfig, attach_config, build
+from couplformer.transfer import starting_weights
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from pipelines import train as train_command
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.training.plan import make_plan
+from pipelines.runtime.training.stored_recipes import further_recipe, recipe_for
+
+
+def grow(source, day, new_class=None):
+    for name, colour in (COLOURS | (new_class or {})).items():
+        (source / name).mkdir(exist_ok=True)
+        for number in range(10):
+            picture(colour, seed=[day, number, *colour]).save(source / name / f"day{day}-{number}.png")
+
+
+def images_in(source, storage, split):
+    return set(open_data(str(source), Location.of(storage)).split(split).crc32.tolist())
+
+
+@pytest.fixture
+def first(tmp_path):
+    source = class_folders(tmp_path / "photos", per_class=20)
+    train_here(small_recipe(source, tmp_path / "runs"))
+    return source, tmp_path / "runs/run"
+
+
+def test_a_folder_grows_three_times_and_nothing_scored_was_trained_on(first, caplog):
+    source, run = first
+    trained = images_in(source, run.parent, "train")
+    caplog.set_level(logging.INFO)
+    for day, new_class in enumerate([{"amber": (220, 160, 20)}, None, {"violet": (150, 30, 200)}], 1):
+        old_files = sorted(source.glob("*/*"))
+        before = couplformer.Predictor(run)
+        grow(source, day, new_class)
+        recipe = further_recipe(str(run), 1)
+        plan = make_plan(recipe, Location.of(run.parent), open_data(str(source), Location.of(run.parent)))
+        untrained = attach_config(build(plan.config), plan.config)
+        untrained.load_state_dict(plan.starting_weights())
+        at_the_start = couplformer.Predictor(untrained)
+        assert [one.label for one in at_the_start(old_files)] == [one.label for one in before(old_files)]
+
+        result = train_here(recipe)
+        run = run.parent / recipe.name
+        trained |= images_in(source, run.parent, "train")
+        scored = images_in(source, run.parent, "val")
+        assert len(scored) == result["count"] and not scored & trained and "seen_in_training" not in result
+    assert run.name == "run-more1-more1-more1" and len(couplformer.load(run).config.classes) == 5
+    assert "Classes kept: 3 (blue, green, red); new: 1 (amber)." in caplog.text and "trained on" not in caplog.text
+
+
+def test_a_score_on_an_ancestors_images_says_so(first, tmp_path, cli, caplog):
+    source, run = first
+    other = tmp_path / "other"
+    class_folders(other / "train", per_class=4, seed=5)
+    shutil.copytree(source, other / "val")
+    seen = len(images_in(source, run.parent, "train"))
+    result = train_here(small_recipe(other, run.parent, "name=child", f"model.init={run}"))
+    assert result["seen_in_training"] == seen and f"{seen} of the 60 scored images are trained on" in caplog.text
+
+    shutil.rmtree(run)
+    _, out, error = cli("evaluate", run.parent / "child", "--data", source, "--split", "all", "--json")
+    assert json.loads(out)["seen_in_training"] == seen and f"warning: {seen} of the 60" in error
+
+
+def test_evaluate_scores_the_hold_out_of_a_models_own_folder_that_has_grown(first, cli):
+    source, run = first
+    grow(source, 1)
+    scores = json.loads(cli("evaluate", run, "--data", source, "--json")[1])
+    assert scores["split"] == "val" and "seen_in_training" not in scores
+
+
+def test_each_refusal_names_the_command_that_goes_on(first, cli):
+    source, run = first
+    with pytest.raises(UsageError, match=f"couplformer train {run} --more EPOCHS"):
+        train_here(small_recipe(source, run.parent, "train.epochs=5"))
+    assert json.loads(cli("train", run, "--more", "3", "--dry-run", "--json")[1])["run"] == f"{run}-more3"
+
+    finished = json.loads((run / "result.json").read_text())
+    (run / "result.json").unlink()
+    assert "has not finished" in cli("train", run, "--more", "3")[2]
+    grow(source, 1)
+    with pytest.raises(UsageError, match="To finish it on the prepared copy") as refusal:
+        train_here(small_recipe(source, run.parent))
+    folder, *words = shlex.split(str(refusal.value).split("couplformer train ")[1].splitlines()[0])
+    assert train_here(recipe_for(folder, words))["eval_loss"] == finished["eval_loss"]
+
+
+@pytest.mark.parametrize("holdout", ["auto", "0.25"])
+def test_a_run_of_the_first_release_keeps_its_draw_when_its_source_is_prepared_again(tmp_path, cli, holdout):
+    source = class_folders(tmp_path / "photos", per_class=20)
+    storage = tmp_path / "runs"
+    finished = train_here(small_recipe(source, storage, "data.draw=stratified", f"data.holdout={holdout}"))
+    record = json.loads((storage / "run/run.json").read_text())
+    del record["draw"]
+    (storage / "run/run.json").write_text(json.dumps(record))
+    (storage / "run/result.json").unlink()
+    shutil.rmtree(storage / ".data")
+    assert PreparedSet(open_data(str(source), Location.of(storage)).folder).draw == "content"
+
+    assert train_here(small_recipe(source, storage, f"data.holdout={holdout}"))["eval_loss"] == finished["eval_loss"]
+    scores = json.loads(cli("evaluate", storage / "run", "--data", source, "--json")[1])
+    assert scores["eval_loss"] == pytest.approx(finished["eval_loss"], abs=1e-5)
+    assert recipe_for(str(storage / "run"), ["seed=3"]).data.draw == "stratified"
+
+
+def test_a_detector_keeps_its_background_and_the_boxes_of_each_class():
+    def detector(classes):
+        preprocessing = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3)
+        config = ModelConfig("couplformer_micro", {}, preprocessing, classes, "detection", detector={"channels": 8})
+        return attach_config(build(config), config)
+
+    old, new = detector(["cat", "dog"]), detector(["ant", "dog", "eel"])
+    new.load_state_dict(starting_weights(old, new, new.config))
+    layers = {"box_predictor.cls_score": 1, "box_predictor.bbox_pred": 4, "mask_predictor.mask_fcn_logits": 1}
+    for layer, rows in layers.items():
+        was, now = (model.roi_heads.get_submodule(layer).weight.unflatten(0, (-1, rows)) for model in (old, new))
+        assert torch.equal(now[[0, 2]], was[[0, 2]]) and len(now) == 4
+
+
+def test_a_finished_run_says_how_to_get_its_space_back(finished_run, monkeypatch):
+    monkeypatch.setattr(train_command, "NOTABLE_BYTES", 1)
+    line = train_command._space_line(RunFolder(Location.of(finished_run)), "my runs")
+    assert line.endswith("couplformer clean --storage 'my runs'")

@@ -1,0 +1,181 @@
+"""`couplformer.Predictor`, and what the commands build on it: embeddings, heat maps and the review of the data."""
+
+import csv
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from making import COLOURS, class_folders, picture
+from PIL import ExifTags, Image, ImageOps
+
+import couplformer
+from couplformer.prediction import neighbours, occlusion
+from couplformer.preprocessing import Preprocessing
+from couplformer.saved import ModelConfig, attach_config, build, model_files
+
+CLASSES = ["a", "b", "c"]
+SMALL = {"dim": 16, "depths": [1, 1], "heads": [2, 2]}
+USUAL = Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3)
+CLASSIFIER = ModelConfig("couplformer_micro", SMALL | {"num_classes": 3}, USUAL, CLASSES)
+CONFIGS = {
+    "classification": CLASSIFIER,
+    "resnet": ModelConfig("resnet10t", {"num_classes": 3}, USUAL, CLASSES),
+    "multilabel": dataclasses.replace(CLASSIFIER, task="multilabel", thresholds=[0.01, 0.5, 0.99]),
+    "detection": ModelConfig(
+        "couplformer_micro",
+        SMALL,
+        dataclasses.replace(USUAL, fit="within"),
+        CLASSES,
+        "detection",
+        detector={"channels": 8, "proposals": 10, "max_objects": 3},
+        category_ids=[3, 5, 9],
+    ),
+    "segmentation": ModelConfig(
+        "couplformer_micro",
+        SMALL,
+        dataclasses.replace(USUAL, fit="whole"),
+        CLASSES,
+        "segmentation",
+        segmenter={"head": "light", "channels": 8, "tile": 64, "ignore": 255, "ignored_class": None},
+        category_ids=[3, 5, 9],
+    ),
+    "five bands": dataclasses.replace(
+        CLASSIFIER,
+        arguments=CLASSIFIER.arguments | {"in_chans": 5},
+        preprocessing=Preprocessing((32, 32), (0.5,) * 5, (0.25,) * 5, pixel_range=(0, 999), depth="integer", bands=5),
+    ),
+}
+
+
+def saved(config, folder):
+    torch.manual_seed(0)
+    folder.mkdir()
+    for name, content in model_files(build(config), config).items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def image_and_its_forms(config, folder):
+    if config.preprocessing.depth:
+        bands = np.random.default_rng(0).integers(999, size=(40, 72, 5), dtype=np.uint16)
+        np.save(file := folder / "image.npy", bands)
+        return file, [bands, np.moveaxis(bands, 2, 0)]
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    picture((200, 90, 30), (40, 72)).save(file := folder / "image.jpg", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(file))
+    pixels = np.array(upright)
+    return file, [Image.open(file), upright.convert("RGBA"), pixels, torch.from_numpy(pixels).permute(2, 0, 1)]
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_it_gives_predicts_answer_for_each_kind_of_input(kind, tmp_path, cli):
+    model = saved(CONFIGS[kind], tmp_path / "model")
+    file, others = image_and_its_forms(CONFIGS[kind], tmp_path)
+    words = ["--min-score", "0", "--embeddings", "found.parquet", "--json"]
+    [expected] = json.loads(cli("predict", model, file, *words)[1])
+    [stored] = pq.read_table(tmp_path / "found.parquet").to_pylist()
+    assert stored["image"] == str(file) and expected.get("objects") != []
+
+    predictor = couplformer.Predictor(model, min_score=0, batch_size=1)
+    forms = [file, str(file), file.read_bytes(), *others]
+    for answer in [*predictor(iter(forms)), *map(predictor, forms)]:
+        fields = dataclasses.asdict(answer)
+        if kind == "segmentation":
+            assert np.array_equal(fields.pop("mask"), Image.open(expected["mask"]))
+        assert fields == {key: expected[key] for key in fields}
+    embeddings = predictor.embed(forms)
+    assert embeddings.dtype == np.float32 and len(embeddings) == len(forms)
+    np.testing.assert_allclose(embeddings, [stored["embedding"]] * len(forms), atol=1e-5)
+    if hasattr(predictor.model, "get_classifier"):
+        logits = predictor.model.get_classifier()(torch.from_numpy(embeddings))
+        torch.testing.assert_close(logits[:1], next(predictor.outputs(predictor._pictures(file))).clone())
+
+
+def test_it_needs_neither_ray_nor_mlflow(finished_run, photos):
+    script = "import sys, couplformer; print(couplformer.Predictor(sys.argv[1])(sys.argv[2]).label);"
+    script += "assert not {'ray', 'mlflow', 'pipelines'} & set(sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script, finished_run, photos / "test/red/0.png"])
+    assert printed == b"red\n"
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [
+        ("missing.png", "missing.png cannot be read"),
+        (b"text", "given as bytes cannot be read: not an image"),
+        (np.zeros((8, 8, 3), np.float32), "as uint8, from 0 to 255"),
+        (np.zeros(8, np.uint8), r"its shape is \(8,\)"),
+        (7, "must be a path"),
+    ],
+)
+def test_what_is_no_image_is_refused_with_its_cause(finished_run, image, cause):
+    with pytest.raises(couplformer.CouplformerError, match=cause):
+        couplformer.Predictor(finished_run)(image)
+
+
+class LooksAtOnePlace(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, images):
+        seen = self.gain * images[:, :, 8:12, 20:24].mean((1, 2, 3))
+        return torch.stack([-seen, seen, 0 * seen], 1)
+
+
+def test_the_heat_map_is_hottest_where_the_model_looks():
+    predictor = couplformer.Predictor(attach_config(LooksAtOnePlace(), CLASSIFIER))
+    white = Image.new("RGB", (32, 32), "white")
+    explanation = predictor.explain(white)
+    assert (explanation.label, explanation.score) == (predictor(white).label, pytest.approx(predictor(white).score))
+    assert divmod(explanation.heat.argmax(), occlusion.CELLS) == (2, 5) and not explanation.heat[4:].any()
+    assert explanation.picture.getpixel((22, 10))[2] < 128 and explanation.picture.getpixel((2, 28)) == (255,) * 3
+    assert predictor.explain(white, "a").heat.argmin() == explanation.heat.argmax()
+
+
+def test_predict_draws_heat_maps_of_classifiers_only(tmp_path, photos, cli):
+    file = photos / "test/red/0.png"
+    [row] = json.loads(cli("predict", saved(CONFIGS["multilabel"], tmp_path / "a"), file, "--explain", "--json")[1])
+    assert Image.open(row["heat_map"]).size == (32, 32) and row["explained"] == max(CLASSES, key=row["scores"].get)
+    status, _, error = cli("predict", saved(CONFIGS["segmentation"], tmp_path / "b"), file, "--explain")
+    assert status == 2 and "this model is for segmentation" in error
+
+
+def test_a_rare_class_is_not_outvoted_and_only_copies_are_duplicates():
+    random = np.random.default_rng(0)
+    labels = np.repeat([0, 1, 2], [60, 60, 3])
+    embeddings = (2 * random.normal(size=(3, 64))[labels] + random.normal(size=(123, 64))).astype(np.float32)
+    embeddings[70] = embeddings[65] + 0.1
+    labels[5] = 1
+    found = neighbours.nearest_neighbours(embeddings)
+    doubts = neighbours.doubtful_labels(found, labels)
+    assert [(one.row, one.rival) for one in doubts if one.rivals_support > one.support] == [(5, 0)]
+    assert [pair[:2] for pair in neighbours.near_duplicates(found)] == [(65, 70)]
+
+
+@pytest.mark.parametrize("words", [[], ["--int8"]])
+def test_the_review_finds_a_wrong_label_and_a_copy_across_splits(finished_run, tmp_path, cli, words):
+    source = tmp_path / "source"
+    class_folders(source / "train", per_class=12, seed=3)
+    class_folders(source / "val", per_class=2, seed=4)
+    picture(COLOURS["red"], seed=9).save(source / "train/blue/really red.png")
+    shutil.copy(source / "train/green/3.png", source / "val/green/again.png")
+    status, _, error = cli("evaluate", finished_run, "--data", source, "--split", "all", "--review", "review", *words)
+    assert status == 0, error
+
+    def first_row(name):
+        assert Image.open(tmp_path / f"review/{name}.png").width > 100
+        return next(csv.DictReader((tmp_path / f"review/{name}.csv").read_text().splitlines()))
+
+    wrong, pair, mistake = map(first_row, ("wrong-labels", "near-duplicates", "mistakes"))
+    assert (wrong["image"], wrong["label"], wrong["other label"]) == ("train/blue/really red.png", "blue", "red")
+    assert list(pair.values())[:4] == ["train/green/3.png", "train", "val/green/again.png", "val"]
+    answer = couplformer.Predictor(finished_run)(source / mistake["image"])
+    assert float(mistake["score of the answer"]) == pytest.approx(answer.score, abs=0.02 if words else 1e-5)
