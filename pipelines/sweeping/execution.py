@@ -7,6 +7,7 @@ from typing import Any
 
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
+from data_prep.holdout import Draw
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
@@ -110,7 +111,7 @@ def _unfinished(trials: list[Trial], folder: Location) -> list[Trial]:
 
 
 def _job(plan: Plan, placement: Placement, links: dict[str, Any], tracked_here: bool) -> Job:
-    recipe = changed(plan.recipe, links | {"data.path": plan.data.uri})
+    recipe = changed(plan.recipe, links | {"data.path": plan.data.uri, "data.draw": plan.config.data_draw})
     return Job(recipe, plan.task, placement, plan.code, in_process=placement.workers == 1 and not tracked_here)
 
 
@@ -163,7 +164,9 @@ class _Planner:
         self.sweep = sweep
         self.folder = folder
         self.plans: dict[str, Plan] = {}
-        self.data: dict[tuple[str, Holdout, bool], PreparedSet] = {}
+        self.data: dict[tuple[str, Holdout, Draw | None, bool], PreparedSet] = {}
+        # New trials must be scored on the same images as those that the sweep already has.
+        self.usual_draw = next(filter(None, (RunFolder(folder / name).draw() for name in folder.children())), None)
 
     def add(self, trials: list[Trial]) -> None:
         recipes = {trial.name: trial.recipe for trial in trials if trial.name not in self.plans}
@@ -188,9 +191,12 @@ class _Planner:
         return plan
 
     def _data_of(self, recipe: Recipe) -> PreparedSet:
-        key = path, holdout, one_class = recipe.data.path, recipe.data.holdout, not recipe.distill.labels
+        path, holdout = recipe.data.path, recipe.data.holdout
+        draw = recipe.data.draw or self.usual_draw
+        one_class = not recipe.distill.labels
+        key = path, holdout, draw, one_class
         if key not in self.data:
-            data = open_data(path, self.folder.parent, holdout, recipe.ray.address, allow_one_class=one_class)
+            data = open_data(path, self.folder.parent, holdout, recipe.ray.address, allow_one_class=one_class, draw=draw)
             shared_paths.check_data(data)
             self.data[key] = data
         return self.data[key]
