@@ -55,8 +55,11 @@ def evaluate(model: Place, data: Place, **options: Any) -> Result:
     return _call(evaluate_command.evaluate, _options(evaluate_command.Options, model=model, data=data, **options))
 
 
-def predict(model: Place, images: Place | Iterable[Place], **options: Any) -> list[Result]:
-    """Answer for image files, or folders of them. For images in memory, use `couplformer.Predictor`."""
+def predict(model: Place, images: Place | Iterable[Place], **options: Any) -> Any:
+    """Answer for image files, or folders of them. For images in memory, use `couplformer.Predictor`.
+
+    It returns a list with each image's answer. With a `.parquet` folder as `out`, it returns only the counts.
+    """
     files = [images] if isinstance(images, str | os.PathLike) else list(images)
     return _call(predict_command.predict, _options(predict_command.Options, model=model, images=files, **options))
 

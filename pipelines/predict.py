@@ -7,6 +7,7 @@ examples:
   couplformer predict runs/my-segmenter aerial.tif --draw masks/
   couplformer predict runs/my-run photos/ --embeddings photos.parquet
   couplformer predict runs/my-run cat.jpg --explain
+  couplformer predict runs/my-run s3://bucket/shards --out s3://bucket/answers.parquet --workers 16
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pydantic import Field, PositiveInt
 from pipelines.runtime.console import arguments, tables
 from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.output import Output, counted, printable
+from pipelines.runtime.errors import UsageError
 
 
 class Options(InferenceOptions):
@@ -27,12 +29,23 @@ class Options(InferenceOptions):
     tile: int | None = Field(default=None, ge=64)
     embeddings: str | None = None
     explain: bool = False
+    split: str | None = None
+    workers: PositiveInt | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, or folders of them")
-    parser.add_argument("--out", metavar="FILE", help="write the answers to this .csv file instead of printing them")
+    parser.add_argument(
+        "images",
+        nargs="+",
+        metavar="IMAGE",
+        help="image files, or folders of them; into Parquet, also any source or prepared set",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE",
+        help="write the answers to this .csv file, or .parquet folder, instead of printing them",
+    )
     parser.add_argument("--top", type=arguments.positive, help="labels per image (default: 5)")
     parser.add_argument("--min-score", type=float, help="of a detector's objects (default: 0.5)")
     parser.add_argument("--draw", metavar="DIR", help="for drawings, masks and heat maps (default: predictions)")
@@ -41,6 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--embeddings", metavar="FILE", help="write each image's embedding to this .parquet file")
     parser.add_argument("--explain", action="store_true", help="draw a heat map of what decided each answer")
+    parser.add_argument("--split", help="of a prepared set (default: all of it)")
+    parser.add_argument(
+        "--workers", type=arguments.positive, help="write Parquet on this many Ray workers (default: the whole cluster)"
+    )
     arguments.add_inference(parser)
 
 
@@ -51,6 +68,12 @@ def run(parsed: argparse.Namespace) -> Output:
 def predict(options: Options) -> Output:
     from pipelines.runtime.inputs.image_files import image_files
 
+    if options.out and options.out.rstrip("/").lower().endswith(".parquet"):
+        return _to_parquet(options, options.out)
+    if options.workers or options.split:
+        raise UsageError("--workers and --split need --out NAME.parquet")
+    if options.out and not options.out.lower().endswith(".csv"):
+        raise UsageError(f"--out must name a .csv file or a .parquet folder, not {options.out}")
     arguments.check_out(options.out, ".csv")
     arguments.check_out(options.embeddings, ".parquet", "--embeddings")
     files = image_files(options.images)
@@ -92,6 +115,26 @@ def predict(options: Options) -> Output:
     if unreadable := len(rows) - len(answered):
         lines.append(f"{unreadable} of the {len(rows)} images could not be read")
     return Output(rows, "\n".join(lines), 2 if unreadable else 0)
+
+
+def _to_parquet(options: Options, out: str) -> Output:
+    if options.explain:
+        raise UsageError("--explain draws a file for each image, and does not go with a Parquet --out")
+    if options.embeddings and options.embeddings.rstrip("/") != out.rstrip("/"):
+        raise UsageError(f"with a Parquet --out, the embeddings are one of its columns; write --embeddings {out}")
+
+    from pipelines.predicting.execution import Choices, predict_to_parquet
+    from pipelines.runtime.inputs.models import open_given
+    from pipelines.runtime.locations import output_location
+    from pipelines.runtime.tasks.specification import Request
+
+    request = Request(options.images, options.batch_size, options.top, options.min_score, options.draw, options.tile)
+    choices = Choices(options.split, bool(options.embeddings), options.workers, options.device)
+    result = predict_to_parquet(open_given(options, options.model), request, output_location(out), choices)
+    lines = [f"{counted(result['images'], 'image')}: {result['out']}"]
+    if result["unreadable"]:
+        lines.append(f"{result['unreadable']} of them could not be read; the column `error` says why")
+    return Output(result, "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -127,15 +127,17 @@ class Predictor:
         if isinstance(self.model, OnBackbone):
             rows = list(map(self._backbones_mean, pictures))
         else:
-            rows = list(map(self._before_the_head, self._batches(pictures)))
+            rows = list(map(self.before_the_head, self._batches(pictures)))
         return torch.cat(rows).numpy() if rows else np.zeros((0, 0), np.float32)
 
     def outputs(self, pictures: Iterable[Picture]) -> Iterator[Tensor]:
         """Yield, batch by batch, the outputs of a model that has one row of them for each image."""
-        for batch in self._batches(pictures):
-            with without_tf32(), torch.inference_mode():
-                outputs = self.model(batch)
-            yield outputs
+        return map(self.outputs_of, self._batches(pictures))
+
+    @without_tf32()
+    @torch.inference_mode()
+    def outputs_of(self, batch: Tensor) -> Tensor:
+        return self.model(batch)
 
     @without_tf32()
     def objects(self, picture: Any) -> list[Found]:
@@ -158,7 +160,7 @@ class Predictor:
 
     @without_tf32()
     @torch.inference_mode()
-    def _before_the_head(self, batch: Tensor) -> Tensor:
+    def before_the_head(self, batch: Tensor) -> Tensor:
         return self.model.forward_head(self.model.forward_features(batch), pre_logits=True).float().cpu()
 
     @without_tf32()

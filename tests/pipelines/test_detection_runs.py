@@ -6,6 +6,7 @@ import subprocess
 import mlflow
 import numpy as np
 import onnx
+import pyarrow.parquet as pq
 import pytest
 import torch
 from making import BIN, ROOT, train_here, weights
@@ -82,6 +83,8 @@ def test_predict_draws_on_a_copy_and_the_mlflow_model_agrees(detector, data, cli
     assert rows[0]["drawn"] != rows[1]["drawn"] and {one["label"] for one in rows[0]["objects"]} == {"square", "disc"}
     before, after = (np.asarray(Image.open(file), int) for file in (files[0], rows[0]["drawn"]))
     assert np.abs(after - before).max() > 100
+    assert cli("predict", detector, *files, "--min-score", "0.3", "--out", "a.parquet")[0] == 0
+    assert pq.read_table("a.parquet")["objects"].to_pylist() == [row["objects"] for row in rows]
 
     client = mlflow.MlflowClient(f"sqlite:///{finished_run.parent}/mlflow.db")
     run = client.get_run(json.loads((detector / "result.json").read_text())["mlflow_run_id"])

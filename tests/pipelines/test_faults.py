@@ -2,8 +2,11 @@
 
 import json
 import signal
+import tarfile
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import requests
 import safetensors.torch
@@ -108,6 +111,20 @@ def test_a_submitted_workflow_trains_across_both_nodes(cluster, server, photos):
     assert "model" in {file.path for file in client.list_artifacts(runs["model"].info.run_id)}
     assert [file.path for file in client.list_artifacts(parent.run_id)] == ["report.html"]
     assert not list(cluster.folder.rglob("run.json"))
+
+
+def test_predict_answers_on_ray_data_from_s3_to_s3(cluster, finished_run, photos, tmp_path):
+    Location.of("s3://faults/new/broken.jpg").write(b"half")
+    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+        tar.add(photos / "test", "")
+    Location.of("s3://faults/tars/0.tar").write((tmp_path / "0.tar").read_bytes())
+    out = Location.of("s3://faults/answers.parquet")
+    words = ["predict", finished_run, "s3://faults/new", "s3://faults/tars", "--out", out]
+    assert cluster.command(log := tmp_path / "log", *words).wait(400) == 0, log.read_text()
+    assert "Predicting on 2 workers" in log.read_text()
+    parts = [pa.BufferReader((out / name).read()) for name in out.children() if name.startswith("part-")]
+    broken, *rows = pa.concat_tables(map(pq.read_table, parts)).to_pylist()
+    assert broken["error"] and len(rows) == 15 and all(f"{row['label']}/" in row["image"] for row in rows)
 
 
 def test_storage_that_only_one_node_sees_is_refused_at_the_start(cluster, tmp_path):

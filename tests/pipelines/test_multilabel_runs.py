@@ -4,6 +4,7 @@ import csv
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from making import answers_of_onnx, served, small_recipe, train_here
@@ -58,6 +59,8 @@ def test_the_onnx_file_and_the_mlflow_model_apply_the_saved_thresholds(run, tabl
     assert len(set(couplformer.load(run).config.thresholds)) == 3
     files = sorted(table.parent.glob("*.png"))
     expected = [sorted(row["labels"]) for row in json.loads(cli("predict", run, *files, "--json")[1])]
+    assert cli("predict", run, *files, "--out", "a.parquet")[0] == 0
+    assert list(map(sorted, pq.read_table("a.parquet")["labels"].to_pylist())) == expected
     assert cli("export", run, "--out", "model.onnx")[0] == 0
     by_onnx = [np.array(LABELS)[flags].tolist() for flags in answers_of_onnx(tmp_path / "model.onnx", files)]
     by_mlflow = list(map(json.loads, served(run).predict([file.read_bytes() for file in files])["labels"]))

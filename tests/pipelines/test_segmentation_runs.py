@@ -6,6 +6,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from making import answers_of_onnx, served, train_here, weights
@@ -69,6 +70,9 @@ def test_the_review_lists_the_worst_images_first(run):
 def test_the_onnx_file_and_the_mlflow_model_give_predicts_masks(run, source, cli, tmp_path):
     files = sorted((source / "val/images").iterdir())[:2]
     expected = predicted(cli, run, files)
+    assert cli("predict", run, *files, "--out", "a.parquet")[0] == 0
+    stored = [Image.open(io.BytesIO(mask)) for mask in pq.read_table("a.parquet")["mask"].to_pylist()]
+    assert np.array_equal(expected, stored)
     exported = json.loads(cli("export", run, "--out", "model.onnx", "--data", source, "--json")[1])
     assert exported["miou"] == pytest.approx(exported["model_miou"], abs=1e-3)
     logged = served(run).predict([file.read_bytes() for file in files])["mask"]

@@ -19,7 +19,7 @@ NAMES = {*TASKS, *METRICS} - OF_THE_LOOP
 BY_CLASS = tuple(prefix for task in TASKS.values() for prefix in task.by_class)
 ONE_TASKS_FIELDS = {"detection", "detector", "masks", "threshold", "category_ids", "decide"}
 ONE_TASKS_MODULES = re.compile(rf"couplformer\.tasks|\.detector\b|_detector\b|\.tasks\.({'|'.join(TASKS)})")
-PLACES = ("*.py", "sweeping/*.py", "workflows/*.py", "runtime/training/*.py", "runtime/scoring/*.py")
+PLACES = ("*.py", "sweeping/*.py", "workflows/*.py", "predicting/*.py", "runtime/training/*.py", "runtime/scoring/*.py")
 PLACES += ("runtime/inputs/*.py", "runtime/cluster/*.py", "runtime/storage/*.py", "runtime/console/*.py")
 
 

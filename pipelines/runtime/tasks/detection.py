@@ -5,10 +5,12 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any
 
+import pyarrow as pa
 from PIL import Image
 from torch import nn
 
 from couplformer.prediction.answers import detected
+from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
@@ -28,6 +30,7 @@ from pipelines.runtime.tasks.drawing import drawn
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec, output_names
 from pipelines.runtime.tasks.prediction import read_pictures
 from pipelines.runtime.tasks.specification import (
+    Answerer,
     Exporter,
     Predictions,
     Request,
@@ -157,6 +160,15 @@ class DetectionSpec(OnBackboneSpec):
             for one in row.get("objects", ())
         ]
         return lines or [line]
+
+    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
+        def answer(pictures: list[Any]) -> list[Row]:
+            return [asdict(detected(predictor.objects(one), predictor.config, *one.size)) for one in pictures]
+
+        mask = pa.struct({"size": pa.list_(pa.int64()), "counts": pa.string()})
+        fields = {"label": pa.string(), "score": pa.float64(), "box": pa.list_(pa.float64()), "mask": mask}
+        columns = {"objects": pa.list_(pa.struct(fields | {"category_id": pa.int64()}))}
+        return Answerer(columns, answer, predictor.embeddings, largest_batch=1, part_size=100)
 
     def exporter(self) -> Exporter:
         from couplformer import onnx_detector

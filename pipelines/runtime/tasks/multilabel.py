@@ -3,10 +3,12 @@
 from dataclasses import asdict, replace
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 from torch import Tensor, nn
 
 from couplformer.prediction.answers import labelled
+from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
@@ -25,6 +27,7 @@ from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import mistakes
 from pipelines.runtime.tasks.specification import (
+    Answerer,
     Exporter,
     Request,
     Row,
@@ -138,6 +141,11 @@ class MultiLabelSpec(WholeImageSpec):
     def table_rows(self, row: Row) -> list[Row]:
         line = {"image": row["image"], "labels": "; ".join(row.get("labels", ())), "error": row.get("error")}
         return [line | {f"score of {name}": score for name, score in row.get("scores", {}).items()}]
+
+    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
+        answerer = super().answerer(predictor, request)
+        # The example that gave the columns may have had no label.
+        return replace(answerer, columns=answerer.columns | {"labels": pa.list_(pa.string())})
 
     def exporter(self) -> Exporter:
         from couplformer import onnx_export

@@ -4,10 +4,12 @@ import io
 from dataclasses import asdict, replace
 from typing import Any
 
+import pyarrow as pa
 from PIL import Image
 from torch import nn
 
 from couplformer.prediction.answers import segmented
+from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.scores import metric_names
@@ -27,6 +29,7 @@ from pipelines.runtime.tasks import mask_classes, mask_review
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec, output_names
 from pipelines.runtime.tasks.prediction import read_pictures
 from pipelines.runtime.tasks.specification import (
+    Answerer,
     Exporter,
     Predictions,
     Request,
@@ -164,6 +167,21 @@ class SegmentationSpec(OnBackboneSpec):
         """Give each class that an image shows a line."""
         line = {key: row.get(key) for key in ("image", "label", "value", "share", "mask", "error")}
         return [line | one for one in row.get("classes", ())] or [line]
+
+    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
+        def row_of(picture: Any) -> Row:
+            labels = predictor.class_numbers(picture)
+            areas = segmented(labels, predictor.config).classes
+            return {"classes": list(map(asdict, areas)), "mask": masks.mask_file(labels, predictor.config)}
+
+        area = pa.struct({"label": pa.string(), "value": pa.int64(), "share": pa.float64()})
+        return Answerer(
+            {"classes": pa.list_(area), "mask": pa.binary()},
+            lambda pictures: list(map(row_of, pictures)),
+            predictor.embeddings,
+            largest_batch=1,
+            part_size=100,
+        )
 
     def exporter(self) -> Exporter:
         from couplformer import onnx_export, onnx_segmenter

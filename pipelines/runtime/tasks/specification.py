@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from PIL import Image
 from torch import nn
 
@@ -69,6 +71,18 @@ class Request:
 class Predictions:
     rows: list[Row]  # one for each file, with its `image`, and either the answer or an `error`
     notes: list[str] = field(default_factory=list)  # printed after the answers
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """The steps of `predict` into Parquet. They write no file, and every image's answer has the same columns."""
+
+    columns: dict[str, pa.DataType]
+    answer: Callable[[list[Any]], list[Row]]  # for a batch of what `prepare` returned
+    embed: Callable[[list[Any]], np.ndarray]
+    prepare: Callable[[Any], Any] = lambda picture: picture  # several threads call it at once
+    largest_batch: int | None = None  # for a task that keeps its pictures at full size
+    part_size: int = 1000  # the images in one file, which are the most that a worker loses to a kill
 
 
 @dataclass(frozen=True)
@@ -218,6 +232,10 @@ class TaskSpec(ABC):
     def table_rows(self, row: Row) -> list[Row]:
         """Turn one image's answer, or its `error`, into lines of a CSV file."""
         return [row]
+
+    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
+        """Say how its answers become rows of Parquet."""
+        raise UsageError(f"the answers of {self.noun} cannot be written as Parquet; use --out FILE.csv")
 
     @abstractmethod
     def exporter(self) -> Exporter:

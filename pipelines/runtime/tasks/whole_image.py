@@ -4,16 +4,20 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import torch
 from torch import Tensor, nn
 
 from couplformer.models import factory
+from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.training.augmentation import crop_kind
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.tasks.prediction import read_pictures
-from pipelines.runtime.tasks.specification import Exporter, Predictions, Request, Row, Size, TaskSpec
+from pipelines.runtime.tasks.specification import Answerer, Exporter, Predictions, Request, Row, Size, TaskSpec
 
 CROP_PCT = 0.875
 LARGEST_SMALL_PICTURE = 300
@@ -78,6 +82,21 @@ class WholeImageSpec(TaskSpec):
         for row, answer in zip((row for row in rows if "error" not in row), found, strict=True):
             row.update(answer)
         return Predictions(rows)
+
+    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
+        preprocessing = predictor.config.preprocessing
+
+        def batch_of(inputs: list[np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.stack(inputs)).to(predictor.device)
+
+        def answer(inputs: list[np.ndarray]) -> list[Row]:
+            return self.answers(predictor.outputs_of(batch_of(inputs)), predictor.config, request)
+
+        def embed(inputs: list[np.ndarray]) -> np.ndarray:
+            return predictor.before_the_head(batch_of(inputs)).numpy()
+
+        example = pa.Table.from_pylist(answer([np.zeros((preprocessing.channels, *preprocessing.size), np.float32)]))
+        return Answerer({column.name: column.type for column in example.schema}, answer, embed, preprocessing)
 
     def exporter(self) -> Exporter:
         from couplformer import onnx_export

@@ -1,0 +1,146 @@
+"""One prediction into Parquet: list the images, answer for the parts that are left, and count."""
+
+import contextlib
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from couplformer.hardware import choose_device
+from couplformer.saved import ModelConfig, config_of, model_files
+from data_prep.files import Location
+from pipelines.predicting.folder import PredictionFolder
+from pipelines.predicting.listing import Source
+from pipelines.predicting.worker import PartWorker, PredictionJob
+from pipelines.runtime.cluster import connection, shared_paths
+from pipelines.runtime.cluster.capacity import capacity_at
+from pipelines.runtime.cluster.placement import Placement, place
+from pipelines.runtime.cluster.user_code import UserCode
+from pipelines.runtime.config.recipe import RaySettings
+from pipelines.runtime.console.output import counted
+from pipelines.runtime.console.progress import progress, time_left
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.storage import lease
+from pipelines.runtime.tasks.registry import task_of
+from pipelines.runtime.tasks.specification import Request
+
+log = logging.getLogger(__name__)
+
+ANY_BATCH = 1 << 20  # workers share no batch here, so its size does not limit their number
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The command's flags, beyond those of a `Request`."""
+
+    split: str | None
+    with_embeddings: bool
+    workers: int | None
+    device: str
+
+
+def predict_to_parquet(model: nn.Module, request: Request, out: Location, choices: Choices) -> dict[str, Any]:
+    """Give each image of `request.files` a row in `out`. The same call continues after an interruption."""
+    folder = PredictionFolder(out)
+    folder.check_is_free()
+    task = task_of(model)
+    config = config_of(model)
+    part_size = task.answerer(request.predictor(model), request).part_size  # it refuses a task that has no rows
+    files = model_files(model, config)
+    settings = {
+        "the model's fingerprint": hashlib.sha256(b"".join(files.values())).hexdigest()[:16],
+        "--top": request.top,
+        "--min-score": request.min_score,
+        "--tile": request.tile,
+        "--split": choices.split,
+        "--embeddings": choices.with_embeddings,
+    }
+    on_ray = bool(choices.workers) or not connection.is_private(None)
+    with contextlib.ExitStack() as held:
+        if on_ray:
+            held.enter_context(connection.joined(None))
+            placement = _placement(choices)
+        else:
+            device = choose_device(choices.device)
+        sources = [_checked(Source.of(text), config, choices.split) for text in request.files]
+        lease.wait_for_expiry(folder.plan)
+        held.enter_context(lease.hold(folder.plan))
+        folder.add(sources, settings, part_size)
+        del sources  # with the list of all files, which need not stay in memory
+
+        counts = folder.record()["parts"]
+        if left := folder.parts_left():
+            if len(left) < len(counts):
+                log.info("Continuing: %d of %d parts are already written", len(counts) - len(left), len(counts))
+            code = UserCode.of(config.arguments.get("attention"))
+            job = PredictionJob(folder, files, code, task, replace(request, files=[]), choices.with_embeddings)
+            with _followed(left, sum(counts)) as on_done:
+                if on_ray:
+                    held.enter_context(connection.connected(None))
+                    _on_ray(job, placement, on_done)
+                else:
+                    worker = PartWorker(job, device, connection.local_cpus())
+                    for number in left:
+                        worker.predict(number)
+                        on_done(number)
+        return {"out": out.uri, "images": sum(counts), "unreadable": folder.finish(), "parts": len(counts)}
+
+
+def _placement(choices: Choices) -> Placement:
+    if choices.device not in ("auto", "cpu", "cuda"):
+        raise UsageError("on Ray, each worker is given its own GPU; --device may be cpu or cuda")
+    gpu = "auto" if choices.device == "auto" else choices.device == "cuda"
+    try:
+        return place(RaySettings(workers=choices.workers, gpu=gpu), ANY_BATCH, capacity_at(None))
+    except UsageError as error:
+        text = str(error).replace("the recipe", "the command").replace("ray.workers", "--workers")
+        raise UsageError(text.replace("ray.gpu=true", "--device is cuda")) from None
+
+
+def _checked(source: Source, config: ModelConfig, split: str | None) -> Source:
+    if split and not source.manifest:
+        raise UsageError(f"--split needs a prepared set, and {source.text} is not one")
+    ours = config.preprocessing.pixel_range
+    theirs = source.manifest and source.manifest.pixel_range
+    if ours and theirs and tuple(theirs) != ours and not config.preprocessing.depth:
+        raise UsageError(
+            f"{source.text} was scaled from {theirs[0]:g} to {theirs[1]:g}, unlike the model's data; "
+            f"name its original images, or prepare it with --pixel-range {ours[0]} {ours[1]}"
+        )
+    return source
+
+
+def _on_ray(job: PredictionJob, placement: Placement, on_done: Callable[[int], None]) -> None:
+    from pipelines.predicting.ray_data import predict_parts  # Ray reads its settings as it is imported
+
+    shared_paths.check_input(job.folder.location, "--out")
+    for source in job.folder.disks():
+        shared_paths.check_input(source, "IMAGE")
+    log.info("Predicting on %s", placement)
+    predict_parts(job, placement, RaySettings().max_failures, on_done)
+
+
+@contextlib.contextmanager
+def _followed(left: dict[int, int], total: int) -> Iterator[Callable[[int], None]]:
+    """Show progress. Yield a function that takes the number of each finished part."""
+    log.info("%s left, in %s", counted(sum(left.values()), "image"), counted(len(left), "part"))
+    waiting = dict(left)
+    at_first = sum(left.values())
+    started = time.monotonic()
+
+    def on_done(number: int) -> None:
+        waiting.pop(number, None)
+        remaining = sum(waiting.values())
+        speed = (at_first - remaining) / (time.monotonic() - started)
+        done = total - remaining
+        update(done, f"looked at {done}/{total} images  {speed:.0f} images/s  {time_left(remaining, speed)}")
+
+    with progress(total) as update:
+        try:
+            yield on_done
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("Interrupted. The same command continues with the parts that are left.") from None
