@@ -103,7 +103,8 @@ def test_a_continued_sweep_remembers_ashas_rungs(tmp_path):
     assert {file.parent.name for file in tmp_path.glob("*/stop")} == {"undecided", "weak"}
 
 
-def test_a_reused_process_compiles_the_ninth_model_and_has_its_own_peak_memory():
+def test_a_reused_process_still_compiles_and_has_its_own_peak_memory(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 1)  # usually 8
     graphs = []
 
     def count(graph, inputs):
@@ -113,10 +114,10 @@ def test_a_reused_process_compiles_the_ninth_model_and_has_its_own_peak_memory()
     def scale(x):
         return 2 * x
 
-    for rank in range(10):
+    for rank in range(2):
         forget_earlier_trials()
         torch.compile(scale, backend=count)(torch.ones([1] * rank))
-    assert len(graphs) == 10
+    assert len(graphs) == 2
 
     torch.ones(100 << 20, dtype=torch.uint8)
     before = peak_memory(cpu := torch.device("cpu"))
