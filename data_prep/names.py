@@ -41,7 +41,7 @@ def is_image_name(name: str) -> bool:
 
 
 def arrays_are_images(files: list[str]) -> bool:
-    """Tell whether the `.npy` files among these are images. Beside photographs they are more often labels or features."""
+    """Tell whether the `.npy` files among these are images. Beside photographs they are more often labels."""
     arrays = [file for file in files if file.lower().endswith(".npy")]
     if not arrays or 3 * len(arrays) < sum(map(is_image_name, files)):
         return False

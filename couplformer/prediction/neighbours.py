@@ -61,6 +61,7 @@ def near_duplicates(neighbours: Neighbours) -> list[tuple[int, int, float]]:
     No fixed distance would do: fine-tuning draws a whole class closer together than two copies were before it.
     """
     reach = neighbours.distances[:, -1]
+    reach = np.minimum(reach, np.median(reach))  # or the few images of a rare class would pass for copies
     limits = DUPLICATE_SHARE * np.minimum(reach[:, None], reach[neighbours.rows]) + 1e-6
     pairs = {}
     for row, place in zip(*np.nonzero(neighbours.distances <= limits), strict=True):

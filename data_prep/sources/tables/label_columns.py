@@ -123,7 +123,8 @@ def _refuse_other_tasks(table: Table, columns: list[int]) -> None:
     if files or (masks and (is_repeated or not table.has_usual_header)):
         raise DataError(
             f"{table.file} has masks or other images in {table.headings(files or masks)}. To train on masks, "
-            "give their folder with --layout masks. If the table also has a column of classes, name it with --label-column."
+            "give their folder with --layout masks. If the table also has a column of classes, name it with "
+            "--label-column."
         )
     # A 0/1 column may be the label `box`.
     coordinates = [heading for column, heading in enumerate(table.header) if not _is_label_named_box(table, column)]
