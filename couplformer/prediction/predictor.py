@@ -77,6 +77,8 @@ class Predictor:
             found = [answers.segmented(self.class_numbers(picture), config) for picture in pictures]
         elif config.detector:
             found = [answers.detected(self.objects(picture), config, *size_of(picture)) for picture in pictures]
+        elif config.task != saved.CLASSIFICATION and not config.thresholds:
+            raise CouplformerError(f"Predictor has no answers for the task {config.task}; `embed` still works")
         else:
             for logits in self.outputs(pictures):
                 found += (
