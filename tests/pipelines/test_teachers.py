@@ -126,3 +126,12 @@ def test_a_wrong_teacher_is_refused_before_a_run_is_made(shards, tmp_path, words
     with pytest.raises(UsageError, match=message):
         train_here(small_recipe(shards, tmp_path, *words))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_fit_goes_on_from_a_finished_one(cli, photos, tmp_path):
+    command = ["convert", NAME, "--images", photos]
+    assert cli(*command, "--block-steps", "2", "--steps", "0", "--out", "first")[0] == 0
+    assert cli(*command, "--refine", "first", "--steps", "0", "--out", "same")[0] == 0
+    assert weights(tmp_path, "first")["stages.0.blocks.0.attn.gain"].abs().min() > 0
+    torch.testing.assert_close(weights(tmp_path, "same"), weights(tmp_path, "first"), rtol=0, atol=1e-4)
+    assert "has no corrections.safetensors" in cli(*command, "--refine", photos, "--out", "other")[2]
