@@ -8,8 +8,8 @@ It checks that each image has exactly one row, with the answer that one process 
 import argparse
 import contextlib
 import io
-import shutil
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -29,15 +29,15 @@ COMPARED = 500
 
 def make_images(root: Path, count: int) -> list[str]:
     """Write distinct 16 x 16 images, a few of them cut short, and return their paths."""
+    files = [f"{root}/{number // PER_FOLDER:04d}/{number}.png" for number in range(count)]
+    if Path(files[-1]).is_file():
+        return files
     random = np.random.default_rng(0)
-    files = []
-    for number in range(count):
-        file = root / f"{number // PER_FOLDER:04d}/{number}.png"
+    for number, file in enumerate(map(Path, files)):
         file.parent.mkdir(parents=True, exist_ok=True)
         content = io.BytesIO()
         Image.fromarray(random.integers(256, size=(16, 16), dtype=np.uint8)).save(content, "PNG", compress_level=0)
         file.write_bytes(content.getvalue()[: 60 if number % BROKEN_EVERY == 0 else None])
-        files.append(str(file))
     return files
 
 
@@ -72,19 +72,19 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a classifier's run folder")
-    parser.add_argument("scratch", type=Path, help="a new folder")
+    parser.add_argument("scratch", type=Path, help="a folder for the images, which are kept, and for the logs")
     parser.add_argument("--images", type=int, default=100_000)
     options = parser.parse_args()
-    scratch = options.scratch.absolute()
-    scratch.mkdir(parents=True)
-    files = make_images(scratch / "images", options.images)
+    images = options.scratch.absolute() / f"images-{options.images}"
+    files = make_images(images, options.images)
+    scratch = Path(tempfile.mkdtemp(prefix="run-", dir=images.parent))
     out = scratch / "answers.parquet"
-    words = ["predict", options.model.absolute(), scratch / "images", "--out", out, "--batch-size", 250]
+    words = ["predict", options.model.absolute(), images, "--out", out, "--batch-size", 250]
 
-    cluster = Cluster(scratch, {})
+    cluster = Cluster(scratch, {"RAY_health_check_failure_threshold": "30"})  # a busy node is not a dead one
     watch = Watch(out, parts=-(-options.images // 1000))
     try:
-        cluster.start()
+        cluster.start("--include-dashboard=false")
         watch.until(1 / 3, first := cluster.command(scratch / "first.log", *words))
         print(f"Killing the command, with {len(watch.workers())} workers")
         first.kill()
@@ -100,7 +100,6 @@ def main() -> None:
     check(pq.read_table(out).to_pylist(), files, options.model)
     for tenth, peaks in sorted(watch.peaks.items()):
         print(f"from {10 * tenth:2d}%: the command {peaks['command']} MiB, a worker {peaks['worker']} MiB")
-    shutil.rmtree(scratch / "images")
 
 
 def check(rows: list[dict[str, Any]], files: list[str], model: Path) -> None:

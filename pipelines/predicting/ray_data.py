@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -63,6 +64,8 @@ def _attempt(
         max_size=placement.workers,
         max_tasks_in_flight_per_actor=1,  # a part takes long enough, and none should wait behind a slow one
     )
+    # Ray 2.64 drops `max_restarts`. Without it, the part of a lost node would wait for that node to be replaced.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     # Only the parts' numbers pass through Ray. Each worker reads its own images and writes its own answers.
     outcomes = ray.data.from_items([{"part": part} for part in parts], override_num_blocks=len(parts)).map_batches(
         _Actor,

@@ -49,9 +49,10 @@ class Cluster:
         self.environment |= variables | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{self.dashboard}"}
         self.is_isolated, self.processes = can_unshare("-rm"), []
 
-    def start(self):
+    def start(self, *options):
         ports = [f"--port={self.port}", f"--dashboard-port={self.dashboard}", f"--ray-client-server-port={free_port()}"]
-        self._start([BIN / "ray", "start", "--head", "--disable-usage-stats", *ports], self.private, self.environment)
+        head = [BIN / "ray", "start", "--head", "--disable-usage-stats", *ports, *options]
+        self._start(head, self.private, self.environment)
         self.add_node()
 
     def add_node(self):
