@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,7 @@ from pipelines.runtime.tasks.specification import Request
 
 log = logging.getLogger(__name__)
 
+RECENT_PARTS = 100
 ANY_BATCH = 1 << 20  # workers share no batch here, so its size does not limit their number
 
 
@@ -129,15 +131,18 @@ def _followed(left: dict[int, int], total: int) -> Iterator[Callable[[int], None
     """Show progress. Yield a function that takes the number of each finished part."""
     log.info("%s left, in %s", counted(sum(left.values()), "image"), counted(len(left), "part"))
     waiting = dict(left)
-    at_first = sum(left.values())
-    started = time.monotonic()
+    history: deque[tuple[float, int]] = deque(maxlen=RECENT_PARTS)  # so that the workers' start does not count
 
     def on_done(number: int) -> None:
         waiting.pop(number, None)
         remaining = sum(waiting.values())
-        speed = (at_first - remaining) / (time.monotonic() - started)
-        done = total - remaining
-        update(done, f"looked at {done}/{total} images  {speed:.0f} images/s  {time_left(remaining, speed)}")
+        history.append((now := time.monotonic(), remaining))
+        text = f"looked at {total - remaining}/{total} images"
+        then, earlier = history[0]
+        if earlier > remaining and now - then >= 1:
+            speed = (earlier - remaining) / (now - then)
+            text += f"  {speed:.0f} images/s  {time_left(remaining, speed)}"
+        update(total - remaining, text)
 
     with progress(total) as update:
         try:
