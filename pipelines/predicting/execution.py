@@ -95,9 +95,9 @@ def predict_to_parquet(model: nn.Module, request: Request, out: Location, choice
 def _placement(choices: Choices) -> Placement:
     if choices.device not in ("auto", "cpu", "cuda"):
         raise UsageError("on Ray, each worker is given its own GPU; --device may be cpu or cuda")
-    gpu = "auto" if choices.device == "auto" else choices.device == "cuda"
+    asked = RaySettings(workers=choices.workers, gpu="auto" if choices.device == "auto" else choices.device == "cuda")
     try:
-        return place(RaySettings(workers=choices.workers, gpu=gpu), ANY_BATCH, capacity_at(None))
+        return place(asked, ANY_BATCH, capacity_at(None))
     except UsageError as error:
         text = str(error).replace("the recipe", "the command").replace("ray.workers", "--workers")
         raise UsageError(text.replace("ray.gpu=true", "--device is cuda")) from None

@@ -196,7 +196,9 @@ class _Planner:
         one_class = not recipe.distill.labels
         key = path, holdout, draw, one_class
         if key not in self.data:
-            data = open_data(path, self.folder.parent, holdout, recipe.ray.address, allow_one_class=one_class, draw=draw)
+            data = open_data(
+                path, self.folder.parent, holdout, recipe.ray.address, allow_one_class=one_class, draw=draw
+            )
             shared_paths.check_data(data)
             self.data[key] = data
         return self.data[key]

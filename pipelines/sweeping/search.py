@@ -106,7 +106,7 @@ class Search:
 
     def _point(self, sample: Sample) -> dict[str, Any]:
         """Put a sample in Optuna's terms. A choice is its number, since Optuna takes no list as a value."""
-        point = {}
+        point: dict[str, Any] = {}
         for key, distribution in self.sweep.sample.items():
             if distribution.choice:
                 point[key] = [*map(json.dumps, distribution.choice)].index(json.dumps(sample[key]))

@@ -1,5 +1,6 @@
 """`predict` into Parquet, in this process. test_faults.py runs it on Ray Data."""
 
+import io
 import json
 import shutil
 import tarfile
@@ -13,6 +14,7 @@ from making import class_folders, files_in
 from servers import web_server
 
 import couplformer
+from data_prep.files import Location
 from pipelines.predicting.worker import PartWorker
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
 
@@ -124,6 +126,17 @@ def test_a_remote_prepared_set_is_read_in_runs_and_checked(predict, cli, finishe
     (copy / first["shard"]).unlink()
     status, _, error = cli("predict", finished_run, copy, "--out", "other.parquet")
     assert status == 2 and f"{first['shard']} is missing" in error
+
+
+def test_a_folder_on_s3_is_answered_into_s3(cli, finished_run, photos, bucket):
+    Location.of(f"{bucket}/new/a/red.png").write((photos / "test/red/0.png").read_bytes())
+    for _ in range(2):
+        status, _, error = cli("predict", finished_run, f"{bucket}/new", "--out", f"{bucket}/out.parquet")
+        assert status == 0, error
+    out = Location.of(f"{bucket}/out.parquet")
+    assert out.children() == ["_SUCCESS", "_plan", "part-000000.parquet"]
+    [row] = pq.read_table(io.BytesIO((out / "part-000000.parquet").read())).to_pylist()
+    assert (row["image"], row["label"]) == (f"{bucket}/new/a/red.png", "red")
 
 
 @pytest.mark.parametrize(
