@@ -72,7 +72,7 @@ def test_the_onnx_file_and_the_mlflow_model_give_predicts_masks(run, source, cli
     expected = predicted(cli, run, files)
     assert cli("predict", run, *files, "--out", "a.parquet")[0] == 0
     stored = [Image.open(io.BytesIO(mask)) for mask in pq.read_table("a.parquet")["mask"].to_pylist()]
-    assert np.array_equal(expected, stored)
+    assert len(stored) == 2 and all(map(np.array_equal, expected, stored))
     exported = json.loads(cli("export", run, "--out", "model.onnx", "--data", source, "--json")[1])
     assert exported["miou"] == pytest.approx(exported["model_miou"], abs=1e-3)
     logged = served(run).predict([file.read_bytes() for file in files])["mask"]
