@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
@@ -45,6 +45,10 @@ class ModelConfig:
     segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
     data_draw: str | None = None  # how `val` was taken from the training images, if it was
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
+
+    @property
+    def holdout_draw(self) -> Literal["content", "stratified"]:
+        return "content" if self.data_draw == "content" else "stratified"
 
     @property
     def is_from_first_release(self) -> bool:

@@ -23,7 +23,7 @@ def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) 
     own = target.state_dict()
     old = config_of(source)
     if old.classes != config.classes:
-        by_class = {key: given.pop(key) for key in list(given) if key.startswith(_class_layers(source))}
+        by_class = {key: given.pop(key) for key in list(given) if key.startswith(class_layers(source))}
         if old.task == config.task and set(old.classes) & set(config.classes):
             given |= {key: _rows_by_name(value, old, config.classes) for key, value in by_class.items()}
     if isinstance(target, OnBackbone) and not isinstance(source, OnBackbone):
@@ -36,7 +36,7 @@ def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) 
     weights = {key: _fitted(key, value, own[key]) for key, value in given.items() if key in own}
     needed = BODY if isinstance(target, OnBackbone) else ""
     trained = (key for key, _ in target.named_parameters() if key.startswith(needed))
-    if missing := [key for key in trained if key not in weights and not key.startswith(_class_layers(target))]:
+    if missing := [key for key in trained if key not in weights and not key.startswith(class_layers(target))]:
         raise CouplformerError(f"the model to start from has no {missing[0]}; its architecture must stay the same")
     return weights
 
@@ -58,7 +58,7 @@ def freeze_backbone(model: nn.Module) -> list[nn.Module]:
     def is_frozen(name: str) -> bool:
         return name.startswith(BODY) if isinstance(model, OnBackbone) else not name.startswith(heads)
 
-    heads = _class_layers(model)
+    heads = class_layers(model)
     for name, parameter in model.named_parameters():
         if is_frozen(name):
             parameter.requires_grad_(False)
@@ -81,7 +81,7 @@ def _head_of(model: nn.Module) -> tuple[type, type]:
     return type(model), type(getattr(model, "head", None))
 
 
-def _class_layers(model: nn.Module) -> tuple[str, ...]:
+def class_layers(model: nn.Module) -> tuple[str, ...]:
     if isinstance(model, OnBackbone):
         return model.class_layers
     heads = model.get_classifier()  # type: ignore[operator]

@@ -83,7 +83,6 @@ class PreparedSet:
             holdout = 0.0 if "val" in self.counts else USUAL_HOLDOUT
         self.holdout = holdout
         self.draw: Draw | None = None  # how `val` was taken from `train`, if it was
-        self.warning: str | None = None  # about that draw
         if self.manifest.holdout:
             self.draw = self.manifest.holdout_draw
         if self.holdout:
@@ -101,9 +100,7 @@ class PreparedSet:
         groups = rows["group"].to_pylist()
         if self.draw == CONTENT and len(train):
             ids = content_ids(rows["size"].to_numpy(), rows["crc32"].to_numpy())
-            is_held = held_by_content(ids, groups, fraction, HOLDOUT_SEED)
-            if self.manifest.codec is CLASS_LABELS:
-                self.warning = one_sided_classes(labels, is_held, self.manifest.classes)
+            is_held = held_by_content(ids, labels, groups, fraction, HOLDOUT_SEED)
         else:
             is_held = choose_holdout(labels, groups, fraction, HOLDOUT_SEED)
         held = train[is_held]
@@ -112,6 +109,13 @@ class PreparedSet:
         splits[held] = "val"
         self.index = self.index.set_column(self.index.schema.get_field_index("split"), "split", pa.array(splits))
         self.counts |= {"train": len(train) - len(held), "val": len(held)}
+
+    def holdout_warning(self) -> str | None:
+        """Word a warning if a draw by content has left a class on one side only."""
+        if self.draw != CONTENT or self.manifest.codec is not CLASS_LABELS:
+            return None
+        rows = self.index.filter(pc.not_equal(self.index["split"], "test"))
+        return one_sided_classes(rows["label"].to_numpy(), rows["split"].to_numpy() == "val", self.manifest.classes)
 
     @property
     def scored_split(self) -> str | None:

@@ -62,7 +62,7 @@ def write_description(
         draw=CONTENT if draw == CONTENT else None,
         mean=mean.tolist(),
         std=std.tolist(),
-        fingerprint=_fingerprint(listing, index),
+        fingerprint=_fingerprint(listing, index, pixel_range if depth else None),
         plan=plan,
         index_sha256=hashlib.sha256(stored).hexdigest(),
         shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
@@ -106,9 +106,11 @@ def _is_training(part: Part) -> bool:
     return pc.any(pc.equal(part.rows["split"], "train")).as_py() or False
 
 
-def _fingerprint(listing: Listing, index: pa.Table) -> str:
+def _fingerprint(listing: Listing, index: pa.Table, range_at_full_depth: list[float] | None) -> str:
     """Hash everything that training sees. Where the shards lie is left out."""
     digest = hashlib.sha256(json.dumps(labelling(listing)).encode())
+    if range_at_full_depth:
+        digest.update(json.dumps(range_at_full_depth).encode())
     for column in ("split", "shard", "group"):
         numbered = pc.index_in(index[column], pc.unique(index[column]))
         digest.update(numbered.to_numpy().astype("<i8").tobytes())

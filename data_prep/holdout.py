@@ -23,7 +23,9 @@ def content_ids(sizes: np.ndarray, checksums: np.ndarray) -> np.ndarray:
     return sizes.astype(np.uint64) << np.uint64(32) | checksums.astype(np.uint64)
 
 
-def held_by_content(ids: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int) -> np.ndarray:
+def held_by_content(
+    ids: np.ndarray, labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int
+) -> np.ndarray:
     """Return a mask that is true for about `fraction` of the images. Identical ones and groups stay together."""
     contents, content_of = np.unique(ids, return_inverse=True)
     keys = [group.encode(errors="replace") if group else int(one) for one, group in zip(ids, groups, strict=True)]
@@ -37,9 +39,10 @@ def held_by_content(ids: np.ndarray, groups: Sequence[str | None], fraction: flo
     held = lots < fraction
     if held.any() and not held.all():
         return held
-    # A handful of images or groups can all fall on one side.
-    is_split = lots.min() < lots.max()
-    return (lots < lots.max() if held.all() else lots == lots.min()) & is_split
+    # A handful of images or groups can all fall on one side. Then one is held out, if its classes can spare it.
+    classes = len(np.unique(labels))
+    spare = (lots == lot for lot in np.unique(lots))
+    return next((one for one in spare if len(np.unique(labels[~one])) == classes), np.zeros_like(held))
 
 
 def _lot(key: bytes | int, seed: int) -> float:

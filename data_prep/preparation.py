@@ -27,7 +27,7 @@ from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
 from data_prep.sources.tables.options import TableOptions
-from data_prep.splitting import hold_out, with_splits
+from data_prep.splitting import hold_out, lopsided_classes, with_splits
 from data_prep.writer import Part, ShardJob, read_part, run_job, some_files
 
 log = logging.getLogger(__name__)
@@ -97,6 +97,7 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
         if draw == CONTENT and _needs_holdout(items, options):
             is_small = len(items) <= PREVIEWED_FILES and sum(item.size for item in items) <= PREVIEWED_BYTES
             listing.warnings += hold_out(listing, items, options.holdout, options.seed, draw, reads_files=is_small)
+            listing.warnings += lopsided_classes(listing, items) if is_small else []
         copies = duplicates.among_namesakes(listing, items)
         depth = _depth(listing, items, options)
     if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):

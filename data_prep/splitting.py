@@ -35,17 +35,24 @@ def hold_out(
     labels = np.array([item.label for item in items])
     groups = [item.group for item in items]
     if draw == CONTENT:
-        held = held_by_content(_ids(listing, items, reads_files), groups, fraction, seed)
+        held = held_by_content(_ids(listing, items, reads_files), labels, groups, fraction, seed)
     else:
         held = choose_holdout(labels, groups, fraction, seed)
     for number in np.flatnonzero(held):
         items[number] = items[number]._replace(split="val")
     if not held.any():
-        return ["The source has no val or test split; holding any out would leave a class with no images"]
+        return ["The source has no val or test split; holding any out would leave a class with no images of its own"]
     log.info("The source has no val or test split, so %d of its %d images are held out as val", held.sum(), len(items))
     if not reads_files and draw == CONTENT:
         return ["The hold-out depends on the files' bytes, which were not read; its size is an estimate"]
-    warning = listing.codec is CLASS_LABELS and draw == CONTENT and one_sided_classes(labels, held, listing.classes)
+    return []
+
+
+def lopsided_classes(listing: Listing, items: list[Item]) -> list[str]:
+    """Warn, before a set exists, as its `holdout_warning` will."""
+    labels = np.array([item.label for item in items])
+    held = np.array([item.split == "val" for item in items])
+    warning = listing.codec is CLASS_LABELS and one_sided_classes(labels, held, listing.classes)
     return [warning] if warning else []
 
 

@@ -103,12 +103,15 @@ def run(parsed: argparse.Namespace) -> Output:
 
 
 def prepare(options: Options) -> Output:
+    from data_prep.dataset import PreparedSet
     from pipelines.runtime.inputs.data import prepare_with_progress
     from pipelines.runtime.inputs.sample_picture import PICTURE, write_picture
     from pipelines.runtime.locations import input_text, output_location
 
     out = output_location(options.out)
     manifest = prepare_with_progress(input_text(options.source), out, _prepare_options(options), options.workers)
+    if warning := PreparedSet(out).holdout_warning():
+        log.warning(warning)
     if options.overwrite or not (out / PICTURE).is_file():
         write_picture(out)
     text = _summary(manifest.splits, manifest.classes)

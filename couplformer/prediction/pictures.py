@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -12,14 +12,16 @@ from couplformer.errors import CouplformerError
 from couplformer.preprocessing import Picture, Preprocessing
 from data_prep import images
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray | torch.Tensor
+ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray | torch.Tensor
 
 
 def is_one_image(given: Any) -> bool:
     """Tell one image from several. An array with four axes is a batch."""
+    if isinstance(given, np.ndarray) and given.dtype.kind in "OU":  # of paths, or of images
+        return False
     if isinstance(given, np.ndarray | torch.Tensor):
-        return given.ndim < 4 and given.dtype != object
-    return isinstance(given, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+        return given.ndim < 4
+    return hasattr(given, "read") or isinstance(given, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
 
 
 def picture_of(image: ImageLike, preprocessing: Preprocessing) -> Picture:
@@ -34,10 +36,12 @@ def picture_of(image: ImageLike, preprocessing: Preprocessing) -> Picture:
 def _decoded(image: Any, preprocessing: Preprocessing) -> Picture:
     if isinstance(image, str | os.PathLike):
         image = Path(image).read_bytes()
+    elif hasattr(image, "read"):
+        image = image.read()
     if isinstance(image, bytes | bytearray | memoryview):
         return images.decoder(preprocessing.pixel_range, preprocessing.bands, preprocessing.depth)(bytes(image))
     if isinstance(image, torch.Tensor):
-        image = image.numpy(force=True)
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
     if not isinstance(image, Image.Image | np.ndarray):
         raise images.UnreadableImageError("it must be a path, a file's bytes, a Pillow image or an array")
 

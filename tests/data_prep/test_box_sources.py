@@ -54,7 +54,7 @@ def test_the_same_boxes_give_the_same_set_in_each_format(tmp_path):
         assert (listing.layout, listing.classes, listing.warnings) == (layout, ["cat", "dog"], [])
         assert objects(listing) == [[dog, cat], []]
         manifest = prepare(tmp_path / layout, tmp_path / f"{layout}-shards")
-        assert (manifest.task, manifest.masks, manifest.splits) == ("detection", False, {"train": 1, "val": 1})
+        assert (manifest.task, manifest.masks, sum(manifest.splits.values())) == ("detection", False, 2)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ ALWAYS = [(1000 + number, None) for number in range(40)]
 
 def held(images, fraction=0.3):
     ids, groups = zip(*images, strict=True)
-    return held_by_content(np.array(ids, np.uint64), groups, fraction, seed=0)
+    return held_by_content(np.array(ids, np.uint64), np.zeros(len(ids)), groups, fraction, seed=0)
 
 
 @given(IMAGES, IMAGES)
@@ -91,8 +91,10 @@ def test_a_stratified_set_keeps_its_draw_when_it_is_prepared_again(tmp_path):
 
 
 def test_a_class_without_scored_images_is_named(tmp_path):
-    source = class_folders(tmp_path / "photos", per_class=1, classes=[f"class{number}" for number in range(12)])
+    source = class_folders(tmp_path / "photos", per_class=2, classes=[f"class{number}" for number in range(12)])
     [warning] = preview(source).warnings
+    prepare(source, tmp_path / "set")
+    assert PreparedSet(tmp_path / "set").holdout_warning() == warning
     assert "have no image in val" in warning and "data.draw=stratified" in warning
 
 

@@ -54,8 +54,8 @@ def test_a_damaged_shard_is_named(shards, tmp_path, damage, message, processes):
         list(batches.between(0, 6))
 
 
-def test_a_holdout_is_stratified_and_leaves_test_alone(shards):
-    data = PreparedSet(shards, holdout=0.25)
+def test_a_stratified_holdout_is_even_and_leaves_test_alone(shards):
+    data = PreparedSet(shards, holdout=0.25, draw="stratified")
     assert data.counts == {"train": 36, "val": 12, "test": 15} and data.scored_split == "val"
     assert sorted(data.split("val").label) == [0] * 4 + [1] * 4 + [2] * 4
     assert not set(data.split("val").source.to_pylist()) & set(data.split("train").source.to_pylist())
@@ -67,6 +67,6 @@ def test_an_edited_index_or_a_newer_format_is_refused(shards, tmp_path):
     with pytest.raises(DataError, match="does not match its manifest"):
         PreparedSet(copy)
     manifest = copy / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(DataError, match="shard format 2"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(DataError, match="shard format 3"):
         PreparedSet(copy)

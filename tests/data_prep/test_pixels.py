@@ -45,7 +45,7 @@ def ramps(root, dtype, peaks, lowest=0, count=2):
 )
 def test_a_set_has_one_scale(tmp_path, dtype, lowest, peaks, asked, pixel_range):
     source = ramps(tmp_path / "source", dtype, peaks, lowest)
-    manifest = prepare(source, tmp_path / "out", PrepareOptions(shard_samples=1, pixel_range=asked))
+    manifest = prepare(source, tmp_path / "out", PrepareOptions(shard_samples=1, pixel_range=asked, depth="8"))
     assert manifest.pixel_range == pixel_range
     for name, (label, pixels) in read_back(tmp_path / "out").items():
         assert abs(pixels.max() - np.interp(peaks[label == "bright"], pixel_range, (0, 255))) <= 0.5
@@ -102,14 +102,15 @@ def test_a_wrong_range_is_refused(asked):
 
 
 def test_a_model_applies_its_datas_range_to_other_images(tmp_path, cli):
-    train_here(small_recipe(ramps(tmp_path / "source", np.uint16, (900, 4095), count=16), tmp_path, "train.epochs=6"))
+    prepare(ramps(tmp_path / "source", np.uint16, (900, 4095), count=16), tmp_path / "set", PrepareOptions(depth="8"))
+    train_here(small_recipe(tmp_path / "set", tmp_path, "train.epochs=6"))
     assert couplformer.load(tmp_path / "run").config.preprocessing.pixel_range == (0, 4095)
     rows = json.loads(cli("predict", "run", "source/bright/0.png", "source/dim/0.png", "--json")[1])
     assert [row["label"] for row in rows] == ["bright", "dim"]
 
     ramps(tmp_path / "darker", np.uint16, (800, 1000))  # at a scale of their own, all of these would be bright
     assert json.loads(cli("evaluate", "run", "--data", "darker", "--json")[1])["recall/dim"] == 1
-    cli("prepare", "darker", "--out", "own")
+    cli("prepare", "darker", "--out", "own", "--depth", "8")
     status, _, error = cli("evaluate", "run", "--data", "own")
     assert status == 2 and "--pixel-range 0.0 4095.0" in error
     cli("prepare", "darker", "--out", "same", "--pixel-range", "0.0", "4095.0")

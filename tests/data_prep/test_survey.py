@@ -88,7 +88,7 @@ def test_a_doubtful_source_is_refused_with_what_was_seen_and_the_option_settles_
     ],
 )
 def test_class_folders_are_found_and_the_rest_is_reported(tmp_path, files, splits, warning):
-    reading = preview(write(tmp_path, files))
+    reading = preview(write(tmp_path, files), PrepareOptions(draw="stratified"))
     assert (reading.classes, reading.splits) == (["a", "b"], splits)
     assert warning in "".join(reading.warnings) if warning else not reading.warnings
 

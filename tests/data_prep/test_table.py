@@ -12,8 +12,8 @@ EXPECTED = {"img/a.png": "café", "img/b é.png": "dog", "img/c.png": "dog"}
 @pytest.fixture
 def prepared(tmp_path):
     (tmp_path / "set/img").mkdir(parents=True)
-    for name in ["a", "b e\u0301", "c", *map(str, range(40))]:  # the accent as macOS spells it
-        picture().save(tmp_path / f"set/img/{name}.png")
+    for number, name in enumerate(["a", "b e\u0301", "c", *map(str, range(40))]):  # the accent as macOS spells it
+        picture(seed=number).save(tmp_path / f"set/img/{name}.png")
 
     def run(text, encoding="utf-8", source="set/labels.csv"):
         (tmp_path / "set/labels.csv").write_bytes(text.encode(encoding))

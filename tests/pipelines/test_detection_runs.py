@@ -178,7 +178,7 @@ def test_boxes_alone_give_faster_rcnn_on_a_backbone_from_a_classifier(finished_r
         ("evaluate {classifier} --data {data}", "the model is for classification"),
         ("evaluate {detector} --data {data} --int8", "--int8 does not apply, since this model is a detector"),
         ("evaluate {detector} --data {data} --review a", "--review does not apply, since this model is a detector"),
-        ("train task=detction", "no task 'detction'; it has classification, detection"),
+        ("train task=detction", "no task 'detction'; it has classification, multilabel, detection"),
     ],
 )
 def test_mistakes(cli, arguments, cause, data, detector, shards, finished_run):

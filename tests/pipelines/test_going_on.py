@@ -4,10 +4,13 @@ import json
 import logging
 import shlex
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from making import COLOURS, class_folders, picture, small_recipe, train_here
+from PIL import Image
 
 import couplformer
 from couplformer.preprocessing import Preprocessing
@@ -15,11 +18,15 @@ from couplformer.saved import ModelConfig, attach_config, build
 from couplformer.transfer import starting_weights
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
+from data_prep.preparation import PrepareOptions, prepare
 from pipelines import train as train_command
+from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.storage.run_folder import RunFolder
-from pipelines.runtime.training.plan import make_plan
+from pipelines.runtime.tasks.mask_classes import label_by_value
+from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.training.plan import ANY_DATA, make_plan
 from pipelines.runtime.training.stored_recipes import further_recipe, recipe_for
 
 
@@ -100,6 +107,76 @@ def test_each_refusal_names_the_command_that_goes_on(first, cli):
         train_here(small_recipe(source, run.parent))
     folder, *words = shlex.split(str(refusal.value).split("couplformer train ")[1].splitlines()[0])
     assert train_here(recipe_for(folder, words))["eval_loss"] == finished["eval_loss"]
+    assert further_recipe(str(run), 1).data.path == str(source)
+
+
+def test_a_run_is_found_with_its_data_from_another_folder(tmp_path, monkeypatch):
+    class_folders(tmp_path / "photos")
+    monkeypatch.chdir(tmp_path)
+    train_here(small_recipe("photos", "runs", "train.epochs=1", "mlflow.register=mine@best"))
+    monkeypatch.chdir("runs")
+    assert recipe_for("run").data.path == further_recipe("run", 1).data.path == str(tmp_path / "photos")
+    assert further_recipe("run", 1).mlflow.register is None
+
+
+def test_a_few_known_images_do_not_make_new_data_the_models_own(first, tmp_path, cli):
+    source, run = first
+    new = class_folders(tmp_path / "new", per_class=10, seed=8)
+    for number in range(3):
+        shutil.copy(source / f"red/{number}.png", new / f"red/known-{number}.png")
+    scores = json.loads(cli("evaluate", run, "--data", new, "--json")[1])
+    assert scores["count"] == 33 and scores["seen_in_training"] > 0
+
+
+def as_the_first_release_left_it(run):
+    """Take out what version 0.1.0 did not write, and the prepared copy, as `clean` does."""
+    for file, keys in [("run.json", "source draw pixel_range"), ("model/config.json", "trained_on data_draw")]:
+        stored = json.loads((run / file).read_text())
+        stored.get("preprocessing", {}).pop("pixel_range", None)
+        (run / file).write_text(json.dumps({key: stored[key] for key in stored if key not in keys.split()}))
+    shutil.rmtree(run.parent / ".data")
+
+
+def deep_folders(root, day, peak=0):
+    for label, name in enumerate(("dark", "light")):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for number in range(12):
+            pixels = np.random.default_rng([day, label, number]).integers(900, size=(16, 16)) + 1000 + 1500 * label
+            pixels[0, 0] = max(pixels[0, 0], peak)
+            Image.fromarray(pixels.astype(np.uint16)).save(root / name / f"{day}-{number}.png")
+    return root
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_new_deep_images_do_not_change_what_the_model_sees_of_the_old(tmp_path, cli, is_old):
+    source = deep_folders(tmp_path / "scans", 0)
+    run = tmp_path / "runs/run"
+    if is_old:
+        prepare(source, tmp_path / "set", PrepareOptions(pixel_range=(0, 65535), draw="stratified"))
+        finished = train_here(small_recipe(tmp_path / "set", run.parent))
+        (run / "recipe.yaml").write_text((run / "recipe.yaml").read_text().replace(str(tmp_path / "set"), str(source)))
+        (run.parent / ".data").mkdir()
+        as_the_first_release_left_it(run)
+        assert train_here(small_recipe(source, run.parent)) == finished
+        scores = json.loads(cli("evaluate", run, "--data", source, "--json")[1])
+        assert scores["eval_loss"] == pytest.approx(finished["eval_loss"], abs=1e-5)
+    else:
+        train_here(small_recipe(source, run.parent))
+    old_files = sorted(source.glob("*/*"))
+    deep_folders(source, 1, peak=0 if is_old else 65535)
+    train_here(further_recipe(str(run), 1, ["train.lr=1e-12", "name=more"]))
+    before, after = (couplformer.Predictor(one).embed(old_files) for one in (run, run.parent / "more"))
+    np.testing.assert_allclose(after, before, atol=1e-3)
+
+
+def test_the_ignored_colour_stays_ignored_when_a_new_one_renumbers_it():
+    segmenter = {"ignore": 2, "ignored_class": "yellow"}
+    old = ModelConfig("", {}, None, ["black", "green"], "segmentation", segmenter=segmenter)
+    grown = replace(ANY_DATA, classes=["black", "blue", "green", "yellow"])
+    recipe = load_recipe("segment", ["data.ignore=2"])
+    assert task_named("segmentation").renumbered_keys(recipe, old, grown) == {"data.ignore": 3}
+    with pytest.raises(UsageError, match="such as 'cyan'"):
+        label_by_value(old, replace(grown, classes=["black", "green", "cyan", "yellow"]))
 
 
 @pytest.mark.parametrize("holdout", ["auto", "0.25"])
@@ -107,11 +184,8 @@ def test_a_run_of_the_first_release_keeps_its_draw_when_its_source_is_prepared_a
     source = class_folders(tmp_path / "photos", per_class=20)
     storage = tmp_path / "runs"
     finished = train_here(small_recipe(source, storage, "data.draw=stratified", f"data.holdout={holdout}"))
-    record = json.loads((storage / "run/run.json").read_text())
-    del record["draw"]
-    (storage / "run/run.json").write_text(json.dumps(record))
+    as_the_first_release_left_it(storage / "run")
     (storage / "run/result.json").unlink()
-    shutil.rmtree(storage / ".data")
     assert PreparedSet(open_data(str(source), Location.of(storage)).folder).draw == "content"
 
     assert train_here(small_recipe(source, storage, f"data.holdout={holdout}"))["eval_loss"] == finished["eval_loss"]

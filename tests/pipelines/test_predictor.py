@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import io
 import json
 import shutil
 import subprocess
@@ -84,6 +85,7 @@ def test_it_gives_predicts_answer_for_each_kind_of_input(kind, tmp_path, cli):
     assert stored["image"] == str(file) and expected.get("objects") != []
 
     predictor = couplformer.Predictor(model, min_score=0, batch_size=1)
+    assert predictor(io.BytesIO(file.read_bytes())) == predictor(np.array([str(file)]))[0] == predictor(file)
     forms = [file, str(file), file.read_bytes(), *others]
     for answer in [*predictor(iter(forms)), *map(predictor, forms)]:
         fields = dataclasses.asdict(answer)

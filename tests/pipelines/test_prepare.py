@@ -18,7 +18,7 @@ def test_a_dry_run_shows_the_reading_and_writes_nothing(cli, tmp_path):
     status, out, error = cli("prepare", "set", "--label-column", "x", "--out", "shards", "--dry-run", "--json")
     reading = json.loads(out)
     assert (status, reading["layout"], reading["task"], reading["classes"]) == (0, "csv", "classification", ["a", "b"])
-    assert reading["splits"] == {"train": 6, "val": 2} and "images/8.jpg" in error and "8.jpg" in reading["warnings"][0]
+    assert reading["splits"] == {"train": 7, "val": 1} and "images/8.jpg" in error and "8.jpg" in reading["warnings"][0]
     assert re.search(r"images/[1357].jpg \| b ", cli("prepare", "set", "--label-column", "x", "--dry-run")[1])
     assert cli("prepare", "set", "--label-column", "x")[0] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["set"]

@@ -6,14 +6,14 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.errors import OneClassError
 from data_prep.files import Location
 from data_prep.holdout import CONTENT, STRATIFIED, Draw
-from data_prep.images import PixelRange
+from data_prep.images import PixelRange, range_holding
 from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, preview, run_here
 from data_prep.writer import ShardJob, run_job
@@ -31,7 +31,6 @@ from pipelines.runtime.storage.prepared_sources import (
 )
 
 if TYPE_CHECKING:  # `prepare` starts without torch
-    from couplformer.preprocessing import Preprocessing
     from couplformer.saved import ModelConfig
 
 log = logging.getLogger(__name__)
@@ -39,6 +38,9 @@ log = logging.getLogger(__name__)
 # Below both of these, starting Ray costs more than it saves.
 PARALLEL_IMAGES = 100_000
 PARALLEL_BYTES = 1 << 30
+
+OwnRange = Literal["own"]
+OWN_RANGE: OwnRange = "own"  # that of the files' type, such as 0 to 65535, by which version 0.1.0 scaled all images
 
 
 def prepare_with_progress(
@@ -67,45 +69,59 @@ def open_data(
     storage: Location,
     holdout: Holdout = 0.0,
     address: str | None = None,
-    preprocessing: "Preprocessing | None" = None,
     allow_one_class: bool = False,
     draw: Draw | None = None,
+    pixel_range: PixelRange | OwnRange | None = None,
+    depth: str = "auto",
 ) -> PreparedSet:
     """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
 
-    `preprocessing` is that of the model which will see the images. `allow_one_class` is for callers that do not learn
-    from the labels. `draw` is the rule of the hold-out; by default that of the set.
+    `allow_one_class` is for callers that do not learn from the labels. `draw` is the rule of the hold-out; by default
+    that of the set. `pixel_range` and `depth` say how a source's deep grey or RGB images must be read.
     """
     path = input_text(path)
     location = Location.of(path)
     if not is_prepared(location) or (source_of(location) and not _is_whole(location)):
         location = _prepared_once(source_of(location) or path, storage, address, allow_one_class, draw)
-    manifest = Manifest.read(location)
-    found = manifest.pixel_range
-    pixel_range = preprocessing.pixel_range if preprocessing and not preprocessing.depth else None
-    if preprocessing and bool(preprocessing.depth) != bool(manifest.depth):
-        has_picture = len(manifest.mean) in (1, 3)
-        if has_picture and (source := source_of(location)):  # otherwise scoring converts the images, or refuses them
-            depth = "full" if preprocessing.depth else "auto" if pixel_range else "8"
-            location = _prepared_once(source, storage, address, allow_one_class, draw, pixel_range, depth)
-    elif pixel_range and found and tuple(found) != pixel_range:
-        if (source := source_of(location)) is None:
-            raise UsageError(
-                f"{location} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
-                f"prepare it with --pixel-range {pixel_range[0]} {pixel_range[1]}"
-            )
-        location = _prepared_once(source, storage, address, allow_one_class, draw, pixel_range)
+    if (source := source_of(location)) and (other := _other_reading(Manifest.read(location), pixel_range, depth)):
+        location = _prepared_once(source, storage, address, allow_one_class, draw, *other)
     data = PreparedSet(location, holdout, draw)
     mark_in_use(location, data)
-    if data.warning:
-        log.warning(data.warning)
     return data
 
 
 def open_for_model(path: str, storage: Location, config: "ModelConfig") -> PreparedSet:
     """Open data to show to a trained model. A source is read and split as the model's own was."""
     draw = STRATIFIED if config.is_from_first_release or config.data_draw == STRATIFIED else None
-    return open_data(path, storage, preprocessing=config.preprocessing, allow_one_class=True, draw=draw)
+    if config.preprocessing.depth:
+        return open_data(path, storage, allow_one_class=True, draw=draw, depth="full")
+    own = config.preprocessing.pixel_range
+    pixel_range = OWN_RANGE if config.is_from_first_release and not own else own
+    data = open_data(path, storage, allow_one_class=True, draw=draw, pixel_range=pixel_range, depth="8")
+    found = data.manifest.pixel_range
+    if own and found and not data.manifest.depth and tuple(found) != own:
+        raise UsageError(
+            f"{data.folder} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
+            f"prepare it with --pixel-range {own[0]} {own[1]}"
+        )
+    return data
+
+
+def _other_reading(
+    manifest: Manifest, pixel_range: PixelRange | OwnRange | None, depth: str
+) -> tuple[PixelRange | None, str] | None:
+    """Return the range and the depth with which to prepare a source again, unless its usual reading will do."""
+    found = manifest.pixel_range
+    if len(manifest.mean) not in (1, 3):  # scoring refuses these for a model that takes others
+        return None
+    if depth == "full":
+        return None if manifest.depth else (None, depth)
+    if isinstance(pixel_range, str):
+        usual = (65535,) if manifest.depth == "integer" else (1, 255, 65535)
+        pixel_range = range_holding(found[1], usual) if found else None
+    if pixel_range and (manifest.depth or (found and tuple(found) != pixel_range)):
+        return pixel_range, "auto"
+    return (None, depth) if manifest.depth and depth == "8" else None
 
 
 def _prepared_once(

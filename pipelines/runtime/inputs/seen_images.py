@@ -26,6 +26,12 @@ def count_seen(samples: Samples, listed: str | None) -> int:
     return int(np.isin(content_ids(samples.size, samples.crc32), _ids(listed)).sum())
 
 
+def holds_most(samples: Samples, listed: str | None) -> bool:
+    """Tell whether most of the listed images are among the samples."""
+    ids = _ids(listed)
+    return 2 * int(np.isin(ids, content_ids(samples.size, samples.crc32)).sum()) > len(ids)
+
+
 def seen_sentence(seen: int, count: int) -> str:
     return (
         f"{seen} of the {count} scored images were trained on, by this model or by one that it learned from, "

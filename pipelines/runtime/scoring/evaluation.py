@@ -1,6 +1,7 @@
 """Scoring a saved model on a prepared set, in this process or as one rank of several."""
 
 import copy
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,6 @@ from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.depth import Depth
 from data_prep.files import Location
-from data_prep.holdout import CONTENT, STRATIFIED
 from data_prep.images import decoder
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
 from pipelines.runtime.cluster.connection import local_cpus
@@ -26,11 +26,13 @@ from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import open_given
-from pipelines.runtime.inputs.seen_images import SEEN, count_seen
+from pipelines.runtime.inputs.seen_images import SEEN, count_seen, holds_most
 from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
 from pipelines.runtime.tasks.registry import register, task_of
 from pipelines.runtime.tasks.specification import TaskSpec
+
+log = logging.getLogger(__name__)
 
 RESULTS = "results"
 MOST_LOADER_PROCESSES = 12
@@ -106,17 +108,21 @@ def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tu
     """Choose what to score: on a model's own data what training scored, and all of other data that had no splits."""
     if config.data_fingerprint == data.manifest.fingerprint:
         data = _held_out_as_in_training(config, data)
-    elif "train" in data.counts and count_seen(data.split("train"), config.trained_on):  # its own data, since changed
-        if data.manifest.holdout or "val" not in data.counts:
-            data = _held_out_as_in_training(config, data)
+    elif "train" in data.counts and holds_most(data.split("train"), config.trained_on):
+        log.info("This is the model's own data, with other images than it had")
+        data = _held_out_as_in_training(config, data)
     elif data.manifest.holdout and data.folder.parent.name == PREPARED_SOURCES:
         split = split or "all"
+        if config.is_from_first_release:
+            log.warning("Version 0.1.0 did not record a model's images; any that it was trained on are scored too")
     return _as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
 
 
 def _held_out_as_in_training(config: ModelConfig, data: PreparedSet) -> PreparedSet:
-    draw = CONTENT if config.data_draw == CONTENT else STRATIFIED
-    return PreparedSet(data.folder, config.data_holdout, draw) if config.data_holdout else data
+    has_own_val = "val" in data.counts and not data.manifest.holdout
+    if has_own_val or not config.data_holdout:
+        return data
+    return PreparedSet(data.folder, config.data_holdout, config.holdout_draw)
 
 
 def _as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:

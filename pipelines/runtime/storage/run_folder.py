@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shlex
 import time
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.checkpoints import Checkpoints
 from pipelines.runtime.storage.model_folders import model_fingerprint
-from pipelines.runtime.storage.prepared_sources import copy_with
+from pipelines.runtime.storage.prepared_sources import copy_with, source_of
 from pipelines.runtime.storage.records import (
     CHECKPOINTS,
     KINDS,
@@ -66,7 +67,19 @@ class RunFolder:
 
     def draw(self) -> Draw | None:
         """Name the rule of a started run's hold-out. It stays the same even if the run's source is prepared again."""
-        return self.record().get("draw", STRATIFIED) if self.exists() else None  # version 0.1.0 noted none
+        return self.record().get("draw", STRATIFIED) if self.exists() else None
+
+    def is_from_first_release(self) -> bool:
+        """Tell whether version 0.1.0 started the run. It did not record how the data was read."""
+        return "draw" not in self.record()
+
+    def source(self) -> str:
+        """Name the data as the user has it: not as a prepared copy, and if possible not relative to some folder."""
+        recorded = self.record().get("source")
+        if recorded and (not recorded.startswith("/") or os.path.exists(recorded)):
+            return recorded
+        path = self.recipe().data.path
+        return source_of(Location.of(path)) or path
 
     def check_matches(self, recipe: Recipe, fingerprint: str) -> None:
         """Refuse to use this folder for anything but the run that it holds."""
@@ -74,21 +87,23 @@ class RunFolder:
             return check_is_free_for(self.location, "run")
         was = self.record()["data_fingerprint"]
         changes = differences(self.recipe(), recipe)
-        changes.pop("data.path", None)  # the same data may have moved
+        paths = changes.pop("data.path", None)  # the same data may have moved
         if "model.init" in changes and self._started_from(recipe.model.init):
             del changes["model.init"]
         if was != fingerprint:
             changes = {"the data's fingerprint": (was, fingerprint)} | changes
         if changes:
             lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
-            ways = [*self._ways_on(changes, None if was == fingerprint else was), "Add name=NEW_NAME to start another."]
+            ways = self._ways_on(changes, None if was == fingerprint else was, paths and paths[1])
+            ways.append("Add name=NEW_NAME to start another.")
             raise UsageError(f"{self.location} holds a run with other settings:{lines}\n" + "\n".join(ways))
 
-    def _ways_on(self, changes: dict[str, Any], old_data: str | None) -> list[str]:
+    def _ways_on(self, changes: dict[str, Any], old_data: str | None, new_path: str | None) -> list[str]:
         """Suggest the command that the user may have meant. `old_data` is the fingerprint of data that has changed."""
         command = f"couplformer train {shlex.quote(self.location.uri)}"
         if self.result() is not None and old_data:
-            return [f"To train its model further, on the data as it is now: {command} --more EPOCHS"]
+            elsewhere = f" {shlex.quote(f'data.path={new_path}')}" if new_path else ""
+            return [f"To train its model further, on the data as it is now: {command} --more EPOCHS{elsewhere}"]
         if self.result() is not None and changes.keys() & {"train.epochs", "train.max_steps"}:
             return [f"To train its model further: {command} --more EPOCHS"]
         if old_data and (copy := copy_with(old_data, self.location.parent)):
@@ -102,14 +117,17 @@ class RunFolder:
             return False
         return self.origin.read_json()["fingerprint"] == model_fingerprint(model)
 
-    def start(self, recipe: Recipe, fingerprint: str, draw: str | None = None) -> None:
+    def start(self, recipe: Recipe, fingerprint: str, **reading: object) -> None:
+        """Write the recipe, and at first the record. `reading` says how the data was read."""
         tree = recipe.model_dump(mode="json")
         if recipe.mlflow.uri and without_password(recipe.mlflow.uri) != recipe.mlflow.uri:
             tree["mlflow"]["uri"] = None  # a password is not stored
         (self.location / RECIPE).write(as_yaml(tree))
         if not self.exists():
-            record = {"format_version": KINDS["run"], "data_fingerprint": fingerprint, "draw": draw}
+            record = {"format_version": KINDS["run"], "data_fingerprint": fingerprint, **reading}
             (self.location / RECORD).write_json(record)
+        elif self.record().get("source", reading.get("source")) != reading.get("source"):  # it has moved
+            self.update_record(source=reading["source"])
 
     def result(self) -> dict[str, Any] | None:
         file = self.location / RESULT

@@ -24,10 +24,13 @@ def label_by_value(config: ModelConfig, manifest: Manifest) -> np.ndarray:
     assert config.segmenter is not None
     labels = np.full(256, IGNORED, dtype=np.uint8)
     unknown = []
-    for value, name in by_value(manifest).items():
+    names = by_value(manifest)
+    # The ignored class is known by its name. Only where the set has no such name does its value count.
+    ignored = next((value for value, name in names.items() if name == config.segmenter["ignored_class"]), None)
+    for value, name in names.items():
         if name in config.classes:
             labels[value] = config.classes.index(name)
-        elif value not in (255, config.segmenter["ignore"]) and name != config.segmenter["ignored_class"]:
+        elif value not in (255, config.segmenter["ignore"] if ignored is None else ignored):
             unknown.append(name)
     if unknown:
         raise UsageError(unknown_classes(unknown, config))

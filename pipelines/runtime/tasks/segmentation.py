@@ -107,6 +107,13 @@ class SegmentationSpec(OnBackboneSpec):
             f"data.{key}": value for key, value in ignore.items()
         }
 
+    def renumbered_keys(self, recipe: Recipe, source: ModelConfig, manifest: Manifest) -> dict[str, Any]:
+        """Colours are numbered in sorted order, so a new one can move the ignored one."""
+        if source.segmenter is None or recipe.data.ignore != source.segmenter["ignore"]:
+            return {}
+        values = {name: value for value, name in mask_classes.by_value(manifest).items()}
+        return {"data.ignore": values.get(source.segmenter["ignored_class"], recipe.data.ignore)}
+
     def training(self, recipe: Recipe, config: ModelConfig, model: Any, samples: Samples) -> Training:
         self.prepare_backbone(recipe, model)
         labels = mask_classes.label_by_value(config, samples.manifest)

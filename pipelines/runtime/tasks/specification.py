@@ -140,6 +140,10 @@ class TaskSpec(ABC):
         """Return the keys that `inherited_keys` could give, where the recipe sets them itself."""
         return {}
 
+    def renumbered_keys(self, recipe: Recipe, source: ModelConfig, manifest: Manifest) -> dict[str, Any]:
+        """Return new values for the keys that name one of `model.init`'s classes by a number that has changed."""
+        return {}
+
     # Training
 
     @abstractmethod

@@ -6,6 +6,7 @@ import logging
 from torch import Tensor, nn
 
 from couplformer.saved import CONFIG, ModelConfig, config_of
+from couplformer.transfer import class_layers
 from data_prep.dataset import PreparedSet
 from pipelines.runtime.console.output import first_names, printable
 from pipelines.runtime.inputs import seen_images
@@ -36,14 +37,20 @@ def warn_of_seen_images(run: RunFolder, data: PreparedSet) -> None:
     scored = data.split(data.scored_split)
     if seen := seen_images.count_seen(scored, trained_on(run, data)):
         log.warning(seen_images.seen_sentence(seen, len(scored)).replace("were trained on", "are trained on"))
-    elif data.draw and any(one.is_from_first_release for one in ancestors(run)):
+    elif data.draw and any(_may_have_seen_val(one, data) for one in ancestors(run)):
         log.warning("Version 0.1.0 did not record a model's images, so it may have trained on some that are now in val")
+
+
+def _may_have_seen_val(config: ModelConfig, data: PreparedSet) -> bool:
+    as_trained = (config.data_fingerprint, config.data_holdout, config.holdout_draw)
+    return config.is_from_first_release and as_trained != (data.manifest.fingerprint, data.holdout, data.draw)
 
 
 def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], config: ModelConfig) -> str:
     """Say what a model takes from `source`, and what is left out."""
     old = config_of(source)
-    kept = sorted(set(config.classes) & set(old.classes)) if old.task == config.task else []
+    has_their_layer = any(key.startswith(class_layers(source)) for key in taken)
+    kept = sorted(set(config.classes) & set(old.classes)) if has_their_layer else []
     if old.classes == config.classes and kept:
         classes = f"All {len(kept)} classes are kept"
     elif kept:

@@ -18,14 +18,13 @@ from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.progress import progress
-from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.inputs.models import with_pinned_models
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri
 from pipelines.runtime.tracking.model_registry import register_run
-from pipelines.runtime.training import ancestry, init_model
+from pipelines.runtime.training import ancestry, init_model, run_data
 from pipelines.runtime.training.plan import Plan, check_model, make_plan, place_run
 from pipelines.runtime.training.teacher import copy_teacher
 from pipelines.runtime.training.training_progress import TrainingProgress
@@ -57,14 +56,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
                 placement = place_run(recipe, capacity_at(recipe.ray.address))
                 shared_paths.check_storage(storage)
 
-        data = open_data(
-            recipe.data.path,
-            storage,
-            recipe.data.holdout,
-            recipe.ray.address,
-            allow_one_class=not recipe.distill.labels,
-            draw=recipe.data.draw or run.draw(),
-        )
+        data = run_data.open_for_run(recipe, run, storage)
         if needs_workers and launcher is None:
             shared_paths.check_data(data)
         plan = make_plan(recipe, storage, data)
@@ -78,7 +70,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         run.check_matches(plan.recipe, plan.fingerprint)  # another process may have had it in between
         if run.result() is not None:
             return _tracked(plan, uri, lambda _: {})
-        run.start(plan.recipe, plan.fingerprint, data.draw)
+        run.start(plan.recipe, plan.fingerprint, **run_data.how_it_was_read(data))
         if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
             taken = plan.starting_weights()
             run.starting_weights.write(safetensors.torch.save(plain_tensors(taken)))

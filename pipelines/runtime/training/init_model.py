@@ -53,7 +53,7 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     arguments = {key: value for key, value in config.arguments.items() if key not in FROM_THE_DATA}
     offered: dict[str, Any] = {}
     if _has_same_input(config.preprocessing, manifest):
-        offered = {"data.mean": config.preprocessing.mean, "data.std": config.preprocessing.std}
+        offered = _normalisation(config.preprocessing, manifest)
     else:
         arguments.pop("in_chans", None)
     model = arguments | recipe.model.arguments | {"name": config.name, "init": absolute(recipe.model.init)}
@@ -62,15 +62,29 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
         offered["data.image_size"] = config.preprocessing.size
     given = flatten(recipe.model_dump(exclude_unset=True, exclude_none=True))
     given |= task_named(recipe.task).insisted_keys(recipe)  # there, null may be a choice
-    return changed(recipe, {"model": model} | {key: value for key, value in offered.items() if key not in given})
+    recipe = changed(recipe, {"model": model} | {key: value for key, value in offered.items() if key not in given})
+    return changed(recipe, task_named(recipe.task).renumbered_keys(recipe, config, manifest)) if manifest else recipe
 
 
 def _has_same_input(preprocessing: Preprocessing, manifest: Manifest | None) -> bool:
     """Tell whether a model's channels and normalisation suit the data. If they do not, the data's own are taken."""
     if manifest is None or not manifest.depth:
         return not preprocessing.depth
-    theirs = (manifest.depth, len(manifest.mean), tuple(manifest.pixel_range or ()))
-    return theirs == (preprocessing.depth, preprocessing.bands, preprocessing.pixel_range)
+    return (manifest.depth, len(manifest.mean)) == (preprocessing.depth, preprocessing.bands)
+
+
+def _normalisation(preprocessing: Preprocessing, manifest: Manifest | None) -> dict[str, Any]:
+    """Return the keys under which a value becomes the same input as before. At full depth, the range may have moved."""
+    if not (manifest and manifest.depth and manifest.pixel_range):
+        return {"data.mean": preprocessing.mean, "data.std": preprocessing.std}
+    black, white = manifest.pixel_range
+    old_black, old_white = preprocessing.pixel_range or (black, white)
+    scale = (old_white - old_black) / (white - black)
+    shift = (old_black - black) / (white - black)
+    return {
+        "data.mean": [mean * scale + shift for mean in preprocessing.mean],
+        "data.std": [std * scale for std in preprocessing.std],
+    }
 
 
 def _version(address: str) -> float | None:

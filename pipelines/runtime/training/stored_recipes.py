@@ -14,6 +14,7 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import SHIPPED, as_yaml, parse_yaml
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text, storage_location
+from pipelines.runtime.storage.prepared_sources import source_of
 from pipelines.runtime.storage.records import RECIPE, record_name
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.links import CONDITION
@@ -40,7 +41,12 @@ def recipe_for(source: str, overrides: Sequence[str] = ()) -> Recipe:
         raise UsageError(f"{folder} holds a sweep or a workflow; name the folder of one of its runs")
     if not RunFolder(folder).exists():
         return _load(source, overrides)
-    return _with_draw_of(RunFolder(folder), _load_tree(_stored_tree(folder), overrides), overrides)
+    run = RunFolder(folder)
+    tree = _stored_tree(folder)
+    path = Location.of(input_text(run.recipe().data.path))
+    if not source_of(path):  # a relative path may mean something else where the command is given now
+        tree = merge(tree, {"data.path": run.source()})
+    return _with_draw_of(run, _load_tree(tree, overrides), overrides)
 
 
 def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> Recipe:
@@ -50,7 +56,7 @@ def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> R
         raise UsageError(f"--more takes the folder of a finished run, and {source} is not one")
     if run.result() is None:
         raise UsageError(f"{source} has not finished; leave out --more to continue it")
-    if epochs < 1 or "train.epochs" in parse_overrides(overrides):
+    if not isinstance(epochs, int) or epochs < 1 or "train.epochs" in parse_overrides(overrides):
         raise UsageError("--more takes the number of further epochs, from 1; leave out train.epochs")
     changes = {
         "name": f"{run.location.name}-more{epochs}",
@@ -58,6 +64,10 @@ def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> R
         "model.init": run.location.uri,
         "train.epochs": epochs,
         "train.max_steps": None,
+        "data.path": run.source(),
+        "data.mean": None,  # these two come from the model, in the units of the data as it is now
+        "data.std": None,
+        "mlflow.register": None,  # an alias moves only when asked to
     }
     return _with_draw_of(run, _load_tree(merge(_stored_tree(run.location), changes), overrides), overrides)
 

@@ -17,7 +17,6 @@ from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from data_prep.holdout import CONTENT, STRATIFIED
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.cluster.shared_paths import not_shared
@@ -48,7 +47,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     keep_freed_memory()
     register(plan.task)
     plan.code.install()
-    data = PreparedSet(plan.data, recipe.data.holdout, CONTENT if plan.config.data_draw == CONTENT else STRATIFIED)
+    data = PreparedSet(plan.data, recipe.data.holdout, plan.config.holdout_draw)
 
     torch.manual_seed(recipe.seed)
     model = build(plan.config)

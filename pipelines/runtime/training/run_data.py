@@ -1,0 +1,54 @@
+"""Opening a run's data, so that a source is read as it was when the run, or the one that it goes on from, began."""
+
+import logging
+
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from data_prep.images import PixelRange
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.inputs.data import OWN_RANGE, OwnRange, open_data
+from pipelines.runtime.inputs.models import absolute
+from pipelines.runtime.locations import input_text
+from pipelines.runtime.storage.model_folders import names_folder
+from pipelines.runtime.storage.prepared_sources import source_of
+from pipelines.runtime.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def open_for_run(recipe: Recipe, run: RunFolder, storage: Location) -> PreparedSet:
+    data = open_data(
+        recipe.data.path,
+        storage,
+        recipe.data.holdout,
+        recipe.ray.address,
+        allow_one_class=not recipe.distill.labels,
+        draw=recipe.data.draw or run.draw(),
+        pixel_range=_earlier_range(recipe, run),
+    )
+    if recipe.distill.labels and (warning := data.holdout_warning()):
+        log.warning(warning)
+    return data
+
+
+def how_it_was_read(data: PreparedSet) -> dict[str, object]:
+    """Return what a run records of its data, besides the fingerprint."""
+    pixel_range = None if data.manifest.depth else data.manifest.pixel_range
+    return {"source": source_of(data.folder) or data.folder.uri, "draw": data.draw, "pixel_range": pixel_range}
+
+
+def _earlier_range(recipe: Recipe, run: RunFolder) -> PixelRange | OwnRange | None:
+    """Find how deep images were made 8-bit. New files must not change that, or the model would see other values."""
+    path = Location.of(input_text(recipe.data.path))
+    if source_of(path) or not path.is_local:
+        return None
+    if not run.exists():
+        if not (recipe.model.init and names_folder(start := absolute(recipe.model.init))):
+            return None
+        run = RunFolder(Location.of(start))
+        if not run.exists() or Location.of(input_text(run.source())) != path:
+            return None
+    if run.is_from_first_release():
+        return OWN_RANGE
+    black_and_white = run.record()["pixel_range"]
+    return black_and_white and (black_and_white[0], black_and_white[1])
