@@ -37,9 +37,9 @@ def held_by_content(
     np.maximum.at(units_lot, unit_of, lots)
     lots = units_lot[unit_of]
     held = lots < fraction
-    if held.any() and not held.all():
+    if np.isin(labels[held], labels[~held]).any():
         return held
-    # A handful of images or groups can all fall on one side. Then one is held out, if its classes can spare it.
+    # A handful of images or groups may leave no class on both sides. Then one is held out, if one can be spared.
     classes = len(np.unique(labels))
     spare = (lots == lot for lot in np.unique(lots))
     return next((one for one in spare if len(np.unique(labels[~one])) == classes), np.zeros_like(held))
