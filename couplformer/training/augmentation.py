@@ -55,27 +55,29 @@ class TrainingTransform:
         self.settings = settings
         self.preprocessing = preprocessing
         self.seed = seed
+        self.crop = crop_kind(settings, preprocessing.size)
         self.policies = make_policies(settings, preprocessing)
 
     def __call__(self, pictures: Iterable[Picture], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
-        pictures = self._cropped(pictures, positions)
-        if self.settings.flip:
-            flips = (draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5).tolist()
-            pictures = map(flipped, pictures, flips)
+        pictures = map(self.cropped, pictures, self.crop_draws(positions))
+        pictures = map(flipped, pictures, self.flips(positions).tolist())
         images = stack_with_policies(pictures, self.policies, self.preprocessing, self.seed, positions)
 
-        if self.settings.erase:
-            self._erase(images, positions)
+        for number, top, left, noise in self.erasures(positions, images.shape[3]):
+            images[number, top : top + noise.shape[0], left : left + noise.shape[1]] = noise
         batch = {"images": images, "labels": labels}
         if self.settings.mixup or self.settings.cutmix:
             batch |= mixing.mix_pairs(images, labels, positions, self.settings, self.seed)
         return {name: torch.from_numpy(values) for name, values in batch.items()}
 
-    def _cropped(self, pictures: Iterable[Picture], positions: np.ndarray) -> Iterator[Picture]:
-        kind = crop_kind(self.settings, self.preprocessing.size)
-        randoms = draws.uniforms(self.seed, "crop", positions, CROP_DRAWS if kind == "resized" else 2).tolist()
-        for picture, drawn in zip(pictures, randoms, strict=True):
-            yield self.preprocessing.moved(picture, functools.partial(self._crop, kind, drawn))
+    def crop_draws(self, positions: np.ndarray) -> list[list[float]]:
+        return draws.uniforms(self.seed, "crop", positions, CROP_DRAWS if self.crop == "resized" else 2).tolist()
+
+    def flips(self, positions: np.ndarray) -> np.ndarray:
+        return (draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5) & self.settings.flip
+
+    def cropped(self, picture: Picture, drawn: list[float]) -> Picture:
+        return self.preprocessing.moved(picture, functools.partial(self._crop, self.crop, drawn))
 
     def _crop(self, kind: str, drawn: list[float], picture: Image.Image, fill: Fill) -> Image.Image:
         frame = self.preprocessing.frame_plane
@@ -86,13 +88,15 @@ class TrainingTransform:
             return shifted(frame(picture, fill), self.settings.crop_padding, drawn, fill)
         return frame(picture, fill)
 
-    def _erase(self, images: np.ndarray, positions: np.ndarray) -> None:
-        """Fill a rectangle with noise that has the data's mean and spread."""
+    def erasures(self, positions: np.ndarray, bands: int) -> Iterator[tuple[int, int, int, np.ndarray]]:
+        """Yield each erased image's number, a rectangle's top and left, and noise with the data's mean and spread."""
+        if not self.settings.erase:
+            return
         height, width = self.preprocessing.size
         mean, std = (255 * np.array(values, np.float32) for values in (self.preprocessing.mean, self.preprocessing.std))
         limits = (0.0, 255.0)
         if self.preprocessing.depth:
-            mean, std = (np.resize(values, images.shape[3]) for values in self.preprocessing.levels)
+            mean, std = (np.resize(values, bands) for values in self.preprocessing.levels)
             limits = (-math.inf, math.inf)
         chosen = np.flatnonzero(draws.uniforms(self.seed, "erase", positions, 1)[:, 0] < self.settings.erase)
         for number, key in zip(chosen, draws.keys(self.seed, "erased", positions[chosen]), strict=True):
@@ -104,7 +108,9 @@ class TrainingTransform:
             top = generator.integers(height - rows + 1)
             left = generator.integers(width - columns + 1)
             noise = generator.standard_normal((rows, columns, len(mean)), dtype=np.float32)
-            images[number, top : top + rows, left : left + columns] = (noise * std + mean).clip(*limits)
+            noise *= np.tile(std, (columns, 1))  # a whole row, so that the inner loop is long
+            noise += np.tile(mean, (columns, 1))
+            yield int(number), int(top), int(left), noise.clip(*limits, out=noise)
 
 
 def make_policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:
@@ -145,10 +151,10 @@ def stack_with_policies(
     if preprocessing.depth:
         pictures = (_eight_bits((np.asarray(picture) - black) / level) for picture in pictures)
     for name, policy in policies.items():
-        pictures = _seeded(policy, pictures, draws.keys(seed, name, positions).tolist())
+        pictures = seeded(policy, pictures, draws.keys(seed, name, positions).tolist())
     if preprocessing.depth:
         pictures = (np.asarray(picture)[..., : preprocessing.bands] * level + black for picture in pictures)
-    with _global_generators_restored():
+    with global_generators_restored():
         return stack(pictures, preprocessing)
 
 
@@ -156,7 +162,7 @@ def _eight_bits(levels: np.ndarray) -> Image.Image:
     return Image.fromarray(np.rint(np.broadcast_to(levels, (*levels.shape[:2], 3))).clip(0, 255).astype(np.uint8))
 
 
-def _seeded(policy: Policy, pictures: Iterable[Picture], keys: list[int]) -> Iterator[Picture]:
+def seeded(policy: Policy, pictures: Iterable[Any], keys: list[int]) -> Iterator[Any]:
     """Apply a policy to each picture, seeded by the picture's key.
 
     The libraries' policies draw from the global generators: torchvision's from torch, timm's from Python and NumPy.
@@ -171,7 +177,7 @@ def _seeded(policy: Policy, pictures: Iterable[Picture], keys: list[int]) -> Ite
 
 
 @contextlib.contextmanager
-def _global_generators_restored() -> Iterator[None]:
+def global_generators_restored() -> Iterator[None]:
     torch_state = torch.get_rng_state()
     python_state = random.getstate()
     numpy_state = np.random.get_state()

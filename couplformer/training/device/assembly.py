@@ -1,0 +1,123 @@
+"""The device's half: from a kit to the batch that `TrainingTransform` would have made, to within rounding."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from couplformer.training.device import jpeg
+from couplformer.training.device.kit import Kit
+from couplformer.training.device.operators import OPERATORS
+from couplformer.training.loop import Batch
+from couplformer.training.mixing import Mix
+
+
+class AssembledBatches:
+    """A `BatchSource` on top of one that gives kits. It assembles the next batch while the model trains on this one.
+
+    The work has its own thread, since nvJPEG blocks its caller, and on a GPU its own stream.
+    """
+
+    def __init__(self, kits: Any, device: torch.device) -> None:
+        self.kits = kits
+        self.steps_per_epoch = kits.steps_per_epoch
+        self.device = device if device.type == "cuda" else torch.device("cpu")  # Apple's GPUs lack float64
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def between(self, start: int, stop: int) -> Iterator[Batch]:
+        # The kits are drawn in this thread: with no loader process, that seeds generators which the model uses too.
+        with ThreadPoolExecutor(1) as thread, contextlib.closing(self.kits.between(start, stop)) as kits:
+            due: Future[Batch] | None = None
+            for kit in kits:
+                following = thread.submit(self._assemble, kit)
+                if due:
+                    yield self._handed_over(due.result())
+                due = following
+            if due:
+                yield self._handed_over(due.result())
+
+    def _assemble(self, kit: Kit) -> Batch:
+        if self.stream is None:
+            return assemble(kit, self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            batch = assemble(kit, self.device)
+        # The model may now read the batch. And nvJPEG, on a stream of its own, may reuse the memory that this one freed.
+        self.stream.synchronize()
+        return batch
+
+    def _handed_over(self, batch: Batch) -> Batch:
+        if self.stream is not None:
+            for tensor in batch.values():  # or its memory could go to a later batch while the model still reads it
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+        return batch
+
+
+def assemble(kit: Kit, device: torch.device) -> Batch:
+    def sent(values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(device, non_blocking=True)
+
+    height, width = kit.size
+    encoded = sum(kit.file_sizes)
+    crop_bytes = kit.boxes.count(None) * height * width * 3
+    pixels = kit.payload[encoded:].to(device, non_blocking=True)
+    finished = pixels[:crop_bytes].view(-1, height, width, 3).permute(0, 3, 1, 2)
+    decoded = jpeg.decode_all(list(kit.payload[:encoded].split(kit.file_sizes)), device) if encoded else []
+    images = _crops(kit, decoded, finished)
+    images = torch.where(sent(kit.flips).view(-1, 1, 1, 1), images.flip(3), images)
+    for call in kit.calls:
+        numbers = sent(call.numbers)
+        images.index_copy_(0, numbers, OPERATORS[call.operator](images.index_select(0, numbers), sent(call.arguments)))
+
+    images = images.permute(0, 2, 3, 1).contiguous()
+    noises = pixels[crop_bytes:].split([rows * columns * 3 for *_, rows, columns in kit.erasures])
+    for (number, top, left, rows, columns), noise in zip(kit.erasures, noises, strict=True):
+        images[number, top : top + rows, left : left + columns] = noise.view(rows, columns, 3)
+    if kit.mixes:
+        images = _mixed(images, *map(sent, _mixing_arguments(kit.mixes, len(images))))
+    return {"images": images} | {name: sent(values) for name, values in kit.targets.items()}
+
+
+def _crops(kit: Kit, decoded: list[Tensor], finished: Tensor) -> Tensor:
+    """Return the uint8 (B, 3, H, W) crops. The files differ in size, so this is the one step that goes by image."""
+    if not decoded:
+        return finished.contiguous()
+    files = iter(decoded)
+    others = iter(finished.float())
+    crops = []
+    for box in kit.boxes:
+        if box is None:
+            crops.append(next(others)[None])
+        else:
+            left, top, right, bottom = box
+            part = next(files)[None, :, top:bottom, left:right].float()  # CUDA does not resize bytes
+            crops.append(F.interpolate(part, kit.size, mode="bicubic", antialias=True))
+    return torch.cat(crops).round_().clamp_(0, 255).to(torch.uint8).contiguous()
+
+
+def _mixing_arguments(mixes: list[Mix], count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give every image a partner, a weight and a box. Those of an unmixed image change nothing."""
+    partners = np.arange(count)
+    weights = np.ones(count, dtype=np.float32)
+    boxes = np.zeros((count, 4), dtype=np.int64)
+    for mix in mixes:
+        pair = slice(mix.first, mix.first + 2)
+        partners[pair] = mix.first + 1, mix.first
+        if mix.box:
+            boxes[pair] = mix.box
+        else:
+            weights[pair] = mix.weight
+    return partners, weights, boxes
+
+
+def _mixed(images: Tensor, partners: Tensor, weights: Tensor, boxes: Tensor) -> Tensor:
+    top, bottom, left, right = boxes.view(-1, 4, 1, 1, 1).unbind(1)
+    rows = torch.arange(images.shape[1], device=images.device).view(-1, 1, 1)
+    columns = torch.arange(images.shape[2], device=images.device).view(-1, 1)
+    is_swapped = ((top <= rows) & (rows < bottom)) & ((left <= columns) & (columns < right))
+    own = torch.where(is_swapped, 0, weights.view(-1, 1, 1, 1))
+    return (own * images).add_((1 - own) * images.index_select(0, partners)).round_().to(torch.uint8)

@@ -1,0 +1,84 @@
+"""The loader's half: a batch's files and all of its random draws, as a kit that the device assembles."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from couplformer.preprocessing import Picture, Preprocessing
+from couplformer.training import mixing
+from couplformer.training.augmentation import TrainingTransform, crop_kind
+from couplformer.training.cropping import crop_box
+from couplformer.training.device.jpeg import Jpeg
+from couplformer.training.device.policies import Call, NotedPolicies
+from couplformer.training.settings import AugmentSettings
+
+
+@dataclass(frozen=True)
+class Kit:
+    """Only `payload` is a tensor, since each tensor costs a file in shared memory on its way out of a loader."""
+
+    size: tuple[int, int]
+    payload: Tensor  # bytes: the JPEGs, then the finished crops as (H, W, 3), then the noise of the erasures
+    file_sizes: list[int]
+    boxes: list[tuple[int, int, int, int] | None]  # each image's crop: left, top, right, bottom. None if it is finished
+    flips: np.ndarray
+    calls: list[Call]
+    erasures: list[tuple[int, int, int, int, int]]  # the image's number, top, left, rows and columns
+    mixes: list[mixing.Mix]
+    targets: dict[str, np.ndarray]  # the rest of the batch: labels, and what mixing adds to them
+
+
+class KitTransform:
+    """Draws what `TrainingTransform` draws, and leaves the work on pixels to `assembly.py`.
+
+    A `Jpeg` stays encoded. A picture that is already decoded is cropped here.
+    """
+
+    def __init__(self, settings: AugmentSettings, preprocessing: Preprocessing, seed: int) -> None:
+        self.host = TrainingTransform(settings, preprocessing, seed)
+        self.policies = NotedPolicies(self.host.policies, preprocessing, seed)
+
+    def __call__(self, pictures: Iterable[Jpeg | Picture], labels: np.ndarray, positions: np.ndarray) -> Any:
+        host = self.host
+        settings = host.settings
+        height, width = size = host.preprocessing.size
+        files = []
+        pixels = []
+        boxes: list[tuple[int, int, int, int] | None] = []
+        for picture, drawn in zip(pictures, host.crop_draws(positions), strict=True):
+            if isinstance(picture, Jpeg):
+                files.append(picture.data)
+                boxes.append(crop_box(picture.size, width / height, settings.crop_min_area, drawn))
+            else:
+                pixels.append(host.cropped(picture, drawn).tobytes())
+                boxes.append(None)
+
+        erasures = []
+        for number, top, left, noise in host.erasures(positions, 3):
+            erasures.append((number, top, left, noise.shape[0], noise.shape[1]))
+            pixels.append(noise.astype(np.uint8).tobytes())
+        mixes = []
+        targets = {"labels": labels}
+        if settings.mixup or settings.cutmix:
+            mixes = mixing.draw_mixes(positions, size, settings, host.seed)
+            targets |= mixing.mixed_labels(labels, mixes)
+        return Kit(
+            size=size,
+            payload=torch.frombuffer(bytearray().join(files + pixels), dtype=torch.uint8),
+            file_sizes=[len(file) for file in files],
+            boxes=boxes,
+            flips=host.flips(positions),
+            calls=self.policies.calls(positions),
+            erasures=erasures,
+            mixes=mixes,
+            targets=targets,
+        )
+
+
+def takes_jpegs(settings: AugmentSettings, preprocessing: Preprocessing) -> bool:
+    """Tell whether the device can make this recipe's crops. It knows only the resized crop of a whole image."""
+    return crop_kind(settings, preprocessing.size) == "resized" and preprocessing.fit == "crop"
