@@ -1,8 +1,6 @@
-"""A bounded cache of remote shards on local disk, shared by all processes of a node.
+"""A bounded folder of blocks of remote shards, shared by all processes of a node.
 
-An epoch visits each sample once, in random order, so plain LRU would evict blocks just before they are needed again.
-Here a block that has been used in this epoch is never evicted. When such blocks fill the cache, other samples are
-fetched by their exact range. Either way a node fetches its share of the bytes about once per epoch.
+Each process says which blocks it still needs, and those are never evicted. Of the others, the oldest go first.
 """
 
 import contextlib
@@ -11,84 +9,128 @@ import functools
 import hashlib
 import os
 import re
+import shutil
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
-from data_prep.dataset import Shard
-from data_prep.files import Location, cache_home
+from data_prep.files import cache_home
 
-BLOCK = 1 << 20
-DEFAULT_LIMIT = 20 << 30
+DEFAULT_LIMIT = -1  # stands for `SHARE_OF_DISK`
+SHARE_OF_DISK = 0.5  # of the free space, with the cache's own blocks counted as free
 BLOCK_FILE = re.compile(r"[0-9a-f]{24}-\d+\.block")
+# Where machine images for GPUs mount their local NVMe disks for scratch files.
+SCRATCH_MOUNTS = (
+    "/opt/dlami/nvme",
+    "/mnt/local_storage",
+    "/local_disk0",
+    "/mnt/localssd",
+    "/mnt/resource_nvme",
+    "/raid",
+)
 
 
 def blocks_folder() -> Path:
+    """Return `$COUPLFORMER_CACHE/blocks`, else a folder on the largest scratch disk, else one in the usual cache."""
+    mounts = [] if os.environ.get("COUPLFORMER_CACHE") else filter(os.path.ismount, SCRATCH_MOUNTS)
+    for mount in sorted(mounts, key=lambda mount: shutil.disk_usage(mount).total, reverse=True):
+        folder = Path(mount, f"couplformer-{os.getuid()}")
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if folder.lstat().st_uid == os.getuid():  # others can write to such a disk too
+                return folder / "blocks"
     return cache_home() / "blocks"
 
 
 class BlockCache:
     def __init__(self, limit: int) -> None:
-        self.folder = blocks_folder()
-        self.limit = limit
-        self.start_epoch()
+        self.asked_limit = limit
+        self._holds: IO[str] | None = None
+        self._full_until = 0.0
 
-    def start_epoch(self) -> None:
-        """Allow the blocks that were last used before this moment to be evicted."""
-        self._epoch_start = time.time_ns()
-        self._is_full = False
+    @functools.cached_property
+    def folder(self) -> Path:
+        return blocks_folder()
 
-    def read(self, shard: Shard, version: str, offset: int, size: int, refresh: bool = False) -> bytes:
-        """Read a range of a shard through the cache. With `refresh`, fetch its blocks again."""
-        # Without ranges the server sends whole shards, so those are the blocks.
-        block = BLOCK if _serves_ranges(shard.location) else shard.size
-        prefix = hashlib.sha256(f"{version} {shard.location} {block}".encode()).hexdigest()[:24]
-        pieces = []
-        for start in range(offset - offset % block, offset + size, block):
-            first = max(offset, start)
-            stop = min(offset + size, start + block)
-            file = self.folder / f"{prefix}-{start // block}.block"
-            piece = None if refresh else _read_cached(file, first - start, stop - first)
-            if piece is None and self._fill(file, shard, start, min(block, shard.size - start), refresh):
-                piece = _read_cached(file, first - start, stop - first)
-            if piece is None:
-                piece = shard.location.read_range(first, stop - first)
-                if len(piece) > stop - first:  # the server ignored the range and sent the whole shard
-                    piece = piece[first:stop]
-            pieces.append(piece)
-        return b"".join(pieces)
+    @functools.cached_property
+    def limit(self) -> int:
+        if self.asked_limit != DEFAULT_LIMIT:
+            return self.asked_limit
+        disk = shutil.disk_usage(next(folder for folder in (self.folder, *self.folder.parents) if folder.exists()))
+        return int(SHARE_OF_DISK * (disk.free + sum(size for _, size, _ in self._blocks())))
 
-    def _fill(self, file: Path, shard: Shard, start: int, size: int, refresh: bool) -> bool:
-        """Fetch one block into the cache. Returns False if there is no room for it."""
-        if self._is_full or size > self.limit:
-            return False
+    def read(self, name: str, offset: int, size: int) -> bytes | None:
+        try:
+            descriptor = os.open(f"{self.folder}/{name}", os.O_RDONLY)
+        except OSError:
+            return None
+        try:
+            return os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
+
+    def fill(self, name: str, size: int, fetch: Callable[[], bytes]) -> bool:
+        """Put a block into the cache unless it is there. Returns False if there is no room for it."""
+        file = self.folder / name
         incoming = file.with_suffix(".incoming")
-        with self._lock(f"fetch-{hashlib.sha256(file.name.encode()).hexdigest()[:2]}"):
-            if file.exists() and not refresh:
-                return True  # another process fetched it while this one waited
-            try:
-                file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            os.utime(file)
+            return True
+        if size > self.limit or time.monotonic() < self._full_until:
+            return False
+        try:
+            with self._lock(f"fetch-{hashlib.sha256(name.encode()).hexdigest()[:3]}"):
+                if file.exists():
+                    return True  # another process fetched it while this one waited
                 if not self._reserve(incoming, size):
                     return False
-                with open(incoming, "r+b") as opened:
-                    opened.write(shard.location.read_range(start, size))
-                with self._lock("ledger"):
-                    incoming.replace(file)
-            except OSError:  # a full disk only costs speed
-                self._is_full = True
-                incoming.unlink(missing_ok=True)
-                return False
+                try:
+                    with open(incoming, "r+b") as opened:
+                        opened.write(fetch())
+                    with self._lock("ledger"):
+                        incoming.replace(file)
+                finally:
+                    incoming.unlink(missing_ok=True)
+        except OSError:  # a full or read-only disk only costs speed
+            self._full_until = time.monotonic() + 60
+            return False
         return True
+
+    def drop(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Keep these blocks from eviction, in place of those held before, for as long as this process lives."""
+        with contextlib.suppress(OSError), self._lock("ledger"):
+            if self._holds is None:
+                self._holds = open(self.folder / "locks" / f"holds-{uuid.uuid4().hex}", "w")  # noqa: SIM115
+                fcntl.flock(self._holds, fcntl.LOCK_EX)
+            self._holds.seek(0)
+            self._holds.write(" ".join(names))
+            self._holds.truncate()
+            self._holds.flush()
+
+    def release(self) -> None:
+        holds, self._holds = self._holds, None
+        if holds:
+            with contextlib.suppress(OSError), holds:
+                os.unlink(holds.name)
 
     def _reserve(self, incoming: Path, size: int) -> bool:
         """Create `incoming` at its full size, so that a recount includes fetches that are under way."""
         ledger = self.folder / "locks" / "bytes-in-use"
         with self._lock("ledger"):
+            started = time.monotonic()
             used = int(ledger.read_text() or self.limit) if ledger.exists() else self.limit
             if used + size > self.limit:
                 used = self._evict(int(self.limit * 0.9) - size)
             if used + size > self.limit:
-                self._is_full = True
+                ledger.write_text(str(used))
+                if self.limit > 64 * size:  # counting that many blocks is slow, so it must not happen for each refusal
+                    self._full_until = started + 20 * (time.monotonic() - started)
                 return False
             ledger.write_text(str(used + size))
             incoming.touch()
@@ -96,19 +138,33 @@ class BlockCache:
             return True
 
     def _evict(self, target: int) -> int:
-        """Drop the oldest blocks of earlier epochs until `target` bytes are left; returns what is left."""
-        blocks = []
+        """Drop the oldest blocks that nobody holds until `target` bytes are left; returns what is left."""
+        blocks = sorted(self._blocks())
+        held = self._held()
+        used = sum(size for _, size, _ in blocks)
+        for _, size, file in blocks:
+            if used > target and f"{file.stem}.block" not in held:
+                file.unlink(missing_ok=True)
+                used -= size
+        return used
+
+    def _blocks(self) -> Iterator[tuple[int, int, Path]]:
         for file in self.folder.glob("*-*.*"):
             with contextlib.suppress(FileNotFoundError):
                 status = file.stat()
-                blocks.append((status.st_mtime_ns, status.st_size, file))
-        used = sum(size for _, size, _ in blocks)
-        for last_use, size, file in sorted(blocks):
-            if used <= target or last_use >= self._epoch_start:
-                break
-            file.unlink(missing_ok=True)
-            used -= size
-        return used
+                yield status.st_mtime_ns, status.st_size, file
+
+    def _held(self) -> set[str]:
+        held = set()
+        for file in (self.folder / "locks").glob("holds-*"):
+            with contextlib.suppress(FileNotFoundError), open(file) as holds:
+                try:
+                    fcntl.flock(holds, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    held |= set(holds.read().split())
+                else:
+                    file.unlink()  # its process was killed
+        return held
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[None]:
@@ -116,18 +172,3 @@ class BlockCache:
         with open(self.folder / "locks" / name, "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
-
-
-@functools.cache
-def _serves_ranges(location: Location) -> bool:
-    return location.serves_ranges()
-
-
-def _read_cached(file: Path, offset: int, size: int) -> bytes | None:
-    try:
-        with open(file, "rb") as opened:
-            now = time.time_ns()
-            os.utime(opened.fileno(), ns=(now, now))
-            return os.pread(opened.fileno(), size, offset)
-    except FileNotFoundError:
-        return None

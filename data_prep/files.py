@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import shutil
-import time
+import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ from urllib.parse import quote, urlsplit
 
 from pyarrow import fs as arrow
 
-from data_prep.errors import DataError, UnreachableError
+from data_prep.errors import DataError
+from data_prep.retries import retried
 
 T = TypeVar("T")
 SCHEMES = ("s3", "gs", "http", "https")
-RETRY_PAUSES = (0.2, 0.8, 3.0)
 TIMEOUT_SECONDS = 30
 PARTIAL_NAME = r"\.[0-9a-f]{32}\.partial"  # what a killed `write` leaves behind
 
@@ -187,22 +187,34 @@ class Location:
             return _gcs(os.environ.get("STORAGE_EMULATOR_HOST"))
         return _s3(self._key.split("/")[0], os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"))
 
-    def _retry(self, action: Callable[[], T]) -> T:
-        """Call a remote store, and call it again after each pause while it fails."""
-        from aiohttp import ClientError
+    def _retry(self, action: Callable[[], T], abandoned: threading.Event | None = None) -> T:
+        return retried(action, self.uri, abandoned)
 
-        pauses = iter(RETRY_PAUSES)
-        while True:
-            try:
-                return action()
-            except (OSError, ClientError) as error:
-                # fsspec reports a failed connection as a missing file, with the real reason as the cause.
-                cause = error.__cause__ or error
-                if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
-                    raise FileNotFoundError(f"{self} does not exist") from error
-                if (pause := next(pauses, None)) is None:
-                    raise UnreachableError(f"cannot reach {self}: {cause or type(cause).__name__}") from error
-                time.sleep(pause)
+
+class RemoteFile:
+    """A remote file of which many ranges are read. A store is asked for its length once, and not before each range.
+
+    Setting `abandoned` ends the retries of the reads that are under way.
+    """
+
+    def __init__(self, location: Location, abandoned: threading.Event | None = None) -> None:
+        self.location = location
+        self.abandoned = abandoned
+        self._opened: Any = None
+        if location.is_http:
+            self.size: int = location._retry(lambda: _http().size(location.uri), abandoned)
+        else:
+            self._opened = location._retry(lambda: location._store.open_input_file(location._key), abandoned)
+            self.size = self._opened.size()
+
+    def read_range(self, offset: int, size: int) -> bytes:
+        def read() -> bytes:
+            if self._opened is not None:
+                return self._opened.read_at(size, offset)
+            data = _http().cat_file(self.location.uri, start=offset, end=offset + size)
+            return data[offset : offset + size] if len(data) > size else data  # the server may send the whole file
+
+        return self.location._retry(read, self.abandoned)
 
 
 def cache_home() -> Path:
@@ -219,7 +231,7 @@ def _s3(bucket: str, endpoint: str | None) -> arrow.FileSystem:
         region=(region or "us-east-1") if endpoint else arrow.resolve_s3_region(bucket),
         connect_timeout=5,
         request_timeout=TIMEOUT_SECONDS,
-        retry_strategy=arrow.AwsStandardS3RetryStrategy(max_attempts=1),  # `Location._retry` does it for all stores
+        retry_strategy=arrow.AwsStandardS3RetryStrategy(max_attempts=1),  # `retried` does it for all stores
     )
 
 

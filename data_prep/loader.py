@@ -1,5 +1,6 @@
 """One rank's batches: the order, the reader and a transform, behind a `DataLoader`."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import Samples
 from data_prep.errors import DataError
 from data_prep.images import Picture
+from data_prep.read_ahead import Pass, ReadAhead
 from data_prep.reader import ShardReader
 
 Transform = Callable[[Iterable[Picture], Any, np.ndarray], Any]
@@ -30,6 +32,23 @@ class LoaderOptions:
     cache_bytes: int = DEFAULT_LIMIT
 
 
+@dataclass
+class _Numbers:
+    """The batches that a `DataLoader` is to make. It gets each number once that batch's remote bytes are cached."""
+
+    numbers: range
+    ahead: ReadAhead | None = None
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[int]:
+        for number in self.numbers:
+            if self.ahead:
+                self.ahead.wait_for(number)
+            yield number
+
+
 class _Batches(Dataset):
     def __init__(self, samples: Samples, transform: Transform, options: LoaderOptions) -> None:
         self.reader = ShardReader(samples, options.cache_bytes)
@@ -44,7 +63,7 @@ class _Batches(Dataset):
             return error  # raised by `_raising`; `DataLoader` would bury the message under a traceback
         return self.transform(pictures, labels, positions)
 
-    def _loader(self, numbers: range, is_reused: bool = False) -> DataLoader:
+    def _loader(self, numbers: _Numbers, is_reused: bool = False) -> DataLoader:
         processes = min(self.options.processes, len(numbers))
         # The S3 and HTTP clients keep threads, which do not survive a fork.
         start_method = "spawn" if self.reader.is_remote else "fork"
@@ -58,13 +77,18 @@ class _Batches(Dataset):
             persistent_workers=is_reused and processes > 0 and start_method == "spawn",  # each takes seconds to start
         )
 
-
-def _raising(loader: DataLoader) -> Iterator[Any]:
-    """Yield a loader's batches, and raise any error that a loader process returned in place of one."""
-    for batch in loader:
-        if isinstance(batch, DataError):
-            raise batch
-        yield batch
+    def _read(self, loader: DataLoader, numbers: _Numbers, passes: Iterable[Pass]) -> Iterator[Any]:
+        """Yield a loader's batches, and raise any error that a loader process returned in place of one."""
+        with contextlib.ExitStack() as stack:
+            if self.reader.is_remote:
+                ahead = ReadAhead(self.reader.samples, passes, self.options.cache_bytes, self.options.ranks)
+                numbers.ahead = stack.enter_context(contextlib.closing(ahead))
+            for number, batch in zip(numbers.numbers, loader, strict=True):
+                if isinstance(batch, DataError):
+                    raise batch
+                if numbers.ahead:
+                    numbers.ahead.done_with(number)
+                yield batch
 
 
 class TrainingBatches(_Batches):
@@ -78,28 +102,43 @@ class TrainingBatches(_Batches):
         seed: int,
         options: LoaderOptions = LoaderOptions(),
         sampler: order.Sampler = order.lane_sampler,
+        window: int | None = None,
     ) -> None:
         super().__init__(samples, transform, options)
         self.batch_size = batch_size
         self.seed = seed
         self.sampler = sampler
+        self.window = window
+        self.slots = order.share(batch_size, options.rank, options.ranks)
         self.steps_per_epoch = order.steps_per_epoch(len(samples), batch_size)
         self._epoch = -1
         self._order = np.empty(0)
 
     def __getitem__(self, step: int) -> Any:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._order = order.epoch_order(self.reader.samples.shard, self.seed, epoch, self.batch_size, self.sampler)
-            self._epoch = epoch
-            self.reader.cache.start_epoch()
-        slots = order.share(self.batch_size, self.options.rank, self.options.ranks)
-        positions = step * self.batch_size + np.arange(slots.start, slots.stop)
-        return self._make(self._order[step_in_epoch, slots].tolist(), positions)
+        positions = step * self.batch_size + np.arange(self.slots.start, self.slots.stop)
+        return self._make(self._rows(epoch)[step_in_epoch].tolist(), positions)
 
     def between(self, start: int, stop: int) -> Iterator[Any]:
         """Iterate over the batches of the steps from `start` up to, but not including, `stop`."""
-        return _raising(self._loader(range(start, stop)))
+        numbers = _Numbers(range(start, stop))
+        return self._read(self._loader(numbers), numbers, self._epochs(start, stop))
+
+    def _rows(self, epoch: int) -> np.ndarray:
+        """Return this rank's columns of an epoch's order."""
+        if epoch != self._epoch:
+            shard_of = self.reader.samples.shard
+            whole = order.epoch_order(shard_of, self.seed, epoch, self.batch_size, self.sampler, self.window)
+            self._order = whole[:, self.slots].copy()
+            self._epoch = epoch
+        return self._order
+
+    def _epochs(self, start: int, stop: int) -> Iterator[Pass]:
+        while start < stop:
+            epoch, first = divmod(start, self.steps_per_epoch)
+            rows = self._rows(epoch)[first : first + stop - start]
+            yield Pass(rows.ravel(), np.repeat(start + np.arange(len(rows)), rows.shape[1]))
+            start += len(rows)
 
 
 class EvaluationBatches(_Batches):
@@ -110,7 +149,8 @@ class EvaluationBatches(_Batches):
     ) -> None:
         super().__init__(samples, transform, options)
         self.batches = order.evaluation_batches(len(samples), batch_size, options.rank, options.ranks)
-        self._passes = self._loader(range(len(self)), is_reused=True)
+        numbers = _Numbers(range(len(self)))
+        self._passes = self._loader(numbers, is_reused=True), numbers
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -119,4 +159,6 @@ class EvaluationBatches(_Batches):
         return self._make(list(self.batches[number]), np.array(self.batches[number]))
 
     def __iter__(self) -> Iterator[Any]:
-        return _raising(self._passes)
+        rows = np.array([row for batch in self.batches for row in batch], dtype=np.int64)
+        numbers = np.repeat(np.arange(len(self)), [len(batch) for batch in self.batches]) if len(rows) else rows
+        return self._read(*self._passes, [Pass(rows, numbers)])

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.cache import DEFAULT_LIMIT, BlockCache
-from data_prep.dataset import Samples, Shard
+from data_prep.cache import DEFAULT_LIMIT
+from data_prep.dataset import Samples
 from data_prep.errors import DataError
 from data_prep.images import Picture
+from data_prep.remote_shards import RemoteShards, check_length, missing
 
 FETCH_THREADS = 16
-REMEDY = "If the command names a source, repeat it. Otherwise repeat `couplformer prepare` with --overwrite."
 
 
 class ShardReader:
@@ -22,7 +22,7 @@ class ShardReader:
     def __init__(self, samples: Samples, cache_bytes: int = DEFAULT_LIMIT) -> None:
         self.samples = samples
         self.is_remote = any(not shard.location.is_local for shard in samples.shards)
-        self.cache = BlockCache(cache_bytes)
+        self.remote = RemoteShards(samples, cache_bytes)
         self._checked: set[int] = set()
 
     def read(self, rows: Sequence[int]) -> list[bytes]:
@@ -47,34 +47,36 @@ class ShardReader:
         columns = [rows, *(column.tolist() for column in places)]
         if not self.is_remote:
             return list(map(self._read_one, *columns))
+        # Threads pay only for what has to come over the network.
+        asked = list(zip(*columns, strict=True))
+        cached = [self._read_cached(*one) for one in asked]
         with ThreadPoolExecutor(FETCH_THREADS) as pool:
-            return list(pool.map(self._read_one, *columns))
+            fetched = {at: pool.submit(self._read_one, *asked[at]) for at, data in enumerate(cached) if data is None}
+        return [fetched[at].result() if data is None else data for at, data in enumerate(cached)]
+
+    def _read_cached(self, row: int, offset: int, size: int, crc32: int) -> bytes | None:
+        number = int(self.samples.shard[row])
+        data = self.remote.read_cached(number, offset, size)
+        if data is not None and zlib.crc32(data) != crc32:  # the cached copy may be the damaged one
+            self.remote.refresh(number, offset, size)
+            data = self.remote.read_cached(number, offset, size)
+            return data if data is not None and zlib.crc32(data) == crc32 else None
+        return data
 
     def _read_one(self, row: int, offset: int, size: int, crc32: int) -> bytes:
         samples = self.samples
         number = int(samples.shard[row])
         shard = samples.shards[number]
-        if number not in self._checked:
-            _check_length(shard)
-            self._checked.add(number)
-        try:
-            if shard.location.is_local:
+        if not shard.location.is_local:
+            data = self.remote.read(number, offset, size)
+        else:
+            if number not in self._checked:
+                check_length(shard, shard.location.size())
+                self._checked.add(number)
+            try:
                 data = shard.location.read_range(offset, size)
-            else:
-                data = self.cache.read(shard, samples.fingerprint, offset, size)
-                if zlib.crc32(data) != crc32:  # the cached copy may be the damaged one
-                    data = self.cache.read(shard, samples.fingerprint, offset, size, refresh=True)
-        except FileNotFoundError:
-            raise DataError(f"shard {shard.location} is missing. {REMEDY}") from None
+            except FileNotFoundError:
+                raise missing(shard) from None
         if zlib.crc32(data) != crc32:
             raise DataError(f"shard {shard.location} has been altered: {samples.source[row]} fails its checksum")
         return data
-
-
-def _check_length(shard: Shard) -> None:
-    found = shard.location.size()
-    if found is None:
-        raise DataError(f"shard {shard.location} is missing. {REMEDY}")
-    if found != shard.size:
-        state = "is truncated" if found < shard.size else "has been altered"
-        raise DataError(f"shard {shard.location} {state}: {found:,} bytes where the manifest has {shard.size:,}")

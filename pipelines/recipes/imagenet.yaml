@@ -9,6 +9,7 @@
 data:
   path: imagenet
   image_size: 224
+  decode: auto
 model:
   name: couplformer_tiny
   scale: paper

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.errors import DataError
-from data_prep.order import BalancedSampler, epoch_order, evaluation_batches, share
+from data_prep.order import BalancedSampler, GroupedSampler, epoch_order, evaluation_batches, lane_sampler, share
 
 
 def in_shards(samples, shards):
@@ -17,13 +17,13 @@ def layouts(draw):
     return in_shards(samples, draw(st.integers(1, min(60, samples)))), draw(st.integers(1, min(300, samples)))
 
 
-@given(layouts(), st.integers(0, 9), st.integers(0, 9))
-def test_no_sample_twice_and_less_than_a_batch_left_out(layout, seed, epoch):
+@given(layouts(), st.integers(0, 9), st.integers(0, 9), st.none() | st.integers(2, 5000))
+def test_no_sample_twice_and_less_than_a_batch_left_out(layout, seed, epoch, window):
     shard_of, batch = layout
-    order = epoch_order(shard_of, seed, epoch, batch)
+    order = epoch_order(shard_of, seed, epoch, batch, window=window)
     assert order.shape[1] == batch and len(np.unique(order)) == order.size
     assert len(shard_of) - batch < order.size and order.min() >= 0 and order.max() < len(shard_of)
-    assert np.array_equal(order, epoch_order(shard_of, seed, epoch, batch))
+    assert np.array_equal(order, epoch_order(shard_of, seed, epoch, batch, window=window))
 
 
 @given(st.integers(1, 500), st.integers(1, 64))
@@ -75,6 +75,18 @@ def test_evaluation_scores_each_sample_once(samples, batch, ranks):
     batches = [part for rank in range(ranks) for part in evaluation_batches(samples, batch, rank, ranks)]
     assert [sample for part in batches for sample in part] == list(range(samples))
     assert all(0 < len(part) <= batch for part in batches)
+
+
+@pytest.mark.parametrize("kind", ["plain", "grouped", "balanced"])
+def test_a_window_keeps_few_shards_in_use_and_still_mixes_them(kind):
+    shard_of, halves = in_shards(200_000, 1000), np.arange(200_000) % 2
+    sampler = {"plain": lane_sampler, "grouped": GroupedSampler(halves), "balanced": BalancedSampler(halves)}[kind]
+    order = epoch_order(shard_of, 0, 0, 256, sampler, window=8192)
+    in_use = set(shard_of[order[:400]].ravel()) & set(shard_of[order[400:]].ravel())
+    assert len(in_use) < 3 * 8192 / 200 and len(set(shard_of[order[400]])) > 0.7 * 8192 / 200
+    assert (abs(order[:, 0::2] - order[:, 1::2]) <= 2).mean() < 0.05  # mixing partners are not stored neighbours
+    if kind == "grouped":
+        assert np.mean([len(set(step)) == 1 for step in halves[order]]) > 0.9
 
 
 def test_the_order_is_the_one_that_stored_runs_continue_with():

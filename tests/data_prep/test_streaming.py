@@ -1,18 +1,23 @@
+import contextlib
 import multiprocessing
 import shutil
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from making import class_folders, files_in, read_back
-from servers import web_server
+from servers import wait_until, web_server
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.augmentation import EvaluationTransform
-from data_prep import cache, files
+from data_prep import cache, order, remote_shards, retries
 from data_prep.dataset import PreparedSet
-from data_prep.errors import DataError
-from data_prep.files import Location, cache_home
+from data_prep.errors import DataError, UnreachableError
+from data_prep.files import Location, RemoteFile, cache_home
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 from data_prep.preparation import PrepareOptions, prepare
 
@@ -21,8 +26,9 @@ TRANSFORM = EvaluationTransform(Preprocessing((16, 16), (0.5,) * 3, (0.5,) * 3))
 
 @pytest.fixture(autouse=True)
 def _small_scale(monkeypatch):
-    monkeypatch.setattr(cache, "BLOCK", 8192)
-    monkeypatch.setattr(files, "RETRY_PAUSES", (0.01, 0.01, 0.01))
+    monkeypatch.setattr(remote_shards, "BLOCK", 8192)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(retries, "LONGEST_PAUSE", 0.01)
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +38,9 @@ def many(tmp_path_factory):
     return root / "shards"
 
 
-def epochs(place, count=1, **options):
-    batches = TrainingBatches(PreparedSet(place).split("train"), TRANSFORM, 24, 0, LoaderOptions(**options))
+def epochs(place, count=1, window=None, **options):
+    samples = PreparedSet(place).split("train")
+    batches = TrainingBatches(samples, TRANSFORM, 24, 0, LoaderOptions(**options), order.lane_sampler, window)
     return torch.cat([batch["images"] for batch in batches.between(0, count * batches.steps_per_epoch)])
 
 
@@ -125,20 +132,127 @@ def test_a_web_server_without_ranges_works(shards):
         assert torch.equal(epochs(server.url), epochs(shards))
 
 
-def test_passing_failures_are_retried_and_lasting_ones_named(shards, tmp_path):
+def test_passing_failures_are_retried_and_lasting_ones_named(shards, tmp_path, monkeypatch):
     with web_server(shutil.copytree(shards, tmp_path / "site")) as server:
         shard = Location.of(server.url) / "train-000001.tar"
-        server.failures = 3
+        server.failures = 20
         assert shard.read_range(5, 9) == (shards / shard.name).read_bytes()[5:14]
         server.failures = 3
         assert shard.size() == (shards / shard.name).stat().st_size
-        server.failures = 99
+        server.failures = 9999
+        monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.2)
         with pytest.raises(DataError, match=f"cannot reach {shard}: 503"):
             shard.read()
         server.failures = 0
         (tmp_path / "site" / shard.name).unlink()
         with pytest.raises(DataError, match=f"{shard} is missing"):
             epochs(server.url)
+
+
+@contextlib.contextmanager
+def as_bucket(folder, monkeypatch):
+    """To a reader, S3 is a web server with ranges. This one counts its requests, which moto's does not."""
+    with web_server(folder.parent) as server:
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "key")
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", server.url)
+        yield server, f"s3://{folder.name}"
+
+
+def test_with_a_window_a_small_cache_costs_one_request_a_block(many, monkeypatch, caplog):
+    monkeypatch.setattr(remote_shards, "BLOCK", 1 << 20)  # so a block is a shard of 20 samples
+    limit = total_size(many, "*.tar") // 3
+    with as_bucket(many, monkeypatch) as (server, uri):
+        assert torch.equal(epochs(uri, 2, 20, cache_bytes=limit), epochs(many, 2, 20))
+        blocks = [size for size in server.sent if size in {file.stat().st_size for file in many.glob("*.tar")}]
+        assert 24 + 24 - 8 <= len(blocks) <= 24 + 24 and len(server.sent) < len(blocks) + 2 + 4
+        assert server.heads <= 24 + 2 + 4 and total_size(cache_home() / "blocks", "*-*.*") <= limit
+        assert not caplog.text
+
+        server.sent.clear()
+        server.heads = 0
+        assert torch.equal(epochs(uri, cache_bytes=limit), epochs(many))
+        assert len(server.sent) > 300 and server.heads <= 2 * 24 + 2 and "data.shuffle_window" in caplog.text
+
+
+def test_blocks_are_fetched_before_they_are_due(many):
+    with web_server(many) as server:
+        batches = TrainingBatches(PreparedSet(server.url).split("train"), TRANSFORM, 24, 0, window=20).between(0, 20)
+        next(batches)
+        wait_until(lambda: total_size(cache_home() / "blocks", "*.block") > 0.7 * total_size(many, "*.tar"))
+        batches.close()
+    assert not list((cache_home() / "blocks/locks").glob("holds-*"))
+
+
+def test_a_block_that_another_process_holds_stays_until_that_process_dies():
+    names = [f"{'a' * 24}-{number}.block" for number in range(3)]
+    code = f"from data_prep.cache import BlockCache; c = BlockCache(9); c.hold({names[:2]}); print(); input()"
+    blocks = cache.BlockCache(20)
+    assert blocks.fill(names[0], 10, lambda: bytes(10))
+    with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert [blocks.fill(name, 10, lambda: bytes(10)) for name in names] == [True, True, False]
+        holder.kill()
+    assert blocks.fill(names[2], 10, lambda: b"0123456789") and blocks.read(names[2], 2, 3) == b"234"
+
+
+def test_the_cache_takes_half_of_the_free_disk_and_prefers_a_scratch_disk(monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=len(str(path)), free=1000))
+    assert cache.BlockCache(cache.DEFAULT_LIMIT).fill(f"{'a' * 24}-0.block", 200, lambda: bytes(200))
+    assert cache.BlockCache(cache.DEFAULT_LIMIT).limit == 600
+
+    mounts = [tmp_path / name for name in ("small", "the large", "the largest, but no disk")]
+    for mount in mounts:
+        mount.mkdir()
+    monkeypatch.setattr(cache, "SCRATCH_MOUNTS", mounts)
+    monkeypatch.setattr("os.path.ismount", lambda path: path in mounts[:2])
+    assert cache.blocks_folder() == cache_home() / "blocks"
+    monkeypatch.delenv("COUPLFORMER_CACHE")
+    assert cache.blocks_folder().parents[1] == mounts[1]
+
+
+def test_an_epoch_on_s3_outlives_a_spell_of_503(many, monkeypatch, caplog):
+    with as_bucket(many, monkeypatch) as (server, uri):
+        batches = TrainingBatches(PreparedSet(uri).split("train"), TRANSFORM, 24, 0).between(0, 20)
+        server.failures = 300  # about 20 for each thread
+        assert torch.equal(torch.cat([batch["images"] for batch in batches]), epochs(many))
+    assert server.failures <= 0 and "is failing; trying again for up to 5 minutes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("message", "has_answered", "is_patient"),
+    [
+        ("AWS Error SLOW_DOWN during GetObject operation", False, True),
+        ("AWS Error NETWORK_CONNECTION during HeadObject operation", True, True),
+        ("AWS Error NETWORK_CONNECTION during HeadObject operation", False, False),
+        ("AWS Error ACCESS_DENIED during HeadObject operation", True, False),
+    ],
+)
+def test_pauses_grow_with_jitter_for_minutes_unless_the_request_is_wrong(
+    monkeypatch, message, has_answered, is_patient
+):
+    def fail():
+        raise OSError(message)
+
+    monkeypatch.undo()
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(pauses)))
+    monkeypatch.setattr(retries, "_has_answered", {"s3://bucket"} if has_answered else set())
+    monkeypatch.setattr(retries, "_warned_at", {})
+    with pytest.raises(UnreachableError, match=f"cannot reach s3://bucket/key: {message}"):
+        retries.retried(fail, "s3://bucket/key", SimpleNamespace(wait=pauses.append))
+    assert 300 <= sum(pauses) <= 315 if is_patient else sum(pauses) < 3
+    assert len(set(pauses)) == len(pauses) and pauses[0] < 0.5 and max(pauses) <= 15
+
+
+def test_a_read_that_is_abandoned_stops_retrying(shards):
+    with web_server(shards) as server:
+        file = RemoteFile(Location.of(server.url) / "train-000001.tar", abandoned := threading.Event())
+        server.failures = 9999
+        abandoned.set()
+        with pytest.raises(UnreachableError):
+            file.read_range(0, 9)
+        assert server.failures == 9998
 
 
 def test_only_known_schemes_are_opened():

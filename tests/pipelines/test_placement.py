@@ -23,6 +23,7 @@ def fixed(*nodes):
         ({}, fixed(NodeGroup(12, 0, 1)), Placement(6, 2, False)),
         ({"workers": 1}, fixed(HEAD), Placement(1, 4, False)),
         ({}, fixed(HEAD, GPU_NODE, GPU_NODE), Placement(16, 12, True)),
+        ({}, fixed(NodeGroup(192, 8, 1)), Placement(8, 24, True)),
         ({"gpu": False, "workers": 2}, fixed(GPU_NODE), Placement(2, 48, False)),
         ({}, AUTOSCALING, Placement(8, 12, True)),
         ({"workers": 32}, AUTOSCALING, Placement(32, 12, True)),

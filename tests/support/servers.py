@@ -130,7 +130,7 @@ class Watcher:
 
 @contextlib.contextmanager
 def web_server(root, ranges=True):
-    """Serves a folder. It counts the bytes that it sends, and fails the next `failures` requests."""
+    """Serves a folder. It notes the bytes that it sends, counts HEADs, and fails the next `failures` requests."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -144,10 +144,15 @@ def web_server(root, ranges=True):
             content = content[int(wanted[0]) : int(wanted[1]) + 1] if wanted else content
             self.send_response(206 if wanted else 200)
             self.send_header("Content-Length", str(len(content)))
+            if wanted:
+                last = int(wanted[0]) + len(content) - 1
+                self.send_header("Content-Range", f"bytes {wanted[0]}-{last}/{file.stat().st_size}")
             self.end_headers()
             if self.command == "GET":
                 server.sent.append(len(content))
                 self.wfile.write(content)
+            else:
+                server.heads += 1
 
         do_HEAD = do_GET
 
@@ -159,6 +164,7 @@ def web_server(root, ranges=True):
 
     with Server(("127.0.0.1", 0), Handler) as server:
         server.url, server.sent, server.failures = f"http://127.0.0.1:{server.server_port}", [], 0
+        server.heads = 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

@@ -46,7 +46,7 @@ class AssembledBatches:
             return assemble(kit, self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             batch = assemble(kit, self.device)
-        # The model may now read the batch. And nvJPEG, on a stream of its own, may reuse the memory that this one freed.
+        # The model may now read the batch. And nvJPEG, on its own stream, may reuse the memory that this one freed.
         self.stream.synchronize()
         return batch
 

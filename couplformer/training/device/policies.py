@@ -100,7 +100,9 @@ def in_timms_terms(name: str, magnitude: float) -> tuple[str, float]:
         return f"translate_{name[-1].lower()}_abs", -int(magnitude)
     if name == "Solarize":
         return "solarize", 255 * magnitude
-    return {"ShearX": "shear_x", "ShearY": "shear_y", "AutoContrast": "auto_contrast"}.get(name, name.lower()), magnitude
+    return {"ShearX": "shear_x", "ShearY": "shear_y", "AutoContrast": "auto_contrast"}.get(
+        name, name.lower()
+    ), magnitude
 
 
 class _NotingColorJitter(torch.nn.Module):

@@ -9,7 +9,6 @@ from pipelines.runtime.console.output import counted
 from pipelines.runtime.errors import UsageError
 
 CPU_WORKERS_PER_NODE = 8
-CPUS_PER_GPU = 12
 SMALLEST_USEFUL_SLICE = 16  # of a batch; on fewer images, batch norm's statistics are mostly noise
 
 
@@ -77,6 +76,6 @@ def _default_workers(nodes: list[NodeGroup], gpu: bool, cpus: int | None, batch_
 
 def _default_cpus(nodes: list[NodeGroup], usable: list[NodeGroup], gpu: bool, workers: int) -> int:
     if gpu:
-        return max(1, min(CPUS_PER_GPU, *(node.cpus // node.gpus for node in usable)))
+        return max(1, min(node.cpus // node.gpus for node in usable))
     choices = range(1, max(node.cpus for node in nodes) + 1)
     return max((cpus for cpus in choices if Placement(workers, cpus, False).room_in(nodes) >= workers), default=1)

@@ -16,6 +16,7 @@ from couplformer.training.settings import (
     Settings,
     TrainSettings,
 )
+from data_prep.cache import DEFAULT_LIMIT
 from pipelines.runtime.config.keys import flatten, is_operational, unseen_character
 from pipelines.runtime.locations import ARTIFACTS
 
@@ -36,11 +37,13 @@ class DataSettings(Settings):
     balanced: bool = False
     ignore: int | None = Field(default=255, ge=0, le=255)
     loader_workers: int | None = Field(default=None, ge=0, le=256)
-    cache_gb: float = Field(default=20.0, ge=0)
+    decode: Literal["loader", "device", "auto"] = "loader"
+    shuffle_window: int | None = Field(default=None, ge=2)
+    cache_gb: float | None = Field(default=None, ge=0)
 
     @property
     def cache_bytes(self) -> int:
-        return int(self.cache_gb * 2**30)
+        return DEFAULT_LIMIT if self.cache_gb is None else int(self.cache_gb * 2**30)
 
 
 class ModelSettings(Settings):

@@ -14,6 +14,7 @@ from couplformer.tasks.classification import Classification
 from couplformer.tasks.distillation import Distillation, teachers_columns
 from couplformer.tasks.scores import score_names
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -45,7 +46,10 @@ class ClassificationSpec(WholeImageSpec):
     noun = "a classifier"
     main_metric = "top1"
     by_class = ("precision/", "recall/")
-    keys = (*WholeImageSpec.keys, "augment.", "distill.", "data.balanced", "train.class_weights", "train.threshold")
+    keys = (
+        *WholeImageSpec.keys,
+        *("augment.", "distill.", "data.balanced", "data.decode", "train.class_weights", "train.threshold"),
+    )
     recipes = "finetune"
     has_review = True
 
@@ -80,6 +84,7 @@ class ClassificationSpec(WholeImageSpec):
             TrainingTransform(recipe.augment, config.preprocessing, recipe.seed),
             EvaluationTransform(config.preprocessing),
             order.BalancedSampler(samples.label) if recipe.data.balanced else order.lane_sampler,
+            KitTransform(recipe.augment, config.preprocessing, recipe.seed),
         )
 
     def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:

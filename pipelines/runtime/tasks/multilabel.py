@@ -12,6 +12,7 @@ from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.multilabel import BY_LABEL, SCORES, MultiLabel, WithFlags, label_table
 from couplformer.tasks.scores import metric_names
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
+from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -46,7 +47,7 @@ class MultiLabelSpec(WholeImageSpec):
     noun = "a multi-label classifier"
     main_metric = "map"
     by_class = tuple(f"{kind}/" for kind in BY_LABEL)
-    keys = (*WholeImageSpec.keys, "augment.", "data.balanced", "train.class_weights", "train.threshold")
+    keys = (*WholeImageSpec.keys, "augment.", "data.balanced", "data.decode", "train.class_weights", "train.threshold")
     recipes = "finetune"
     takes_recipes_of = DEFAULT_TASK
     has_review = True
@@ -71,6 +72,7 @@ class MultiLabelSpec(WholeImageSpec):
             WithFlags(TrainingTransform(recipe.augment, preprocessing, recipe.seed), range(count), count),
             WithFlags(EvaluationTransform(preprocessing), range(count), count),
             order.BalancedSampler(samples.label) if recipe.data.balanced else order.lane_sampler,
+            WithFlags(KitTransform(recipe.augment, preprocessing, recipe.seed), range(count), count),
         )
 
     def trained_config(self, config: ModelConfig, scores: Scores, scored: Task) -> ModelConfig:

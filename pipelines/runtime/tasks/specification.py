@@ -37,6 +37,7 @@ class Training:
     transform: Transform
     evaluation_transform: Transform
     sampler: order.Sampler = order.lane_sampler
+    kit_transform: Transform | None = None  # replaces `transform` under `data.decode`, if the task takes that key
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,8 @@ def _check_kind_of_data(recipe: Recipe, manifest: Manifest) -> None:
             f"{recipe.data.path} is data for {manifest.task}, and this recipe is for {recipe.task}; "
             f"try {task_named(manifest.task).recipes}"
         )
+    if manifest.depth and recipe.data.decode == "device":
+        raise UsageError(f"data.decode=device takes 8-bit RGB images, and {recipe.data.path} is at full depth")
     classes = len(manifest.classes)
     if recipe.model.arguments.get("num_classes", classes) != classes:
         raise UsageError(f"the data has {classes} classes; remove model.num_classes")

@@ -12,12 +12,12 @@ import torch
 from couplformer.analysis.capture import summary
 from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory, why_unsupported
 from couplformer.saved import build, model_files
-from couplformer.training.loop import Probe, Trainer
+from couplformer.training.loop import BatchSource, Probe, Trainer
 from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
+from data_prep.loader import EvaluationBatches
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
@@ -27,6 +27,7 @@ from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
 from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import Training
+from pipelines.runtime.training.feeding import feed
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
 from pipelines.runtime.training.teacher import load_teacher
@@ -61,7 +62,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
     batches, scored = _batches(plan, parts, data, world, cpus)
-    cache = batches.options.cache_bytes
+    cache = recipe.data.cache_bytes
     if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
         labelled = replace(plan.config, classes=data.manifest.classes)  # the model may have a teacher's classes
         review.write_augmented(run.review, plan.task, labelled, data.split("train"), parts.transform, cache)
@@ -123,22 +124,13 @@ def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
 
 def _batches(
     plan: Plan, parts: Training, data: PreparedSet, world: World, cpus: int
-) -> tuple[TrainingBatches, EvaluationBatches | None]:
+) -> tuple[BatchSource, EvaluationBatches | None]:
     recipe = plan.recipe
-    samples = data.split("train")
-    on_gpu = world.device.type == "cuda"
-    processes = recipe.data.loader_workers
-    if processes is None and on_gpu:
-        processes = max(1, cpus - 1)
-    elif processes is None:  # a loader process would only take cores from the model, unless it waits on a network
-        processes = 0 if samples.shards[0].location.is_local else 1
-    options = LoaderOptions(world.rank, world.size, processes, on_gpu, recipe.data.cache_bytes)
-
-    training = TrainingBatches(samples, parts.transform, recipe.train.batch_size, recipe.seed, options, parts.sampler)
+    training, options = feed(recipe, plan.config.preprocessing, parts, data.split("train"), world, cpus)
     if plan.scored_split is None:
         return training, None
     size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
-    if not on_gpu:  # a short pass would mostly wait for its loader process to start
+    if world.device.type != "cuda":  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
     return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation_transform, size, options)
 
