@@ -24,6 +24,7 @@ import torch
 from large_set import large_set
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from couplformer.hardware import keep_freed_memory
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device import assembly, jpeg
@@ -51,8 +52,8 @@ def cpu_seconds() -> float:
 
 def microseconds(batches: TrainingBatches, start: int, steps: int) -> float:
     before = cpu_seconds()
-    for _ in batches.between(start, start + steps):
-        pass
+    for batch in batches.between(start, start + steps):
+        (batch.payload if isinstance(batch, Kit) else batch["images"]).clone()  # stands for the copy to pinned memory
     return 1e6 * (cpu_seconds() - before) / (steps * BATCH)
 
 
@@ -61,11 +62,11 @@ def launching(some_kits: list[Kit]) -> tuple[float, float]:
     tiny = [
         replace(
             kit,
-            size=(4, 4),
-            payload=torch.zeros(len(kit.file_sizes) + 48 * kit.boxes.count(None) + 3 * len(kit.erasures)).byte(),
+            preprocessing=replace(PREPROCESSING, size=(4, 4)),
+            payload=torch.zeros(len(kit.file_sizes) + 48 * kit.boxes.count(None)).byte(),
             file_sizes=[1] * len(kit.file_sizes),
             boxes=[box and (0, 0, 4, 4) for box in kit.boxes],
-            erasures=[(number, 0, 0, 1, 1) for number, *_ in kit.erasures],
+            erasures=[(number, slice(1), slice(1), 0) for number, *_ in kit.erasures],
         )
         for kit in some_kits
     ]
@@ -86,11 +87,13 @@ def launching(some_kits: list[Kit]) -> tuple[float, float]:
     return 1e6 * (time.process_time() - before) / (len(tiny) * BATCH), next(operators) - 2 * len(tiny[0].file_sizes)
 
 
-def agreement(host: TrainingBatches, device: TrainingBatches, steps: int) -> dict[str, float]:
-    """Compare the two forms' images, in levels of 0 to 255."""
-    ours = torch.cat([assembly.assemble(kit, CPU)["images"] for kit in device.between(0, steps)])
-    theirs = torch.cat([batch["images"] for batch in host.between(0, steps)])
-    errors = torch.stack([(a.float() - b).abs().mean() for a, b in zip(ours, theirs, strict=True)])
+def agreement(host: TrainingBatches, some_kits: list[Kit]) -> dict[str, float]:
+    """Compare the two forms' images, in levels of 0 to 255. Erasing's noise differs, so only the histograms have it."""
+    ours = torch.cat([assembly.assemble(kit, CPU)["images"] for kit in some_kits])
+    theirs = torch.cat([batch["images"] for batch in host.between(0, len(some_kits))])
+    erased_pairs = {(BATCH * step + one[0]) // 2 for step, kit in enumerate(some_kits) for one in kit.erasures}
+    others = [number for number in range(len(ours)) if number // 2 not in erased_pairs]
+    errors = torch.stack([(ours[number].float() - theirs[number]).abs().mean() for number in others])
     below = [torch.bincount(images.flatten(), minlength=256).cumsum(0) / images.numel() for images in (ours, theirs)]
     return {
         "compared_images": len(errors),
@@ -102,13 +105,15 @@ def agreement(host: TrainingBatches, device: TrainingBatches, steps: int) -> dic
 
 def rounds(samples: Samples, count: int) -> Iterator[dict[str, float]]:
     options = LoaderOptions(processes=1)
-    host = TrainingBatches(samples, TrainingTransform(load_recipe("imagenet").augment, PREPROCESSING, 0), BATCH, 0, options)
+    host = TrainingBatches(
+        samples, TrainingTransform(load_recipe("imagenet").augment, PREPROCESSING, 0), BATCH, 0, options
+    )
     scoring = TrainingBatches(samples, EvaluationTransform(PREPROCESSING), BATCH, 0, options)
     device = kits(samples, options)
     some_kits = list(device.between(0, 8))
-    compared = agreement(host, device, 4)
+    compared = agreement(host, some_kits[:4])
     for number in range(count):
-        measured = {"loader_us": microseconds(host, 6 * number, 6), "device_us": microseconds(device, 48 * number, 48)}
+        measured = {"loader_us": microseconds(host, 8 * number, 8), "device_us": microseconds(device, 80 * number, 80)}
         measured["launching_us"], measured["operators"] = launching(some_kits)
         measured["ratio"] = (measured["device_us"] + measured["launching_us"]) / measured["loader_us"]
         measured["evaluation_us"] = microseconds(scoring, 0, 3)
@@ -122,9 +127,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photographs", type=Path, help="class folders of JPEGs of ImageNet's size")
     parser.add_argument("scratch", type=Path, help="a folder for the shards, and for feeding.json")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    keep_freed_memory()  # as a worker does
     samples = PreparedSet(large_set(options.photographs, options.scratch, 48)).split("train")
     measured = list(rounds(samples, options.rounds))
     medians = {name: statistics.median(one[name] for one in measured) for name in measured[0]}

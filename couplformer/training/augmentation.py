@@ -63,8 +63,8 @@ class TrainingTransform:
         pictures = map(flipped, pictures, self.flips(positions).tolist())
         images = stack_with_policies(pictures, self.policies, self.preprocessing, self.seed, positions)
 
-        for number, top, left, noise in self.erasures(positions, images.shape[3]):
-            images[number, top : top + noise.shape[0], left : left + noise.shape[1]] = noise
+        if self.settings.erase:
+            self._erase(images, positions)
         batch = {"images": images, "labels": labels}
         if self.settings.mixup or self.settings.cutmix:
             batch |= mixing.mix_pairs(images, labels, positions, self.settings, self.seed)
@@ -88,29 +88,31 @@ class TrainingTransform:
             return shifted(frame(picture, fill), self.settings.crop_padding, drawn, fill)
         return frame(picture, fill)
 
-    def erasures(self, positions: np.ndarray, bands: int) -> Iterator[tuple[int, int, int, np.ndarray]]:
-        """Yield each erased image's number, a rectangle's top and left, and noise with the data's mean and spread."""
-        if not self.settings.erase:
-            return
+    def erasures(self, positions: np.ndarray) -> Iterator[tuple[int, slice, slice, np.random.Generator]]:
+        """Yield each erased image's number, the rows and columns to erase, and the generator for their noise."""
         height, width = self.preprocessing.size
-        mean, std = (255 * np.array(values, np.float32) for values in (self.preprocessing.mean, self.preprocessing.std))
-        limits = (0.0, 255.0)
-        if self.preprocessing.depth:
-            mean, std = (np.resize(values, bands) for values in self.preprocessing.levels)
-            limits = (-math.inf, math.inf)
         chosen = np.flatnonzero(draws.uniforms(self.seed, "erase", positions, 1)[:, 0] < self.settings.erase)
-        for number, key in zip(chosen, draws.keys(self.seed, "erased", positions[chosen]), strict=True):
+        for number, key in zip(chosen.tolist(), draws.keys(self.seed, "erased", positions[chosen]), strict=True):
             generator = np.random.default_rng(key)
             area = height * width * generator.uniform(*ERASED_AREA)
             ratio = ERASED_RATIO ** generator.uniform(-1, 1)
             rows = min(height, round(math.sqrt(area * ratio)))
             columns = min(width, round(math.sqrt(area / ratio)))
-            top = generator.integers(height - rows + 1)
-            left = generator.integers(width - columns + 1)
-            noise = generator.standard_normal((rows, columns, len(mean)), dtype=np.float32)
-            noise *= np.tile(std, (columns, 1))  # a whole row, so that the inner loop is long
-            noise += np.tile(mean, (columns, 1))
-            yield int(number), int(top), int(left), noise.clip(*limits, out=noise)
+            top = int(generator.integers(height - rows + 1))
+            left = int(generator.integers(width - columns + 1))
+            yield number, slice(top, top + rows), slice(left, left + columns), generator
+
+    def _erase(self, images: np.ndarray, positions: np.ndarray) -> None:
+        """Fill a rectangle with noise that has the data's mean and spread."""
+        mean, std = (255 * np.array(values, np.float32) for values in (self.preprocessing.mean, self.preprocessing.std))
+        limits = (0.0, 255.0)
+        if self.preprocessing.depth:
+            mean, std = (np.resize(values, images.shape[3]) for values in self.preprocessing.levels)
+            limits = (-math.inf, math.inf)
+        for number, rows, columns, generator in self.erasures(positions):
+            erased = images[number, rows, columns]
+            noise = generator.standard_normal((*erased.shape[:2], len(mean)), dtype=np.float32)
+            erased[:] = (noise * std + mean).clip(*limits)
 
 
 def make_policies(settings: AugmentSettings, preprocessing: Preprocessing) -> dict[str, Policy]:

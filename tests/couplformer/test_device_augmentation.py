@@ -1,19 +1,21 @@
 """The batched form against the per-image one, which runs Pillow, timm and torchvision."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from making import encoded
 from PIL import ExifTags, Image, ImageFilter
+from scipy.stats import ks_2samp
 from timm.data import auto_augment
 from torch._subclasses import FakeTensorMode
 from torchvision.transforms import v2
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.augmentation import TrainingTransform
-from couplformer.training.device import jpeg
+from couplformer.training.device import assembly, jpeg
 from couplformer.training.device.assembly import AssembledBatches, assemble
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.device.operators import OPERATORS
@@ -99,7 +101,7 @@ def test_each_of_torchvisions_operations_is_exact_at_every_strength(name):
 @pytest.mark.parametrize(
     "switches",
     [
-        {"crop": "pad", "auto_augment": "cifar10", "color_jitter": 0.4, "erase": 0.5, "mixup": 0.8, "cutmix": 1.0},
+        {"crop": "pad", "auto_augment": "cifar10", "color_jitter": 0.4, "mixup": 0.8, "cutmix": 1.0},
         {"auto_augment": "imagenet", "mixup": 0.8, "mix_probability": 0.5},
         {"crop": False, "flip": False, "auto_augment": "svhn"},
     ],
@@ -111,13 +113,22 @@ def test_from_the_same_crops_a_batch_is_the_same_bit_for_bit(switches):
 
 @pytest.mark.parametrize("rand_augment", [True, "rand-m7-n3-mstd101", "rand-t3aw-p1"])
 def test_from_jpegs_each_image_gets_the_same_draws(rand_augment):
-    host, device = both(FILES, **EVERYTHING | {"rand_augment": rand_augment})
+    host, device = both(FILES, **EVERYTHING | {"rand_augment": rand_augment, "erase": 0})
     expected, images = host.pop("images").float(), device.pop("images").float()
     torch.testing.assert_close(device, host, rtol=0, atol=0)
     errors = (images - expected).abs().mean((1, 2, 3))
     # Solarising and posterising can turn one level of rounding into a hundred.
     assert errors.median() < 1 and errors.max() < (images - expected.roll(2, 0)).abs().mean() / 3
     assert abs(images.mean() - expected.mean()) < 0.2 and abs(images.std() - expected.std()) < 0.2
+
+
+def test_erasing_fills_the_same_rectangles_with_noise_of_the_same_distribution():
+    black = [encoded(Image.new("RGB", SIZE[::-1]))] * 200
+    host, device = (batch["images"] for batch in both(black, erase=0.7))
+    assert (host.any(3) != device.any(3)).float().mean() < 1e-4  # a pixel of noise may be black
+    noises = [images[images.any(3)].float() for images in (host, device)]
+    assert all(ks_2samp(*(noise[:, channel] for noise in noises)).statistic < 0.015 for channel in range(3))
+    assert len(device.flatten(1).sum(1).unique()) > 100
 
 
 def test_a_batch_does_not_depend_on_how_it_is_split_among_ranks():
@@ -166,6 +177,8 @@ def test_on_a_gpu_every_tensor_is_on_the_device_and_none_is_read_back(monkeypatc
         return [torch.empty(3, 120, 90, dtype=torch.uint8, device=device) for _ in files]
 
     monkeypatch.setattr(jpeg, "decode_all", decode_all)
+    generator = torch.Generator()
+    monkeypatch.setattr(assembly, "torch", SimpleNamespace(**vars(torch) | {"Generator": lambda _: generator}))
     with FakeTensorMode(allow_non_fake_inputs=True):
         batch = assemble(kit, torch.device("cuda:0"))
     assert {tensor.device.type for tensor in batch.values()} == {"cuda"} and batch["images"].shape == (60, *SIZE, 3)
@@ -173,7 +186,7 @@ def test_on_a_gpu_every_tensor_is_on_the_device_and_none_is_read_back(monkeypatc
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_batches_are_assembled_ahead_and_arrive_in_order(device):
-    settings = AugmentSettings(crop="resized", **EVERYTHING)
+    settings = AugmentSettings(crop="resized", **EVERYTHING | {"erase": 0})
 
     class Steps:
         steps_per_epoch = 5

@@ -1,4 +1,4 @@
-"""The device's half: from a kit to the batch that `TrainingTransform` would have made, to within rounding."""
+"""The device's half: from a kit to the batch that `TrainingTransform` would have made, but for rounding and noise."""
 
 import contextlib
 from collections.abc import Iterator
@@ -61,11 +61,9 @@ def assemble(kit: Kit, device: torch.device) -> Batch:
     def sent(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(device, non_blocking=True)
 
-    height, width = kit.size
     encoded = sum(kit.file_sizes)
-    crop_bytes = kit.boxes.count(None) * height * width * 3
     pixels = kit.payload[encoded:].to(device, non_blocking=True)
-    finished = pixels[:crop_bytes].view(-1, height, width, 3).permute(0, 3, 1, 2)
+    finished = pixels.view(-1, *kit.preprocessing.size, 3).permute(0, 3, 1, 2)
     decoded = jpeg.decode_all(list(kit.payload[:encoded].split(kit.file_sizes)), device) if encoded else []
     images = _crops(kit, decoded, finished)
     images = torch.where(sent(kit.flips).view(-1, 1, 1, 1), images.flip(3), images)
@@ -74,9 +72,8 @@ def assemble(kit: Kit, device: torch.device) -> Batch:
         images.index_copy_(0, numbers, OPERATORS[call.operator](images.index_select(0, numbers), sent(call.arguments)))
 
     images = images.permute(0, 2, 3, 1).contiguous()
-    noises = pixels[crop_bytes:].split([rows * columns * 3 for *_, rows, columns in kit.erasures])
-    for (number, top, left, rows, columns), noise in zip(kit.erasures, noises, strict=True):
-        images[number, top : top + rows, left : left + columns] = noise.view(rows, columns, 3)
+    if kit.erasures:
+        _erase(images, kit, *map(sent, kit.preprocessing.levels))
     if kit.mixes:
         images = _mixed(images, *map(sent, _mixing_arguments(kit.mixes, len(images))))
     return {"images": images} | {name: sent(values) for name, values in kit.targets.items()}
@@ -95,8 +92,20 @@ def _crops(kit: Kit, decoded: list[Tensor], finished: Tensor) -> Tensor:
         else:
             left, top, right, bottom = box
             part = next(files)[None, :, top:bottom, left:right].float()  # CUDA does not resize bytes
-            crops.append(F.interpolate(part, kit.size, mode="bicubic", antialias=True))
+            crops.append(F.interpolate(part, kit.preprocessing.size, mode="bicubic", antialias=True))
     return torch.cat(crops).round_().clamp_(0, 255).to(torch.uint8).contiguous()
+
+
+def _erase(images: Tensor, kit: Kit, mean: Tensor, std: Tensor) -> None:
+    """Fill the rectangles with noise. It is drawn here, since on the host it would cost as much as all other draws."""
+    places = [images[number, rows, columns] for number, rows, columns, _ in kit.erasures]
+    areas = [place.shape[0] * place.shape[1] for place in places]
+    noise = torch.empty(sum(areas), len(mean), device=images.device)
+    generator = torch.Generator(images.device)
+    for part, (*_, seed) in zip(noise.split(areas), kit.erasures, strict=True):
+        part.normal_(generator=generator.manual_seed(seed))
+    for place, part in zip(places, noise.mul_(std).add_(mean).clamp_(0, 255).split(areas), strict=True):
+        place.copy_(part.view(*place.shape[:2], len(mean)))
 
 
 def _mixing_arguments(mixes: list[Mix], count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

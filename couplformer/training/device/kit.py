@@ -21,13 +21,13 @@ from couplformer.training.settings import AugmentSettings
 class Kit:
     """Only `payload` is a tensor, since each tensor costs a file in shared memory on its way out of a loader."""
 
-    size: tuple[int, int]
-    payload: Tensor  # bytes: the JPEGs, then the finished crops as (H, W, 3), then the noise of the erasures
+    preprocessing: Preprocessing
+    payload: Tensor  # bytes: the JPEGs, and then the finished crops as (H, W, 3)
     file_sizes: list[int]
     boxes: list[tuple[int, int, int, int] | None]  # each image's crop: left, top, right, bottom. None if it is finished
     flips: np.ndarray
     calls: list[Call]
-    erasures: list[tuple[int, int, int, int, int]]  # the image's number, top, left, rows and columns
+    erasures: list[tuple[int, slice, slice, int]]  # the image's number, its rows and columns, and the noise's seed
     mixes: list[mixing.Mix]
     targets: dict[str, np.ndarray]  # the rest of the batch: labels, and what mixing adds to them
 
@@ -57,17 +57,17 @@ class KitTransform:
                 pixels.append(host.cropped(picture, drawn).tobytes())
                 boxes.append(None)
 
-        erasures = []
-        for number, top, left, noise in host.erasures(positions, 3):
-            erasures.append((number, top, left, noise.shape[0], noise.shape[1]))
-            pixels.append(noise.astype(np.uint8).tobytes())
+        erasures = [
+            (number, rows, columns, int(generator.integers(1 << 63)))
+            for number, rows, columns, generator in host.erasures(positions)
+        ]
         mixes = []
         targets = {"labels": labels}
         if settings.mixup or settings.cutmix:
             mixes = mixing.draw_mixes(positions, size, settings, host.seed)
             targets |= mixing.mixed_labels(labels, mixes)
         return Kit(
-            size=size,
+            preprocessing=host.preprocessing,
             payload=torch.frombuffer(bytearray().join(files + pixels), dtype=torch.uint8),
             file_sizes=[len(file) for file in files],
             boxes=boxes,

@@ -1,0 +1,60 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from making import COLOURS, picture, small_recipe, train_here, weights
+
+from couplformer.training.device import jpeg
+from data_prep.loader import TrainingBatches
+from data_prep.preparation import PrepareOptions, prepare
+from pipelines.runtime.errors import UsageError
+from pipelines.runtime.training import feeding
+from pipelines.runtime.training.plan import check_model
+
+AUGMENTED = ["augment.crop=resized", "augment.rand_augment=true", "augment.erase=true", "augment.mixup=true"]
+ON_DEVICE = [*AUGMENTED, "data.decode=device", "data.shuffle_window=8", "train.epochs=2", "model.drop_path_rate=0.2"]
+
+
+def test_a_run_on_the_device_path_continues_bit_for_bit_with_other_loaders(tmp_path, monkeypatch):
+    for name, colour in COLOURS.items():
+        (folder := tmp_path / "source" / name).mkdir(parents=True)
+        for number in range(12):
+            picture(colour, (20 + number, 24), number).save(folder / f"{number}.{'jpg' if number else 'png'}")
+    prepare(tmp_path / "source", data := tmp_path / "shards", PrepareOptions(holdout=0))
+    decoded, windows, decode_all, between = [], set(), jpeg.decode_all, TrainingBatches.between
+    monkeypatch.setattr(jpeg, "decode_all", lambda files, device: decoded.extend(files) or decode_all(files, device))
+    monkeypatch.setattr(TrainingBatches, "between", lambda self, *at: windows.add(self.window) or between(self, *at))
+
+    train_here(small_recipe(data, tmp_path, *ON_DEVICE))
+    expected, first = weights(run := tmp_path / "run"), len(decoded)
+    assert first > 50 and windows == {8}
+    shutil.rmtree(max((run / "checkpoints").iterdir()))
+    shutil.rmtree(run / "model")
+    (run / "result.json").unlink()
+    train_here(small_recipe(data, tmp_path, *ON_DEVICE, "data.loader_workers=1"))
+    torch.testing.assert_close(weights(run), expected, rtol=0, atol=0)
+    assert first < len(decoded) < 1.7 * first
+
+
+def test_a_task_without_the_device_path_refuses_the_key(shards, tmp_path):
+    with pytest.raises(UsageError, match="data.decode does not apply to task=segmentation"):
+        check_model(small_recipe(shards, tmp_path, "task=segmentation", "data.decode=device"))
+
+
+def test_loader_processes_are_fitted_into_shared_memory(monkeypatch, tmp_path, caplog):
+    batch = 128 * 224 * 224 * 3
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(feeding, "SHARED_MEMORY", str(tmp_path))
+    disk = SimpleNamespace(free=8 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    assert feeding.fitting_processes(11, batch, is_asked=True) == 11 and not caplog.text
+
+    disk.free = 4 << 30
+    assert feeding.fitting_processes(11, batch, is_asked=False) == 5 and "5 loader processes in place of" in caplog.text
+    with pytest.raises(UsageError, match="has 4,096 MiB free, .* need 7,350 MiB.* data.loader_workers=5"):
+        feeding.fitting_processes(11, batch, is_asked=True)
+    disk.free = 64 << 20  # Docker's default
+    with pytest.raises(UsageError, match="--shm-size"):
+        feeding.fitting_processes(11, batch, is_asked=False)
+    assert feeding.fitting_processes(0, batch, is_asked=True) == 0
