@@ -124,9 +124,9 @@ def test_from_jpegs_each_image_gets_the_same_draws(rand_augment):
 
 def test_erasing_fills_the_same_rectangles_with_noise_of_the_same_distribution():
     black = [encoded(Image.new("RGB", SIZE[::-1]))] * 200
-    host, device = (batch["images"] for batch in both(black, erase=0.7))
+    host, device = (batch["images"].float() for batch in both(black, erase=0.7))
     assert (host.any(3) != device.any(3)).float().mean() < 1e-4  # a pixel of noise may be black
-    noises = [images[images.any(3)].float() for images in (host, device)]
+    noises = [images[images.any(3)] for images in (host, device)]
     assert all(ks_2samp(*(noise[:, channel] for noise in noises)).statistic < 0.015 for channel in range(3))
     assert len(device.flatten(1).sum(1).unique()) > 100
 
