@@ -27,6 +27,7 @@ LATER_KEYS: dict[str, Any] = {
     "distill.logits": 1.0,
     "distill.features": 0.0,
     "distill.temperature": 1.0,
+    "data.draw": None,
     "data.ignore": 255,
     "data.decode": "loader",
     "data.shuffle_window": None,
