@@ -116,8 +116,11 @@ class TrainingBatches(_Batches):
 
     def __getitem__(self, step: int) -> Any:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._order = self._rows(epoch)
+            self._epoch = epoch
         positions = step * self.batch_size + np.arange(self.slots.start, self.slots.stop)
-        return self._make(self._rows(epoch)[step_in_epoch].tolist(), positions)
+        return self._make(self._order[step_in_epoch].tolist(), positions)
 
     def between(self, start: int, stop: int) -> Iterator[Any]:
         """Iterate over the batches of the steps from `start` up to, but not including, `stop`."""
@@ -126,12 +129,10 @@ class TrainingBatches(_Batches):
 
     def _rows(self, epoch: int) -> np.ndarray:
         """Return this rank's columns of an epoch's order."""
-        if epoch != self._epoch:
-            shard_of = self.reader.samples.shard
-            whole = order.epoch_order(shard_of, self.seed, epoch, self.batch_size, self.sampler, self.window)
-            self._order = whole[:, self.slots].copy()
-            self._epoch = epoch
-        return self._order
+        whole = order.epoch_order(
+            self.reader.samples.shard, self.seed, epoch, self.batch_size, self.sampler, self.window
+        )
+        return whole[:, self.slots].copy()
 
     def _epochs(self, start: int, stop: int) -> Iterator[Pass]:
         while start < stop:

@@ -43,7 +43,7 @@ class ReadAhead:
         self.shards = RemoteShards(samples, cache_bytes)
         self.most_ahead = min(MOST_AHEAD, self.shards.cache.limit // (3 * min(workers, WORKERS_PER_NODE)))
         self.pool = ThreadPoolExecutor(THREADS)
-        self.needs = self._needs(passes)
+        self.needs = self._all_needs(iter(passes))
         self.fetching: dict[Need, Future[bool]] = {}
         self.held: set[Need] = set()
         self.has_warned = False
@@ -98,23 +98,37 @@ class ReadAhead:
                 cache.limit / 2**30,
             )
 
-    def _needs(self, passes: Iterable[Pass]) -> Iterator[Need]:
-        """Yield each pass's blocks in the order of their first use."""
+    def _all_needs(self, passes: Iterator[Pass]) -> Iterator[Need]:
+        """Plan each pass in the background, during the one before it. The order of a large set takes a while."""
+
+        def plan() -> list[Need] | None:
+            one = next(passes, None)
+            return None if one is None else self._needs(one)
+
+        needs = plan()
+        while needs is not None:
+            following = self.pool.submit(plan)
+            yield from needs
+            needs = following.result()
+
+    def _needs(self, one: Pass) -> list[Need]:
+        """List a pass's blocks in the order of their first use."""
         samples = self.shards.samples
         sizes = np.array([self.shards.block_size(shard) for shard in range(len(samples.shards))])
-        is_remote = np.array([not shard.location.is_local for shard in samples.shards])
         counts = -(-np.array([shard.size for shard in samples.shards]) // sizes)
-        per_block = np.bincount(samples.shard, minlength=len(sizes)) / counts
-        for one in passes:
-            which, blocks = _blocks_of(samples, one.rows, sizes)
-            keys = samples.shard[one.rows[which]].astype(np.int64) * counts.max() + blocks
-            distinct, firsts, uses = np.unique(keys, return_index=True, return_counts=True)
-            lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
-            for at in np.argsort(firsts).tolist():
-                shard, block = divmod(int(distinct[at]), int(counts.max()))
-                if is_remote[shard] and uses[at] >= LEAST_USE * per_block[shard]:
-                    first, last = one.batches[which[[firsts[at], lasts[at]]]].tolist()
-                    yield Need(first, last, shard, block, int(sizes[shard]), self.shards.name(shard, block))
+        least_uses = LEAST_USE * np.bincount(samples.shard, minlength=len(sizes)) / counts
+        most = int(counts.max())
+        which, blocks = _blocks_of(samples, one.rows, sizes)
+        keys = samples.shard[one.rows[which]].astype(np.int64) * most + blocks
+        distinct, firsts, uses = np.unique(keys, return_index=True, return_counts=True)
+        lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+        needs = []
+        for at in np.argsort(firsts).tolist():
+            shard, block = divmod(int(distinct[at]), most)
+            if uses[at] >= least_uses[shard] and not samples.shards[shard].location.is_local:
+                first, last = one.batches[which[[firsts[at], lasts[at]]]].tolist()
+                needs.append(Need(first, last, shard, block, int(sizes[shard]), self.shards.name(shard, block)))
+        return needs
 
 
 def _blocks_of(samples: Samples, rows: np.ndarray, block_sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
