@@ -1,16 +1,20 @@
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from making import COLOURS, picture, small_recipe, train_here, weights
 
+from couplformer.preprocessing import Preprocessing
 from couplformer.training.device import jpeg
+from data_prep.dataset import PreparedSet
 from data_prep.loader import TrainingBatches
 from data_prep.preparation import PrepareOptions, prepare
+from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.training import feeding
-from pipelines.runtime.training.plan import check_model
+from pipelines.runtime.training.plan import check_model, outline
 
 AUGMENTED = ["augment.crop=resized", "augment.rand_augment=true", "augment.erase=true", "augment.mixup=true"]
 ON_DEVICE = [*AUGMENTED, "data.decode=device", "data.shuffle_window=8", "train.epochs=2", "model.drop_path_rate=0.2"]
@@ -37,9 +41,22 @@ def test_a_run_on_the_device_path_continues_bit_for_bit_with_other_loaders(tmp_p
     assert first < len(decoded) < 1.7 * first
 
 
-def test_a_task_without_the_device_path_refuses_the_key(shards, tmp_path):
+def test_tasks_and_data_without_the_device_path_refuse_the_key(shards, tmp_path):
     with pytest.raises(UsageError, match="data.decode does not apply to task=segmentation"):
         check_model(small_recipe(shards, tmp_path, "task=segmentation", "data.decode=device"))
+    with pytest.raises(UsageError, match="data.decode=device takes 8-bit RGB images"):
+        outline(
+            small_recipe(shards, tmp_path, "data.decode=device"), replace(PreparedSet(shards).manifest, depth="float")
+        )
+
+
+@pytest.mark.parametrize(
+    ("device", "crop", "expected"), [("cuda", "resized", True), ("cuda", "pad", False), ("cpu", "resized", False)]
+)
+def test_auto_takes_the_device_where_a_gpu_can_make_the_crops(device, crop, expected):
+    recipe = load_recipe("imagenet", [f"augment.crop={crop}"])
+    preprocessing = Preprocessing((224, 224), (0.5,) * 3, (0.5,) * 3)
+    assert feeding._asks_for_device(recipe, preprocessing, torch.device(device)) == expected
 
 
 def test_loader_processes_are_fitted_into_shared_memory(monkeypatch, tmp_path, caplog):
