@@ -81,7 +81,7 @@ class Preprocessing:
             return move(picture, self.fill)
         fills = np.resize(self.levels[0], picture.shape[2]).tolist()
         planes = (Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(picture, 2, 0))
-        return np.stack([move(plane, fill) for plane, fill in zip(planes, fills, strict=True)], 2)
+        return np.stack([np.asarray(move(plane, fill)) for plane, fill in zip(planes, fills, strict=True)], 2)
 
     def frame(self, picture: Picture) -> Any:
         """Resize and crop a picture as `fit` says. It stays a Pillow image or an array."""
@@ -146,7 +146,7 @@ class Preprocessing:
         if self.depth:
             mean, std = self.levels
         else:
-            pixels = pixels / 255
+            pixels = pixels / np.float32(255)
             mean, std = np.array([self.mean, self.std], dtype=np.float32)
         if self.channels == 1 and pixels.shape[2] == 3:
             pixels = pixels @ np.array(LUMA, dtype=np.float32)[:, None]

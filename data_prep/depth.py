@@ -87,7 +87,7 @@ def _resized(bands: np.ndarray, scale: float) -> np.ndarray:
     height, width = (max(1, round(side * scale)) for side in bands.shape[:2])
     planes = (Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(bands, 2, 0))
     # Unlike Lanczos, this filter never overshoots the range of the values' type.
-    resized = np.stack([plane.resize((width, height), Image.Resampling.BILINEAR) for plane in planes], 2)
+    resized = np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], 2)
     return (resized if bands.dtype.kind == "f" else np.rint(resized)).astype(bands.dtype)
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 
 from couplformer.models.detector import Objects
-from couplformer.preprocessing import Preprocessing
+from couplformer.preprocessing import Picture, Preprocessing, size_of
 from couplformer.tasks.average_precision import Truth
 from couplformer.tasks.detection import mask_of
 from couplformer.training import draws
@@ -22,7 +21,7 @@ SMALLEST_SIDE = 0.01  # of a box after scaling, in pixels; below it float32 may 
 class DetectionEvaluation:
     preprocessing: Preprocessing
 
-    def __call__(self, pictures: Iterable[Image.Image], truths: Sequence[Truth], positions: np.ndarray) -> Batch:
+    def __call__(self, pictures: Iterable[Picture], truths: Sequence[Truth], positions: np.ndarray) -> Batch:
         images = [torch.from_numpy(np.array(self.preprocessing.frame(picture))) for picture in pictures]
         return {"images": images, "truth": list(truths)}
 
@@ -37,14 +36,14 @@ class DetectionTraining:
     flip: bool
     masks: bool
 
-    def __call__(self, pictures: Iterable[Image.Image], truths: Sequence[Truth], positions: np.ndarray) -> Batch:
+    def __call__(self, pictures: Iterable[Picture], truths: Sequence[Truth], positions: np.ndarray) -> Batch:
         scales = self.min_scale + (1 - self.min_scale) * draws.uniforms(self.seed, "scale", positions, 1)[:, 0]
         flips = (draws.uniforms(self.seed, "flip", positions, 1)[:, 0] < 0.5) & self.flip
         short, long = self.preprocessing.size
         samples = []
         for picture, truth, scale, flip in zip(pictures, truths, scales, flips, strict=True):
             framed = replace(self.preprocessing, size=(max(1, round(short * scale)), long)).frame(picture)
-            sample = {"images": torch.from_numpy(np.array(framed))} | targets(truth, *framed.size, self.masks)
+            sample = {"images": torch.from_numpy(np.array(framed))} | targets(truth, *size_of(framed), self.masks)
             samples.append(_mirrored(sample) if flip else sample)
         return {kind: [sample[kind] for sample in samples] for kind in samples[0]}
 

@@ -49,7 +49,7 @@ class Answers:
 
     @property
     def predicted(self) -> np.ndarray:
-        return self.logits > np.float32([margin_of(threshold) for threshold in self.thresholds])
+        return self.logits > np.array([margin_of(threshold) for threshold in self.thresholds], np.float32)
 
     @property
     def losses(self) -> np.ndarray:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from PIL import Image, ImageOps
 from torch import nn
 
@@ -18,6 +17,7 @@ from data_prep.labels import CLASS_LABELS
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.tasks.mistakes import write_list
+from pipelines.runtime.tasks.sheets import side_by_side
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _write_duplicates(
         for first, second, distance in pairs
     ]
     pictures = [
-        Image.fromarray(np.hstack([_thumbnail(one, preprocessing) for one in reader.pictures([first, second])]))
+        side_by_side([_thumbnail(one, preprocessing) for one in reader.pictures([first, second])])
         for first, second, _ in pairs[:PICTURES]
     ]
     write_list(folder, rows, pictures, ("{image} ({split})", "{other image} ({other split})"), DUPLICATES)

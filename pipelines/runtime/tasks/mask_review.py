@@ -15,6 +15,7 @@ from data_prep.files import Location
 from data_prep.reader import ShardReader
 from pipelines.runtime.console import tables
 from pipelines.runtime.tasks import mask_classes, mistakes
+from pipelines.runtime.tasks.sheets import side_by_side
 
 WORST_IMAGES = 6
 PANEL = 220  # the longer side of each of an image's three pictures
@@ -51,4 +52,4 @@ def _triples(scored: Segmentation, samples: Samples, rows: list[int], cache: int
         shown = preprocessing.visible(picture).copy()
         shown.thumbnail((PANEL, PANEL))
         panels = [shown, masks.overlay(shown, labels[reader.labels([row])[0]]), masks.overlay(shown, answer)]
-        yield Image.fromarray(np.hstack(panels))
+        yield side_by_side(panels)

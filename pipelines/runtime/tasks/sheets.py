@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from data_prep.files import Location
@@ -38,6 +39,11 @@ def sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Ima
                 text = "..." + text[max(4, len(text) // 8) :]
             lettering.draw(pen, left, top + tallest + 2 + line * LINE, text, "black")
     return canvas
+
+
+def side_by_side(pictures: Sequence[Image.Image]) -> Image.Image:
+    """Join pictures of one height."""
+    return Image.fromarray(np.hstack(list(map(np.asarray, pictures))))
 
 
 def write_sheet(file: Location, pictures: Sequence[Image.Image], captions: Sequence[str]) -> None:
