@@ -40,6 +40,7 @@ class Training:
     transform: Transform
     evaluation_transform: Transform
     sampler: order.Sampler = order.lane_sampler
+    kit_transform: Transform | None = None  # replaces `transform` under `data.decode`, if the task takes that key
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,10 @@ class TaskSpec(ABC):
 
     def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
         """Return the keys that `inherited_keys` could give, where the recipe sets them itself."""
+        return {}
+
+    def renumbered_keys(self, recipe: Recipe, source: ModelConfig, manifest: Manifest) -> dict[str, Any]:
+        """Return new values for the keys that name one of `model.init`'s classes by a number that has changed."""
         return {}
 
     # Training
