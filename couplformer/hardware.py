@@ -1,7 +1,9 @@
 """The device that a model runs on, and its memory."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import logging
 import os
 import platform
@@ -99,6 +101,16 @@ def peak_memory(device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
     # On Linux `getrusage` also counts the parent's peak. Elsewhere (macOS) it is in bytes.
     return process_memory("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with contextlib.suppress(OSError, AttributeError):  # glibc and Linux
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def process_memory(field: str) -> int | None:

@@ -132,7 +132,7 @@ class Location:
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise DataError(f"{self} is damaged: {error}") from error
 
-    def write(self, data: bytes, durable: bool = True) -> None:
+    def write(self, data: bytes | memoryview, durable: bool = True) -> None:
         """Replace the file in one step: a reader sees all of the old content or all of the new."""
         if not self.is_local:
             return self._retry(lambda: self._upload(data))
@@ -171,7 +171,7 @@ class Location:
         elif self._retry(lambda: self._store.get_file_info(self._key)).type == arrow.FileType.Directory:
             self._retry(lambda: self._store.delete_dir(self._key))
 
-    def _upload(self, data: bytes) -> None:
+    def _upload(self, data: bytes | memoryview) -> None:
         with self._store.open_output_stream(self._key, compression=None) as stream:
             stream.write(data)
 

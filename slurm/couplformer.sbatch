@@ -24,11 +24,20 @@ print(secrets.token_hex(32), *(server.getsockname()[1] for server in servers))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$token RAY_USAGE_STATS_ENABLED=0 port client_port
 export RAY_TMPDIR=/tmp/cf-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}  # short, since sockets' paths are limited
 export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0  # all nodes end together, so there is nowhere to move work to
+export logs=${SLURM_SUBMIT_DIR:-$PWD}/slurm-$SLURM_JOB_ID-logs/${SLURM_RESTART_COUNT:-0}
 unset RAY_ADDRESS
+echo "Ray's logs, with each worker's output: $logs" >&2
+
+keep_logs() {
+  mkdir -p -m 700 "$logs/$SLURMD_NODENAME" && cp -ru "$RAY_TMPDIR/ray/session_latest/logs/." "$logs/$SLURMD_NODENAME"
+}
 
 start_node() {
   mkdir -p -m 700 "$RAY_TMPDIR"
-  trap 'rm -rf "$RAY_TMPDIR"' EXIT
+  # When a node fails, SLURM kills the others outright. So the logs are copied every minute, and not only at the end.
+  while sleep 60; do keep_logs 2>/dev/null; done &
+  trap 'kill $! 2>/dev/null; keep_logs && rm -rf "$RAY_TMPDIR"' EXIT
+  trap 'exit 0' TERM  # any other status would have the nodes killed that are still copying
   # Ray would count the whole machine. Batches never pass through its object store.
   local options=(--block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}")
   options+=(--object-store-memory=500000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0)
@@ -43,7 +52,7 @@ start_node() {
 
 # Ending this job step ends exactly our Ray. `ray stop` would end any other of this user's too.
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-  --kill-on-bad-exit --quiet bash -c "$(declare -f start_node); start_node" &
+  --kill-on-bad-exit --quiet bash -c "$(declare -f keep_logs start_node); start_node" &
 nodes=$!
 trap 'scancel --quiet --signal=TERM "$SLURM_JOB_ID.0" || true; wait "$nodes" || true' EXIT
 

@@ -75,7 +75,8 @@ def measure_locality(model: nn.Module, batches: Iterable[Tensor]) -> list[Row]:
     def add(layer: int, maps: Maps) -> None:
         found = maps.locality()
         measures = [found.mad, found.mad * diagonal(maps.grid) * maps.stride, found.entropy, found.self_weight]
-        totals[layer] = totals.get(layer, 0) + torch.stack(measures, 1).double() * len(images)
+        on_host = torch.stack(measures, 1).cpu()  # Apple's GPUs have no float64
+        totals[layer] = totals.get(layer, 0) + on_host.double() * len(images)
         grids[layer] = maps.grid
 
     for images in batches:

@@ -1,9 +1,6 @@
 """A case's memory, measured in a process of its own, which no other case has touched and which may run out."""
 
-import contextlib
-import ctypes
 import functools
-import gc
 import multiprocessing
 import re
 import resource
@@ -16,7 +13,7 @@ import torch
 
 from couplformer.benchmark.cases import Case
 from couplformer.benchmark.counting import kept_for_backward
-from couplformer.hardware import peak_memory, process_memory
+from couplformer.hardware import peak_memory, process_memory, reset_peak_memory
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def _measure(case: Case, scratch: Path, limit: int | None, threads: int) -> Memo
     _limit_memory(case.device, limit)
     call = case.prepare(scratch)
     call()  # compiling, packing and the optimiser's state come first
-    _reset_peak(case.device)
+    reset_peak_memory(case.device)
     call()
     peak = peak_memory(case.device)
     del call
@@ -65,16 +62,6 @@ def _kept_per_image(case: Case) -> int:
         with case.autocast():
             counts.append(kept_for_backward(model, images, forward))
     return counts[1] - counts[0]
-
-
-def _reset_peak(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        with contextlib.suppress(OSError, AttributeError):  # glibc and Linux
-            ctypes.CDLL(None).malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")
 
 
 def _limit_memory(device: torch.device, limit: int | None) -> None:

@@ -151,8 +151,8 @@ class _Record:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.losses.append(metrics["loss"])
 
-    def save(self, step: int, state: bytes) -> None:
-        self.states[step] = state
+    def save(self, step: int, state: memoryview) -> None:
+        self.states[step] = bytes(state)
 
     def wants_stop(self) -> bool:
         return False

@@ -8,17 +8,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from couplformer.errors import CouplformerError
-from couplformer.saved import plain_tensors
 from couplformer.training.average import Average
 from couplformer.training.best import Best
 
 FORMAT_VERSION = 1
 
 
-def pack(
+def contents(
     model: nn.Module, optimizers: list[Optimizer], scaler: torch.amp.GradScaler, step: int, best: Best, average: Average
-) -> bytes:
-    """Serialise the model, its optimisers, the loss scaler, the step, and the best and the averaged weights."""
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Gather the file's tensors, which are still the live ones, and its metadata."""
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
     states = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
     for name, parameter in model.named_parameters():
@@ -28,7 +27,7 @@ def pack(
     if best.weights:
         tensors |= {f"best/{key}": value for key, value in best.weights.items()}
         about["best"] = {"merit": best.merit, "step": best.step, "scores_since": best.scores_since, "loss": best.loss}
-    return safetensors.torch.save(plain_tensors(tensors), metadata={"couplformer": json.dumps(about)})
+    return tensors, {"couplformer": json.dumps(about)}
 
 
 def restore(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from couplformer import precision
-from couplformer.training import checkpoint, draws, optimisation
+from couplformer.training import checkpoint, draws, micro_batches, optimisation, pulse
 from couplformer.training.average import Average
 from couplformer.training.backend_choice import Step, apply_backend
 from couplformer.training.best import Best
 from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError, Meter
+from couplformer.training.saver import BackgroundSaver
+from couplformer.training.snapshot import Snapshot, SnapshotBuffer
 from couplformer.training.world import World
 from couplformer.transfer import freeze_backbone
 
@@ -53,7 +55,8 @@ class Reporter(Protocol):
 
     def log(self, step: int, metrics: dict[str, float]) -> None: ...
 
-    def save(self, step: int, state: bytes) -> None: ...
+    def save(self, step: int, state: memoryview) -> None:
+        """Called in another thread, while training goes on. `state` holds only until this returns."""
 
     def wants_stop(self) -> bool:
         """Asked at each report. If so, training is scored, saved and ended there."""
@@ -84,7 +87,9 @@ class Trainer:
         if settings.grad_checkpointing:
             self.model.set_grad_checkpointing(True)  # type: ignore[operator]
         self.dtype = precision.compute_dtype(settings.precision, world.device)
-        images = min(settings.micro_batch_size or math.inf, math.ceil(settings.batch_size / world.size))
+        # With `auto`, the caller finds the size by way of `rehearse`, and sets it here.
+        self.micro_batch_size = None if settings.micro_batch_size == "auto" else settings.micro_batch_size
+        images = min(self.micro_batch_size or math.inf, math.ceil(settings.batch_size / world.size))
         step = Step(self.dtype, settings.compile, int(images * math.prod(image_size)))
         self.backend = apply_backend(self.model, settings.backend, step, world)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
@@ -99,6 +104,8 @@ class Trainer:
         self.loss_parts: dict[str, Tensor] = {}  # the terms of what the last `train_step` returned
         self.wants_grad_norm = False  # clipping measures it anyway; otherwise only a reported step pays for it
         self.grad_norm = torch.zeros(())  # of the last step that measured it, before clipping
+        self._snapshots = SnapshotBuffer(world.device)
+        self._parameter_names = dict(self.model.named_parameters()).keys() & self.model.state_dict().keys()
 
     def restore(self, state: bytes) -> None:
         self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler, self.average)
@@ -108,12 +115,20 @@ class Trainer:
 
         With `ema`, the averaged weights are the ones that are scored, and the model has them at the end.
         """
+        with BackgroundSaver(functools.partial(self._write, reporter)) as saver:
+            scores = self._train(batches, scored, reporter, saver)
+        self.average.put_in_model()
+        return self.evaluate(scored) if scores is None else scores  # other ranks' may be empty
+
+    def _train(
+        self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter, saver: BackgroundSaver
+    ) -> dict[str, float] | None:
         settings = self.settings
         per_epoch = batches.steps_per_epoch
         total = optimisation.total_steps(settings, per_epoch)
         meter = Meter(self.world, settings.batch_size)
-        saved_at = time.monotonic()
         scores = None
+        first_step = self.step + 1
         for batch in meter.timed(() if self.is_out_of_patience else batches.between(self.step, total)):
             lr = optimisation.learning_rate(settings, self.step, per_epoch)
             number = self.step + 1
@@ -122,6 +137,8 @@ class Trainer:
             self.wants_grad_norm = reports
             loss = self.train_step(batch, lr)
             meter.add(loss, self.loss_parts)
+            if self.step == first_step and self.world.rank == 0:  # only now do the optimisers have their state
+                saver.prepare(functools.partial(self._snapshots.reserve, self._state_bytes()))
             stops = False
             if reports:
                 metrics = meter.read(self.step) | {"lr": lr, "epoch": self.step / per_epoch}
@@ -137,16 +154,17 @@ class Trainer:
                 if self.world.rank == 0:
                     reporter.log(self.step, metrics)
 
-            is_overdue = time.monotonic() - saved_at >= 60 * settings.checkpoint_minutes
-            if self.world.rank == 0 and (ends_epoch or stops or is_overdue or reporter.wants_save()):
-                reporter.save(self.step, self._state())
-                saved_at = time.monotonic()
+            is_overdue = saver.idle_seconds() >= 60 * settings.checkpoint_minutes
+            is_asked = self.world.rank == 0 and reporter.wants_save()
+            if self.world.rank == 0 and (ends_epoch or stops or is_overdue or is_asked):
+                saver.save(self.step, self.snapshot)
+            if is_asked:  # the process may be about to end, so no later step should be lost
+                saver.wait()
             if stops:
                 break
             if reports:
                 meter.restart()
-        self.average.put_in_model()
-        return self.evaluate(scored) if scores is None else scores  # other ranks' may be empty
+        return scores
 
     def train_step(self, batch: Batch, lr: float) -> Tensor:
         """Take one optimiser step. Return this rank's part of the mean loss, without waiting for the device."""
@@ -155,7 +173,7 @@ class Trainer:
         self._seed_dropout()
         total = torch.zeros((), device=self.world.device)
         self.loss_parts = {}
-        pieces = _micro_batches(batch, self.settings.micro_batch_size)
+        pieces = micro_batches.split(batch, self.micro_batch_size)
         for piece in pieces:
             postpone = self.parallel is not None and piece is not pieces[-1]
             with self.parallel.no_sync() if postpone and self.parallel else contextlib.nullcontext():
@@ -164,6 +182,7 @@ class Trainer:
                     loss = summed.total / self.settings.batch_size
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
+            pulse.beat(None if piece is not pieces[-1] else self.step + 1)
             total += loss.detach()
             for name, part in summed.parts.items():
                 self.loss_parts[name] = self.loss_parts.get(name, 0) + part.detach() / self.settings.batch_size
@@ -171,6 +190,19 @@ class Trainer:
         self.average.update(self.step)
         self.step += 1
         return total
+
+    def rehearse(self, batch: Batch) -> None:
+        """Take the memory that a micro-batch takes, on this rank alone, and leave the model as it was."""
+        self._enter_training()
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        try:
+            with precision.autocast(self.dtype, self.world.device):
+                loss = self.task.loss_with_parts(self.model, on_device(batch, self.world.device)).total
+            # Unlike `backward`, this reaches neither the parameters' gradients nor DDP.
+            torch.autograd.grad(loss, [p for p in self.model.parameters() if p.requires_grad], allow_unused=True)
+        finally:
+            for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+                buffer.detach().copy_(before)
 
     def _update(self, lr: float) -> None:
         # On its own, fused AdamW takes the scaler's verdict without waiting for the device.
@@ -193,7 +225,7 @@ class Trainer:
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
         """Score the model in float32, as the commands `evaluate` and `predict` will run it."""
         self.world.share_buffers(self.model)
-        moved = (on_device(batch, self.world.device) for batch in batches or ())
+        moved = (on_device(batch, self.world.device) for batch in pulse.beating(batches or ()))
         scores = {} if batches is None else self.task.evaluate(moved, self.world)
         return scores | (self.probe(self.model) if self.probe and self.world.rank == 0 else {})
 
@@ -220,10 +252,26 @@ class Trainer:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(key)
 
-    def _state(self) -> bytes:
-        if not torch.stack([parameter.isfinite().all() for parameter in self.model.parameters()]).all():
-            raise DivergedError("the weights", self.step)
-        return checkpoint.pack(self.model, self.optimizers, self.scaler, self.step, self.best, self.average)
+    def snapshot(self) -> Snapshot:
+        """Copy the training state. This is all of a checkpoint that training waits for."""
+        return self._snapshots.take(*self._state())
+
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return checkpoint.contents(self.model, self.optimizers, self.scaler, self.step, self.best, self.average)
+
+    def _state_bytes(self) -> int:
+        tensors = list(self._state()[0].values())
+        if self.settings.keep_best and not self.best.weights:
+            tensors += self.model.state_dict().values()
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def _write(self, reporter: Reporter, step: int, snapshot: Snapshot) -> None:
+        state = snapshot.file()
+        # With NumPy, since PyTorch would start a second team of threads beside training's.
+        weights = (snapshot.tensors[f"model/{name}"] for name in self._parameter_names)
+        if not all(np.isfinite(weight.float().numpy()).all() for weight in weights):
+            raise DivergedError("the weights", step)
+        reporter.save(step, state)
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:
@@ -240,11 +288,3 @@ def _parallel(model: nn.Module, world: World) -> DistributedDataParallel:
     # the sums, so a resumed run would drift. Looking for unused parameters keeps the layout; GPUs are not exact anyway.
     keep_layout = world.size > 2 and world.device.type == "cpu"
     return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=keep_layout)
-
-
-def _micro_batches(batch: Batch, most: int | None) -> list[Batch]:
-    """Split a batch into as few pieces as `most` allows, of nearly equal size."""
-    count = len(batch["images"])
-    pieces = -(-count // (most or count))
-    bounds = [count * piece // pieces for piece in range(pieces + 1)]
-    return [{name: values[a:b] for name, values in batch.items()} for a, b in zip(bounds, bounds[1:], strict=False)]

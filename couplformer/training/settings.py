@@ -16,7 +16,7 @@ class TrainSettings(Settings):
     epochs: int = Field(default=10, ge=1, le=10**9)
     max_steps: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=128, ge=1, le=2**20)
-    micro_batch_size: int | None = Field(default=None, ge=1)
+    micro_batch_size: Annotated[int, Field(ge=1)] | Literal["auto"] | None = None
     optimizer: Literal["adamw", "muon"] = "adamw"
     schedule: Literal["cosine", "linear"] = "cosine"
     lr: float = Field(default=1e-3, gt=0)
@@ -42,6 +42,11 @@ class TrainSettings(Settings):
     eval_every: int = Field(default=1, ge=1)
     checkpoint_minutes: float = Field(default=10.0, ge=0)
     keep_checkpoints: int = Field(default=3, ge=2)
+
+    @property
+    def micro_batch_limit(self) -> int | None:
+        """`micro_batch_size` if it is a number. Only a worker can turn `auto` into one."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
 
 class DistillSettings(Settings):

@@ -46,7 +46,8 @@ class World:
         answer = float(question()) if self.rank == 0 else 0.0
         if self.size == 1:
             return answer
-        return float(self.sum(torch.tensor(answer, dtype=torch.float64, device=self.device)))
+        device = self.device if self.device.type == "cuda" else "cpu"  # NCCL needs the GPU; Apple's has no float64
+        return float(self.sum(torch.tensor(answer, dtype=torch.float64, device=device)))
 
     def share_buffers(self, model: nn.Module) -> None:
         """Give every rank the first one's batch-norm statistics, which are the ones that get saved."""

@@ -33,7 +33,7 @@ def scores_on_test(
 
     log.info("Scoring %s on test", run.location.name)
     train = run.recipe().train
-    batch_size = min(LARGEST_BATCH, train.micro_batch_size or train.batch_size)
+    batch_size = min(LARGEST_BATCH, train.micro_batch_limit or train.batch_size)
     try:
         model = open_model(run.location.uri, trust_code=True)  # the sweep's own recipe names that code
         scores = evaluate_model(model, prepared, "test", batch_size, device, cpus=cpus)

@@ -1,16 +1,20 @@
 """Two Ray nodes that share no run folder, an S3 server and an MLflow server; and what happens when they break."""
 
+import dataclasses
 import json
+import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
+import ranks
 import requests
 import safetensors.torch
 import torch
 import yaml
 from clusters import Cluster, TrackingServer
-from making import ROOT, SMALL, train_here
+from making import ROOT, SMALL, train_here, weights
 from mlflow import MlflowClient
 from servers import kill_family, wait_until
 
@@ -18,6 +22,7 @@ from data_prep.files import Location
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.training.driver import run_training
 
 pytestmark = [pytest.mark.slow, pytest.mark.faults]
 
@@ -109,6 +114,11 @@ def test_a_submitted_workflow_trains_across_both_nodes(cluster, server, photos):
     assert [file.path for file in client.list_artifacts(parent.run_id)] == ["report.html"]
     assert not list(cluster.folder.rglob("run.json"))
 
+    (shown,) = cluster.train_runs()
+    assert (shown["name"], shown["status"]) == (runs["model"].info.run_name, "FINISHED")
+    reports = "".join(Path(worker["log_file_path"]).read_text() for worker in shown["attempts"][0]["workers"])
+    assert re.search(r"Reporting training result.*step-000000024.*'top1': 100", reports), reports
+
 
 def test_storage_that_only_one_node_sees_is_refused_at_the_start(cluster, tmp_path):
     if not cluster.is_isolated:
@@ -182,11 +192,20 @@ def test_a_run_ends_bit_for_bit_the_same_after_every_kind_of_stop(cluster, serve
     assert followed.status() == "KILLED" and followed.run.result() is None
 
     pace.unlink()
-    assert cluster.command(log, *words).wait(400) == 0, log.read_text()
-    assert cluster.command(log, *words, "name=straight").wait(400) == 0, log.read_text()
-    straight = Followed("straight", server)
-    torch.testing.assert_close(followed.weights(), straight.weights(), rtol=0, atol=0)
-    assert followed.losses() == straight.losses() and [step for step, _ in followed.losses()] == [*range(1, STEPS + 1)]
+    straight = RunFolder(Location.of(tmp_path / "straight"))
+
+    def finish_both(plan, step):
+        """Two plain processes, which cost a fraction of two more commands on the cluster."""
+        straight.start(plan.recipe, plan.fingerprint)
+        plans = [plan, dataclasses.replace(plan, run=straight.location)]
+        torch.multiprocessing.spawn(ranks.train_and_score, (2, plans, tmp_path, [step, 0]), nprocs=2)
+        assert reached <= step < STEPS
+        return torch.load(tmp_path / "scores")[0]
+
+    run_training(load_recipe("quickstart", words[1:]), finish_both)
+    torch.testing.assert_close(followed.weights(), weights(tmp_path / "straight"), rtol=0, atol=0)
+    losses = [(entry["step"], entry["metrics"]["loss"]) for entry in journal.entries_after(straight.location, 0)]
+    assert followed.losses() == losses and [step for step, _ in losses] == [*range(1, STEPS + 1)]
     experiment = followed.client.get_experiment_by_name("couplformer").experiment_id
     (only,) = followed.client.search_runs([experiment], "run_name = 'broken'")
     assert only.info.status == "FINISHED"
@@ -219,9 +238,16 @@ def test_training_outlasts_the_tracking_server_and_continues_on_fewer_workers(cl
     torch.testing.assert_close(followed.weights(), alone.weights(), rtol=0, atol=1e-3)
 
 
-def test_running_out_of_memory_names_the_setting_and_is_not_retried(cluster, server, tmp_path):
-    words = ["train", *LONG, "model.attention=paced:Greedy", "name=greedy", "--json"]
-    assert cluster.command(log := tmp_path / "log", *words).wait(300) == 2
-    assert "train.micro_batch_size" in log.read_text() and "starting again" not in log.read_text()
+def test_a_hung_rank_is_named_and_replaced_but_running_out_of_memory_is_final(cluster, server, tmp_path, monkeypatch):
+    (hang := tmp_path / "hang").touch()
+    monkeypatch.setitem(cluster.environment, "COUPLFORMER_HANG", str(hang))  # only the command has these
+    monkeypatch.setitem(cluster.environment, "NCCL_DEBUG", "VERSION")
+    words = ["train", *LONG, "model.attention=paced:Greedy", "name=greedy", "ray.hang_minutes=0.1", "--json"]
+    status = cluster.command(log := tmp_path / "log", *words).wait(400)
+    text = log.read_text()
+    assert status == 2 and text.count("starting again") == 1, text
+    assert re.search(r"rank 1 \(process \d+ on .*\) hung after step 3, in forward \(paced.py:\d+\)", text), text
+    assert re.search(r"warning: rank \d on .*: NCCL_DEBUG is VERSION", text)
+    assert "out of host memory at step 3. Set train.micro_batch_size" in text
     assert Followed("greedy", server).status() == "FAILED"
     assert json.loads(Location.of("s3://faults/runs/greedy/hardware.json").read())["workers"] == 2

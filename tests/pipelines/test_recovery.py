@@ -77,7 +77,7 @@ def rank_of_three(rank, file):
     straight, resumed = (Trainer(task(), TrainSettings(batch_size=6), World.current("cpu"), 0) for _ in range(2))
     for _ in range(2):
         straight.train_step(batch, 0.01)
-    resumed.restore(straight._state())
+    resumed.restore(bytes(straight.snapshot().file()))
     for trainer in (straight, resumed):
         trainer.train_step(batch, 0.01)
     torch.testing.assert_close(straight.model.state_dict(), resumed.model.state_dict(), rtol=0, atol=0)

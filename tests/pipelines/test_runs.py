@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 
 import couplformer
 from data_prep.files import Location
-from pipelines.runtime.cluster.ray_train import WorkerLostError
+from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import lease

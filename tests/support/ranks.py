@@ -9,9 +9,10 @@ from pipelines.runtime.scoring.evaluation import evaluate_model
 from pipelines.runtime.training.worker import train_worker
 
 
-def train_and_score(rank, size, plans, folder):
+def train_and_score(rank, size, plans, folder, start_steps=None):
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=size)
-    scores = [train_worker(plan, 0, "cpu", 1) for plan in plans]
+    starts = zip(plans, start_steps or [0] * len(plans), strict=True)
+    scores = [train_worker(plan, step, "cpu", 1) for plan, step in starts]
     if rank == 0:
         torch.save(scores, folder / "scores")
     dist.destroy_process_group()

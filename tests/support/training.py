@@ -23,8 +23,11 @@ class Noise:
 class Record:
     def __init__(self):
         self.metrics, self.states = {}, {}
-        self.log, self.save = self.metrics.__setitem__, self.states.__setitem__
+        self.log = self.metrics.__setitem__
         self.wants_stop = self.wants_save = lambda: False
+
+    def save(self, step, state):
+        self.states[step] = bytes(state)
 
 
 def make_trainer(model_arguments=None, device="cpu", model=None, **settings):

@@ -2,12 +2,14 @@
 
 import functools
 import logging
+import re
 from collections.abc import Mapping
 
 log = logging.getLogger(__name__)
 
 RESOURCE_PREFIX = "accelerator_type:"
 LABEL = "ray.io/accelerator-type"
+APPLE = r"M\d(-(Pro|Max|Ultra))?"  # one digit, since the M40 and the M60 are NVIDIA's
 # Compute capabilities, by the name that Ray gives a card. PyTorch's builds differ only on the oldest and the newest.
 CAPABILITIES = {
     "K80": (3, 7),
@@ -35,6 +37,9 @@ def avoiding(names: tuple[str, ...]) -> dict[str, str]:
 
 @functools.cache
 def _is_unsupported(name: str) -> bool:
+    if re.fullmatch(APPLE, name):
+        log.warning("The cluster's Apple GPUs are left out: Ray Train cannot train on them")
+        return True
     if name not in CAPABILITIES:
         return False
     from couplformer.hardware import has_kernels_for

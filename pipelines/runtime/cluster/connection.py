@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,13 +19,18 @@ from pipelines.runtime.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+
+def loopback_interface() -> str:
+    return "lo" if sys.platform == "linux" else "lo0"  # macOS and the BSDs
+
+
 # Left alone, Ray reports usage, asks cloud metadata addresses and finds its own address by way of a public one.
 LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    "GLOO_SOCKET_IFNAME": loopback_interface(),
+    "NCCL_SOCKET_IFNAME": loopback_interface(),
     # Ray Train would ask another cluster's dashboard, or delay a short run's end by 12 s while it looks for ours.
     # A URL without a host fails before any name is looked up.
     "RAY_API_SERVER_ADDRESS": "http:///no-dashboard",
@@ -34,13 +40,30 @@ IDLE_MONITORS = {
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
     "LOG_NAME_UPDATE_INTERVAL_S": "60",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
 }
 DEFAULTS = {
-    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",  # or the dashboard lists no run
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives an interrupt could start a second Ray
 }
 USERS_HOME = "COUPLFORMER_USERS_HOME"
+# PyTorch reads some of these as it is imported or as the ranks connect, which is before a worker runs any of our code.
+READ_AT_START = (
+    "NCCL_",
+    "TORCH_NCCL_",
+    "FI_",  # libfabric, for AWS's EFA
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUBLAS_WORKSPACE_CONFIG",
+)
+# These describe one machine, so a node that has a value of its own keeps it.
+PER_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "COUPLFORMER_CACHE")
 CARRIED = (
+    *READ_AT_START,
+    "COUPLFORMER_",
     "MLFLOW_",
     "AWS_ENDPOINT_URL",
     "AWS_REGION",
@@ -52,6 +75,8 @@ CARRIED = (
     "STORAGE_EMULATOR_HOST",
     "RAY_TRAIN_",
 )
+STAYING = threading.Lock()
+"""Held by a thread that polls Ray. A call that Ray gets while it shuts down would end the process."""
 
 
 def cluster_address(asked: str | None) -> str | None:
@@ -115,13 +140,30 @@ def joined(address: str | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_private(address) else connected(address)
 
 
+def has_dashboard() -> bool:
+    """Tell whether Ray Train's runs are tracked for a dashboard, which a private cluster lacks."""
+    return os.environ.get("RAY_TRAIN_ENABLE_STATE_TRACKING", "0").lower() in ("1", "true")
+
+
 def carried_environment() -> dict[str, str]:
-    """Select the variables that a task needs to reach the same stores. It does not inherit the driver's."""
-    return {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
+    """Select the variables that a task needs to work as the driver does. It does not inherit the driver's."""
+    carried = {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
+    if cache := carried.get("COUPLFORMER_CACHE"):  # a task runs in another folder
+        carried["COUPLFORMER_CACHE"] = os.path.abspath(cache)
+    return carried
+
+
+def start_environment() -> dict[str, str]:
+    """Select the variables that a worker's process must start with. The dashboard shows them, so none is a secret."""
+    return {
+        name: value for name, value in os.environ.items() if name.startswith(READ_AT_START) and name not in PER_NODE
+    }
 
 
 def enter_task(environment: Mapping[str, str]) -> None:
-    os.environ.update(environment)
+    for name, value in environment.items():
+        if name not in PER_NODE or name not in os.environ:
+            os.environ[name] = value
     if home := os.environ.get(USERS_HOME):  # a private cluster's processes were started with a scratch one
         os.environ["HOME"] = home
 
@@ -186,6 +228,8 @@ def _start_private(scratch: Path) -> None:
 
 def _usable_gpus() -> tuple[int | None, dict[str, str]]:
     """Count the GPUs that PyTorch can run on, and make the variable that hides the others. Ray would take them all."""
+    if sys.platform == "darwin":  # Ray would count Apple's GPU, and Ray Train would then ask for NCCL
+        return 0, {}
     if "torch" not in sys.modules:
         return None, {}
     from couplformer.hardware import usable_gpu_numbers
@@ -203,7 +247,8 @@ def _shut_down(not_ours: set[psutil.Process]) -> None:
 
     # Listed first: once their parents have gone, Ray's workers are no longer our descendants.
     started = [child for child in psutil.Process().children(recursive=True) if child not in not_ours]
-    ray.shutdown()
+    with STAYING:
+        ray.shutdown()
     for process in started:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -1,36 +1,47 @@
 """Run the workers on Ray Train."""
 
+import contextlib
 import logging
+import os
 import pickle
+import re
 import tempfile
 import time
-import uuid
+import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from data_prep.errors import UnreachableError
-from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster import connection, dashboard, faults, heartbeat, mailbox
 from pipelines.runtime.cluster.capacity import cluster_capacity
+from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake, no_room_for
+from pipelines.runtime.cluster.watchdog import START_MINUTES, Watchdog
+from pipelines.runtime.errors import RunFailedError, UsageError, last_line, no_room_for
 
 log = logging.getLogger(__name__)
 
 REMINDER_SECONDS = 30
-LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "connection refused")
+
+Work = Callable[..., dict[str, Any]]
 
 
-class WorkerLostError(RunFailedError):
-    """A worker, its node or the storage went away. Trying again may well succeed."""
+@dataclass(frozen=True)
+class Followed:
+    """How a run is followed while its workers are at it. The defaults are for work that has no steps."""
+
+    name: str = "couplformer"  # on Ray's dashboard
+    hang_minutes: float | None = None
+    read_news: Callable[[], dashboard.News | None] | None = None
 
 
-def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_minutes: float) -> dict[str, Any]:
+def on_workers(work: Work, placement: Placement, wait_minutes: float, run: Followed = Followed()) -> dict[str, Any]:
     """Call `work(device, cpus)` on every rank, and return the first rank's result.
 
     There is one attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off.
     """
     import ray.train
-    from ray.train.torch import TorchTrainer
+    from ray.train.torch import TorchConfig, TorchTrainer
 
     _wait_for_room(placement, wait_minutes)
     scaling = ray.train.ScalingConfig(
@@ -41,58 +52,73 @@ def on_workers(work: Callable[..., dict[str, Any]], placement: Placement, wait_m
     )
     # Ray's own retries would start again from `start_step`, and would wait for workers without a limit.
     no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
+    watchdog = Watchdog(run.hang_minutes)
+    # A collective's own timeout would blame the ranks that wait, so the watchdog must come first.
+    collectives = TorchConfig(timeout_s=round(60 * (max(run.hang_minutes or 0, START_MINUTES) + 10)))
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
-        trainer = TorchTrainer(
-            _worker_function(work, placement.cpus),
-            scaling_config=scaling,
-            run_config=ray.train.RunConfig(
-                name=f"couplformer-{uuid.uuid4().hex[:8]}", storage_path=scratch, failure_config=no_retries
-            ),
+        config = ray.train.RunConfig(
+            name=re.sub(r"[^\w=+-]", "_", run.name),  # Ray makes folders of this name
+            storage_path=scratch,
+            failure_config=no_retries,
+            worker_runtime_env={"env_vars": connection.start_environment()},
         )
         try:
-            return trainer.fit().return_value
+            with mailbox.watched_by(watchdog) as box:
+                function = _worker_function(work, placement.cpus, box, run)
+                trainer = TorchTrainer(function, torch_config=collectives, scaling_config=scaling, run_config=config)
+                return trainer.fit().return_value
         except ray.train.TrainingFailedError as error:
-            raise _cause(error) from None
+            raise _cause(error, watchdog, placement.gpu) from None
 
 
-def _worker_function(work: Callable[..., dict[str, Any]], cpus: int) -> Callable[[], dict[str, Any]]:
+def _worker_function(work: Work, cpus: int, box: Any, run: Followed) -> Callable[[], dict[str, Any]]:
     """Wrap `work` as bytes that only the workers unpack, which spares Ray Train's controller the import of timm."""
     from ray import cloudpickle  # unlike pickle, it takes a task that a script defines
 
-    sealed = cloudpickle.dumps(work)
+    sealed = cloudpickle.dumps((work, run.read_news if connection.has_dashboard() else None))
     environment = connection.carried_environment()
 
-    def run() -> dict[str, Any]:
+    def on_each_rank() -> dict[str, Any]:
+        import ray.train
+        import ray.util
         from ray.train.torch import get_device
 
         connection.enter_task(environment)
-        return pickle.loads(sealed)(get_device(), cpus)
+        rank = ray.train.get_context().get_world_rank()
+        with heartbeat.beating(rank, mailbox.sender(box), ray.util.get_current_placement_group()):
+            try:
+                work, read_news = pickle.loads(sealed)
+                with dashboard.reporting(rank, read_news) if read_news else contextlib.nullcontext():
+                    return work(get_device(), cpus)
+            except Exception as error:
+                who = faults.rank_name(rank, os.getpid(), os.uname().nodename)
+                raise faults.diagnose(error, who) or RunFailedError(f"{who} failed:\n{traceback.format_exc()}")  # noqa: B904
 
-    return run
+    return on_each_rank
 
 
-def _cause(error: Exception) -> Exception:
-    """Choose the failure to report. When one rank fails, the others fail too, by losing their connection to it."""
+def _cause(error: Exception, watchdog: Watchdog, on_gpu: bool) -> Exception:
+    """Choose the failure to report."""
     from ray.exceptions import RayError
     from ray.train.v2._internal.exceptions import RayTrainError  # a dead worker's error has no public class
 
-    failures = getattr(error, "worker_failures", {}).values()
-    raised = [failure for failure in failures if not isinstance(failure, RayError | RayTrainError)]
-    for cause in raised:
-        if isinstance(cause, UnreachableError):
-            return WorkerLostError(str(cause))
-        if is_users_mistake(cause) or (isinstance(cause, OSError) and not isinstance(cause, ConnectionError)):
-            return cause
-    if not all(map(_is_lost_peer, raised)):
-        return RunFailedError(str(error))
-    if "running low on memory" in str(error):
-        return UsageError("a node ran out of memory. Set or lower train.micro_batch_size and repeat the command.")
-    return WorkerLostError(f"a worker was lost\n{error}")
-
-
-def _is_lost_peer(error: BaseException) -> bool:
-    """Gloo reports a lost peer as a plain RuntimeError, so only the text tells."""
-    return any(sign in str(error).lower() for sign in LOST_PEER)
+    if watchdog.verdict:
+        return WorkerLostError(watchdog.verdict)
+    causes: list[Exception] = []
+    for rank, failure in getattr(error, "worker_failures", {}).items():
+        who = watchdog.latest.get(rank, f"rank {rank}")
+        if not isinstance(failure, RayError | RayTrainError):  # the rank has worded it
+            causes.append(failure if isinstance(failure, Exception) else RunFailedError(f"{who} exited: {failure!r}"))
+        elif "running low on memory" in str(failure):
+            remedy = faults.FEWER_LOADERS if on_gpu else faults.FEWER_IMAGES
+            causes.append(UsageError(f"the node of {who} ran out of host memory. {remedy}"))
+        else:
+            causes.append(WorkerLostError(f"{who} was lost\n{failure}"))
+    if causes:
+        return faults.most_telling(causes)
+    if isinstance(mistake := faults.diagnose(error, "a worker"), UsageError):
+        return mistake
+    return WorkerLostError(f"the workers were lost, or could not start: {last_line(error)}\n{error}")
 
 
 def _wait_for_room(placement: Placement, minutes: float) -> None:

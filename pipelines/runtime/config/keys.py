@@ -33,6 +33,7 @@ LATER_KEYS: dict[str, Any] = {
     "segmentation.max_scale": 2.0,
     "segmentation.tile": 512,
     "mlflow.register": None,
+    "ray.hang_minutes": 20.0,
 }
 LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0}
 

@@ -78,6 +78,7 @@ class RaySettings(Settings):
     cpus_per_worker: int | None = Field(default=None, ge=1)
     max_failures: int = Field(default=3, ge=0)
     wait_minutes: float = Field(default=30.0, gt=0)
+    hang_minutes: float = Field(default=20.0, gt=0, le=10**5)
 
 
 # pydantic mistakes the `register` of abstract classes, which no instance has, for an attribute that this one hides.

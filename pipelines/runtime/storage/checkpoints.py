@@ -32,7 +32,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return [step for step in self._all_steps() if (self.folder(step) / MARKER).is_file()]
 
-    def save(self, step: int, state: bytes, keep: int) -> None:
+    def save(self, step: int, state: bytes | memoryview, keep: int) -> None:
         (self.folder(step) / MARKER).remove()
         (self.folder(step) / STATE).write(state)
         (self.folder(step) / MARKER).write(hashlib.sha256(state).hexdigest().encode())

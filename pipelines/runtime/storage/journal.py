@@ -26,38 +26,50 @@ def rewind(run: Location, step: int) -> None:
 
 
 class JournalWriter:
-    """One thread may append while another flushes."""
+    """One thread may append while another flushes or closes a segment."""
 
     def __init__(self, run: Location, step: int) -> None:
         self.folder = run / "journal"
         self.start = step
         self.flushed = 0
-        self.lines: list[str] = []
+        self.lines: list[tuple[int, str]] = []  # with their steps
 
     def append(self, step: int, metrics: dict[str, float]) -> None:
-        self.lines.append(json.dumps({"step": step, "time": time.time(), "metrics": metrics}) + "\n")
+        self.lines.append((step, json.dumps({"step": step, "time": time.time(), "metrics": metrics}) + "\n"))
 
     @property
     def has_news(self) -> bool:
         return len(self.lines) > self.flushed
 
-    def flush(self, durable: bool = False) -> None:
+    def flush(self) -> None:
         lines = self.lines[:]
-        (self.folder / f"{self.start:09d}.jsonl").write("".join(lines).encode(), durable)
+        self._write(lines, durable=False)
         self.flushed = len(lines)
 
     def close_segment(self, step: int) -> None:
-        if self.lines:
-            self.flush(durable=True)
+        """End the segment at `step`. Training may have gone on since; its entries begin the next segment."""
+        closed = [entry for entry in self.lines[:] if entry[0] <= step]
+        if closed or self.flushed:
+            self._write(closed, durable=True)
+        del self.lines[: len(closed)]
         self.start = step
-        self.lines = []
         self.flushed = 0
+
+    def _write(self, lines: list[tuple[int, str]], durable: bool) -> None:
+        (self.folder / f"{self.start:09d}.jsonl").write("".join(line for _, line in lines).encode(), durable)
 
 
 def last_time(run: Location) -> float:
     """Return the time of the newest entry, or 0 if there is none."""
-    entries = entries_after(run, max(_segments(run / "journal"), default=0))
-    return entries[-1]["time"] if entries else 0.0
+    entry = last_entry(run)
+    return entry["time"] if entry else 0.0
+
+
+def last_entry(run: Location) -> Entry | None:
+    for start in sorted(_segments(run / "journal"), reverse=True):
+        if entries := entries_after(run, start):
+            return entries[-1]
+    return None
 
 
 def entries_after(run: Location, step: int) -> list[Entry]:

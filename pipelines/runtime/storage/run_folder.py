@@ -42,6 +42,7 @@ class RunFolder:
         self.starting_weights = location / "init.safetensors"  # from `model.init`, until the run has finished
         self.origin = location / "init.json"  # what `model.init` was
         self.teacher = location / "teacher"  # a copy of `distill.teacher`; its weights go when the run has finished
+        self.micro_batch = location / "micro_batch.json"  # what `train.micro_batch_size=auto` found
         self.checkpoints = Checkpoints(location / CHECKPOINTS)
 
     def exists(self) -> bool:

@@ -62,7 +62,7 @@ class WholeImageSpec(TaskSpec):
         return ModelConfig(recipe.model.name, arguments, preprocessing, manifest.classes, self.name)
 
     def check_trainable(self, recipe: Recipe, config: ModelConfig, model: nn.Module) -> None:
-        images = min(2, recipe.train.micro_batch_size or 2)
+        images = min(2, recipe.train.micro_batch_limit or 2)
         shape = (images, config.preprocessing.channels, *config.preprocessing.size)
         factory.check_trainable(model, config.name, shape, recipe.train.grad_checkpointing)
 

@@ -108,7 +108,7 @@ class _Reporter:
         errors = metrics["loss/logits"], metrics["loss/features"]
         log.info("Step %d/%d: loss %.3f on the logits, %.3f on the features", step, self.steps, *errors)
 
-    def save(self, step: int, state: bytes) -> None:
+    def save(self, step: int, state: memoryview) -> None:
         self.checkpoint.write(state)
 
     def wants_stop(self) -> bool:

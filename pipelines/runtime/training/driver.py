@@ -14,8 +14,10 @@ from couplformer.saved import WEIGHTS, plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
+from pipelines.runtime.cluster.dashboard import News
+from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.cluster.ray_train import WorkerLostError, on_workers
+from pipelines.runtime.cluster.ray_train import Followed, on_workers
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.inputs.data import open_data
@@ -154,7 +156,7 @@ def _train_with_retries(
                 raise
             log.warning(
                 "%s; starting again (%d of %d)",
-                str(error).splitlines()[0][:200],
+                str(error).splitlines()[0][:500],
                 failures,
                 plan.recipe.ray.max_failures,
             )
@@ -209,7 +211,18 @@ def _name_new_checkpoint(plan: Plan, known_step: int, reported_step: int) -> int
 def _name_backend(plan: Plan) -> None:
     hardware = (plan.run / "hardware.json").read_json()
     log.info("Back end: %s (%s)", hardware["backend"], hardware["backend_reason"])
+    if plan.recipe.train.micro_batch_size == "auto":
+        log.info("Micro-batches of up to %d images fit", RunFolder(plan.run).micro_batch.read_json()["size"])
 
 
 def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
-    return on_workers(functools.partial(train_worker, plan, start_step), placement, plan.recipe.ray.wait_minutes)
+    settings = plan.recipe.ray
+    followed = Followed(plan.run.name, settings.hang_minutes, functools.partial(_news, RunFolder(plan.run)))
+    return on_workers(functools.partial(train_worker, plan, start_step), placement, settings.wait_minutes, followed)
+
+
+def _news(run: RunFolder) -> News | None:
+    if (entry := journal.last_entry(run.location)) is None:
+        return None
+    saved = [run.checkpoints.folder(step) for step in run.checkpoints.steps()]
+    return News({"step": entry["step"]} | entry["metrics"], saved[-1] if saved else None)

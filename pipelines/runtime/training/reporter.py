@@ -62,21 +62,24 @@ class RunReporter:
     def wants_save(self) -> bool:
         return self._save_asked
 
-    def save(self, step: int, state: bytes) -> None:
+    def save(self, step: int, state: bytes | memoryview) -> None:
+        """Write a checkpoint. Meanwhile training goes on, and so does the polling."""
+        was_asked = self._save_asked  # a request that comes during the write is for a later step
         if lease.owner(self.run.location) != self.owner:  # a worker can outlive its driver for a while
             raise RunFailedError(f"{self.run.location} is no longer this process's run")
-        with self._busy:
-            try:
+        try:
+            with self._busy:
                 self.journal.close_segment(step)
-                self.run.checkpoints.save(step, state, self.keep)
-            except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                raise UsageError(
-                    f"the disk is full, so step {step} could not be saved in {self.run.location}. "
-                    f"Free some space; the same command then continues from step {self.saved_step}."
-                ) from None
-            if self._save_asked:
+            self.run.checkpoints.save(step, state, self.keep)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UsageError(
+                f"the disk is full, so step {step} could not be saved in {self.run.location}. "
+                f"Free some space; the same command then continues from step {self.saved_step}."
+            ) from None
+        self.saved_step = step
+        if was_asked:
+            with self._busy:
                 self.run.save_request.remove()
-            self.saved_step = step
-            self._save_asked = False
+                self._save_asked = False

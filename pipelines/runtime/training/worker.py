@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from couplformer.analysis.capture import summary
-from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory, why_unsupported
+from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
 from couplformer.saved import build, model_files
 from couplformer.training.loop import Probe, Trainer
 from couplformer.training.settings import TrainSettings
@@ -27,8 +27,10 @@ from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
 from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import Training
+from pipelines.runtime.training import auto_micro_batch
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
+from pipelines.runtime.training.step_faults import naming_faults
 from pipelines.runtime.training.teacher import load_teacher
 
 
@@ -60,20 +62,17 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size} | backend)
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
+    if recipe.train.micro_batch_size == "auto":
+        with naming_faults(run, trainer):
+            plan = auto_micro_batch.settle(plan, trainer, _batches(plan, parts, data, world, cpus)[0])
     batches, scored = _batches(plan, parts, data, world, cpus)
     cache = batches.options.cache_bytes
     if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
         labelled = replace(plan.config, classes=data.manifest.classes)  # the model may have a teacher's classes
         review.write_augmented(run.review, plan.task, labelled, data.split("train"), parts.transform, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
-    try:
-        with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
-            scores = trainer.fit(batches, scored, reporter)
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
-            raise UsageError(f"out of memory at step {trainer.step + 1}. {remedy}") from None
-        raise
+    with naming_faults(run, trainer), reporter.polling() if world.rank == 0 else contextlib.nullcontext():
+        scores = trainer.fit(batches, scored, reporter)
 
     outcome: dict[str, Any] = {"steps": trainer.step}
     if metric := recipe.train.keep_best:
@@ -107,7 +106,7 @@ def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
     recipe = plan.recipe
 
     def probe(model: torch.nn.Module) -> dict[str, float]:
-        batch_size = min(16, recipe.train.micro_batch_size or 16)
+        batch_size = min(16, recipe.train.micro_batch_limit or 16)
         rows = locality_on(
             model, plan.config.preprocessing, samples, recipe.analysis.images, batch_size, recipe.data.cache_bytes
         )
@@ -137,7 +136,7 @@ def _batches(
     training = TrainingBatches(samples, parts.transform, recipe.train.batch_size, recipe.seed, options, parts.sampler)
     if plan.scored_split is None:
         return training, None
-    size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
+    size = recipe.train.micro_batch_limit or -(-recipe.train.batch_size // world.size)
     if not on_gpu:  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
     return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation_transform, size, options)
