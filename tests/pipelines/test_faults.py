@@ -242,7 +242,7 @@ def test_a_hung_rank_is_named_and_replaced_but_running_out_of_memory_is_final(cl
     (hang := tmp_path / "hang").touch()
     monkeypatch.setitem(cluster.environment, "COUPLFORMER_HANG", str(hang))  # only the command has these
     monkeypatch.setitem(cluster.environment, "NCCL_DEBUG", "VERSION")
-    words = ["train", *LONG, "model.attention=paced:Greedy", "name=greedy", "ray.hang_minutes=0.1", "--json"]
+    words = ["train", *LONG, "model.attention=paced:Greedy", "name=greedy", "ray.hang_minutes=0.2", "--json"]
     status = cluster.command(log := tmp_path / "log", *words).wait(400)
     text = log.read_text()
     assert status == 2 and text.count("starting again") == 1, text

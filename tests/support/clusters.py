@@ -105,7 +105,7 @@ class Cluster:
 
     def train_runs(self):
         """What the dashboard's Train page lists."""
-        token = self.environment.get("RAY_AUTH_TOKEN") or (self.folder / "home/.ray/auth_token").read_text().strip()
+        token = self.environment["RAY_AUTH_TOKEN"]
         address = f"http://127.0.0.1:{self.dashboard}/api/train/v2/runs/v1"
         return requests.get(address, headers={"Authorization": f"Bearer {token}"}, timeout=100).json()["train_runs"]
 

@@ -40,9 +40,9 @@ IDLE_MONITORS = {
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
     "LOG_NAME_UPDATE_INTERVAL_S": "60",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # nor is its one node ever drained
 }
+NO_DASHBOARD = {"RAY_TRAIN_METRICS_ENABLED": "0", "RAY_TRAIN_ENABLE_STATE_TRACKING": "0"}
 DEFAULTS = {
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",  # or the dashboard lists no run
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives an interrupt could start a second Ray
@@ -117,7 +117,7 @@ def connected(address: str | None) -> Iterator[None]:
     address = cluster_address(address)
     # Ray reads some of these variables as it is imported.
     with (
-        _environment({} if address else LOCAL_ONLY | IDLE_MONITORS),
+        _environment({} if address else LOCAL_ONLY | IDLE_MONITORS | NO_DASHBOARD),
         tempfile.TemporaryDirectory(prefix="couplformer-") as scratch,
         contextlib.ExitStack() as cleanup,
     ):

@@ -47,8 +47,9 @@ def watched_by(watchdog: Watchdog) -> Iterator[Any]:
     finally:
         ended.set()
         thread.join()
-        if connection.is_connected():
-            ray.kill(box)
+        with connection.STAYING:
+            if connection.is_connected():
+                ray.kill(box)
 
 
 def _keep_watching(box: Any, watchdog: Watchdog, ended: threading.Event) -> None:
@@ -65,5 +66,5 @@ def _keep_watching(box: Any, watchdog: Watchdog, ended: threading.Event) -> None
             heartbeats = ray.get(box.take.remote(), timeout=ANSWER_SECONDS)
             # A longer gap means that this process was suspended, perhaps with the ranks.
             watchdog.hear(heartbeats, min(time.monotonic() - started, BEAT_SECONDS))
-            if not watchdog.verdict and watchdog.finds_hang():
+            if not is_last and (watchdog.verdict or watchdog.finds_hang()):
                 remove_placement_group(next(iter(watchdog.latest.values())).group)

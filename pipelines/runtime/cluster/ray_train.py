@@ -102,8 +102,6 @@ def _cause(error: Exception, watchdog: Watchdog, on_gpu: bool) -> Exception:
     from ray.exceptions import RayError
     from ray.train.v2._internal.exceptions import RayTrainError  # a dead worker's error has no public class
 
-    if watchdog.verdict:
-        return WorkerLostError(watchdog.verdict)
     causes: list[Exception] = []
     for rank, failure in getattr(error, "worker_failures", {}).items():
         who = watchdog.latest.get(rank, f"rank {rank}")
@@ -112,8 +110,10 @@ def _cause(error: Exception, watchdog: Watchdog, on_gpu: bool) -> Exception:
         elif "running low on memory" in str(failure):
             remedy = faults.FEWER_LOADERS if on_gpu else faults.FEWER_IMAGES
             causes.append(UsageError(f"the node of {who} ran out of host memory. {remedy}"))
-        else:
+        elif not watchdog.verdict:  # or it was the watchdog that ended this rank
             causes.append(WorkerLostError(f"{who} was lost\n{failure}"))
+    if watchdog.verdict:
+        causes.append(WorkerLostError(watchdog.verdict))
     if causes:
         return faults.most_telling(causes)
     if isinstance(mistake := faults.diagnose(error, "a worker"), UsageError):
