@@ -29,7 +29,7 @@ FOLDER = "COUPLFORMER_FAULTS"  # holds one file for each fault that is still to 
 STEPS_APART = 8
 RECIPE = ["data.image_size=8", "model.dim=16", "model.depths=1", "model.drop_rate=0.2", "model.attention=faults:Faulty"]
 RECIPE += ["train.batch_size=8", "train.max_steps=80", "train.micro_batch_size=auto", "train.checkpoint_minutes=0"]
-RECIPE += ["data.loader_workers=1", "ray.workers=2", "ray.gpu=false", "ray.hang_minutes=0.3"]
+RECIPE += ["data.loader_workers=1", "ray.workers=2", "ray.gpu=false", "ray.hang_minutes=1"]
 
 
 def raising(text: str) -> Callable[[], None]:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from data_prep.depth import Depth, pooled
 from data_prep.files import Location
+from data_prep.holdout import CONTENT, Draw
 from data_prep.images import PixelRange
 from data_prep.listing import Listing
 from data_prep.manifest import INDEX, SPLITS, Manifest
@@ -34,12 +35,12 @@ def write_description(
     listing: Listing,
     parts: list[Part],
     plan: str,
-    has_own_val: bool,
+    draw: Draw | None,
     out: Location,
     depth: Depth | None,
     asked_range: PixelRange | None,
 ) -> Manifest:
-    """Write the index, and then the manifest, which marks the set as finished."""
+    """Write the index, and then the manifest, which marks the set as finished. A set with its own val has no `draw`."""
     index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
@@ -57,10 +58,11 @@ def write_description(
         classes=listing.classes,
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
-        holdout="val" in counts and not has_own_val,
+        holdout="val" in counts and draw is not None,
+        draw=CONTENT if draw == CONTENT else None,
         mean=mean.tolist(),
         std=std.tolist(),
-        fingerprint=_fingerprint(listing, index),
+        fingerprint=_fingerprint(listing, index, pixel_range if depth else None),
         plan=plan,
         index_sha256=hashlib.sha256(stored).hexdigest(),
         shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
@@ -104,9 +106,11 @@ def _is_training(part: Part) -> bool:
     return pc.any(pc.equal(part.rows["split"], "train")).as_py() or False
 
 
-def _fingerprint(listing: Listing, index: pa.Table) -> str:
+def _fingerprint(listing: Listing, index: pa.Table, range_at_full_depth: list[float] | None) -> str:
     """Hash everything that training sees. Where the shards lie is left out."""
     digest = hashlib.sha256(json.dumps(labelling(listing)).encode())
+    if range_at_full_depth:
+        digest.update(json.dumps(range_at_full_depth).encode())
     for column in ("split", "shard", "group"):
         numbered = pc.index_in(index[column], pc.unique(index[column]))
         digest.update(numbered.to_numpy().astype("<i8").tobytes())

@@ -131,7 +131,8 @@ def connected(address: str | None) -> Iterator[None]:
             else:
                 cleanup.enter_context(_environment(_private_token()))
                 _start_private(Path(scratch))
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
         yield
 
 

@@ -60,7 +60,7 @@ class Watchdog:
     def _blame(self, ranks: list[Heartbeat], seconds: float) -> str:
         silence = max(seconds / 2, 2 * BEAT_SECONDS)
         if silent := [beat for beat in ranks if self._now - self._heard_at[beat.rank] > silence]:
-            return f"{_named(silent)} stopped answering {_when(silent[0])}"
+            return f"{_named(silent)} stopped answering, and was last heard {_when(silent[0])}"
         # A GPU's host runs ahead of it, so the other ranks may have gone on to a later step before they stopped.
         step = min(beat.step for beat in ranks)
         behind = [beat for beat in ranks if beat.step == step]

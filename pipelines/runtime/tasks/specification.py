@@ -8,6 +8,7 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
+from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.tasks.scores import metric_names
@@ -59,6 +60,9 @@ class Request:
     min_score: float
     draw: str  # the folder for pictures with the answers drawn on them
     tile: int | None = None
+
+    def predictor(self, model: nn.Module) -> Predictor:
+        return Predictor(model, batch_size=self.batch_size, top=self.top, min_score=self.min_score, tile=self.tile)
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,10 @@ class TaskSpec(ABC):
 
     def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
         """Return the keys that `inherited_keys` could give, where the recipe sets them itself."""
+        return {}
+
+    def renumbered_keys(self, recipe: Recipe, source: ModelConfig, manifest: Manifest) -> dict[str, Any]:
+        """Return new values for the keys that name one of `model.init`'s classes by a number that has changed."""
         return {}
 
     # Training
