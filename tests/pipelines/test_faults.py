@@ -116,7 +116,8 @@ def test_a_submitted_workflow_trains_across_both_nodes(cluster, server, photos):
 
     (shown,) = cluster.train_runs()
     assert (shown["name"], shown["status"]) == (runs["model"].info.run_name, "FINISHED")
-    reports = "".join(Path(worker["log_file_path"]).read_text() for worker in shown["attempts"][0]["workers"])
+    logs = Path(shown["attempts"][0]["workers"][0]["log_file_path"]).parent
+    reports = "".join(file.read_text() for file in logs.glob("*worker*.log"))
     assert re.search(r"Reporting training result.*step-000000024.*'top1': 100", reports), reports
 
 

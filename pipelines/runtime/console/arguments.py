@@ -49,7 +49,9 @@ def add_inference(parser: argparse.ArgumentParser, batch_size: int = BATCH_SIZE)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a CUDA GPU if there is one)")
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, cuda:N or mps (default: a CUDA GPU if there is one)"
+    )
 
 
 def check_out(out: str | None, suffix: str, flag: str = "--out") -> None:
