@@ -29,7 +29,7 @@ def lacks_test_scores(run: RunFolder, data: Location) -> bool:
 
 def score_on_test(run: RunFolder, data: Location, device: torch.device, cpus: int | None = None) -> None:
     train = run.recipe().train
-    batch_size = min(LARGEST_BATCH, train.micro_batch_size or train.batch_size)
+    batch_size = min(LARGEST_BATCH, train.micro_batch_limit or train.batch_size)
     model = open_model(run.location.uri, trust_code=True)  # the sweep's own recipe names that code
     scores = evaluate_model(model, PreparedSet(data), "test", batch_size, device, cpus=cpus)
     numbers = {key: value for key, value in scores.items() if isinstance(value, int | float)}

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from couplformer.analysis.capture import summary
-from couplformer.hardware import describe_hardware, is_out_of_memory, keep_freed_memory, why_unsupported
+from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
 from couplformer.saved import build, model_files
 from couplformer.training.loop import BatchSource, Probe, Trainer
 from couplformer.training.settings import TrainSettings
@@ -28,10 +28,11 @@ from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
 from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import Training
-from pipelines.runtime.training import ancestry
+from pipelines.runtime.training import ancestry, auto_micro_batch
 from pipelines.runtime.training.feeding import feed
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
+from pipelines.runtime.training.step_faults import naming_faults
 from pipelines.runtime.training.teacher import load_teacher
 
 
@@ -63,20 +64,17 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size} | backend)
     if start_step:
         trainer.restore(run.checkpoints.read(start_step))
+    if recipe.train.micro_batch_size == "auto":
+        with naming_faults(run, trainer):
+            plan = auto_micro_batch.settle(plan, trainer, _batches(plan, parts, data, world, cpus)[0])
     batches, scored = _batches(plan, parts, data, world, cpus)
     cache = recipe.data.cache_bytes
     if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
         labelled = replace(plan.config, classes=data.manifest.classes)  # the model may have a teacher's classes
         review.write_augmented(run.review, plan.task, labelled, data.split("train"), parts.transform, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
-    try:
-        with reporter.polling() if world.rank == 0 else contextlib.nullcontext():
-            scores = trainer.fit(batches, scored, reporter)
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            remedy = "Set or lower train.micro_batch_size (the global batch stays the same) and repeat the command."
-            raise UsageError(f"out of memory at step {trainer.step + 1}. {remedy}") from None
-        raise
+    with naming_faults(run, trainer), reporter.polling() if world.rank == 0 else contextlib.nullcontext():
+        scores = trainer.fit(batches, scored, reporter)
 
     outcome: dict[str, Any] = {"steps": trainer.step}
     if world.rank == 0:
@@ -114,7 +112,7 @@ def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
     recipe = plan.recipe
 
     def probe(model: torch.nn.Module) -> dict[str, float]:
-        batch_size = min(16, recipe.train.micro_batch_size or 16)
+        batch_size = min(16, recipe.train.micro_batch_limit or 16)
         rows = locality_on(
             model, plan.config.preprocessing, samples, recipe.analysis.images, batch_size, recipe.data.cache_bytes
         )
@@ -135,7 +133,7 @@ def _batches(
     training, options = feed(recipe, plan.config.preprocessing, parts, data.split("train"), world, cpus)
     if plan.scored_split is None:
         return training, None
-    size = recipe.train.micro_batch_size or -(-recipe.train.batch_size // world.size)
+    size = recipe.train.micro_batch_limit or -(-recipe.train.batch_size // world.size)
     if world.device.type != "cuda":  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
     return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation_transform, size, options)
