@@ -62,6 +62,11 @@ class Preprocessing:
         return len(self.mean)
 
     @property
+    def framed_bytes(self) -> int:
+        """What one image of `size` takes in a loader's batch."""
+        return math.prod(self.size) * (4 * self.channels if self.depth else 3)
+
+    @property
     def fill(self) -> tuple[int, ...]:
         """The mean as an RGB colour, which normalising turns into zero."""
         return tuple(min(255, max(0, round(255 * channel))) for channel in self.mean) * (3 // self.channels)

@@ -144,6 +144,8 @@ def place_trials(sweep: Sweep, trials: list[Trial], capacity: Capacity, count: i
         whole = place(asked.model_copy(update={"workers": workers}), recipes[name].train.batch_size, capacity)
         if sweep.gpus_per_trial < 1 and workers > 1:
             raise UsageError("DDP workers need whole GPUs; set gpus_per_trial=1 or ray.workers=1")
+        if sweep.gpus_per_trial < 1 and recipes[name].train.micro_batch_size == "auto":
+            raise UsageError("train.micro_batch_size=auto fills a whole GPU; give a number, or set gpus_per_trial=1")
         per_gpu = int(1 / sweep.gpus_per_trial) if whole.gpu else 1
         if whole.gpu:
             cpus = whole.cpus // per_gpu

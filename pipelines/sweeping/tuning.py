@@ -13,9 +13,10 @@ import torch
 from ray import cloudpickle, tune
 from ray.tune.search import Searcher
 
-from couplformer.hardware import is_out_of_memory, reset_peak_memory
+from couplformer.hardware import reset_peak_memory
 from data_prep.files import Location
 from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.faults import is_a_cuda_error
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.errors import describe, no_room_for
 from pipelines.runtime.storage.journal import Entry
@@ -145,10 +146,6 @@ def forget_earlier_trials() -> None:
     """Make a reused process like a new one."""
     torch.compiler.reset()  # after eight variants of a function, the compiler silently gives up on it
     reset_peak_memory(torch.device("cpu"))
-
-
-def is_a_cuda_error(error: Exception) -> bool:
-    return isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error)
 
 
 class _Follower(tune.Callback):

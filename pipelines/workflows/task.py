@@ -10,6 +10,7 @@ import ray
 from ray.util.queue import Queue
 
 from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.faults import is_a_cuda_error
 from pipelines.runtime.console.output import route_logs
 from pipelines.runtime.errors import NoRoomError, RunFailedError, describe, is_users_mistake
 
@@ -43,6 +44,8 @@ def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Q
         torch.set_num_threads(max(1, context.demand.placement.cpus))
         return work.run(context), None
     except Exception as error:
+        if is_a_cuda_error(error):
+            raise  # the scheduler then starts the stage again, as it does for a lost process
         if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
             log.warning(traceback.format_exc())
         if isinstance(error, NoRoomError):

@@ -13,6 +13,7 @@ from data_prep.loader import TrainingBatches
 from data_prep.preparation import PrepareOptions, prepare
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs import shared_memory
 from pipelines.runtime.training import feeding
 from pipelines.runtime.training.plan import check_model, outline
 
@@ -62,16 +63,20 @@ def test_auto_takes_the_device_where_a_gpu_can_make_the_crops(device, crop, expe
 def test_loader_processes_are_fitted_into_shared_memory(monkeypatch, tmp_path, caplog):
     batch = 128 * 224 * 224 * 3
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(feeding, "SHARED_MEMORY", str(tmp_path))
+    monkeypatch.setattr(shared_memory, "SHARED_MEMORY", str(tmp_path))
     disk = SimpleNamespace(free=8 << 30)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
-    assert feeding.fitting_processes(11, batch, is_asked=True) == 11 and not caplog.text
+    assert shared_memory.fitting_processes(11, batch, is_asked=True) == 11 and not caplog.text
 
     disk.free = 4 << 30
-    assert feeding.fitting_processes(11, batch, is_asked=False) == 5 and "5 loader processes in place of" in caplog.text
+    assert (
+        shared_memory.fitting_processes(11, batch, is_asked=False) == 5
+        and "5 loader processes in place of" in caplog.text
+    )
     with pytest.raises(UsageError, match="has 4,096 MiB free, .* need 7,350 MiB.* data.loader_workers=5"):
-        feeding.fitting_processes(11, batch, is_asked=True)
+        shared_memory.fitting_processes(11, batch, is_asked=True)
     disk.free = 64 << 20  # Docker's default
     with pytest.raises(UsageError, match="--shm-size"):
-        feeding.fitting_processes(11, batch, is_asked=False)
-    assert feeding.fitting_processes(0, batch, is_asked=True) == 0
+        shared_memory.fitting_processes(11, batch, is_asked=False)
+    assert shared_memory.fitting_processes(0, batch, is_asked=True) == 0
+    assert shared_memory.fitting_processes(11, batch, is_asked=False, may_be_none=True) == 0

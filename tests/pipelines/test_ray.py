@@ -25,6 +25,7 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
         (folder / name).write_text("raise SystemExit('the wrong module was imported')")
     # Seven images a step make the ranks' slices uneven, and one of them accumulates.
     overrides = ["train.batch_size=7", "augment.crop=true", "augment.flip=true", "data.holdout=0.2"]
+    overrides += ["data.draw=stratified"]
     overrides += ["train.keep_best=eval_loss", "train.best_mode=max"]  # so that the best model is not the last
     command = [BIN / "couplformer", "train", f"data.path={shards}", "name=two", *SMALL, *overrides, "--json"]
     command += ["ray.workers=2", "ray.gpu=false", "train.micro_batch_size=3"]

@@ -64,7 +64,7 @@ def diagnose(error: BaseException, who: str) -> Exception | None:
     if line := _line_with(WRONG_DRIVER, error):
         return UsageError(f"{who} has a GPU or a driver that this PyTorch cannot use: {line}")
     if line := _line_with(WRONG_SET_UP, error):
-        remedy = "Check NCCL_SOCKET_IFNAME (GLOO_SOCKET_IFNAME on CPUs) and the other NCCL_* variables."
+        remedy = "Check NCCL_SOCKET_IFNAME and the other NCCL_* variables; on CPUs, each node's GLOO_SOCKET_IFNAME."
         return UsageError(f"{who} cannot set up its connection to the others: {line}\n{remedy}")
     if line := _line_with(BROKEN_GPU, error):
         return WorkerLostError(f"the GPU of {who} failed: {line}")
@@ -78,6 +78,13 @@ def diagnose(error: BaseException, who: str) -> Exception | None:
 def most_telling(errors: Iterable[Exception]) -> Exception:
     """Choose among the ranks' failures. When one rank fails, the others fail too, by losing their connection to it."""
     return min(errors, key=lambda error: (isinstance(error, WorkerLostError), isinstance(error, PeerLostError)))
+
+
+def is_a_cuda_error(error: BaseException) -> bool:
+    """Tell whether an error has spoilt this process's CUDA context, so that only a new process can get past it."""
+    import torch
+
+    return isinstance(error, torch.AcceleratorError) and not is_short_of_memory(error)
 
 
 def is_short_of_memory(error: BaseException) -> bool:

@@ -27,6 +27,7 @@ from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import open_given
 from pipelines.runtime.inputs.seen_images import SEEN, count_seen, holds_most
+from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
 from pipelines.runtime.tasks.registry import register, task_of
@@ -35,7 +36,6 @@ from pipelines.runtime.tasks.specification import TaskSpec
 log = logging.getLogger(__name__)
 
 RESULTS = "results"
-MOST_LOADER_PROCESSES = 12
 
 
 @without_tf32()
@@ -57,7 +57,7 @@ def evaluate_model(
     world = World.current(device)
     data, split = scored_part(config, data, split)
     scoring = task.scoring(model.to(device), manifest, data.split(split))
-    batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, world, cpus)
+    batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
     if seen := count_seen(scoring.samples, config.trained_on):
         scores[SEEN] = seen
@@ -91,11 +91,13 @@ class EvaluationJob:
 
 
 def _batches(
-    samples: Samples, transform: Transform, batch_size: int, world: World, cpus: int | None
+    samples: Samples, transform: Transform, batch_size: int, config: ModelConfig, world: World, cpus: int | None
 ) -> Iterator[Batch]:
     on_gpu = world.device.type == "cuda"
-    processes = min(MOST_LOADER_PROCESSES, (cpus or local_cpus()) - 1) if on_gpu else 0
-    options = LoaderOptions(world.rank, world.size, max(0, processes), on_gpu)
+    processes = min((cpus or local_cpus()) - 1, len(samples) // batch_size) if on_gpu else 0
+    batch_bytes = batch_size * config.preprocessing.framed_bytes
+    processes = fitting_processes(processes, batch_bytes, is_asked=False, may_be_none=True)
+    options = LoaderOptions(world.rank, world.size, processes, on_gpu)
     done = 0
     with progress(len(samples)) as update:
         for batch in EvaluationBatches(samples, transform, batch_size, options):

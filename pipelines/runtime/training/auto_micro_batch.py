@@ -68,6 +68,8 @@ def _measure(trainer: Trainer, batches: BatchSource, most: int) -> int:
     room -= TRAINING_BYTES_PER_PARAMETER * sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
     count = len(batch["images"])
     size = largest_fitting(count, room, functools.partial(_bytes_for, trainer, batch, in_use))
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # NCCL allocates outside PyTorch's cache, which the search has filled
     return most if size == count else size  # a rank with a smaller slice must not hold the others back
 
 

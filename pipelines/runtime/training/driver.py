@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import threading
 from collections.abc import Callable
@@ -157,6 +158,9 @@ def _train_with_retries(
                 failures,
                 plan.recipe.ray.max_failures,
             )
+        # A worker may have run in this process. Its error's traceback still holds its model and its activations.
+        del outcome
+        gc.collect()
 
 
 def _launch(plan: Plan, step: int, launcher: Launcher) -> Future[dict[str, Any]]:

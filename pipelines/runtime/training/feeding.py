@@ -1,9 +1,6 @@
-"""How a worker is fed: where its images are decoded, by how many loader processes, and in how much shared memory."""
+"""How a worker is fed: where its images are decoded, and by how many loader processes."""
 
-import logging
 import math
-import os
-import shutil
 from dataclasses import replace
 
 import torch
@@ -17,15 +14,10 @@ from couplformer.training.world import World
 from data_prep.dataset import Samples
 from data_prep.loader import LoaderOptions, TrainingBatches
 from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.tasks.specification import Training
 
-log = logging.getLogger(__name__)
-
-SHARED_MEMORY = "/dev/shm"
 READING_PROCESSES = 4  # where the device decodes, more would only take memory
-BATCHES_A_PROCESS = 2  # `DataLoader`'s prefetch
-BATCHES_IN_USE = 3  # by the worker itself
 
 
 def feed(
@@ -37,7 +29,7 @@ def feed(
     only_reads = kit_transform is not None and takes_jpegs(recipe.augment, preprocessing)
 
     images = math.ceil(recipe.train.batch_size / world.size)
-    image_bytes = math.prod(preprocessing.size) * (4 * preprocessing.channels if preprocessing.depth else 3)
+    image_bytes = preprocessing.framed_bytes
     if only_reads:
         image_bytes = max(image_bytes, int(samples.size.mean()))
     processes = recipe.data.loader_workers
@@ -62,28 +54,3 @@ def _asks_for_device(recipe: Recipe, preprocessing: Preprocessing, device: torch
     if recipe.data.decode == "auto":
         return device.type == "cuda" and not preprocessing.depth and takes_jpegs(recipe.augment, preprocessing)
     return recipe.data.decode == "device"
-
-
-def shared_memory_needed(processes: int, batch_bytes: int) -> int:
-    """Estimate one worker's peak. Training's batches wait in shared memory while evaluation's loaders run."""
-    return 2 * (BATCHES_A_PROCESS * processes + BATCHES_IN_USE) * batch_bytes if processes else 0
-
-
-def fitting_processes(processes: int, batch_bytes: int, is_asked: bool) -> int:
-    """Lower a default number of loader processes to what shared memory holds. They would die of a bus error."""
-    if not processes or not os.path.isdir(SHARED_MEMORY):
-        return processes
-    workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # on this node; Ray Train sets it
-    free = shutil.disk_usage(SHARED_MEMORY).free
-    fitting = max(count for count in range(processes + 1) if workers * shared_memory_needed(count, batch_bytes) <= free)
-    if fitting == processes:
-        return processes
-    needed = math.ceil(workers * shared_memory_needed(processes, batch_bytes) / 2**20)
-    problem = (
-        f"{SHARED_MEMORY} on {os.uname().nodename} has {free >> 20:,} MiB free, and the loader processes need "
-        f"{needed:,} MiB. Enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with `medium: Memory`)"
-    )
-    if is_asked or not fitting:
-        raise UsageError(f"{problem}, or set data.loader_workers={fitting}.")
-    log.warning("%s. Each worker has %d loader processes in place of %d.", problem, fitting, processes)
-    return fitting
