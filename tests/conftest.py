@@ -128,7 +128,9 @@ def finished_run(shards, tmp_path_factory):
     from making import small_recipe, train_here
 
     storage = tmp_path_factory.mktemp("storage")
-    train_here(small_recipe(shards, storage, "name=done", "train.epochs=4", "mlflow.tags.owner=007"))
+    with pytest.MonkeyPatch.context() as patch:  # the first test that asks for it may have a tracking server
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        train_here(small_recipe(shards, storage, "name=done", "train.epochs=4", "mlflow.tags.owner=007"))
     return storage / "done"
 
 

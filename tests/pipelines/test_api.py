@@ -49,7 +49,7 @@ def test_a_mistake_raises_the_commands_message(finished_run, shards, cli):
 
 BEFORE = """
 import logging, os, signal, ray
-ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, log_to_driver=False)
+ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, log_to_driver=False)
 mine = ray.put("mine")
 logging.basicConfig(filename="mine.log", level=logging.WARNING)
 def state():

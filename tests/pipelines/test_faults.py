@@ -114,7 +114,7 @@ def test_a_submitted_workflow_trains_across_both_nodes(cluster, server, photos):
     assert len(children) == 4 and {run.info.status for run in children} == {parent.status} == {"FINISHED"}
     assert runs["model"].data.metrics["top1"] == runs["score"].data.metrics["top1"] == 100
     assert "model" in {file.path for file in client.list_artifacts(runs["model"].info.run_id)}
-    assert [file.path for file in client.list_artifacts(parent.run_id)] == ["report.html"]
+    assert {file.path for file in client.list_artifacts(parent.run_id)} == {"report.html", "curves.pdf", "tables.tex"}
     assert not list(cluster.folder.rglob("run.json"))
 
     (shown,) = cluster.train_runs()
