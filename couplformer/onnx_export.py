@@ -15,6 +15,7 @@ import onnxruntime
 import torch
 from torch import nn
 
+from couplformer import onnx_blocks
 from couplformer.errors import CouplformerError
 from couplformer.inference import detached_copy
 from couplformer.models import Couplformer
@@ -32,6 +33,8 @@ Shape = tuple[int, int, int]  # batch, height, width
 def to_onnx(model: nn.Module, size: tuple[int, int], channels: int = 3) -> onnx.ModelProto:
     """Trace a model of normalised (B, channels, H, W) images. Those of timm's that are built for one size keep it."""
     model = traceable_copy(model)
+    if type(model) is Couplformer:  # a model around one might give it padded batches
+        onnx_blocks.rearrange(model)
     axes = {0: "batch"}
     if takes_any_size(model):
         axes |= {2: "height", 3: "width"}
