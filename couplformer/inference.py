@@ -21,7 +21,7 @@ KNOWN_MODULES = ("couplformer.", "torch.nn.", "timm.layers.")  # whose layers ne
 _frozen_lock = threading.RLock()
 
 
-def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
+def optimize_for_inference(model: nn.Module, int8: bool = False, bf16: bool = False) -> nn.Module:
     """Make a copy of `model` that can only infer. The original is left as it is.
 
     On a CPU a Couplformer gets packed weights and fused kernels. On a GPU any model is compiled with its weights
@@ -29,19 +29,25 @@ def optimize_for_inference(model: nn.Module, int8: bool = False) -> nn.Module:
     in eval mode without gradients.
 
     `int8` gives up exactness: on a CPU, any model's linear layers then multiply 8-bit activations by 7-bit weights.
+    `bf16` gives up less: they multiply in bf16, which is faster only on a processor with AVX-512 BF16.
     """
+    if int8 and bf16:
+        raise CouplformerError("choose one of int8 and bf16")
+    rounding = "int8" if int8 else "bf16" if bf16 else None
     model = detached_copy(model).eval().requires_grad_(False)
     weight = next(model.parameters())
     # A hook expects the whole batch, and expects to be called each time.
     is_ours = type(model) is Couplformer and not any(map(layers.has_hooks, model.modules()))
     if not CPU.declines(weight.data):
-        _pack(model, int8)
-        if int8 and not any(isinstance(module, PackedLinear) for module in model.modules()):
-            raise CouplformerError(f"int8 found no linear layer whose sides are multiples of {PANEL}")
+        _pack(model, {"int8": int8, "bf16": bf16})
+        if rounding and not any(isinstance(module, PackedLinear) for module in model.modules()):
+            raise CouplformerError(f"{rounding} found no linear layer whose sides are multiples of {PANEL}")
         if is_ours:
             model.__class__ = _InPieces
     elif int8:
         raise CouplformerError("int8 needs a float32 model on the CPU, AVX2 and g++; `export --int8` works anywhere")
+    elif bf16:
+        raise CouplformerError("bf16 needs a float32 model on the CPU, AVX2 and g++; elsewhere, use torch.autocast")
     elif weight.is_cuda:
         # A part of the user's own might wait for the device, which cannot be recorded.
         is_known = all(type(part).__module__.startswith(KNOWN_MODULES) for part in model.modules())
@@ -90,19 +96,19 @@ def detached_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in attributes if not value.is_leaf})
 
 
-def _pack(parent: nn.Module, int8: bool) -> None:
+def _pack(parent: nn.Module, form: dict[str, bool]) -> None:
     """Replace the linear layers below `parent` by packed ones, where they fit."""
     for name, child in parent.named_children():
         fits = _is_packable(child)
         if fits and type(child) is layers.Block and child.is_standard():
-            _PackedBlock.convert(child, int8)
+            _PackedBlock.convert(child, form)
         elif fits and type(child) is layers.PatchMerging and child.is_standard():
-            _PackedMerging.convert(child, int8)
-        # Only for int8: in float32 a lone layer would gain little, and some of timm's models read its `weight`.
-        elif fits and int8 and type(child) is nn.Linear:
-            setattr(parent, name, PackedLinear(child, None, int8))
+            _PackedMerging.convert(child, form)
+        # Not in float32: there a lone layer would gain little, and some of timm's models read its `weight`.
+        elif fits and any(form.values()) and type(child) is nn.Linear:
+            setattr(parent, name, PackedLinear(child, None, **form))
         else:
-            _pack(child, int8)
+            _pack(child, form)
 
 
 def _is_packable(module: nn.Module) -> bool:
@@ -121,18 +127,18 @@ class _Packed(layers.BackendLayer):
 
 class _PackedMerging(_Packed, layers.PatchMerging):
     @classmethod
-    def convert(cls, merging: Any, int8: bool) -> None:
-        merging.reduction = PackedLinear(merging.reduction, merging.norm, int8)
+    def convert(cls, merging: Any, form: dict[str, bool]) -> None:
+        merging.reduction = PackedLinear(merging.reduction, merging.norm, **form)
         merging.__class__ = cls
 
 
 class _PackedBlock(_Packed, layers.Block):
     @classmethod
-    def convert(cls, block: Any, int8: bool) -> None:
-        block.attn.qkv = PackedLinear(block.attn.qkv, block.norm1, int8)
-        block.attn.proj = PackedLinear(block.attn.proj, None, int8)
-        block.mlp.fc1 = PackedLinear(block.mlp.fc1, block.norm2, int8, gelu=True)
-        block.mlp.fc2 = PackedLinear(block.mlp.fc2, None, int8)
+    def convert(cls, block: Any, form: dict[str, bool]) -> None:
+        block.attn.qkv = PackedLinear(block.attn.qkv, block.norm1, **form)
+        block.attn.proj = PackedLinear(block.attn.proj, None, **form)
+        block.mlp.fc1 = PackedLinear(block.mlp.fc1, block.norm2, gelu=True, **form)
+        block.mlp.fc2 = PackedLinear(block.mlp.fc2, None, **form)
         block.__class__ = cls
 
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import timm
@@ -158,6 +159,50 @@ def test_a_packed_layer_equals_pytorchs(rows, depth, width, switches):
     expected = (F.gelu(expected) if gelu else expected) + (residual if added else 0)
     ours = PackedLinear(linear, norm if normed else None, int8, gelu)(x, residual)
     torch.testing.assert_close(ours, expected, rtol=0, atol=0.05 if int8 else 1e-5)
+
+
+@needs_kernels
+@given(st.integers(1, 900), st.integers(1, 30), st.integers(1, 55), st.integers(1, 5))
+def test_trainings_products_equal_pytorchs_on_any_number_of_threads(rows, depth, width, threads):
+    torch.manual_seed(rows)
+    x, grad = torch.randn(rows, 16 * depth), torch.randn(rows, 16 * width)
+    weight, bias = torch.randn(16 * width, 16 * depth), torch.randn(16 * width)
+    with mock.patch("torch.get_num_threads", return_value=threads):
+        ours = [operators.linear(x, weight, bias), operators.linear(grad, weight.T, None)]
+        ours += operators.parameter_gradients(grad, x)
+        ours += operators.parameter_gradients(grad, x, (weight.clone(), bias.clone()))
+    sums = grad.T @ x, grad.sum(0)
+    expected = [F.linear(x, weight, bias), grad @ weight, *sums, sums[0] + weight, sums[1] + bias]
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
+
+
+@needs_kernels
+@given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 11))
+def test_a_bf16_layer_rounds_both_factors_and_nothing_else(rows, depth, width):
+    torch.manual_seed(rows)
+    linear, x = torch.nn.Linear(16 * depth, 16 * width), torch.randn(rows, 16 * depth)
+    expected = F.linear(x.bfloat16().float(), linear.weight.bfloat16().float(), linear.bias)
+    torch.testing.assert_close(PackedLinear(linear, bf16=True)(x), expected, rtol=0, atol=1e-5)
+
+
+@needs_kernels
+def test_a_bf16_copy_is_closer_to_the_model_than_autocast_is():
+    model, images = pair()[0].eval(), torch.randn(32, 3, 16, 16)
+    with torch.no_grad(), torch.autocast("cpu"):
+        usual = model(images).float()
+    exact, copied = model(images), optimize_for_inference(model, bf16=True)
+    assert 0 < (copied(images) - exact).abs().mean() < (usual - exact).abs().mean()
+    assert copied(torch.full_like(images, torch.nan)).isnan().all()
+    with pytest.raises(CouplformerError, match="one of int8 and bf16"):
+        optimize_for_inference(model, int8=True, bf16=True)
+
+
+@needs_kernels
+def test_the_products_compile_for_a_processor_with_bf16():
+    source = next(file for file in library.SOURCES if file.name == "linear.cpp")
+    flags = [*library.FLAGS, *library.WIDE_FLAGS, *library.BF16_FLAGS]
+    assembly = subprocess.run(["g++", *flags, "-S", source, "-o", "-"], capture_output=True, text=True, check=True)
+    assert "vdpbf16ps" in assembly.stdout
 
 
 @needs_kernels

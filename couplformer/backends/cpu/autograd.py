@@ -15,7 +15,7 @@ from couplformer.backends.protocol import Gradients, saved_tensors
 from couplformer.models.attention import with_term
 
 PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
-FEWEST_ROWS = 512  # for oneDNN and for our own product, which both lay the weight out anew first
+FEWEST_ROWS = 512  # for oneDNN, which lays the weight out anew first
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -23,23 +23,38 @@ def _flat(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
+def _takes_our_product(*sides: int) -> bool:
+    """Without AVX-512, our products beat those of MKL, which PyTorch calls."""
+    return not HAS_AVX512 and not any(side % operators.PANEL for side in sides)
+
+
 def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply, in training with what beats `F.linear` on AMD's processors: oneDNN with AVX-512, else our kernel."""
-    is_large = x.numel() >= FEWEST_ROWS * x.shape[-1] and weight.dtype == x.dtype and weight.shape[1] == x.shape[-1]
-    if not is_large or not any(ctx.needs_input_grad):
+    fits = weight.is_cpu and weight.dtype == x.dtype and weight.shape[1] == x.shape[-1]
+    if not fits or not any(ctx.needs_input_grad):
         return F.linear(x, weight, bias)
-    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if HAS_AVX512 and has_onednn:
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
-    if weight.is_cpu and not any(side % operators.PANEL for side in weight.shape):
+    if _takes_our_product(*weight.shape):
         return operators.linear(x, weight, bias)
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if HAS_AVX512 and has_onednn and x.numel() >= FEWEST_ROWS * x.shape[-1]:  # on AMD's processors it beats MKL too
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 
-def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor) -> Gradients:
-    """Compute the gradients of the linear layer whose weight and bias were the step's last two arguments."""
+def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor, earlier: Any = (None, None)) -> Gradients:
+    """Compute the gradients of the linear layer whose weight and bias were the step's last two arguments.
+
+    They are added to `earlier`, the result of a call for other rows.
+    """
     wants_weight, wants_bias = ctx.needs_input_grad[-2:]
-    return _flat(grad).T @ _flat(inputs) if wants_weight else None, _flat(grad).sum(0) if wants_bias else None
+    grad = _flat(grad)
+    weight, bias = earlier
+    if wants_weight and _takes_our_product(grad.shape[1], inputs.shape[-1]):
+        sums = None if weight is None else (weight, bias if wants_bias else grad.new_zeros(grad.shape[1]))
+        weight, bias = operators.parameter_gradients(grad, inputs, sums)
+        return weight, bias if wants_bias else None
+    if wants_weight:
+        weight = grad.T @ _flat(inputs) if weight is None else weight.addmm_(grad.T, _flat(inputs))
+    return weight, with_term(grad.sum(0), bias) if wants_bias else None
 
 
 def _pieces(hidden: Tensor) -> list[slice]:
@@ -82,12 +97,11 @@ class GeluLinear(torch.autograd.Function):
         hidden = _flat(shaped)
         grad = _flat(grad)
         hidden_grad = _linear(ctx, grad, weight.T)
-        weight_grad = torch.zeros_like(weight)
+        parameters: Gradients = None, None
         for rows in _pieces(hidden):
             activated = operators.gelu_backward(hidden[rows], hidden_grad[rows])
-            if ctx.needs_input_grad[1]:
-                weight_grad.addmm_(grad[rows].T, activated)
-        return hidden_grad.view(shaped.shape), weight_grad, grad.sum(0)
+            parameters = _parameter_gradients(ctx, grad[rows], activated, parameters)
+        return hidden_grad.view(shaped.shape), *parameters
 
 
 class Pool(torch.autograd.Function):

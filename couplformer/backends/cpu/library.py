@@ -34,12 +34,15 @@ FLAGS = (
     "-shared",
 )
 WIDE_FLAGS = ("-mavx512f", "-mavx512vl", "-mavx512vnni", "-mprefer-vector-width=256")
+BF16_FLAGS = ("-mavx512bf16",)
 
 
 def _flags() -> tuple[str, ...]:
     """Like PyTorch's own operators, the products keep to AVX2 under ATEN_CPU_CAPABILITY=avx2."""
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get("avx512_vnni")
-    return FLAGS + WIDE_FLAGS if is_wide else FLAGS
+    has = torch.cpu.get_capabilities()
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has.get("avx512_vnni"):
+        return FLAGS
+    return FLAGS + WIDE_FLAGS + (BF16_FLAGS if has.get("avx512_bf16") else ())
 
 
 def _has_avx2() -> bool:
@@ -65,7 +68,7 @@ def call(name: str, *arguments: Tensor | int | float | None) -> None:
 
 def _as_c(value: Tensor | int | float | None) -> object:
     if isinstance(value, Tensor):
-        if not value.is_cpu or value.dtype not in (torch.float32, torch.int8, torch.uint8):
+        if not value.is_cpu or value.dtype not in (torch.float32, torch.bfloat16, torch.int8, torch.uint8):
             raise TypeError(f"the CPU kernels were handed {value.dtype} on {value.device}")
         return ctypes.c_void_p(value.data_ptr())
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)

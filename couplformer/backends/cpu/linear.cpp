@@ -1,144 +1,6 @@
 // Linear layers on weights that were packed once. A layer norm before the product, and the bias, GELU and residual
 // after it, happen while the values are in the cache or in registers.
-#include "vectors.h"
-
-constexpr Int PANEL = 2 * LANES;  // output channels; a panel holds their weights in the order that they are read
-constexpr Int PANELS_PER_TASK = 6;
-constexpr Int MOST_ROWS = 16 * TILE_ROWS;
-
-// The widest vectors that this processor has, and `dot`: each sum takes four products of a byte and a weight.
-#ifdef __AVX512VNNI__
-using Wide = __m512;
-typedef int32_t Sums __attribute__((vector_size(64)));
-constexpr int PANELS_PER_TILE = 3, INT8_ROWS = TILE_ROWS;
-INLINE Wide wide(float value) { return _mm512_set1_ps(value); }
-INLINE Sums dot(Sums sums, const uint8_t* four, Sums weights) {
-  return (Sums)_mm512_dpbusd_epi32((__m512i)sums, _mm512_broadcastd_epi32(_mm_loadu_si32(four)), (__m512i)weights);
-}
-#else
-using Wide = Vec;
-typedef int32_t Sums __attribute__((vector_size(32)));
-constexpr int PANELS_PER_TILE = 1, INT8_ROWS = 4;
-INLINE Wide wide(float value) { return splat(value); }
-INLINE Sums dot(Sums sums, const uint8_t* four, Sums weights) {
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_broadcastd_epi32(_mm_loadu_si32(four)), (__m256i)weights);
-  return sums + (Sums)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
-#endif
-constexpr int WIDE_LANES = sizeof(Wide) / sizeof(float), WIDES = PANEL / WIDE_LANES;
-
-template <class T>
-INLINE T read(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-struct Output {
-  float* values;
-  const float *bias, *residual;
-  Int width;
-  bool activate;
-
-  inline void put(Int row, Int column, Vec value) const {
-    value += load(bias + column);
-    if (activate) value = gelu(value).value;
-    if (residual) value += load(residual + row * width + column);
-    store(values + row * width + column, value);
-  }
-};
-
-// Runs a product as tasks of some rows by some panels. Each thread gets a `Product` of its own. A task's rows stay
-// in the L2 cache while panels stream past, and each tile prefetches its part of the next panel.
-template <class Product>
-INLINE void run(Int threads, Product shared, Int rows) {
-  const Int row_bytes = shared.depth * sizeof(*shared.weights), panels = shared.output.width / PANEL;
-  const Int tallest = std::clamp<Int>((192 << 10) / row_bytes, 9 * TILE_ROWS, MOST_ROWS);
-  const Int height = ceil_div(rows, ceil_div(rows, tallest)), groups = ceil_div(panels, PANELS_PER_TASK);
-#pragma omp parallel num_threads(threads)
-  {
-    Product product = shared;
-    Int taken = -1;
-#pragma omp for schedule(guided) nowait
-    for (Int task = 0; task < ceil_div(rows, height) * groups; ++task) {
-      const Int top = task / groups * height, count = std::min(height, rows - top);
-      if (top != taken) product.take_rows(taken = top, count);
-      const Int left = task % groups * PANELS_PER_TASK, stride = ceil_div(64, ceil_div(count, Product::ROWS));
-      Int panel = left;
-      const auto take_panels = [&](auto together) {
-        for (; panel + together <= std::min(panels, left + PANELS_PER_TASK); panel += together) {
-          auto* next = reinterpret_cast<const char*>(shared.weights) + (panel + together) % panels * PANEL * row_bytes;
-          const auto prefetch = [&] { __builtin_prefetch(next += stride * together, 0, 2); };
-          for_tiles<Product::ROWS>(count, [&](Int first, auto tile_rows) {
-            product.template tile<tile_rows, together * WIDES>(top, first, panel, prefetch);
-          });
-        }
-      };
-      take_panels(std::integral_constant<int, PANELS_PER_TILE>());
-      if constexpr (PANELS_PER_TILE > 1) take_panels(std::integral_constant<int, 1>());
-    }
-  }
-}
-
-template <class T>
-INLINE T* scratch(Int count) {
-  static thread_local std::vector<T> buffer;
-  if (Int(buffer.size()) < count) buffer.resize(count);
-  return buffer.data();
-}
-
-// Some rows by some adjacent panels, with the sums in registers. Each step takes four bytes of every row and channel.
-template <class Left, class Right, class Sum, int Rows, int Wides, class Add, class Prefetch>
-INLINE void multiply(const Left* rows, const Right* panels, Int depth, Sum (&out)[Rows][Wides], Add add, Prefetch prefetch) {
-  constexpr Int STEP = 4 / sizeof(Left);
-  Sum sums[Rows][Wides] = {};
-#pragma GCC unroll 4
-  for (Int k = 0; k < depth; k += STEP, rows += STEP, panels += STEP * PANEL) {
-    prefetch();
-    Sum right[Wides];
-#pragma GCC unroll 4
-    for (int v = 0; v < Wides; ++v) right[v] = read<Sum>(panels + v / WIDES * depth * PANEL + v % WIDES * WIDE_LANES * STEP);
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r)
-#pragma GCC unroll 4
-      for (int v = 0; v < Wides; ++v) sums[r][v] = add(sums[r][v], rows + r * depth, right[v]);
-  }
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r)
-#pragma GCC unroll 4
-    for (int v = 0; v < Wides; ++v) out[r][v] = sums[r][v];
-}
-
-// Weights are (width / PANEL, depth, PANEL).
-struct FloatProduct {
-  static constexpr Int ROWS = TILE_ROWS;
-  const float *x, *weights;
-  Int depth;
-  float eps;  // of the layer norm, whose gain and bias are already in the weights; negative for none
-  Output output;
-  const float* rows = nullptr;
-
-  void take_rows(Int top, Int count) {
-    rows = x + top * depth;
-    if (eps < 0) return;
-    float* normed = scratch<float>(count * depth);
-    for (Int at = 0; at < count * depth; at += depth) {
-      const auto [mean, inverse] = moments(rows + at, depth, eps);
-      for (Int c = 0; c < depth; c += LANES) store(normed + at + c, (load(rows + at + c) - mean) * inverse);
-    }
-    rows = normed;
-  }
-
-  template <int Rows, int Wides, class Prefetch>
-  inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
-    Wide sums[Rows][Wides];
-    const auto add = [](Wide sum, const float* value, Wide weights) { return sum + wide(*value) * weights; };
-    multiply(rows + first * depth, weights + panel * depth * PANEL, depth, sums, add, prefetch);
-    for (int r = 0; r < Rows; ++r)
-      for (Int c = 0; c < Wides * WIDE_LANES; c += LANES)
-        output.put(top + first + r, panel * PANEL + c, read<Vec>(reinterpret_cast<const float*>(sums[r]) + c));
-  }
-};
+#include "products.h"
 
 // Weights are (width / PANEL, depth / 4, PANEL, 4) and within +-63, so that a pair of products fits 16 bits.
 // Each row of x is spread over 0..255 by its own least and greatest value.
@@ -184,13 +46,62 @@ struct Int8Product {
   }
 };
 
-// x is (rows, depth). With `scales` the weights are int8.
-extern "C" void linear(Int threads, const float* x, const void* weights, const float* scales, const float* totals,
-                       const float* bias, const float* residual, float* y, Int rows, Int depth, Int width, Int activate,
-                       double eps) {
+// `pair_sum`: each sum takes two products of bf16 numbers. `weights` holds a pair in each lane.
+#ifdef __AVX512BF16__
+INLINE Wide pair_sum(Wide sums, const uint16_t* two, Wide weights) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_broadcastd_epi32(_mm_loadu_si32(two)), (__m512bh)weights);
+}
+#else
+INLINE Wide pair_sum(Wide sums, const uint16_t* two, Wide weights) {  // the same sum, more slowly than in float32
+  const Sums left = Sums{} + read<int32_t>(two), right = (Sums)weights;
+  return sums + (Wide)(left & ~0xFFFF) * (Wide)(right & ~0xFFFF) + (Wide)(left << 16) * (Wide)(right << 16);
+}
+#endif
+
+// Weights are (width / PANEL, depth / 2, PANEL, 2). Only the products are in bf16: norms and sums stay in float32.
+struct Bf16Product {
+  static constexpr Int ROWS = TILE_ROWS;
+  const float* x;
+  const uint16_t* weights;
+  Int depth;
+  float eps;
+  Output output;
+  uint16_t* rows = nullptr;
+
+  void take_rows(Int top, Int count) {
+    typedef uint32_t Bits __attribute__((vector_size(32)));
+    rows = scratch<uint16_t>(count * depth);
+    for (Int r = 0; r < count; ++r) {
+      const float* row = x + (top + r) * depth;
+      const Moments found = eps < 0 ? Moments{0, 1} : moments(row, depth, eps);
+      const auto rounded = [&](Int at) {  // to the nearest, and a tie to the even
+        const Bits bits = (Bits)((load(row + at) - found.mean) * found.inverse_deviation);
+        return (__m256i)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+      };
+      for (Int c = 0; c < depth; c += 2 * LANES) {
+        const __m256i words = _mm256_permute4x64_epi64(_mm256_packus_epi32(rounded(c), rounded(c + LANES)), 0b11011000);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(rows + r * depth + c), words);
+      }
+    }
+  }
+
+  template <int Rows, int Wides, class Prefetch>
+  inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
+    Wide sums[Rows][Wides];
+    multiply(rows + first * depth, weights + panel * depth * PANEL, depth, sums, pair_sum, prefetch);
+    output.put_tile(top + first, panel, sums);
+  }
+};
+
+// x is (rows, depth). A weight has 1, 2 or 4 bytes: int8, bf16 or float32. Only int8 has `scales` and `totals`.
+extern "C" void linear(Int threads, const float* x, const void* weights, Int weight_bytes, const float* scales,
+                       const float* totals, const float* bias, const float* residual, float* y, Int rows, Int depth,
+                       Int width, Int activate, double eps) {
   const Output output{y, bias, residual, width, activate != 0};
-  if (scales)
+  if (weight_bytes == 1)
     run(threads, Int8Product{x, static_cast<const int8_t*>(weights), scales, totals, depth, float(eps), output}, rows);
+  else if (weight_bytes == 2)
+    run(threads, Bf16Product{x, static_cast<const uint16_t*>(weights), depth, float(eps), output}, rows);
   else
     run(threads, FloatProduct{x, static_cast<const float*>(weights), depth, float(eps), output}, rows);
 }

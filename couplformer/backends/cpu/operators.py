@@ -7,7 +7,7 @@ from couplformer.backends.cpu.library import call
 from couplformer.models.attention import OffsetBias
 
 ROWS_PER_PARTIAL = 64  # as in pointwise.cpp
-PANEL = 16  # as in linear.cpp
+PANEL = 16  # as in products.h
 
 
 def _rows(x: Tensor) -> tuple[int, int]:
@@ -26,11 +26,20 @@ def _evenly_spaced(*grids: Tensor) -> tuple[tuple[Tensor, ...], int]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Both sides of `weight` are multiples of `PANEL`. It is packed at each call, since training changes it."""
     width, depth = weight.shape
-    panels = weight.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    is_transposed = weight.T.is_contiguous()
     bias = weight.new_zeros(width) if bias is None else bias.contiguous()
     y = x.new_empty(*x.shape[:-1], width)
-    call("linear", x.contiguous(), panels, None, None, bias, None, y, *_rows(x), width, False, -1.0)
+    stored = weight if is_transposed else weight.contiguous()
+    call("changing_linear", x.contiguous(), stored, is_transposed, bias, y, x.numel() // depth, depth, width)
     return y
+
+
+def parameter_gradients(grad: Tensor, x: Tensor, earlier: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    """The gradients of such a layer's weight and bias. They are added in place to `earlier` ones."""
+    width = grad.shape[-1]
+    weight, bias = earlier or (x.new_empty(width, x.shape[-1]), x.new_empty(width))
+    call("parameter_gradients", grad.contiguous(), x.contiguous(), weight, bias, *_rows(x), width, earlier is not None)
+    return weight, bias
 
 
 def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -22,7 +22,12 @@ class PackedLinear(nn.Module):
     """
 
     def __init__(
-        self, linear: nn.Linear, norm: nn.LayerNorm | None = None, int8: bool = False, gelu: bool = False
+        self,
+        linear: nn.Linear,
+        norm: nn.LayerNorm | None = None,
+        int8: bool = False,
+        gelu: bool = False,
+        bf16: bool = False,
     ) -> None:
         super().__init__()
         self.gelu = gelu
@@ -40,13 +45,16 @@ class PackedLinear(nn.Module):
             self.scales = weight.abs().amax(1).clamp(min=1e-20) / INT8_LIMIT
             weight = (weight / self.scales[:, None]).round().to(torch.int8)
             self.totals = weight.sum(1) * self.scales
-        self.panels = weight.reshape(self.width // PANEL, PANEL, -1, 4 if int8 else 1).transpose(1, 2).contiguous()
+        elif bf16:
+            weight = weight.bfloat16()
+        together = 4 // weight.itemsize  # the product reads four bytes of each channel at a time
+        self.panels = weight.reshape(self.width // PANEL, PANEL, -1, together).transpose(1, 2).contiguous()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if CPU.declines(x) or x.shape[-1] != self.depth:
             raise CouplformerError("an optimised copy runs only eagerly, in float32 on the CPU; use the original model")
         y = x.new_empty(*x.shape[:-1], self.width)
-        layer = self.panels, self.scales, self.totals, self.bias
+        layer = self.panels, self.panels.itemsize, self.scales, self.totals, self.bias
         sizes = x.numel() // self.depth, self.depth, self.width
         call(
             "linear",
