@@ -2,7 +2,7 @@
 
 examples:
   couplformer benchmark
-  couplformer benchmark --preset paper
+  couplformer benchmark --preset headline
   couplformer benchmark runs/my-run resnet18 --modes eager train --sizes 32 64 --out speed/
 """
 

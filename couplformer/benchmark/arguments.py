@@ -25,7 +25,9 @@ DEFAULTS: dict[str, Any] = {
     "precisions": ["fp32"],
     "repeats": 7,
 }
+HEADLINE = "headline"
 PRESETS: dict[str, dict[str, Any]] = {
+    HEADLINE: {"repeats": 11},  # headline.py has its parts
     "paper": {"models": [f"{OURS}@eager,optimized", f"{SWIN}@eager,compiled"], "batch_sizes": [128]},
     "inference": {
         "models": [f"{OURS}@eager,optimized,onnx,int8,onnx-int8", f"{SWIN}@eager,compiled,onnx,int8,onnx-int8"],
@@ -44,7 +46,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help="a saved model or NAME[,argument=value...], then [@mode,...]")
-    add("--preset", choices=PRESETS, help="`paper` is the paper's protocol: 224 px, 128 images, against Swin-T")
+    add("--preset", choices=PRESETS, help="`headline` gives the README's figures, and `paper` follows the paper")
     add("--modes", nargs="+", choices=MODES, metavar="MODE", help="; ".join(f"{k}: {v}" for k, v in MODES.items()))
     add("--batch-sizes", nargs="+", type=_positive, metavar="N", help="(default: 8)")
     add("--sizes", nargs="+", type=parse_size, metavar="SIDE|HxW", help="(default: the first model's own)")
@@ -76,7 +78,7 @@ def fill_defaults(options: argparse.Namespace) -> None:
 
 def has_preset_modes(options: argparse.Namespace) -> bool:
     """Whether, after `fill_defaults`, the models and their modes are still those of a preset."""
-    return options.preset in PRESETS and options.models == PRESETS[options.preset]["models"]
+    return options.preset in PRESETS and options.models == PRESETS[options.preset].get("models")
 
 
 class _NotPositive(argparse.ArgumentTypeError, ValueError):

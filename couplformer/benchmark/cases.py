@@ -26,6 +26,7 @@ from couplformer.precision import DTYPES, autocast
 log = logging.getLogger(__name__)
 
 CPU_MODES = ("onnx", "int8", "onnx-int8")
+CPU_PRECISIONS = {mode: ["fp32"] for mode in CPU_MODES} | {"optimized": ["fp32", "bf16"]}
 
 
 def split_modes(text: str) -> tuple[str, str]:
@@ -107,13 +108,17 @@ class Case:
             return _training_step(self, model.train(), images)
         # `optimize_for_inference` leaves other models alone on a CPU, which would not be their best.
         is_ours = any(isinstance(part, Couplformer) for part in model.modules())
+        autocast = self.autocast
         if self.mode == "compiled" or (self.mode == "optimized" and not is_ours):
             model = Frozen(model, dynamic=False, cuda_graphs=self.subject.workload == Logits())
+        elif self.mode != "eager" and self.device.type == "cpu":  # the packed layers round by themselves
+            model = optimize_for_inference(model, int8=self.mode == "int8", bf16=self.precision == "bf16")
+            autocast = replace(self, precision="fp32").autocast
         elif self.mode != "eager":
-            model = optimize_for_inference(model, int8=self.mode == "int8")
+            model = optimize_for_inference(model)
 
         def infer() -> object:
-            with torch.no_grad(), self.autocast():
+            with torch.no_grad(), autocast():
                 return model(images)
 
         return infer
@@ -135,18 +140,19 @@ def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device
         raise CouplformerError(f"the mode {min(wrong)} runs on the CPU; pass --device cpu or choose other --modes")
     if device.type not in ("cpu", "cuda"):
         raise CouplformerError("the benchmark can time only cpu and cuda devices")
-    only_fp32 = modes & {*CPU_MODES, "optimized"} if device.type == "cpu" else set()
-    if only_fp32 and "fp32" not in options.precisions:
-        if only_fp32 == modes:
+    limits = CPU_PRECISIONS if device.type == "cpu" else {}
+    precisions = {mode: [one for one in options.precisions if one in limits.get(mode, [one])] for mode in modes}
+    if left_out := {mode for mode in modes if not precisions[mode]}:
+        if left_out == modes:
             raise CouplformerError("those modes take only fp32 input; add it to --precisions")
-        log.warning("Left out %s: on the CPU that needs fp32 among --precisions", ", ".join(sorted(only_fp32)))
+        log.warning("Left out %s: on the CPU that needs fp32 among --precisions", ", ".join(sorted(left_out)))
     groups = []
     for size, batch in itertools.product(options.sizes or [subjects[0].size], options.batch_sizes):
         cases = [
             Case(subject, mode, size, batch, precision, device)
             for subject in subjects
-            for mode, precision in itertools.product(subject.modes, options.precisions)
-            if precision == "fp32" or mode not in only_fp32
+            for mode in subject.modes
+            for precision in precisions[mode]
         ]
         groups.append(cases)
     return groups

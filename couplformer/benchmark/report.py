@@ -38,7 +38,10 @@ def table(result: dict[str, Any]) -> str:
     hardware = ", ".join(f"{key} {value}" for key, value in result["hardware"].items())
     legend = f"Speed-ups are over {result['baseline']}, the median of {result['repeats']} interleaved rounds."
     warnings = [f"Warning: {_escaped(warning)}" for warning in noise_warnings(result)]
-    return "\n".join([*row_lines(result["rows"]), "", legend, hardware, *warnings])
+    lines = [*row_lines(result["rows"]), ""]
+    if figures := result.get("headline"):
+        lines += [*markdown({"compared with Swin-T": list(figures), "Couplformer-T": list(figures.values())}), ""]
+    return "\n".join([*lines, legend, hardware, *warnings])
 
 
 def noise_warnings(result: dict[str, Any]) -> list[str]:

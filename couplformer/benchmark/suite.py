@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from couplformer.backends.cpu import library
-from couplformer.benchmark import arguments, timing
+from couplformer.benchmark import arguments, headline, timing
 from couplformer.benchmark.cases import Case, Subject, exported_file, groups_of_cases, without_cpu_modes
 from couplformer.benchmark.counting import multiply_adds
 from couplformer.benchmark.memory import measure_memory
@@ -28,8 +28,16 @@ MIB = 1 << 20
 
 def run_benchmark(options: argparse.Namespace) -> dict[str, Any]:
     """Measure every case that the options ask for. The result is what `--json` prints."""
-    arguments.fill_defaults(options)
     device = choose_device(options.device)
+    if options.preset != arguments.HEADLINE:
+        return _run(options, device)
+    results = [_run(part, device) for part in headline.parts(options, device)]
+    rows = [row for result in results for row in result["rows"]]
+    return results[0] | {"rows": rows, "headline": headline.figures(rows)}
+
+
+def _run(options: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    arguments.fill_defaults(options)
     subjects = [Subject.parse(text, options.modes, options.trust_code) for text in options.models]
     if device.type != "cpu" and arguments.has_preset_modes(options):
         subjects = without_cpu_modes(subjects)

@@ -7,8 +7,8 @@ import pytest
 import timm
 import torch
 
-from couplformer.benchmark import report, suite, timing
-from couplformer.benchmark.arguments import PRESETS, add_arguments
+from couplformer.benchmark import headline, report, suite, timing
+from couplformer.benchmark.arguments import OURS, PRESETS, SWIN, add_arguments
 from couplformer.benchmark.cases import Subject, groups_of_cases
 from couplformer.benchmark.counting import kept_for_backward, multiply_adds
 from couplformer.errors import CouplformerError
@@ -65,11 +65,34 @@ def test_a_mode_that_needs_fp32_is_not_left_out_silently(caplog):
         (cases,) = groups_of_cases([Subject.parse("couplformer_micro", modes)], options, torch.device("cpu"))
         return {(case.mode, case.precision) for case in cases}
 
-    assert rows(["eager", "optimized"], "fp32", "bf16") == {("eager", "fp32"), ("eager", "bf16"), ("optimized", "fp32")}
+    assert rows(["eager", "optimized"], "fp32", "fp16") == {("eager", "fp32"), ("eager", "fp16"), ("optimized", "fp32")}
+    assert rows(["optimized"], "bf16") == {("optimized", "bf16")}
     assert "Left out" not in caplog.text
-    assert rows(["eager", "optimized"], "bf16") == {("eager", "bf16")} and "Left out optimized" in caplog.text
+    assert rows(["eager", "optimized"], "fp16") == {("eager", "fp16")} and "Left out optimized" in caplog.text
     with pytest.raises(CouplformerError, match="only fp32"):
-        rows(["optimized", "onnx"], "bf16")
+        rows(["optimized", "onnx"], "fp16")
+
+
+def test_the_headline_compares_each_models_fastest_mode_round_by_round():
+    def row(model, mode, times, precision="fp32", **more):
+        case = {"model": model, "mode": mode, "precision": precision, "batch": 8, "height": 224, "status": "ok"}
+        return case | {"round_ms": times, "median_ms": sorted(times)[1]} | more
+
+    rows = [
+        row(OURS, "train", [10, 40, 20], kept_mib_per_image=1),
+        row(SWIN, "train", [15, 60, 90], kept_mib_per_image=4),
+        *(row(OURS, mode, [ms] * 3, "bf16") for mode, ms in (("optimized", 10), ("compiled", 20))),
+        *(row(SWIN, mode, [ms] * 3, "bf16") for mode, ms in (("eager", 50), ("compiled", 12))),
+        row(OURS, "onnx", [1, 1, 1]),
+        row(SWIN, "onnx", [1, 1, 1], status="failed"),
+    ]
+    assert headline.figures(rows) == {
+        "both in their best bf16 mode, batch 8 at 224 px": "1.20x as fast",
+        "a training step, batch 8 at 224 px": "1.50x as fast",
+        "memory kept for the backward pass": "25% as much",
+    }
+    with pytest.raises(CouplformerError, match="leave them out"):
+        headline.parts(Namespace(models=["resnet18"]), torch.device("cpu"))
 
 
 def test_on_a_gpu_a_preset_leaves_out_the_cpus_modes_and_typed_ones_are_refused(monkeypatch, caplog):
