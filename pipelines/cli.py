@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import errno
+import gc
 import importlib.metadata
 import io
 import json
@@ -77,7 +78,10 @@ def run_as_script(file: str) -> None:
 
 
 def _as_program(arguments: list[str]) -> int:
+    # PyTorch and MLflow bring many lasting objects. The collector would walk over them often, and again at exit.
+    gc.set_threshold(100_000)
     status = main(arguments)
+    gc.freeze()
     if status == INTERRUPTED:
         # All is saved, but a thread may still be inside Ray or the S3 client, and would crash when Python unloads them.
         sys.stdout.flush()

@@ -17,6 +17,7 @@ recipes:
 """
 
 import argparse
+import os
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -44,11 +45,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from pipelines.runtime.training.stored_recipes import names_recipe
+    from pipelines.runtime.config.spelling import check_spelling
 
     words = list(options.words)
     source = words.pop(0) if words and names_recipe(words[0]) else "quickstart"
+    check_spelling(source, words)
     return train(source, words, options.more, options.dry_run)
+
+
+def names_recipe(word: str) -> bool:
+    """Tell a command's RECIPE from an override. The name of a run folder may have `=` in it too."""
+    from pipelines.runtime.storage.records import RECIPE
+
+    key, equals, _ = word.partition("=")
+    is_path = "/" in key and not key.startswith("mlflow.tags.")
+    return not equals or is_path or os.path.isfile(word) or os.path.isfile(os.path.join(word, RECIPE))
 
 
 def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: bool) -> Output:

@@ -44,7 +44,7 @@ def test_which_cards_a_build_of_pytorch_reaches(monkeypatch, built, card, expect
 
 
 def test_cards_that_pytorch_was_not_built_for_are_left_out_here_and_in_a_private_ray(monkeypatch, caplog):
-    from pipelines.runtime.cluster.connection import _usable_gpus
+    from pipelines.runtime.cluster import connection
 
     monkeypatch.setattr(hardware, "_built_architectures", lambda: "sm_75 sm_80 sm_90")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
@@ -54,7 +54,7 @@ def test_cards_that_pytorch_was_not_built_for_are_left_out_here_and_in_a_private
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2,7")
     assert usable_gpu_numbers() == [0, 2]
     assert "GPU 1 is left out" in caplog.text and "Tesla V100 (compute capability 7.0)" in caplog.text
-    assert _usable_gpus() == (2, {"CUDA_VISIBLE_DEVICES": "5,7"})
+    assert connection.usable_gpus() == (2, {"CUDA_VISIBLE_DEVICES": "5,7"})
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,15 @@ def test_each_command_is_a_script_whose_help_imports_nothing_heavy(command, tmp_
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "ray", "mlflow", "numpy"}
 
 
+@pytest.mark.parametrize("word", ["train.epoch=1", "mine.yaml"])
+def test_a_misspelt_key_is_refused_without_pytorch(word, tmp_path):
+    (tmp_path / "mine.yaml").write_text("{extends: quickstart, train: {epoch: 1}}")
+    script = [sys.executable, "-X", "importtime", ROOT / "pipelines/train.py", word]
+    done = subprocess.run(script, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 2 and "Did you mean train.epochs?" in done.stderr
+    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
 @pytest.mark.slow
 def test_the_wheel_holds_the_recipes(tmp_path):
     import shutil

@@ -155,7 +155,7 @@ def test_variables_reach_the_workers_but_a_node_keeps_its_own_interface(monkeypa
 
 def test_on_macos_ray_gets_lo0_and_no_gpu(monkeypatch):
     monkeypatch.setattr("sys.platform", "darwin")
-    assert connection.loopback_interface() == "lo0" and connection._usable_gpus() == (0, {})
+    assert connection.loopback_interface() == "lo0" and connection.usable_gpus() == (0, {})
     assert cards.unsupported_card({"accelerator_type:M3-Max": 1}) == "M3-Max"
 
 

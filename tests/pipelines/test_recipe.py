@@ -6,7 +6,9 @@ from making import ROOT
 
 from couplformer.benchmark.counting import multiply_adds
 from couplformer.models.attention import CoupledAttention
+from pipelines.runtime.config import messages, spelling
 from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.config.yaml_files import SHIPPED
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.training.plan import check_model
@@ -112,3 +114,9 @@ def test_our_own_recipes_are_mostly_coupled_attention(name):
         del stage.blocks[:]
     assert all(type(block.attn) is CoupledAttention for block in blocks)
     assert multiply_adds(model, (3, 32, 32)) < whole / 2
+
+
+def test_the_quick_check_of_spelling_knows_the_recipes_keys():
+    assert sorted(spelling.KEYS) == sorted(messages._keys(Recipe))
+    for file in SHIPPED.glob("*.yaml"):
+        spelling.check_spelling(str(file), ["model.depths=2", "mlflow.tags.a.b=c", "train={lr: 1}"])

@@ -16,11 +16,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import couplformer
 from pipelines import sweep as command
 from pipelines.runtime.config.loading import changed
-from pipelines.runtime.training.stored_recipes import names_recipe, recipe_for
+from pipelines.runtime.training.stored_recipes import recipe_for
 from pipelines.sweeping import latex, report
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.outcomes import Outcome
 from pipelines.sweeping.trials import list_trials
+from pipelines.train import names_recipe
 
 WINNER = "lr=0.005-seed=0"
 

@@ -215,7 +215,7 @@ def _start_private(scratch: Path) -> None:
     log.info("Starting Ray on this machine")
     # Only this file in HOME stops Ray from asking cloud metadata addresses which cloud it is on.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    gpus, only_those = _usable_gpus()
+    gpus, only_those = usable_gpus()
     with _environment({"HOME": str(scratch), USERS_HOME: str(Path.home())} | only_those):
         ray.init(
             "local",
@@ -228,7 +228,7 @@ def _start_private(scratch: Path) -> None:
         )
 
 
-def _usable_gpus() -> tuple[int | None, dict[str, str]]:
+def usable_gpus() -> tuple[int | None, dict[str, str]]:
     """Count the GPUs that PyTorch can run on, and make the variable that hides the others. Ray would take them all."""
     if sys.platform == "darwin":  # Ray would count Apple's GPU, and Ray Train would then ask for NCCL
         return 0, {}
@@ -251,11 +251,15 @@ def _shut_down(not_ours: set[psutil.Process]) -> None:
     started = [child for child in psutil.Process().children(recursive=True) if child not in not_ours]
     with STAYING:
         ray.shutdown()
-    for process in started:
+    end_processes(started)
+
+
+def end_processes(processes: list[psutil.Process]) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
     deadline = time.monotonic() + 5
-    while time.monotonic() < deadline and any(map(_is_alive, started)):
+    while time.monotonic() < deadline and any(map(_is_alive, processes)):
         time.sleep(0.05)
 
 

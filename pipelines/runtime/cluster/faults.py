@@ -4,6 +4,7 @@ CUDA, NCCL, Gloo and the `DataLoader` raise nearly all of them as a `RuntimeErro
 """
 
 import errno
+import os
 import re
 import traceback
 from collections.abc import Iterable
@@ -73,6 +74,12 @@ def diagnose(error: BaseException, who: str) -> Exception | None:
     if line := _line_with(LOST_PEER, error):
         return PeerLostError(f"{who} lost its connection to the others: {line}\n{error}")
     return None
+
+
+def failure_of_rank(error: Exception, rank: int) -> Exception:
+    """Word the error that this process has met, for the driver."""
+    who = rank_name(rank, os.getpid(), os.uname().nodename)
+    return diagnose(error, who) or RunFailedError(f"{who} failed:\n{''.join(traceback.format_exception(error))}")
 
 
 def most_telling(errors: Iterable[Exception]) -> Exception:

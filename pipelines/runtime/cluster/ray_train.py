@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-import os
 import pickle
 import re
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -91,8 +89,7 @@ def _worker_function(work: Work, cpus: int, box: Any, run: Followed) -> Callable
                 with dashboard.reporting(rank, read_news) if read_news else contextlib.nullcontext():
                     return work(get_device(), cpus)
             except Exception as error:
-                who = faults.rank_name(rank, os.getpid(), os.uname().nodename)
-                raise faults.diagnose(error, who) or RunFailedError(f"{who} failed:\n{traceback.format_exc()}")  # noqa: B904
+                raise faults.failure_of_rank(error, rank)  # noqa: B904
 
     return on_each_rank
 

@@ -42,7 +42,7 @@ class Watchdog:
         self._shown.add(text)
         log.warning("rank %d on %s: %s", beat.rank, beat.host, text)
         if len(self._shown) == MOST_WARNINGS:
-            log.warning("The workers' further warnings are only in Ray's logs")
+            log.warning("The workers' further warnings are not shown")
 
     def finds_hang(self) -> bool:
         """Tell whether no rank has finished a batch for too long. If so, `verdict` says which one is to blame."""

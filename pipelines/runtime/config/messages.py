@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from couplformer.errors import nearest
-from pipelines.runtime.config.keys import flatten, unseen_character
+from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.spelling import unknown_key
 from pipelines.runtime.errors import UsageError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -27,8 +27,7 @@ def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
         if problem["type"] == "extra_forbidden":
             given = problem["input"]
             for key in flatten(given, f"{path}.") if isinstance(given, dict) and given else [path]:
-                unseen = f" It holds {found}." if (found := unseen_character(key)) else ""
-                reasons[key] = [f"{key} is not a known key.{unseen}{_suggestion(key, known)}"]
+                reasons[key] = [unknown_key(key, known)]
             continue
         key = max((key for key in known if f"{path}.".startswith(f"{key}.")), key=len, default=path)
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
@@ -41,17 +40,6 @@ def _explain(error: ValidationError, schema: type[BaseModel]) -> str:
         else:
             reasons[key] = [f"{key}={problem['input']!r}: {reason}"]
     return "\n".join(", or ".join(dict.fromkeys(parts)) for parts in reasons.values())
-
-
-def _suggestion(key: str, known: list[str]) -> str:
-    section, _, last = key.rpartition(".")
-    same_ending = [other for other in known if other.rsplit(".", 1)[-1] == last]
-    siblings = [other.rsplit(".", 1)[-1] for other in known if other.rpartition(".")[0] == section]
-    if same_ending:
-        return nearest(key, same_ending) or f" Did you mean {same_ending[0]}?"
-    if last == "learning_rate":  # no measure of spelling gets from this to `lr`
-        return " Did you mean train.lr?"
-    return nearest(last, siblings, f"{section}." if section else "") or nearest(key, known)
 
 
 def _keys(schema: type[BaseModel], prefix: str = "") -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 
-from couplformer.errors import nearest
 from pipelines.runtime.errors import UsageError
 
 SHIPPED = Path(__file__).parents[2] / "recipes"
@@ -89,6 +88,8 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
     file = Path(name_or_path).expanduser()
     if not file.is_file():
         if name_or_path not in known:
+            from couplformer.errors import nearest  # late, since importing `couplformer` takes seconds
+
             raise UsageError(f"no {kind} {name_or_path!r}.{nearest(name_or_path, known)} Shipped: {', '.join(known)}")
         file = shipped / f"{name_or_path}.yaml"
     with open(file, "rb") as stream:

@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
@@ -17,6 +18,7 @@ from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
 from pipelines.runtime.cluster.dashboard import News
 from pipelines.runtime.cluster.faults import WorkerLostError
+from pipelines.runtime.cluster.lone_worker import LoneWorker
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.ray_train import Followed, on_workers
 from pipelines.runtime.config.recipe import Recipe
@@ -28,7 +30,7 @@ from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, tracking_uri
 from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.training import ancestry, init_model, run_data
-from pipelines.runtime.training.plan import Plan, check_model, make_plan, place_run
+from pipelines.runtime.training.plan import Plan, check_model, is_brief, make_plan, place_run
 from pipelines.runtime.training.teacher import copy_teacher
 from pipelines.runtime.training.training_progress import TrainingProgress
 from pipelines.runtime.training.worker import train_worker
@@ -44,7 +46,7 @@ Watcher = Callable[[journal.Entry], None]
 
 
 def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watcher | None = None) -> dict[str, Any]:
-    """Start or continue the recipe's run, on Ray Train unless a launcher is given. A finished run is left as it is."""
+    """Start or continue the recipe's run, with the launcher if one is given. A finished run is left as it is."""
     storage = storage_location(recipe.storage)
     uri = tracking_uri(recipe.mlflow.uri, storage)
     run = RunFolder(storage / str(recipe.name))
@@ -85,12 +87,24 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
             copy_teacher(run, plan.recipe)
         ancestry.warn_of_seen_images(run, data)
 
+        alone = None
+        if launcher is None and connection.is_private(recipe.ray.address):
+            if not recipe.ray.workers and is_brief(plan):
+                # A small model's threads would mostly wait for each other, and on a busy machine for very long.
+                placement = replace(placement, workers=1, cpus=recipe.ray.cpus_per_worker or 1)
+            if placement.workers == 1:  # it imports PyTorch while this process sets MLflow up
+                alone = held.enter_context(contextlib.closing(LoneWorker(placement, train_worker.__module__)))
+
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
             if launcher is not None:
                 return _train_with_retries(plan, launcher, watch, on_interrupt)
-            held.enter_context(connection.connected(recipe.ray.address))
+            if alone:
+                own = functools.partial(train_alone, worker=alone)
+            else:
+                held.enter_context(connection.connected(recipe.ray.address))
+                own = functools.partial(train_on_ray, placement=placement)
             log.info("Training %s (%s parameters) on %s", plan.config.name, f"{plan.parameters:,}", placement)
-            return _train_with_retries(plan, functools.partial(train_on_ray, placement=placement), watch, on_interrupt)
+            return _train_with_retries(plan, own, watch, on_interrupt)
 
         return _tracked(plan, uri, train)
 
@@ -214,6 +228,10 @@ def _name_backend(plan: Plan) -> None:
     log.info("Back end: %s (%s)", hardware["backend"], hardware["backend_reason"])
     if plan.recipe.train.micro_batch_size == "auto":
         log.info("Micro-batches of up to %d images fit", RunFolder(plan.run).micro_batch.read_json()["size"])
+
+
+def train_alone(plan: Plan, start_step: int, worker: LoneWorker) -> dict[str, Any]:
+    return worker.call(functools.partial(train_worker, plan, start_step), plan.recipe.ray.hang_minutes)
 
 
 def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A recipe with everything resolved against its data and its model, checked before any worker starts."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,8 @@ from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model, model_input
 from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
 
+BRIEF_PARAMETERS = 1_000_000
+BRIEF_PIXELS = 20_000 * 32 * 32
 # Stands in for the data while a model is checked before the data is prepared.
 ANY_DATA = Manifest(
     task="",
@@ -86,6 +89,12 @@ def check_model(recipe: Recipe) -> None:
 
 def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
     return place(recipe.ray, recipe.train.batch_size, capacity, task_named(recipe.task).least_images_per_gpu)
+
+
+def is_brief(plan: Plan) -> bool:
+    """Tell whether one worker would finish the run in about the time that Ray takes to start."""
+    pixels = plan.steps * plan.recipe.train.batch_size * math.prod(plan.config.preprocessing.size)
+    return plan.parameters <= BRIEF_PARAMETERS and pixels <= BRIEF_PIXELS
 
 
 def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:

@@ -1,7 +1,6 @@
 """The recipe of a `train` command, which may be that of an existing run or of a sweep's trial."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,13 +20,6 @@ from pipelines.runtime.tracking.links import CONDITION
 from pipelines.runtime.tracking.statuses import PARENT_TAG
 
 log = logging.getLogger(__name__)
-
-
-def names_recipe(word: str) -> bool:
-    """Tell a command's RECIPE from an override. The name of a run folder may have `=` in it too."""
-    key, equals, _ = word.partition("=")
-    is_path = "/" in key and not key.startswith("mlflow.tags.")
-    return not equals or is_path or os.path.isfile(word) or os.path.isfile(os.path.join(word, RECIPE))
 
 
 def recipe_for(source: str, overrides: Sequence[str] = ()) -> Recipe:

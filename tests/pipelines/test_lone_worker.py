@@ -1,0 +1,65 @@
+import contextlib
+import os
+import signal
+import subprocess
+import time
+import warnings
+
+import psutil
+import pytest
+from making import BIN, SMALL
+
+from pipelines.runtime.cluster import watchdog
+from pipelines.runtime.cluster.faults import WorkerLostError
+from pipelines.runtime.cluster.lone_worker import LoneWorker
+from pipelines.runtime.cluster.placement import Placement
+from pipelines.runtime.errors import UsageError
+
+
+@pytest.fixture
+def worker():
+    with contextlib.closing(LoneWorker(Placement(1, 3, False), "json")) as started:
+        yield started
+
+
+def test_a_lost_worker_is_named_and_the_next_attempt_gets_a_new_process(worker, caplog):
+    def refuse(*_):
+        raise UsageError("no such thing")
+
+    def work(device, cpus):
+        warnings.warn("look out", stacklevel=1)
+        os.kill(os.getpid(), signal.SIGINT)  # as a terminal does
+        return {"given": [device, cpus], "loader": subprocess.Popen(["sleep", "60"]).pid}
+
+    with pytest.raises(WorkerLostError, match=r"rank 0 \(process \d+ on .*\) was lost: .*signal 9"):
+        worker.call(lambda *_: os.kill(os.getpid(), signal.SIGKILL), None)
+    with pytest.raises(UsageError, match="no such thing"):
+        worker.call(refuse, None)
+    result = worker.call(work, None)
+    assert result["given"] == ["cpu", 3] and "look out" in caplog.text
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(result["loader"]).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_hung_worker_is_ended_and_its_place_named(worker, monkeypatch):
+    monkeypatch.setattr(watchdog, "START_MINUTES", 0)
+    with pytest.raises(WorkerLostError, match=r"hung before a first step, in <lambda>"):
+        worker.call(lambda *_: time.sleep(600), 0.05)
+
+
+@pytest.mark.e2e
+def test_a_brief_run_starts_no_ray_and_its_worker_ends_with_a_killed_command(shards, tmp_path):
+    command = [BIN / "couplformer", "train", f"data.path={shards}", *SMALL, "train.epochs=400", "ray.gpu=false"]
+    with psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        log = ""
+        while "step 1/" not in log and process.poll() is None:
+            log += process.stderr.readline()
+        (child,) = process.children()
+        process.kill()
+    assert "on 1 worker with 1 CPU core" in log and "Starting Ray" not in log
+    deadline = time.monotonic() + 20
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while child.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    assert not list(tmp_path.glob("runs/*/model"))
