@@ -23,7 +23,8 @@ RUN pip install --no-cache-dir --no-deps . \
     && useradd --create-home --uid 1000 ray
 
 # With the first two, NVIDIA's container runtime mounts the driver, and refuses one that is too old.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+# `video` mounts the library behind a card's hardware JPEG decoder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     RAY_USAGE_STATS_ENABLED=0 \
     MLFLOW_DISABLE_TELEMETRY=true

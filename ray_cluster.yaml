@@ -93,9 +93,10 @@ head_start_ray_commands:
     ~/venv/bin/mlflow server --host "$(hostname -I | cut -d' ' -f1)" --port 5000 --workers 2
     --backend-store-uri "sqlite:///$HOME/mlflow.db" --artifacts-destination s3://REPLACE_BUCKET/mlartifacts
   - ray stop
+  # `ray up` sets PYTHONWARNINGS=ignore, which the workers would inherit.
   - >-
-    cd ~/project && ulimit -n 65536 && env -u RAY_ADDRESS
+    cd ~/project && ulimit -n 65536 && env -u RAY_ADDRESS -u PYTHONWARNINGS
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - cd ~/project && ulimit -n 65536 && ray start --address=$RAY_HEAD_IP:6379
+  - cd ~/project && ulimit -n 65536 && env -u PYTHONWARNINGS ray start --address=$RAY_HEAD_IP:6379

@@ -5,7 +5,8 @@ kind: RayJob
 metadata:
   name: couplformer
 spec:
-  entrypoint: couplformer train imagenet data.path=s3://REPLACE_BUCKET/imagenet ray.workers=16
+  # With the window, a node's disk need not hold its share of the data.
+  entrypoint: couplformer train imagenet data.path=s3://REPLACE_BUCKET/imagenet data.shuffle_window=65536 ray.workers=16
   backoffLimit: 2  # each retry gets a new cluster, and continues the run from its newest checkpoint
   shutdownAfterJobFinishes: true
   rayClusterSpec:

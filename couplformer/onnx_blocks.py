@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import DropPath
 from torch import Tensor, nn
 
 from couplformer.models.attention import CoupledAttention, maps_of_scores, merge_heads, score_scale, with_term
@@ -20,10 +21,14 @@ SHIFT = 0.5  # a smaller one needs larger weights; a larger one multiplies the w
 def rearrange(parent: nn.Module) -> None:
     """Replace the standard blocks below `parent`. It then takes only batches without padding."""
     for name, child in parent.named_children():
-        if type(child) is Block and child.is_standard() and not has_hooks(child):
+        if type(child) is Block and _is_as_built(child):
             setattr(parent, name, RuntimeBlock(child))
         else:
             rearrange(child)
+
+
+def _is_as_built(block: Block) -> bool:
+    return block.is_standard() and not has_hooks(block) and type(block.drop_path) in (DropPath, nn.Identity)
 
 
 def _with_norm_and_bias(norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:

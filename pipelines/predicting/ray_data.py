@@ -1,5 +1,6 @@
 """Parts on Ray Data. What is done is a matter of the output folder, so Ray's own retries stay off."""
 
+import json
 import logging
 import os
 import pickle
@@ -12,11 +13,11 @@ import ray
 import torch
 from ray import cloudpickle
 
-from couplformer.hardware import is_out_of_memory
-from data_prep.errors import UnreachableError
 from pipelines.predicting.worker import PartWorker, PredictionJob
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import cluster_capacity
+from pipelines.runtime.cluster.faults import passing_fault
+from pipelines.runtime.cluster.heartbeat import collecting_warnings
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake, last_line
 
@@ -78,9 +79,13 @@ def _attempt(
         max_restarts=0,
     )
     batches = iter(outcomes.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+    warned_of: set[str] = set()
     try:
         for batch in batches:
             for outcome in batch.to_pylist():
+                for text in set(json.loads(outcome["warnings"])) - warned_of:
+                    warned_of.add(text)
+                    log.warning("%s", text)
                 if outcome["failure"]:
                     raise pickle.loads(outcome["failure"])
                 on_done(outcome["part"])
@@ -110,19 +115,20 @@ class _Actor:
         """Answer for one part. A failure is returned, since Ray Data would bury its message in tracebacks."""
         [part] = batch["part"].tolist()
         failure = b""
-        try:
-            if self.worker is None:
-                device = torch.device("cuda" if self.placement.gpu else "cpu")
-                self.worker = PartWorker(pickle.loads(ray.get(self.sealed)), device, self.placement.cpus)
-            self.worker.predict(part)
-        except Exception as error:
-            failure = pickle.dumps(_for_the_driver(error))
-        return {"part": [part], "failure": [failure]}
+        with collecting_warnings() as collector:
+            try:
+                if self.worker is None:
+                    device = torch.device("cuda" if self.placement.gpu else "cpu")
+                    self.worker = PartWorker(pickle.loads(ray.get(self.sealed)), device, self.placement.cpus)
+                self.worker.predict(part)
+            except Exception as error:
+                failure = pickle.dumps(_for_the_driver(error))
+        return {"part": [part], "failure": [failure], "warnings": [json.dumps(collector.take())]}
 
 
 def _for_the_driver(error: Exception) -> Exception:
-    if isinstance(error, UnreachableError | torch.AcceleratorError) and not is_out_of_memory(error):
-        return _LostError(describe(error).splitlines()[0])
+    if fault := passing_fault(error):
+        return _LostError(describe(fault).splitlines()[0])
     if is_users_mistake(error) or isinstance(error, OSError):
         return error
     return RunFailedError(f"on {os.uname().nodename}, {describe(error)}")

@@ -16,7 +16,8 @@ from ray.tune.search import Searcher
 from couplformer.hardware import reset_peak_memory
 from data_prep.files import Location
 from pipelines.runtime.cluster import connection
-from pipelines.runtime.cluster.faults import is_a_cuda_error
+from pipelines.runtime.cluster.faults import passing_fault
+from pipelines.runtime.cluster.heartbeat import collecting_warnings
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.errors import describe, no_room_for
 from pipelines.runtime.storage.journal import Entry
@@ -118,23 +119,32 @@ def _run_trial(config: dict[str, Any], environment: dict[str, str], with_test: b
     reported_at = time.monotonic()
     forget_earlier_trials()
 
+    def report_warnings() -> None:
+        if said := collector.take():
+            tune.report({"warnings": said})
+
     def report(entry: Entry) -> None:
         nonlocal reported_at
+        report_warnings()
         is_scored = job.task.main_metric in entry["metrics"]
         if is_scored or time.monotonic() - reported_at >= REMINDER_SECONDS:
             reported_at = time.monotonic()
             tune.report(entry["metrics"])
 
-    try:
-        sweep_folder = job.run.location.parent
-        if not (sweep_folder / RECORD).is_file():
-            raise not_shared(os.uname().nodename, sweep_folder, "storage")
-        job.train(report)
-    except Exception as error:  # reported, not raised: Tune is to repeat only what a new process may get past
-        tune.report({"error": describe(error)})
-        if is_a_cuda_error(error):
-            raise
-        return
+    with collecting_warnings() as collector:
+        try:
+            sweep_folder = job.run.location.parent
+            if not (sweep_folder / RECORD).is_file():
+                raise not_shared(os.uname().nodename, sweep_folder, "storage")
+            job.train(report)
+            report_warnings()
+        except Exception as error:  # reported, not raised: Tune is to repeat only what a new process may get past
+            fault = passing_fault(error)
+            report_warnings()
+            tune.report({"error": describe(fault or error)})
+            if fault:
+                raise
+            return
     data = Location.of(job.recipe.data.path)
     if with_test and job.in_process:  # this process has the trial's cores or GPU
         with contextlib.suppress(Exception):  # the end of the sweep tries again, and says why it failed
@@ -157,6 +167,7 @@ class _Follower(tune.Callback):
         self.wait_minutes = wait_minutes
         self.spoke_at = self.ran_at = time.monotonic()
         self.failures: dict[str, str] = {}
+        self.warned_of: set[str] = set()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._say(trial, "started")
@@ -166,6 +177,11 @@ class _Follower(tune.Callback):
     ) -> None:
         if "error" in result:
             self.failures[trial.config["trial"]] = result["error"]
+        elif "warnings" in result:
+            for text in result["warnings"]:
+                if text not in self.warned_of:  # every trial tends to say the same
+                    self.warned_of.add(text)
+                    log.warning("%s: %s", trial.config["trial"], text)
         elif time.monotonic() - self.spoke_at >= REMINDER_SECONDS / 2:
             self._say(trial, "epoch {epoch:.1f}, loss {loss:.4f}, {images_per_second:.0f} images/s".format(**result))
 

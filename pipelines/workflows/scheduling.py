@@ -12,6 +12,7 @@ from ray.util.queue import Queue
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, cluster_capacity
+from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake, last_line, no_room_for
 from pipelines.runtime.tasks.registry import TASKS
@@ -157,10 +158,11 @@ class Scheduler:
         except ray.exceptions.TaskCancelledError:
             error = no_room_for(task.demand.placement, self.settings.wait_minutes)
         except ray.exceptions.RayError as lost:
-            error = RunFailedError(f"its process was lost: {last_line(lost)}")
+            error = WorkerLostError(f"its process was lost: {last_line(lost)}")
+        if isinstance(error, WorkerLostError):
             self.losses[name] += 1
             if self.losses[name] <= self.settings.max_failures:
-                return log.warning("[%s] Its process was lost; starting again", name)
+                return log.warning("[%s] %s; starting again", name, str(error).splitlines()[0])
         if isinstance(error, NoRoomError) and task.had_company and name not in self.crowded_out:
             self.crowded_out.add(name)
             return log.info("[%s] The cluster has not grown, so this stage waits for the others", name)

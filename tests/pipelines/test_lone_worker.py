@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import time
 import warnings
 
@@ -13,7 +14,7 @@ from pipelines.runtime.cluster import watchdog
 from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.lone_worker import LoneWorker
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.errors import UsageError
+from pipelines.runtime.errors import RunFailedError, UsageError
 
 
 @pytest.fixture
@@ -35,6 +36,8 @@ def test_a_lost_worker_is_named_and_the_next_attempt_gets_a_new_process(worker, 
         worker.call(lambda *_: os.kill(os.getpid(), signal.SIGKILL), None)
     with pytest.raises(UsageError, match="no such thing"):
         worker.call(refuse, None)
+    with pytest.raises(RunFailedError, match="exited: .*why"):
+        worker.call(lambda *_: sys.exit("why"), None)
     result = worker.call(work, None)
     assert result["given"] == ["cpu", 3] and "look out" in caplog.text
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -49,7 +52,7 @@ def test_a_hung_worker_is_ended_and_its_place_named(worker, monkeypatch):
 
 @pytest.mark.e2e
 def test_a_brief_run_starts_no_ray_and_its_worker_ends_with_a_killed_command(shards, tmp_path):
-    command = [BIN / "couplformer", "train", f"data.path={shards}", *SMALL, "train.epochs=400", "ray.gpu=false"]
+    command = [BIN / "couplformer", "train", f"data.path={shards}", *SMALL, "train.epochs=400", "train.eval_every=400", "ray.gpu=false"]
     with psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         log = ""
         while "step 1/" not in log and process.poll() is None:

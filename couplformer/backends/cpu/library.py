@@ -68,7 +68,7 @@ def call(name: str, *arguments: Tensor | int | float | None) -> None:
 
 def _as_c(value: Tensor | int | float | None) -> object:
     if isinstance(value, Tensor):
-        if not value.is_cpu or value.dtype not in (torch.float32, torch.bfloat16, torch.int8, torch.uint8):
+        if not value.is_cpu or value.dtype not in (torch.float32, torch.int8, torch.uint8):
             raise TypeError(f"the CPU kernels were handed {value.dtype} on {value.device}")
         return ctypes.c_void_p(value.data_ptr())
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)

@@ -75,7 +75,8 @@ struct Bf16Product {
       const float* row = x + (top + r) * depth;
       const Moments found = eps < 0 ? Moments{0, 1} : moments(row, depth, eps);
       const auto rounded = [&](Int at) {  // to the nearest, and a tie to the even
-        const Bits bits = (Bits)((load(row + at) - found.mean) * found.inverse_deviation);
+        const Vec value = (load(row + at) - found.mean) * found.inverse_deviation;
+        const Bits bits = (Bits)(value == value ? value : splat(NAN));  // the carry would turn some NaNs into zero
         return (__m256i)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
       };
       for (Int c = 0; c < depth; c += 2 * LANES) {

@@ -54,7 +54,7 @@ class PackedLinear(nn.Module):
         if CPU.declines(x) or x.shape[-1] != self.depth:
             raise CouplformerError("an optimised copy runs only eagerly, in float32 on the CPU; use the original model")
         y = x.new_empty(*x.shape[:-1], self.width)
-        layer = self.panels, self.panels.itemsize, self.scales, self.totals, self.bias
+        layer = self.panels.view(torch.uint8), self.panels.itemsize, self.scales, self.totals, self.bias
         sizes = x.numel() // self.depth, self.depth, self.width
         call(
             "linear",

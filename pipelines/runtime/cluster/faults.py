@@ -23,7 +23,7 @@ NO_SHARED_MEMORY = (
 )
 BROKEN_GPU = (
     "uncorrectable (ECC|NVLink) error|unspecified launch failure|launch timed out|nvlink or a hardware error"
-    "|busy or unavailable|system not yet initialized|CUDA error: unknown error"
+    "|busy or unavailable|system not yet initialized|CUDA error: unknown error|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED"
 )
 WRONG_KERNEL = "device-side assert|illegal memory access|illegal instruction|misaligned address"
 DEAD_LOADER = r"DataLoader worker \(pid.*(is killed|exited unexpectedly)|Pin memory thread exited"
@@ -43,6 +43,10 @@ class WorkerLostError(RunFailedError):
 
 class PeerLostError(WorkerLostError):
     """A rank lost its connection to another, whose own failure is the one to report."""
+
+
+class HungError(RunFailedError):
+    """A worker hung within this process, so that trying again here would not help."""
 
 
 def diagnose(error: BaseException, who: str) -> Exception | None:
@@ -87,11 +91,17 @@ def most_telling(errors: Iterable[Exception]) -> Exception:
     return min(errors, key=lambda error: (isinstance(error, WorkerLostError), isinstance(error, PeerLostError)))
 
 
-def is_a_cuda_error(error: BaseException) -> bool:
-    """Tell whether an error has spoilt this process's CUDA context, so that only a new process can get past it."""
-    import torch
-
-    return isinstance(error, torch.AcceleratorError) and not is_short_of_memory(error)
+def passing_fault(error: BaseException) -> WorkerLostError | None:
+    """Word an error of a process that works by itself, if a new process may get past it."""
+    who = f"process {os.getpid()} on {os.uname().nodename}"
+    if isinstance(error, HungError):
+        return WorkerLostError(str(error))
+    if isinstance(error, RunFailedError):  # a driver has had its retries
+        return None
+    if line := _line_with(BROKEN_GPU, error):  # also when it was found while a device was chosen
+        return WorkerLostError(f"the GPU of {who} failed: {line}")
+    verdict = diagnose(error, who)
+    return verdict if type(verdict) is WorkerLostError else None
 
 
 def is_short_of_memory(error: BaseException) -> bool:

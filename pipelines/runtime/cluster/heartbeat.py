@@ -40,7 +40,7 @@ class Heartbeat:
         return rank_name(self.rank, self.pid, self.host)
 
 
-class _Collector(logging.Handler):
+class Collector(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.waiting: collections.deque[str] = collections.deque(maxlen=MOST_WARNINGS)
@@ -59,7 +59,7 @@ def beating(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> 
     working_thread = threading.get_ident()
     ended = threading.Event()
 
-    def keep_sending(collector: _Collector) -> None:
+    def keep_sending(collector: Collector) -> None:
         has_ended = False
         while True:
             progress = *_pulse(), *_whereabouts(working_thread)
@@ -70,7 +70,7 @@ def beating(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> 
                 return
             has_ended = ended.wait(BEAT_SECONDS)
 
-    with _collecting_warnings() as collector:
+    with collecting_warnings() as collector:
         thread = threading.Thread(target=keep_sending, args=(collector,), daemon=True)
         thread.start()
         try:
@@ -81,8 +81,8 @@ def beating(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> 
 
 
 @contextlib.contextmanager
-def _collecting_warnings() -> Iterator[_Collector]:
-    collector = _Collector()
+def collecting_warnings() -> Iterator[Collector]:
+    collector = Collector()
     usual_way = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:

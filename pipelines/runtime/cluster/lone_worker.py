@@ -24,6 +24,7 @@ from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.heartbeat import BEAT_SECONDS, Heartbeat
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.watchdog import Watchdog
+from pipelines.runtime.errors import RunFailedError
 
 # A terminal sends these signals to the worker too, but the driver wants a checkpoint first.
 PROGRAM = f"""
@@ -51,7 +52,7 @@ class LoneWorker:
         try:
             with contextlib.suppress(ConnectionError):  # `_outcome` says how it died
                 line.send_bytes(cloudpickle.dumps((work, "cuda" if self.placement.gpu else "cpu", self.placement.cpus)))
-            return _outcome(process, line, Watchdog(hang_minutes))
+            return _outcome(process, line, Watchdog(hang_minutes), self.placement.gpu)
         finally:
             self.close()
 
@@ -81,31 +82,32 @@ class LoneWorker:
         return process, ours
 
 
-def _outcome(process: psutil.Popen, line: Connection, watchdog: Watchdog) -> dict[str, Any]:
+def _outcome(process: psutil.Popen, line: Connection, watchdog: Watchdog, on_gpu: bool) -> dict[str, Any]:
     heard_at = time.monotonic()
     while not watchdog.finds_hang():
         has_ended = process.poll() is not None  # its loader processes may still hold the line open
         try:
             message = line.recv() if line.poll(0 if has_ended else BEAT_SECONDS / 2) else None
         except (EOFError, OSError):
-            raise _loss(process) from None
+            raise _loss(process, on_gpu) from None
         if isinstance(message, Exception):
             raise message
         if isinstance(message, dict):
             return message
         if message is None and has_ended:
-            raise _loss(process)
+            raise _loss(process, on_gpu)
         # A longer gap means that this process was suspended, perhaps with the worker.
         watchdog.hear([message] if message else [], min(time.monotonic() - heard_at, BEAT_SECONDS))
         heard_at = time.monotonic()
     raise WorkerLostError(watchdog.verdict)
 
 
-def _loss(process: psutil.Popen) -> WorkerLostError:
+def _loss(process: psutil.Popen, on_gpu: bool) -> WorkerLostError:
     status = int(process.wait())
     how = f"{signal.strsignal(-status)} (signal {-status})" if status < 0 else f"it exited with status {status}"
-    hint = f"\nThe usual cause is too little host memory. {faults.FEWER_IMAGES}" if status == -signal.SIGKILL else ""
-    return WorkerLostError(f"{faults.rank_name(0, process.pid, os.uname().nodename)} was lost: {how}{hint}")
+    if status == -signal.SIGKILL:
+        how += f", perhaps for lack of host memory\n{faults.FEWER_LOADERS if on_gpu else faults.FEWER_IMAGES}"
+    return WorkerLostError(f"{faults.rank_name(0, process.pid, os.uname().nodename)} was lost: {how}")
 
 
 def serve(descriptor: int, module: str) -> None:
@@ -124,7 +126,7 @@ def serve(descriptor: int, module: str) -> None:
 
     def send(message: Heartbeat | Exception | dict[str, Any]) -> None:
         with sending:
-            line.send(message)
+            line.send_bytes(cloudpickle.dumps(message))
 
     warnings.showwarning = lambda *_, **__: None  # the heartbeats carry them to the driver, which shows them
     outcome: Exception | dict[str, Any]
@@ -134,6 +136,8 @@ def serve(descriptor: int, module: str) -> None:
             outcome = work(device, cpus)
         except Exception as error:
             outcome = faults.failure_of_rank(error, 0)
+        except SystemExit as error:
+            outcome = RunFailedError(f"the worker exited: {error!r}")
     sys.stdout.flush()
     send(outcome)
 

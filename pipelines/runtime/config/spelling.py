@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pipelines.runtime.config.keys import flatten, unseen_character
-from pipelines.runtime.config.overrides import parse_overrides
+from pipelines.runtime.config.overrides import nest, parse_overrides
 from pipelines.runtime.config.yaml_files import read_yaml
 from pipelines.runtime.errors import UsageError
 
@@ -46,7 +46,8 @@ def check_spelling(source: str, overrides: Sequence[str]) -> None:
     """Check the keys of the overrides, and those of `source` if it is a file."""
     file = Path(source).expanduser()
     written = read_yaml(source, file.parent, "recipe")[1] if file.is_file() else {}
-    given = [*(key for key in flatten(written) if key != "extends"), *flatten(parse_overrides(overrides))]
+    written.pop("extends", None)
+    given = [key for tree in (written, parse_overrides(overrides)) for key in flatten(nest(tree))]
     if wrong := [key for key in dict.fromkeys(given) if not _is_known(key)]:
         raise UsageError("\n".join(unknown_key(key, KEYS) for key in wrong))
 

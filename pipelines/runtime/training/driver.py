@@ -89,7 +89,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
 
         alone = None
         if launcher is None and connection.is_private(recipe.ray.address):
-            if not recipe.ray.workers and is_brief(plan):
+            if not recipe.ray.workers and is_brief(plan, data):
                 # A small model's threads would mostly wait for each other, and on a busy machine for very long.
                 placement = replace(placement, workers=1, cpus=recipe.ray.cpus_per_worker or 1)
             if placement.workers == 1:  # it imports PyTorch while this process sets MLflow up

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_prep.files import Location
+from pipelines.runtime.cluster.own_process import watched
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.loading import changed
@@ -15,6 +16,7 @@ from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import TaskSpec
 from pipelines.runtime.tracking.client import wait_until_reachable
 from pipelines.runtime.training.driver import Watcher, run_training
+from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.worker import train_worker
 
 
@@ -37,7 +39,11 @@ class Job:
         wait_until_reachable(str(self.recipe.mlflow.uri), self.recipe.ray.wait_minutes)
         placement = self.placement
         if self.in_process:
-            alone = functools.partial(train_worker, device="cuda" if placement.gpu else "cpu", cpus=placement.cpus)
-            return run_training(self.recipe, alone, watch)
+            return run_training(self.recipe, self._train_here, watch)
         workers = {"ray.workers": placement.workers, "ray.cpus_per_worker": placement.cpus, "ray.gpu": placement.gpu}
         return run_training(changed(self.recipe, workers), None, watch)
+
+    def _train_here(self, plan: Plan, start_step: int) -> dict[str, Any]:
+        device = "cuda" if self.placement.gpu else "cpu"
+        work = functools.partial(train_worker, plan, start_step, device, self.placement.cpus)
+        return watched(work, self.recipe.ray.hang_minutes)

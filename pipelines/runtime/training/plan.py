@@ -91,10 +91,13 @@ def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
     return place(recipe.ray, recipe.train.batch_size, capacity, task_named(recipe.task).least_images_per_gpu)
 
 
-def is_brief(plan: Plan) -> bool:
+def is_brief(plan: Plan, data: PreparedSet) -> bool:
     """Tell whether one worker would finish the run in about the time that Ray takes to start."""
-    pixels = plan.steps * plan.recipe.train.batch_size * math.prod(plan.config.preprocessing.size)
-    return plan.parameters <= BRIEF_PARAMETERS and pixels <= BRIEF_PIXELS
+    train = plan.recipe.train
+    scorings = math.ceil(plan.steps / steps_per_epoch(len(data.split("train")), train.batch_size) / train.eval_every)
+    images = plan.steps * train.batch_size + (scorings * len(data.split(plan.scored_split)) if plan.scored_split else 0)
+    is_small = plan.parameters <= BRIEF_PARAMETERS and not plan.recipe.distill.teacher
+    return is_small and images * math.prod(plan.config.preprocessing.size) <= BRIEF_PIXELS
 
 
 def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
