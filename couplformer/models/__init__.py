@@ -1,7 +1,7 @@
 """The attention, the network and their timm registration."""
 
-from couplformer.models import registry
+from couplformer.models import registry, whitened_resnet
 from couplformer.models.attention import coupled_attention
 from couplformer.models.network import Couplformer
 
-__all__ = ["Couplformer", "coupled_attention", "registry"]
+__all__ = ["Couplformer", "coupled_attention", "registry", "whitened_resnet"]

@@ -43,19 +43,74 @@ class PooledStem(nn.Module):
 
     def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
         super().__init__()
-        widths = _widths(in_chans, dim, patch_size)
-        self.stride = min(2, patch_size)
+        widths, self.strides = self.layout(in_chans, dim, patch_size)
         self.convs = nn.ModuleList(nn.Conv2d(a, b, 3, 1, 1, bias=False) for a, b in itertools.pairwise(widths))
         self.batch_norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths[1:])
         self.norm = nn.LayerNorm(dim)
 
+    @staticmethod
+    def layout(in_chans: int, dim: int, patch_size: int) -> tuple[list[int], list[int]]:
+        """The widths before and after the convolutions, and the stride of the pooling after each."""
+        widths = _widths(in_chans, dim, patch_size)
+        return widths, [min(2, patch_size)] * (len(widths) - 1)
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        for conv, norm in zip(self.convs, self.batch_norms, strict=True):
+        for conv, norm, stride in zip(self.convs, self.batch_norms, self.strides, strict=True):
             # A window at an odd edge is filled with zeros, as it would be in a padded batch.
-            x = pad_to_multiple(zero_padding(convolve(conv, zero_padding(x, mask)), mask), self.stride)
-            x = F.gelu(norm(F.max_pool2d(x.permute(0, 3, 1, 2), self.stride))).permute(0, 2, 3, 1)
-            mask = shrink(mask, self.stride)
+            x = pad_to_multiple(zero_padding(convolve(conv, zero_padding(x, mask)), mask), stride)
+            x = x.permute(0, 3, 1, 2)
+            x = F.gelu(norm(F.max_pool2d(x, stride) if stride > 1 else x)).permute(0, 2, 3, 1)
+            mask = shrink(mask, stride)
         return self.norm(x)
+
+
+class Whitening(nn.Module):
+    """Turns each 2x2 window into 8 numbers for each channel, in which fine detail is as strong as brightness.
+
+    Cosines across rows, columns and colours are close to the principal components of photographs. So the filters need
+    no data, and nothing here is trained: the next layer then needs no gradient of its input.
+    """
+
+    filters: Tensor
+
+    def __init__(self, in_chans: int) -> None:
+        super().__init__()
+        filters = torch.kron(_cosines(in_chans), torch.kron(_cosines(2), _cosines(2))).view(-1, in_chans, 2, 2)
+        self.register_buffer("filters", filters)
+        self.batch_norm = nn.BatchNorm2d(4 * in_chans, eps=5e-4, affine=False)  # eps keeps noise from growing too
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            mask = torch.ones_like(x[:1, :, :, 0], dtype=torch.bool)
+        is_inside = F.pad(mask, (0, 1, 0, 1))[:, 1:, 1:]  # a window across the image's edge would look like detail
+        windows = F.conv2d(F.pad(x, (0, 0, 0, 1, 0, 1)).permute(0, 3, 1, 2), self.filters)
+        x = self.batch_norm(windows * is_inside[:, None]).permute(0, 2, 3, 1)
+        return F.gelu(torch.cat([x, -x], -1))
+
+
+def _cosines(length: int) -> Tensor:
+    """The orthonormal cosine basis, with one wave in each row."""
+    place = torch.arange(length)
+    return F.normalize(torch.cos(math.pi * place[:, None] * (place + 0.5) / length))
+
+
+class WhitenedStem(PooledStem):
+    """`Whitening`, then a `PooledStem` with one more convolution on the final grid. Each starts near the identity."""
+
+    def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
+        super().__init__(8 * in_chans, dim, patch_size)
+        self.whitening = Whitening(in_chans)
+        for conv in self.convs:
+            nn.init.dirac_(conv.weight[: conv.in_channels])  # type: ignore[index, misc]
+
+    @staticmethod
+    def layout(in_chans: int, dim: int, patch_size: int) -> tuple[list[int], list[int]]:
+        widths, strides = PooledStem.layout(in_chans, dim, patch_size)
+        narrowed = [max(1, 2 * width // 3) for width in widths[1:-1]]  # these see the largest grids
+        return [in_chans, *narrowed, dim, dim], [*strides, 1]
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return super().forward(self.whitening(x, mask), mask)
 
 
 def _widths(in_chans: int, dim: int, patch_size: int) -> list[int]:

@@ -18,7 +18,12 @@ from couplformer.models.custom import BUILT_IN, attention_class, names_code
 
 Sizes = Tensor | Sequence[Sequence[int]] | None
 Part = TypeVar("Part", bound=nn.Module)
-STEMS = {"patch": embedding.PatchStem, "conv": embedding.ConvStem, "pooled": embedding.PooledStem}
+STEMS = {
+    "patch": embedding.PatchStem,
+    "conv": embedding.ConvStem,
+    "pooled": embedding.PooledStem,
+    "whitened": embedding.WhitenedStem,
+}
 POOLS = ("attn", "avg", "")
 LARGEST_RADIUS = 128
 VALUE_CONVS = (0, 3, 5, 7)

@@ -116,7 +116,9 @@ def test_models_take_arguments_and_modes():
     subject = Subject.parse("couplformer_micro,depths=[1,2],merge=concat@eager,train", ["onnx"])
     assert subject.arguments == {"depths": [1, 2], "merge": "concat"} and subject.modes == ("eager", "train")
     assert all(
-        Subject.parse(text, ["eager"]).size == (224, 224) for preset in PRESETS.values() for text in preset.get("models", [])
+        Subject.parse(text, ["eager"]).size == (224, 224)
+        for preset in PRESETS.values()
+        for text in preset.get("models", [])
     )
 
 

@@ -66,7 +66,7 @@ def test_classifier_channels_and_intermediates():
             "attention": st.sampled_from(["coupled", "coupled", "full"]),
             "merge": st.sampled_from(["pool", "concat"]),
             "scale": st.sampled_from(["length", "paper"]),
-            "stem": st.sampled_from(["patch", "conv", "pooled"]),
+            "stem": st.sampled_from(["patch", "conv", "pooled", "whitened"]),
             "local": st.booleans(),
             "patch_size": st.sampled_from([1, 2, 4]),
             "position": st.sampled_from(["sine", "learned", "none"]),

@@ -52,7 +52,15 @@ def test_a_hung_worker_is_ended_and_its_place_named(worker, monkeypatch):
 
 @pytest.mark.e2e
 def test_a_brief_run_starts_no_ray_and_its_worker_ends_with_a_killed_command(shards, tmp_path):
-    command = [BIN / "couplformer", "train", f"data.path={shards}", *SMALL, "train.epochs=400", "train.eval_every=400", "ray.gpu=false"]
+    command = [
+        BIN / "couplformer",
+        "train",
+        f"data.path={shards}",
+        *SMALL,
+        "train.epochs=400",
+        "train.eval_every=400",
+        "ray.gpu=false",
+    ]
     with psutil.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         log = ""
         while "step 1/" not in log and process.poll() is None:
