@@ -16,12 +16,10 @@ augment:
   label_smoothing: 0.1
 train:
   epochs: 16
-  batch_size: 128
+  batch_size: 256
   optimizer: muon
-  lr: 8e-3
-  weight_decay: 0.15
+  lr: 1e-2
+  weight_decay: 0.2
   schedule: linear
   warmup_epochs: 0.5
   eval_every: 100  # the test images are scored once
-ray:
-  workers: 1  # a second one would repeat Muon's work
