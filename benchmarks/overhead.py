@@ -1,4 +1,4 @@
-"""What Ray, shards and MLflow cost: `couplformer train` beside a bare PyTorch loop on tensors in memory.
+"""What shards and MLflow cost: `couplformer train` beside a bare PyTorch loop on tensors in memory.
 
     python benchmarks/overhead.py shards/cifar10 couplformer_cifar couplformer_micro
 

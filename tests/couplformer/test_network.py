@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from couplformer import CouplformerError
-from couplformer.models.embedding import LearnedPositions
+from couplformer.models.embedding import LearnedPositions, Whitening
 
 MILLIONS = {"micro": 0.14, "cifar": 4.2, "tiny": 28.3, "small": 49.6, "base": 87.7}
 
@@ -84,6 +84,17 @@ def test_an_image_does_not_depend_on_its_padded_batch(sizes, arguments):
         for padded, own in zip(stages, model.forward_intermediates(alone, intermediates_only=True), strict=True):
             extra = (0, padded.shape[3] - own.shape[3], 0, padded.shape[2] - own.shape[2])
             torch.testing.assert_close(padded[number], F.pad(own, extra)[0])
+
+
+def test_whitening_leaves_a_photographs_windows_nearly_uncorrelated():
+    from sklearn.datasets import load_sample_image
+
+    pixels = torch.tensor(load_sample_image("china.jpg"))[None] / 64 - 2
+    both_signs = Whitening(3)(pixels, None)[0, :-1, :-1].flatten(0, 1)
+    whitened = both_signs[:, :12] - both_signs[:, 12:]  # gelu(x) - gelu(-x) is x
+    windows = F.unfold(pixels.permute(0, 3, 1, 2), 2)[0]
+    after, before = (torch.linalg.eigvalsh(x.cov()) for x in (whitened.T, windows))
+    assert after[-1] / after.sum() < 0.25 and before[-1] / before.sum() > 0.8
 
 
 @pytest.mark.parametrize("grid", [(4, 6), (9, 5), (1, 2)])

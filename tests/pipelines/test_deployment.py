@@ -58,7 +58,7 @@ def test_an_int8_file_is_scored_beside_the_model(cli, finished_run, shards, tmp_
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"stem": "pooled", "local": True},
+        {"stem": "whitened", "local": True},
         {"merge": "concat", "position": "learned", "stem": "conv"},
         {"attention": "full"},
     ],
