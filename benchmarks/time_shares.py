@@ -55,7 +55,7 @@ def runtime_profile(case: Case, scratch: Path) -> dict[str, float]:
 def training_profile(batch: int, side: int, scratch: Path) -> dict[str, float]:
     """Milliseconds of both models' steps, and of our product kernels, which run where AVX-512 is missing."""
     ours, swin = (case_of(model, "train", batch, side).prepare(scratch) for model in (OURS, SWIN))
-    products = []
+    products: list[float] = []
 
     def timed_call(name: str, *arguments: Any) -> None:
         spent = milliseconds(lambda: library.call(name, *arguments))

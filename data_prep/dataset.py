@@ -46,6 +46,7 @@ class Samples:
     offset: np.ndarray
     size: np.ndarray
     crc32: np.ndarray
+    adler32: np.ndarray  # 0 in a set that version 0.1.0 prepared
     label: np.ndarray
     width: np.ndarray
     height: np.ndarray
@@ -143,6 +144,7 @@ class PreparedSet:
             source=rows["source"],
             split=rows["split"],
             **{column: rows[column].to_numpy() for column in ("offset", "size", "crc32", "label", "width", "height")},
+            adler32=rows["adler32"].to_numpy() if "adler32" in rows.column_names else np.zeros(len(rows), np.uint32),
         )
 
     def _shard(self, name: str) -> Shard:

@@ -23,6 +23,11 @@ def content_ids(sizes: np.ndarray, checksums: np.ndarray) -> np.ndarray:
     return sizes.astype(np.uint64) << np.uint64(32) | checksums.astype(np.uint64)
 
 
+def exact_ids(ids: np.ndarray, adler32: np.ndarray) -> np.ndarray:
+    """Mix a second checksum into `content_ids`, which among a million PNGs would agree thousands of times by chance."""
+    return ids ^ (adler32.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+
+
 def held_by_content(
     ids: np.ndarray, labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int
 ) -> np.ndarray:

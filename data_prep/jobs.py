@@ -91,7 +91,7 @@ def is_done(job: ShardJob, depth: Depth | None) -> bool:
     if not job.part.exists():
         return False
     part = read_part(job.part)
-    if bool(part.pixels.moments) != bool(depth):
+    if bool(part.pixels.moments) != bool(depth) or "adler32" not in part.rows.column_names:
         return False
     # A file that could not be read gets another try: it may only have lacked a permission.
     return not part.unreadable and (job.out is None or (job.out / job.shard).size() == part.shard_bytes)

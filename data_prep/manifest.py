@@ -31,6 +31,8 @@ INDEX_SCHEMA = pa.schema(
         "label": pa.int32(),
         "source": pa.string(),
         "group": pa.string(),
+        # A PNG holds a CRC of its own, which leaves only 16 bits of the file's CRC-32 to tell images apart.
+        "adler32": pa.uint32(),
     }
 )
 

@@ -84,6 +84,7 @@ def run_job(job: ShardJob) -> int:
             "label": item.label,
             "source": item.name,
             "group": item.group,
+            "adler32": zlib.adler32(data),
         }
         rows.append(row | label_place)
 

@@ -101,7 +101,7 @@ class WhitenedStem(PooledStem):
         super().__init__(8 * in_chans, dim, patch_size)
         self.whitening = Whitening(in_chans)
         for conv in self.convs:
-            nn.init.dirac_(conv.weight[: conv.in_channels])  # type: ignore[index, misc]
+            nn.init.dirac_(conv.weight[: conv.in_channels])  # type: ignore[index]
 
     @staticmethod
     def layout(in_chans: int, dim: int, patch_size: int) -> tuple[list[int], list[int]]:

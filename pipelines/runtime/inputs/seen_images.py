@@ -1,6 +1,6 @@
 """Which images a model was trained on, so that a score on them is never taken for a score on new ones.
 
-A model's `config.json` lists them as `trained_on`: base64 of their sorted 8-byte `content_ids`.
+A model's `config.json` lists them as `trained_on`: base64 of their `RECORD`s.
 """
 
 import base64
@@ -10,26 +10,27 @@ import numpy as np
 
 from couplformer.saved import ModelConfig
 from data_prep.dataset import Samples
-from data_prep.holdout import content_ids
+from data_prep.holdout import content_ids, exact_ids
 
 SEEN = "seen_in_training"  # among a model's scores, the number of such images; left out if there are none
-STORED_TYPE = "<u8"
+RECORD = np.dtype([("id", "<u8"), ("adler32", "<u4")])
 
 
 def trained_on(samples: Samples, ancestors: Iterable[ModelConfig]) -> str:
     """List a training split's images together with those of the models that the run learns from."""
-    ids = np.concatenate([content_ids(samples.size, samples.crc32), *(_ids(one.trained_on) for one in ancestors)])
-    return base64.b64encode(np.unique(ids).astype(STORED_TYPE).tobytes()).decode()
+    records = np.concatenate([_of_samples(samples), *(_listed(one.trained_on) for one in ancestors)])
+    _, once = np.unique(exact_ids(records["id"], records["adler32"]), return_index=True)
+    return base64.b64encode(records[once].tobytes()).decode()
 
 
 def count_seen(samples: Samples, listed: str | None) -> int:
-    return int(np.isin(content_ids(samples.size, samples.crc32), _ids(listed)).sum())
+    return _count_among(_of_samples(samples), _listed(listed))
 
 
 def holds_most(samples: Samples, listed: str | None) -> bool:
     """Tell whether most of the listed images are among the samples."""
-    ids = _ids(listed)
-    return 2 * int(np.isin(ids, content_ids(samples.size, samples.crc32)).sum()) > len(ids)
+    records = _listed(listed)
+    return 2 * _count_among(records, _of_samples(samples)) > len(records)
 
 
 def seen_sentence(seen: int, count: int) -> str:
@@ -39,5 +40,20 @@ def seen_sentence(seen: int, count: int) -> str:
     )
 
 
-def _ids(listed: str | None) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(listed or ""), STORED_TYPE)
+def _count_among(these: np.ndarray, those: np.ndarray) -> int:
+    """Where either side lacks the second checksum, the first one decides."""
+    found = np.isin(exact_ids(these["id"], these["adler32"]), exact_ids(those["id"], those["adler32"]))
+    found |= np.isin(these["id"], those["id"][those["adler32"] == 0])
+    found |= (these["adler32"] == 0) & np.isin(these["id"], those["id"])
+    return int(found.sum())
+
+
+def _of_samples(samples: Samples) -> np.ndarray:
+    records = np.empty(len(samples), RECORD)
+    records["id"] = content_ids(samples.size, samples.crc32)
+    records["adler32"] = samples.adler32
+    return records
+
+
+def _listed(listed: str | None) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(listed or ""), RECORD)
