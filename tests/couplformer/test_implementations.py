@@ -71,8 +71,11 @@ def inputs(shape, padded):
 def test_the_kernels_build_and_are_what_runs(monkeypatch):
     called, call = set(), operators.call
     monkeypatch.setattr(operators, "call", lambda name, *arguments: called.add(name) or call(name, *arguments))
+    monkeypatch.setattr("couplformer.backends.cpu.autograd.HAS_AVX512", False)
     pair()[0](torch.randn(1, 3, 16, 16)).sum().backward()
     assert called == {
+        "changing_linear",
+        "parameter_gradients",
         "norm",
         "norm_backward",
         "activate",

@@ -96,7 +96,7 @@ def test_what_is_shipped_can_share_one_storage():
         ({"model": TRAIN, "score": SCORE | {"int8": "yes"}}, "int8 must be true or false"),
         ({"model": TRAIN, "score": SCORE | {"split": ["val", "test"]}}, "split=['val', 'test']: should be a valid str"),
         ({"speed": {"run": "benchmark", "sizes": [32, "3x"]}}, "sizes='3x': expected positive whole numbers"),
-        ({"speed": {"run": "benchmark", "preset": "papr"}}, "preset='papr': should be one of paper,"),
+        ({"speed": {"run": "benchmark", "preset": "papr"}}, "preset='papr': should be one of headline, paper,"),
         ({"speed": {"run": "benchmark", "models": ["resnet19"]}}, "Did you mean resnet1"),
         ({"model": TRAIN, "speed": {"run": "benchmark", "models": "${model}@fast"}}, "no mode 'fast'"),
         ({"model": {"run": "sweep", "sweep": "heads"}, "score": SCORE}, "write ${model.best} or ${model.TRIAL}"),
