@@ -1,5 +1,6 @@
 """The loader's half: a batch's files and all of its random draws, as a kit that the device assembles."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,7 @@ class KitTransform:
             targets |= mixing.mixed_labels(labels, mixes)
         return Kit(
             preprocessing=host.preprocessing,
-            payload=torch.frombuffer(bytearray().join(files + pixels), dtype=torch.uint8),
+            payload=_joined(files + pixels),
             file_sizes=[len(file) for file in files],
             boxes=boxes,
             flips=host.flips(positions),
@@ -77,6 +78,21 @@ class KitTransform:
             mixes=mixes,
             targets=targets,
         )
+
+
+def _joined(parts: list[bytes]) -> Tensor:
+    """In a loader process, write straight into the file in shared memory that will carry the batch.
+
+    PyTorch would copy the bytes there through a new mapping, at the cost of a page fault for every 4 kB.
+    """
+    in_loader = torch.utils.data.get_worker_info() is not None
+    if not in_loader or torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+    storage: Any = torch.UntypedStorage._new_shared(sum(map(len, parts)))  # as PyTorch's own `default_collate` does
+    with os.fdopen(storage._get_shared_fd(), "wb", closefd=False) as file:
+        file.seek(0)
+        file.writelines(parts)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
 def takes_jpegs(settings: AugmentSettings, preprocessing: Preprocessing) -> bool:
