@@ -16,16 +16,12 @@ from ray import cloudpickle
 from pipelines.predicting.worker import PartWorker, PredictionJob
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import cluster_capacity
-from pipelines.runtime.cluster.faults import passing_fault
+from pipelines.runtime.cluster.faults import WorkerLostError, passing_fault
 from pipelines.runtime.cluster.heartbeat import collecting_warnings
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake, last_line
 
 log = logging.getLogger(__name__)
-
-
-class _LostError(RunFailedError):
-    """A worker, its GPU, its node or the storage went away. Trying again may well succeed."""
 
 
 def predict_parts(job: PredictionJob, placement: Placement, max_failures: int, on_done: Callable[[int], None]) -> None:
@@ -39,7 +35,7 @@ def predict_parts(job: PredictionJob, placement: Placement, max_failures: int, o
         try:
             needed = replace(placement, workers=min(placement.workers, len(left)))
             return _attempt(sealed, list(left), needed, at_first, on_done)
-        except _LostError as error:
+        except WorkerLostError as error:
             before = len(left)
             left = job.folder.parts_left()
             failures = 1 if len(left) < before else failures + 1
@@ -98,7 +94,7 @@ def _attempt(
     except ray.exceptions.RayTaskError as error:
         raise RunFailedError(f"a worker failed: {last_line(error)}") from None
     except ray.exceptions.RayError as error:
-        raise _LostError(f"a worker was lost ({type(error).__name__})") from None
+        raise WorkerLostError(f"a worker was lost ({type(error).__name__})") from None
     finally:
         batches.close()  # it ends the actors, whose cores the next attempt needs
 
@@ -128,7 +124,7 @@ class _Actor:
 
 def _for_the_driver(error: Exception) -> Exception:
     if fault := passing_fault(error):
-        return _LostError(describe(fault).splitlines()[0])
+        return WorkerLostError(describe(fault).splitlines()[0])
     if is_users_mistake(error) or isinstance(error, OSError):
         return error
     return RunFailedError(f"on {os.uname().nodename}, {describe(error)}")
