@@ -118,7 +118,16 @@ def _widths(in_chans: int, dim: int, patch_size: int) -> list[int]:
 
 
 class SinePositions(nn.Module):
-    """Half of the channels encode the row and half the column. A cell's code does not depend on the grid's size."""
+    """Half of the channels encode the row and half the column. A cell's code does not depend on the grid's size.
+
+    The frequencies fall from `fastest` radians per cell towards `fastest / span`.
+    """
+
+    def __init__(self, fastest: float = 1.0, span: float = 10_000.0, amplitude: float = 1.0) -> None:
+        super().__init__()
+        self.fastest = fastest
+        self.span = span
+        self.amplitude = amplitude
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         _, height, width, dim = x.shape
@@ -126,13 +135,12 @@ class SinePositions(nn.Module):
         columns = F.pad(self._waves(width, dim - dim // 2, x), (dim // 2, 0))
         return x + (rows[:, None] + columns)
 
-    @staticmethod
-    def _waves(length: int, channels: int, like: Tensor) -> Tensor:
+    def _waves(self, length: int, channels: int, like: Tensor) -> Tensor:
         dtype = torch.promote_types(like.dtype, torch.float32)
         channel = torch.arange(channels, device=like.device)
-        frequency = 10_000.0 ** (-(channel - channel % 2).to(dtype) / max(1, channels))
+        frequency = self.fastest * self.span ** (-(channel - channel % 2).to(dtype) / max(1, channels))
         angle = torch.arange(length, device=like.device, dtype=dtype)[:, None] * frequency
-        return torch.where(channel % 2 == 0, angle.sin(), angle.cos()).to(like.dtype)
+        return (self.amplitude * torch.where(channel % 2 == 0, angle.sin(), angle.cos())).to(like.dtype)
 
 
 class LearnedPositions(nn.Module):

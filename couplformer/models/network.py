@@ -1,6 +1,7 @@
 """The Couplformer network: a stem, stages of blocks with patch merging between them, and a pooled head."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from couplformer.errors import CouplformerError, check_choice
 from couplformer.models import embedding, grids, layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention
 from couplformer.models.custom import BUILT_IN, attention_class, names_code
+from couplformer.models.initialisation import ATTENTION_INITS, initialise, start_subtracting
 
 Sizes = Tensor | Sequence[Sequence[int]] | None
 Part = TypeVar("Part", bound=nn.Module)
@@ -24,6 +26,7 @@ STEMS = {
     "pooled": embedding.PooledStem,
     "whitened": embedding.WhitenedStem,
 }
+POSITIONS = ("sine", "short_sine", "learned", "none")
 POOLS = ("attn", "avg", "")
 LARGEST_RADIUS = 128
 VALUE_CONVS = (0, 3, 5, 7)
@@ -60,6 +63,7 @@ class Couplformer(nn.Module):
         offset_bias: the radius of each head's learned bias by row and column offset; 0 for none.
         value_conv: the side of a depthwise convolution of v that coupled attention adds to its result; 0 for none.
         local: whether each block starts by adding a depthwise convolution of its input.
+        attention_init: `small` random weights, or `subtract` for attention that starts by subtracting what it sees.
         img_size: sets the size of the `learned` position table, and nothing else.
     """
 
@@ -84,6 +88,7 @@ class Couplformer(nn.Module):
         offset_bias: int = 0,
         value_conv: int = 0,
         local: bool = False,
+        attention_init: str = "small",
         global_pool: str = "attn",
         drop_rate: float = 0.0,
         attn_drop_rate: float = 0.0,
@@ -119,7 +124,11 @@ class Couplformer(nn.Module):
         self.norm: nn.Module = nn.LayerNorm(width)
         self.pool = layers.GlobalPool(width, global_pool)
         self.head_drop = nn.Dropout(drop_rate)
-        self.apply(_initialise)
+        self.apply(initialise)
+        if attention_init == "subtract":
+            for module in self.modules():
+                if isinstance(module, layers.Block):
+                    start_subtracting(module)
         self.reset_classifier(num_classes)
 
     def forward(self, x: Tensor, sizes: Sizes = None) -> Tensor:
@@ -200,7 +209,7 @@ class Couplformer(nn.Module):
 
     def _adopt(self, module: Part) -> Part:
         """Initialise a new part and put it where the rest is."""
-        return module.apply(_initialise).to(next(self.stem.parameters())).train(self.training)
+        return module.apply(initialise).to(next(self.stem.parameters())).train(self.training)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         for stage in self.stages:
@@ -241,6 +250,8 @@ def _pixel_mask(sizes: Sizes, images: Tensor) -> Tensor:
 def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
     if kind == "learned":
         return embedding.LearnedPositions(dim, (grid[0], grid[1]))
+    if kind == "short_sine":
+        return embedding.SinePositions(fastest=math.pi / 2, span=8.0, amplitude=3.0)  # waves of 4 to 32 cells
     return embedding.SinePositions() if kind == "sine" else None
 
 
@@ -259,16 +270,9 @@ def _attention_factory(kind: str, arguments: dict[str, Any]) -> Callable[[int, i
     return attention_class(kind)
 
 
-def _initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear):
-        nn.init.trunc_normal_(module.weight, std=0.02)
-        if module.bias is not None:
-            nn.init.zeros_(module.bias)
-
-
 def _check_arguments(given: dict[str, Any]) -> None:
     choices = {"merge": MERGES, "scale": SCALES, "stem": tuple(STEMS), "global_pool": POOLS}
-    for name, allowed in {**choices, "position": ("sine", "learned", "none")}.items():
+    for name, allowed in {**choices, "position": POSITIONS, "attention_init": ATTENTION_INITS}.items():
         check_choice(name, given[name], allowed)
     for name in ("in_chans", "dim", "patch_size", "depths", "heads"):
         values = given[name] if name in ("depths", "heads") else [given[name]]
@@ -290,6 +294,8 @@ def _check_arguments(given: dict[str, Any]) -> None:
         raise CouplformerError(f"attention needs coupled or full for each of {len(given['depths'])} stages: {kinds}")
     if given["offset_bias"] and names_code(given["attention"]):
         raise CouplformerError("offset_bias applies to coupled and full attention, not to a class of your own")
+    if given["attention_init"] != "small" and names_code(given["attention"]):
+        raise CouplformerError("attention_init applies to coupled and full attention, not to a class of your own")
     if type(given["value_conv"]) is not int or given["value_conv"] not in VALUE_CONVS:
         raise CouplformerError(f"value_conv must be 0, 3, 5 or 7, not {given['value_conv']!r}")
     if given["value_conv"] and "coupled" not in kinds:

@@ -39,7 +39,7 @@ LATER_KEYS: dict[str, Any] = {
     "mlflow.register": None,
     "ray.hang_minutes": 20.0,
 }
-LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0}
+LATER_COUPLFORMER_KEYS = {"model.offset_bias": 0, "model.value_conv": 0, "model.attention_init": "small"}
 
 
 def with_later_keys(recipe: dict[str, Any]) -> dict[str, Any]:

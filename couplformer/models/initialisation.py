@@ -1,0 +1,31 @@
+"""The weights that a new network starts from."""
+
+import torch
+from torch import nn
+
+from couplformer.models.layers import Block
+
+ATTENTION_INITS = ("small", "subtract")
+SUBTRACTED = 2.0  # times the attended features
+NORM_GAIN = 3.0
+
+
+def initialise(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.trunc_normal_(module.weight, std=0.02)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+
+@torch.no_grad()
+def start_subtracting(block: Block) -> None:
+    """Make the block's attention subtract the features that it attends to.
+
+    A small, random value path gives the maps almost no gradient. With this one, where a head looks matters from the
+    first step. q and k keep their small, random weights, so the maps start uniform and prefer no offset.
+    """
+    dim = block.attn.proj.in_features
+    rotation = nn.init.orthogonal_(torch.empty_like(block.attn.proj.weight), SUBTRACTED**0.5)
+    block.norm1.weight.fill_(NORM_GAIN)  # the scores then move faster, by its square
+    block.attn.qkv.weight[2 * dim :] = rotation / NORM_GAIN
+    block.attn.proj.weight.copy_(-rotation.T)
