@@ -70,6 +70,7 @@ class PublishedFigure(Settings):
 
 class Report(Settings):
     metrics: list[str] = Field(default=[DEFAULT_METRIC], min_length=1)
+    curves: list[str] = []
     effects: list[str] = []
     published: list[PublishedFigure] = []
     source: str = ""
@@ -103,7 +104,7 @@ class Sweep(Settings):
 
     @property
     def metrics(self) -> list[str]:
-        return [*self.report.metrics, *([self.asha.metric] if self.asha else [])]
+        return [*self.report.metrics, *self.report.curves, *([self.asha.metric] if self.asha else [])]
 
 
 def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:

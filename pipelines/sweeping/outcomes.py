@@ -17,6 +17,7 @@ class Outcome:
     error: str | None = None
     test: dict[str, float] | None = None  # the scores on test
     costs: dict[str, float | None] = field(default_factory=dict)
+    evaluations: list[dict[str, float]] = field(default_factory=list)  # read only for `report.curves`
 
     def on_test(self) -> "Outcome":
         """Return the outcome with the scores on test in place of those that the trials are compared by."""
@@ -39,8 +40,20 @@ class Cell:
 
     def values(self, metric: str) -> list[float]:
         """List the seeds' scores. A trial that was stopped early counts only if none finished: it had fewer steps."""
-        scored = [outcome for outcome in self.outcomes if outcome.status == "finished"] or self.outcomes
-        return [outcome.result[metric] for outcome in scored if outcome.result and metric in outcome.result]
+        return [outcome.result[metric] for outcome in self._counted if outcome.result and metric in outcome.result]
+
+    def curve(self, metric: str) -> dict[float, list[float]]:
+        """List the seeds' scores at each epoch that was evaluated, in order."""
+        by_epoch: dict[float, list[float]] = {}
+        for outcome in self._counted:
+            for scores in outcome.evaluations:
+                if metric in scores:
+                    by_epoch.setdefault(scores["epoch"], []).append(scores[metric])
+        return dict(sorted(by_epoch.items()))
+
+    @property
+    def _counted(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == "finished"] or self.outcomes
 
     @property
     def status(self) -> str:

@@ -1,8 +1,9 @@
-"""A sweep's results as a figure, with a panel for each metric."""
+"""A sweep's results as figures, with a panel for each metric."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
@@ -14,21 +15,53 @@ from pipelines.sweeping.outcomes import Cell
 from pipelines.sweeping.trials import short_keys
 
 MOST_LINES = 10
+MOST_COLUMNS = 3
 
 Point = tuple[float, float, float]  # position, mean, spread
 
 
 def results_figure(cells: list[Cell], metrics: list[str]) -> Figure:
     """Draw lines along the numeric axis with the most values, if there is one, and otherwise rows of dots."""
-    counts = {key: len({as_text(cell.axes[key]) for cell in cells}) for key in cells[0].axes}
-    varying = sorted((key for key in counts if counts[key] > 1), key=lambda key: -counts[key])
+    counts = _varying(cells)
+    varying = list(counts)
     numeric = [key for key in varying if all(type(cell.axes[key]) in (int, float) for cell in cells)]
     along = next((key for key in numeric if counts[key] > 2), None)
     if along and len(lines := _groups(cells, set(varying) - {along})) <= MOST_LINES:
         figure = _as_lines(lines, metrics, along)
     else:
         figure = _as_dots(cells, metrics, varying)
+    return _with_legend(figure)
 
+
+def curves_figure(cells: list[Cell], metrics: list[str]) -> Figure:
+    """Draw each setting's mean and spread against the epoch. Of several axes, the one with the fewest values makes
+    the columns.
+    """
+    counts = _varying(cells)
+    column_keys = {key for key in list(counts)[1:][-1:] if counts[key] <= MOST_COLUMNS}
+    columns = _groups(cells, column_keys)
+    line_keys = set(counts) - column_keys
+    lines = list(_groups(cells, line_keys))
+    named = len(lines) if len(lines) <= MOST_LINES else 0  # more would share their colours
+    figure = Figure(figsize=(WIDTH, 0.5 + 2.7 * len(metrics) + 0.125 * named), layout="constrained")
+    panels = figure.subplots(len(metrics), len(columns), squeeze=False, sharex=True, sharey="row")
+    for row, metric in zip(panels, metrics, strict=True):
+        row[0].set_ylabel(plain(metric_named(metric).title))
+        for axes, (title, members) in zip(row, columns.items(), strict=True):
+            axes.set(title=title, xlabel="epoch")
+            for cell in members:
+                label = _label(cell, line_keys)
+                _draw_curve(axes, cell.curve(metric), f"C{lines.index(label) % 10}", label if named else "")
+    return _with_legend(figure)
+
+
+def _varying(cells: list[Cell]) -> dict[str, int]:
+    """Count the values of each axis that has several. The axis with the most comes first."""
+    counts = {key: len({as_text(cell.axes[key]) for cell in cells}) for key in cells[0].axes}
+    return {key: counts[key] for key in sorted(counts, key=lambda key: -counts[key]) if counts[key] > 1}
+
+
+def _with_legend(figure: Figure) -> Figure:
     legend: dict[str, Any] = {}
     for axes in figure.axes:
         axes.grid(alpha=0.3)
@@ -78,6 +111,14 @@ def _as_dots(cells: list[Cell], metrics: list[str], varying: list[str]) -> Figur
         axes.set(xlabel=title, yticks=range(len(rows)), yticklabels=rows, ylim=(len(rows) - 0.5, -0.5))
         axes.locator_params("x", nbins=4)
     return figure
+
+
+def _draw_curve(axes: Any, curve: dict[float, list[float]], colour: str, label: str) -> None:
+    if not curve:
+        return
+    means, spreads = np.array([mean_and_spread(values) for values in curve.values()], dtype=float).T
+    axes.plot(list(curve), means, color=colour, marker=".", label=label)
+    axes.fill_between(list(curve), means - spreads, means + spreads, color=colour, alpha=0.15, linewidth=0)
 
 
 def _label(cell: Cell, keys: set[str]) -> str:

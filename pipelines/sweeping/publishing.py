@@ -12,6 +12,7 @@ from data_prep.files import Location
 from pipelines.runtime.cluster.reserved_device import on_a_device
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.errors import brief, describe
+from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tracking.model_registry import register_run
@@ -44,7 +45,8 @@ def publish(
         run = RunFolder(plan.run)
         test = stored_test_scores(run) if sweep.report.test else None
         error = failures.get(trial.name)
-        outcomes.append(Outcome(trial, plan.recipe.flat(), run.result(), error, test, costs[trial.name]))
+        evaluations = _evaluations(plan.run, sweep.report.curves)
+        outcomes.append(Outcome(trial, plan.recipe.flat(), run.result(), error, test, costs[trial.name], evaluations))
 
     with tempfile.TemporaryDirectory() as scratch:
         report = write_report(sweep, outcomes, Path(scratch), speed)
@@ -60,6 +62,14 @@ def publish(
             best["registered"] = register_run(run, shared.mlflow.register, parent.client.tracking_uri)
             parent.update_record(registered=best["registered"] and shared.mlflow.register)
     return report
+
+
+def _evaluations(run: Location, metrics: list[str]) -> list[dict[str, float]]:
+    """Read the metrics of each evaluation, with its epoch, from a trial's journal."""
+    if not metrics:
+        return []
+    logged = (entry["metrics"] for entry in journal.entries_after(run, 0))
+    return [scores for scores in logged if any(metric in scores for metric in metrics)]
 
 
 def _fill_in(sweep: Sweep, plans: dict[str, Plan], folder: Location) -> None:

@@ -49,6 +49,9 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str
     plots.save(plots.results_figure(cells, metrics), folder / "results")
     if test_metrics:
         plots.save(plots.results_figure(test_cells, test_metrics), folder / "test")
+    if curves := _curve_rows(cells, sweep.report.curves):
+        (folder / "curves.csv").write_text(tables.as_csv(curves), "utf-8", newline="")
+        plots.save(plots.curves_figure(cells, sweep.report.curves), folder / "curves")
     return report | {"text": text}
 
 
@@ -117,6 +120,16 @@ def _result_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
         row |= cell.outcomes[0].costs
         row["trials"] = cell.status
         rows.append(row)
+    return rows
+
+
+def _curve_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
+    rows = []
+    for cell in cells:
+        for metric in metrics:
+            for epoch, values in cell.curve(metric).items():
+                mean, spread = mean_and_spread(values)
+                rows.append(cell.axes | {"metric": metric, "epoch": epoch, "mean": mean, "std": spread})
     return rows
 
 

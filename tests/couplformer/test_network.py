@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from couplformer import CouplformerError
+from couplformer.analysis import measure_locality
 from couplformer.models.embedding import LearnedPositions, Whitening
 
 MILLIONS = {"micro": 0.14, "cifar": 4.2, "tiny": 28.3, "small": 49.6, "base": 87.7}
@@ -69,7 +70,7 @@ def test_classifier_channels_and_intermediates():
             "stem": st.sampled_from(["patch", "conv", "pooled", "whitened"]),
             "local": st.booleans(),
             "patch_size": st.sampled_from([1, 2, 4]),
-            "position": st.sampled_from(["sine", "learned", "none"]),
+            "position": st.sampled_from(["sine", "short_sine", "learned", "none"]),
             "global_pool": st.sampled_from(["attn", "avg"]),
         }
     ),
@@ -104,6 +105,27 @@ def test_learned_positions_are_resampled_bilinearly(grid):
     torch.testing.assert_close(positions(torch.zeros(1, *grid, 3), None), expected)
 
 
+def test_short_sines_have_an_amplitude_of_3_and_start_at_a_wave_of_4_cells():
+    code = small(position="short_sine").position(torch.zeros(1, 40, 1, 12), None)[0, :, 0]
+    for pair, cells in enumerate([4, 8, 16]):
+        angle = 2 * torch.pi * torch.arange(40) / cells
+        expected = 3 * torch.stack([angle.sin(), angle.cos()], 1)
+        torch.testing.assert_close(code[:, 2 * pair : 2 * pair + 2], expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("attention", ["full", "coupled"])
+def test_subtracting_attention_starts_with_no_local_head(attention):
+    """Otherwise a study of locality would find what the initialisation put there."""
+    torch.manual_seed(0)
+    arguments = {"dim": 32, "depths": 2, "heads": 2, "merge": "concat", "position": "short_sine"}
+    model = timm.create_model("couplformer_micro", attention=attention, attention_init="subtract", **arguments)
+    heads = measure_locality(model.eval(), [torch.rand(8, 3, 32, 32)])
+    assert [head["mad"] for head in heads] == pytest.approx([0.418] * 4, abs=0.01)
+    for block in model.stages[0].blocks:
+        cell = torch.randn(5, 1, 1, 32)  # alone on its grid, it attends to itself
+        torch.testing.assert_close(block.attn(block.norm1(cell)), -2 * F.layer_norm(cell, (32,)), rtol=0, atol=1e-4)
+
+
 def test_the_full_twin_differs_only_in_its_attention():
     coupled, full, images = small(), small(attention="full"), torch.randn(1, 3, 16, 16).double()
     torch.testing.assert_close(coupled.state_dict(), full.state_dict())
@@ -126,6 +148,8 @@ def test_gradient_checkpointing_gives_the_same_gradients():
         ({"heads": 7}, "7 heads do not divide the width 64"),
         ({"heads": [2, 2]}, "one entry per stage"),
         ({"dim": "wide"}, "dim must be made of positive whole numbers"),
+        ({"attention_init": "mimetic"}, "attention_init must be one of"),
+        ({"attention_init": "subtract", "attention": "examples.row_attention:RowAttention"}, "a class of your own"),
         ({"position": "rope"}, "position must be one of"),
         ({"drop_path_rate": 1}, "below 1"),
         ({"stem": "conv", "patch_size": 3}, "power of two"),

@@ -14,9 +14,9 @@ from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.console import tables
 from pipelines.runtime.training.plan import make_plan
-from pipelines.sweeping import report
+from pipelines.sweeping import plots, report
 from pipelines.sweeping.definition import SWEEPS, load_sweep
-from pipelines.sweeping.outcomes import Outcome
+from pipelines.sweeping.outcomes import Outcome, cells_of
 from pipelines.sweeping.trials import list_trials
 
 COUNTS = {
@@ -24,6 +24,8 @@ COUNTS = {
     "fast-peers": 3,
     "heads": 72,
     "heads-small": 6,
+    "merges-small": 12,
+    "locality-small": 20,
     "augmentation": 48,
     "augmentation-small": 16,
     "protocols": 36,
@@ -182,6 +184,30 @@ def test_a_trial_that_was_stopped_early_counts_only_where_no_seed_finished(write
     ]
 
 
+def test_curves_give_each_epochs_mean_over_the_seeds_that_count(write, tmp_path):
+    shown = {"curves": ["top1"]}
+    sweep = load_sweep(write(conditions={"a": {}, "$b_": {}}, grid={"model.heads": [1, 2]}, seeds=[0, 1], report=shown))
+    scores = [[10, 20], [5, 7], [], [1, 2], [30, 60], [99], [], [1, 2]]  # seed 0, then seed 1
+    outcomes = [
+        Outcome(
+            trial,
+            trial.recipe.flat(),
+            {"top1": own[-1], "stopped_early": len(own) < 2} if own else None,
+            evaluations=[{"epoch": epoch, "top1": top1} for epoch, top1 in enumerate(own, 1)],
+        )
+        for trial, own in zip(list_trials(sweep), scores, strict=True)
+    ]
+    report.write_report(sweep, outcomes, tmp_path)
+    rows = list(csv.DictReader((tmp_path / "curves.csv").read_text().splitlines()))
+    assert [float(row["mean"]) for row in rows] == [20, 40, 5, 7, 1, 2]
+    assert (rows[1]["epoch"], float(rows[1]["std"]), rows[2]["std"]) == ("2", pytest.approx(800**0.5), "")
+    panels = plots.curves_figure(cells_of(sweep, outcomes), ["top1"]).axes
+    assert {axes.get_title(): [list(line.get_ydata()) for line in axes.lines] for axes in panels} == {
+        "heads=1": [[20, 40]],
+        "heads=2": [[5, 7], [1, 2]],
+    }
+
+
 def test_users_text_stays_text_in_tables():
     rows = [{"condition": "=cmd|<b>\n", "change": -1.5}]
     assert list(csv.reader(tables.as_csv(rows).splitlines(keepends=True)))[1] == ["'=cmd|<b>\n", "-1.5"]
@@ -214,7 +240,7 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
         (ROOT / "examples/row_attention.py").read_text() + broken + "        return super().forward(x, mask)\n"
     )
     conditions = {"ours": {}, "theirs": {"model.attention": "mine:Mine"}, "last": {"model.heads": 1, "train.lr": 0.01}}
-    shown = {"metrics": ["top1", "eval_loss"], "speed_batch_size": 0}
+    shown = {"metrics": ["top1", "eval_loss"], "curves": ["eval_loss"], "speed_batch_size": 0}
     file = write(conditions=conditions, set={"ray.gpu": False}, report=shown)
     done, trials = sweep_command(file, cwd=tmp_path)
     assert done.returncode == 1 and [row["status"] for row in trials.values()] == ["finished", "failed", "finished"]
@@ -230,7 +256,10 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
     assert done.returncode == 0 and "Running 1 of 3 trials" in done.stderr
     assert files_in(tmp_path / "runs/mine/ours-seed=0") == before
     assert mlflow_family(tmp_path, done) == ("FINISHED", [(name, "FINISHED") for name in sorted(trials)])
-    assert {"results.md", "results.csv", "results.png"} <= set(files_in(tmp_path / "runs/mine"))
+    assert {"results.md", "results.csv", "results.png", "curves.png"} <= set(files_in(tmp_path / "runs/mine"))
+    curves = list(csv.DictReader((tmp_path / "runs/mine/curves.csv").read_text().splitlines()))
+    assert [float(row["epoch"]) for row in curves] == [1, 2] * 3
+    assert [float(row["mean"]) for row in curves[1::2]] == [row["eval_loss"] for row in trials.values()]
     client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
     assert [client.get_run(row["mlflow_run_id"]).data.tags["condition"] for row in trials.values()] == [*conditions]
 

@@ -28,7 +28,8 @@ grid:
   model.attention: [full, coupled]
 seeds: [0, 1]
 report:
-  metrics: [min_mad, early_mad, early_self_weight, top1]
+  metrics: [top1, min_mad, early_mad, early_self_weight]
+  curves: [min_mad]
   effects: [augment.cutmix, augment.mixup]
   source: "Santiago Toledo and Martínez (arXiv 2605.16390), a ViT on CIFAR-100."
   differences: "Fashion-MNIST, width 32, 2 layers and 12 epochs; their architecture, schedule and normalisation are unknown."
