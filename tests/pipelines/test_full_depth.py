@@ -192,6 +192,23 @@ def test_an_answer_in_the_fifth_channel_is_learnt_and_deployed(finished_run, sha
         assert status == 2 and cause in error
 
 
+@pytest.mark.parametrize(
+    ("suffix", "channels", "dtype"), [("npy", 5, "float32"), ("planes.tif", 4, "int16"), ("png", 1, "uint16")]
+)
+def test_prepare_draws_samples_in_which_a_narrow_range_shows(tmp_path, cli, suffix, channels, dtype):
+    def make(label, random):
+        bands = np.full((16, 16, channels), 3000 + 20 * label, dtype)
+        bands[..., 3:] = 7  # constant bands
+        return bands
+
+    folders(tmp_path / "source", make, suffix)
+    status, _, error = cli("prepare", "source", "--out", "set")
+    assert status == 0, error
+    sheet = Image.open(tmp_path / "set/samples.png")
+    centres = [sheet.getpixel((sheet.width * eighth // 8, 100)) for eighth in (1, 3, 5, 7)]
+    assert centres == [(76,) * 3] * 2 + [(179,) * 3] * 2  # one standard deviation either side of the mean
+
+
 def test_an_answer_in_the_low_byte_is_learnt(tmp_path):
     written = folders(tmp_path / "source", in_the_low_byte, "png", count=40)
     assert {int(value) >> 8 for bands in written.values() for value in bands.flat} == {0x80}

@@ -12,8 +12,9 @@ from PIL import Image, ImageDraw
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from data_prep.images import decode
+from data_prep.images import Picture
 from data_prep.labels import NamedBox
+from data_prep.manifest import Manifest
 from data_prep.mask_files import UNLABELLED
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.fonts import Lettering
@@ -44,7 +45,7 @@ def write_picture(folder: Location) -> None:
     sheet = Image.new("RGB", size, "white")
     draw = ImageDraw.Draw(sheet)
     for place, (row, label) in enumerate(zip(rows, reader.labels(rows), strict=True)):
-        picture = _fitted(decode(reader.read([row])[0]))
+        picture = _fitted(_visible(next(reader.pictures([row])), data.manifest))
         if (mask := samples.codec.mask(label)) is not None:
             picture = _with_mask(picture, mask)
         _draw_boxes(picture, samples.codec.boxes(label, classes))
@@ -68,6 +69,16 @@ def _varied_rows(labels: np.ndarray) -> list[int]:
     classes = np.sort(random.permutation(np.unique(labels))[:MOST_SAMPLES])
     per_class = MOST_SAMPLES // len(classes)
     return [int(row) for label in classes for row in random.permutation(np.flatnonzero(labels == label))[:per_class]]
+
+
+def _visible(picture: Picture, manifest: Manifest) -> Image.Image:
+    """Show an image at full depth as a run's review does."""
+    if isinstance(picture, Image.Image):
+        return picture
+    from couplformer.preprocessing import Preprocessing  # it brings PyTorch, which other sets need not wait for
+
+    facts = {key: getattr(manifest, key) for key in ("mean", "std", "pixel_range", "depth")}
+    return Preprocessing.from_dict(facts | {"size": picture.shape[:2]}).visible(picture)
 
 
 def _fitted(picture: Image.Image) -> Image.Image:
