@@ -8,6 +8,7 @@ from couplformer.models.layers import Block
 ATTENTION_INITS = ("small", "subtract")
 SUBTRACTED = 2.0  # times the attended features
 NORM_GAIN = 3.0
+NARROW = 32  # up to this width, q and k of the usual size leave the maps uniform under that gain
 
 
 def initialise(module: nn.Module) -> None:
@@ -22,10 +23,11 @@ def start_subtracting(block: Block) -> None:
     """Make the block's attention subtract the features that it attends to.
 
     A small, random value path gives the maps almost no gradient. With this one, where a head looks matters from the
-    first step. q and k keep their small, random weights, so the maps start uniform and prefer no offset.
+    first step. q and k have small, random weights, so the maps start uniform and prefer no offset.
     """
     dim = block.attn.proj.in_features
-    rotation = nn.init.orthogonal_(torch.empty_like(block.attn.proj.weight), SUBTRACTED**0.5)
+    rotation = nn.init.orthogonal_(torch.empty_like(block.attn.proj.weight, dtype=torch.float32), SUBTRACTED**0.5)
     block.norm1.weight.fill_(NORM_GAIN)  # the scores then move faster, by its square
+    block.attn.qkv.weight[: 2 * dim] *= min(1, NARROW / dim) ** 0.5
     block.attn.qkv.weight[2 * dim :] = rotation / NORM_GAIN
     block.attn.proj.weight.copy_(-rotation.T)

@@ -251,7 +251,7 @@ def _positions(kind: str, dim: int, grid: list[int]) -> nn.Module | None:
     if kind == "learned":
         return embedding.LearnedPositions(dim, (grid[0], grid[1]))
     if kind == "short_sine":
-        return embedding.SinePositions(fastest=math.pi / 2, span=8.0, amplitude=3.0)  # waves of 4 to 32 cells
+        return embedding.SinePositions(fastest=math.pi / 2, span=8.0, amplitude=3.0)  # waves from 4 cells to under 32
     return embedding.SinePositions() if kind == "sine" else None
 
 

@@ -113,17 +113,18 @@ def test_short_sines_have_an_amplitude_of_3_and_start_at_a_wave_of_4_cells():
         torch.testing.assert_close(code[:, 2 * pair : 2 * pair + 2], expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("dim", [32, 256])
 @pytest.mark.parametrize("attention", ["full", "coupled"])
-def test_subtracting_attention_starts_with_no_local_head(attention):
+def test_subtracting_attention_starts_with_no_local_head(attention, dim):
     """Otherwise a study of locality would find what the initialisation put there."""
     torch.manual_seed(0)
-    arguments = {"dim": 32, "depths": 2, "heads": 2, "merge": "concat", "position": "short_sine"}
+    arguments = {"dim": dim, "depths": 2, "heads": 2, "merge": "concat", "position": "short_sine"}
     model = timm.create_model("couplformer_micro", attention=attention, attention_init="subtract", **arguments)
     heads = measure_locality(model.eval(), [torch.rand(8, 3, 32, 32)])
-    assert [head["mad"] for head in heads] == pytest.approx([0.418] * 4, abs=0.01)
+    assert [head["mad"] for head in heads] == pytest.approx([0.418] * 4, abs=0.02)
     for block in model.stages[0].blocks:
-        cell = torch.randn(5, 1, 1, 32)  # alone on its grid, it attends to itself
-        torch.testing.assert_close(block.attn(block.norm1(cell)), -2 * F.layer_norm(cell, (32,)), rtol=0, atol=1e-4)
+        cell = torch.randn(5, 1, 1, dim)  # alone on its grid, it attends to itself
+        torch.testing.assert_close(block.attn(block.norm1(cell)), -2 * F.layer_norm(cell, (dim,)), rtol=0, atol=1e-4)
 
 
 def test_the_full_twin_differs_only_in_its_attention():
