@@ -43,13 +43,14 @@ class Cell:
         return [outcome.result[metric] for outcome in self._counted if outcome.result and metric in outcome.result]
 
     def curve(self, metric: str) -> dict[float, list[float]]:
-        """List the seeds' scores at each epoch that was evaluated, in order."""
+        """List the seeds' scores at each epoch that all of them were evaluated at, so that the means compare."""
+        scored = [outcome for outcome in self._counted if outcome.result]
         by_epoch: dict[float, list[float]] = {}
-        for outcome in self._counted:
+        for outcome in scored:
             for scores in outcome.evaluations:
                 if metric in scores:
                     by_epoch.setdefault(scores["epoch"], []).append(scores[metric])
-        return dict(sorted(by_epoch.items()))
+        return {epoch: values for epoch, values in by_epoch.items() if len(values) == len(scored)}
 
     @property
     def _counted(self) -> list[Outcome]:

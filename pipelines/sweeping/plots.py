@@ -48,7 +48,8 @@ def curves_figure(cells: list[Cell], metrics: list[str]) -> Figure:
     for row, metric in zip(panels, metrics, strict=True):
         row[0].set_ylabel(plain(metric_named(metric).title))
         for axes, (title, members) in zip(row, columns.items(), strict=True):
-            axes.set(title=title, xlabel="epoch")
+            axes.set_title(title.replace("=", "=\n", 1) if len(title) > 24 else title, fontsize="medium")
+            axes.set_xlabel("epoch")
             for cell in members:
                 label = _label(cell, line_keys)
                 _draw_curve(axes, cell.curve(metric), f"C{lines.index(label) % 10}", label if named else "")
@@ -127,7 +128,8 @@ def _label(cell: Cell, keys: set[str]) -> str:
     for key, value in cell.axes.items():
         if key in keys:
             parts.append(as_text(value) if key == "condition" else f"{short[key]}={as_text(value)}")
-    return plain(", ".join(parts))
+    text = plain(", ".join(parts))
+    return f" {text}" if text.startswith("_") else text  # matplotlib would leave it out of the legend
 
 
 def _groups(cells: list[Cell], keys: set[str]) -> dict[str, list[Cell]]:

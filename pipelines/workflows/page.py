@@ -24,6 +24,7 @@ HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
 FIGURES = {
     "results.png": "Each setting's results",
     "test.png": "Each setting's results on test",
+    "curves.png": "Each setting over training",
     "confusion.png": "True and predicted classes",
     "mistakes.png": "The worst mistakes",
     "depth.png": "Locality by depth",

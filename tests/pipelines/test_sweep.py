@@ -186,8 +186,8 @@ def test_a_trial_that_was_stopped_early_counts_only_where_no_seed_finished(write
 
 def test_curves_give_each_epochs_mean_over_the_seeds_that_count(write, tmp_path):
     shown = {"curves": ["top1"]}
-    sweep = load_sweep(write(conditions={"a": {}, "$b_": {}}, grid={"model.heads": [1, 2]}, seeds=[0, 1], report=shown))
-    scores = [[10, 20], [5, 7], [], [1, 2], [30, 60], [99], [], [1, 2]]  # seed 0, then seed 1
+    sweep = load_sweep(write(conditions={"a": {}, "_b$": {}}, grid={"model.heads": [1, 2]}, seeds=[0, 1], report=shown))
+    scores = [[10, 20], [5, 7], [], [1, 2, 3], [30, 60], [99], [], [1, 2]]  # seed 0, then seed 1
     outcomes = [
         Outcome(
             trial,
@@ -201,8 +201,9 @@ def test_curves_give_each_epochs_mean_over_the_seeds_that_count(write, tmp_path)
     rows = list(csv.DictReader((tmp_path / "curves.csv").read_text().splitlines()))
     assert [float(row["mean"]) for row in rows] == [20, 40, 5, 7, 1, 2]
     assert (rows[1]["epoch"], float(rows[1]["std"]), rows[2]["std"]) == ("2", pytest.approx(800**0.5), "")
-    panels = plots.curves_figure(cells_of(sweep, outcomes), ["top1"]).axes
-    assert {axes.get_title(): [list(line.get_ydata()) for line in axes.lines] for axes in panels} == {
+    figure = plots.curves_figure(cells_of(sweep, outcomes), ["top1"])
+    assert len(figure.legends[0].texts) == 2
+    assert {axes.get_title(): [list(line.get_ydata()) for line in axes.lines] for axes in figure.axes} == {
         "heads=1": [[20, 40]],
         "heads=2": [[5, 7], [1, 2]],
     }
