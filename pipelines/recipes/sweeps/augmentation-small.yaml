@@ -1,5 +1,5 @@
 # couplformer sweep augmentation-small data.path=<CIFAR-10>
-# `augmentation` for two CPU cores, on CIFAR-10. docs/studies.md has its result and its budget.
+# `augmentation` for two CPU cores, on CIFAR-10. Its models grow no local heads; those of `locality-small` do.
 extends: augmentation
 set:
   data.path: cifar10

@@ -1,5 +1,5 @@
 # couplformer sweep heads-small data.path=<CIFAR-10>
-# `heads` for two CPU cores. docs/studies.md has its result and its budget.
+# `heads` for two CPU cores, with one merge. `merges-small` has both.
 extends: heads
 set:
   model.dim: 64
