@@ -1,24 +1,29 @@
 """What users stored with a release must open in every later one. The files in `fixtures/` are never rewritten.
 
-A release that changes a format adds a folder beside the earlier ones. Each holds a prepared set, a finished run of it,
-a finished workflow with a sweep, and the pictures and logits that the release itself got from them.
+Each release adds a folder, with `support/release_sample.py`. It holds a prepared set, a finished run of it, a finished
+workflow with a sweep, and the pictures and logits that the release itself got from them. From 0.2.0 on, it also holds a
+folder of predictions, and a set and a model for each other kind of data.
 """
 
 import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
-from making import ROOT, read_back, train_here, weights
+from making import ROOT, picture, read_back, train_here, weights
 
 import couplformer
 from pipelines.runtime.config.loading import load_recipe
 
+RELEASES = sorted(folder.name for folder in (ROOT / "tests/fixtures").iterdir())
+SINCE_0_2 = pytest.mark.parametrize("stored", RELEASES[1:], indirect=True)
 
-@pytest.fixture(params=sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda folder: folder.name)
+
+@pytest.fixture(params=RELEASES)
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
 
 
 def expected(stored):
@@ -70,6 +75,26 @@ def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
     )
     assert segment.read_text() == first_report  # it did not start again
     torch.testing.assert_close(weights(run, "last"), last, rtol=0, atol=2e-4)
+
+
+@SINCE_0_2
+@pytest.mark.parametrize("kind", ["multilabel", "segmentation", "full-depth"])
+def test_the_other_kinds_of_model_score_their_sets_as_they_did(stored, cli, kind):
+    status, out, error = cli("evaluate", stored / kind / "model", "--data", stored / kind / "shards", "--json")
+    assert status == 0, error
+    was = expected(stored)["scores"][kind]
+    assert {key: json.loads(out)[key] for key in was} == pytest.approx(was, abs=1e-3)
+
+
+@SINCE_0_2
+def test_the_folder_of_predictions_takes_more_images(stored, cli):
+    folder = stored / "predictions.parquet"
+    before = pq.read_table(folder).to_pylist()
+    picture().save(stored / "new.png")
+    status, _, error = cli("predict", stored / "runs/run", stored / "new.png", "--out", folder)
+    assert status == 0, error
+    *kept, new = pq.read_table(folder).to_pylist()
+    assert kept == before and new["image"].endswith("new.png") and new["error"] is None
 
 
 def test_the_workflow_and_its_sweep_need_not_run_again(stored, cli, monkeypatch):
