@@ -111,6 +111,11 @@ def test_bare_pixels_are_read_as_prepare_reads_them(predict, tmp_path, monkeypat
     )
 
 
+def test_a_prepared_set_without_a_parquet_output_is_told_what_it_needs(cli, finished_run, shards):
+    status, _, error = cli("predict", finished_run, shards, "--out", "a.csv")
+    assert status == 2 and "is a prepared set" in error and "--out NAME.parquet" in error
+
+
 def test_a_remote_prepared_set_is_read_in_runs_and_checked(predict, cli, finished_run, shards, tmp_path):
     copy = shutil.copytree(shards, tmp_path / "copy")
     [first, *_] = (row for row in pq.read_table(copy / "index.parquet").to_pylist() if row["split"] == "test")
