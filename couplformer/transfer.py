@@ -19,7 +19,7 @@ NEW_CLASS_MARGIN = 1.0
 
 def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) -> dict[str, Tensor]:
     """Select the weights that `target` can take from `source`, under its names. `config` describes the target."""
-    given = _at_size_of(source, target).state_dict()
+    given = _at_size_of(source, target.backbone.body if isinstance(target, OnBackbone) else target).state_dict()
     own = target.state_dict()
     old = config_of(source)
     if old.classes != config.classes:

@@ -81,14 +81,13 @@ def analyze(options: Options) -> Output:
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = (options.size[0], options.size[-1]) if options.size else None
     models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
-    preprocessing = config_of(models[0]).preprocessing
-    picture = read_picture(options.picture, preprocessing) if options.picture else None
-    data = open_for_model(options.data, storage_location(options.storage), config_of(models[0]))
     names = short_names(texts)
-    found = {
-        name: locality.analyse(model, data, options.split, options.images, options.batch_size, picture)
-        for name, model in zip(names, models, strict=True)
-    }
+    found = {}
+    for name, model in zip(names, models, strict=True):  # each may read images in its own way
+        config = config_of(model)
+        picture = read_picture(options.picture, config.preprocessing) if options.picture else None
+        data = open_for_model(options.data, storage_location(options.storage), config)
+        found[name] = locality.analyse(model, data, options.split, options.images, options.batch_size, picture)
     summaries = {name: summary(result.rows) for name, result in found.items()}
     with tempfile.TemporaryDirectory() as scratch:
         locality.write_files(found, (options.query[0], options.query[1]), Path(scratch))

@@ -58,7 +58,8 @@ class Distillation:
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         if not self.settings.labels:
-            batches = (batch | {"labels": self._teachers_logits(batch["images"]).argmax(1)} for batch in batches)
+            decide = config_of(self.teacher).decide
+            batches = (batch | {"labels": decide(self._teachers_logits(batch["images"]))} for batch in batches)
         return self.student.evaluate(batches, world)
 
     @torch.no_grad()

@@ -25,6 +25,7 @@ from pipelines.runtime.config.recipe import RaySettings
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.console.progress import progress, time_left
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.scoring.evaluation import check_depth
 from pipelines.runtime.storage import lease
 from pipelines.runtime.tasks.registry import task_of
 from pipelines.runtime.tasks.specification import Request
@@ -106,6 +107,9 @@ def _placement(choices: Choices) -> Placement:
 def _checked(source: Source, config: ModelConfig, split: str | None) -> Source:
     if split and not source.manifest:
         raise UsageError(f"--split needs a prepared set, and {source.text} is not one")
+    if source.manifest and source.manifest.depth:  # its images are stored unscaled
+        check_depth(source.manifest, config.preprocessing, source.text)
+        return source
     ours = config.preprocessing.pixel_range
     theirs = source.manifest and source.manifest.pixel_range
     if ours and theirs and tuple(theirs) != ours and not config.preprocessing.depth:

@@ -53,6 +53,7 @@ def measure_costs(plans: dict[str, Plan], folder: Location, batch_size: int, dev
 def _architecture(plan: Plan) -> str:
     config = plan.config
     facts = [config.name, config.arguments, config.preprocessing.size, plan.parameters]
+    facts += filter(None, [config.detector, config.segmenter])  # proposals, for one, cost time and no parameters
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 

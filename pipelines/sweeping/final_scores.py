@@ -23,8 +23,11 @@ def stored_test_scores(run: RunFolder) -> dict[str, float] | None:
 
 
 def lacks_test_scores(run: RunFolder, data: Location) -> bool:
-    """Tell whether there is something to score: the run has finished, and its data has a `test`."""
-    return run.result() is not None and stored_test_scores(run) is None and "test" in PreparedSet(data).counts
+    """Tell whether there is something to score: the run has finished, it reads labels, and its data has a `test`."""
+    if run.result() is None or stored_test_scores(run) is not None:
+        return False
+    distill = run.recipe().distill
+    return not (distill.teacher and not distill.labels) and "test" in PreparedSet(data).counts
 
 
 def score_on_test(run: RunFolder, data: Location, device: torch.device, cpus: int | None = None) -> None:

@@ -20,6 +20,7 @@ from data_prep.depth import Depth
 from data_prep.files import Location
 from data_prep.images import decoder
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
+from data_prep.manifest import Manifest
 from pipelines.runtime.cluster.connection import local_cpus
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.console.options import InferenceOptions
@@ -127,18 +128,27 @@ def _held_out_as_in_training(config: ModelConfig, data: PreparedSet) -> Prepared
     return PreparedSet(data.folder, config.data_holdout, config.holdout_draw)
 
 
-def _as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:
-    """Refuse a set whose depth the model cannot take. A model of 8 bits gets a deep set's images as pictures."""
-    manifest = data.manifest
+def check_depth(manifest: Manifest, preprocessing: Preprocessing, where: str) -> None:
+    """Refuse a set whose depth the model cannot take."""
     found = Depth(len(manifest.mean), manifest.depth) if manifest.depth else None
     needed = Depth(preprocessing.bands or 0, preprocessing.depth) if preprocessing.depth else None
-    if found == needed:
+    # Of deep images, only grey ones are scaled by a pixel range as they are decoded.
+    if found == needed or (found and not needed and (found.channels == 1 or found == Depth(3, "8-bit"))):
+        return
+    remedy = ""
+    if not found:
+        remedy = "; if its source has those, prepare it with --depth full"
+    elif not needed and found.has_picture:
+        remedy = "; prepare its source with --depth 8"
+    raise UsageError(f"the model takes {needed or '8-bit RGB'}, and {where} has {found or '8-bit RGB'}{remedy}")
+
+
+def _as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:
+    """Give a model of 8 bits a deep set's images as pictures."""
+    manifest = data.manifest
+    check_depth(manifest, preprocessing, data.folder.uri)
+    if preprocessing.depth or not manifest.depth:
         return data
-    if needed or not (found and found.has_picture):
-        remedy = "" if found else "; if its source has those, prepare it with --depth full"
-        raise UsageError(
-            f"the model takes {needed or '8-bit RGB'}, and {data.folder} has {found or '8-bit RGB'}{remedy}"
-        )
     black, white = preprocessing.pixel_range or manifest.pixel_range or (0, 255)
     as_pictures = copy.copy(data)
     as_pictures.decode = decoder((black, white))

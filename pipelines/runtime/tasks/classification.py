@@ -91,6 +91,7 @@ class ClassificationSpec(WholeImageSpec):
     def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:
         if (its_task := config_of(teacher).task) != self.name:
             raise UsageError(f"distill.teacher must be a classifier, and {recipe.distill.teacher} is for {its_task}")
+        _check_is_8_bit(config.preprocessing.depth, config_of(teacher))
         if recipe.distill.features:
             only_features = recipe.distill.model_copy(update={"logits": 0, "labels": 1})
             task = Distillation(Classification(model.eval(), config.preprocessing), teacher, only_features)
@@ -99,8 +100,7 @@ class ClassificationSpec(WholeImageSpec):
                 task.loss_with_parts(model, {"images": images, "labels": torch.zeros(1, dtype=torch.long)})
 
     def taught_manifest(self, recipe: Recipe, manifest: Manifest, teacher: ModelConfig) -> Manifest:
-        if manifest.depth or teacher.preprocessing.depth:
-            raise UsageError("distillation takes only 8-bit RGB images; prepare the data with --depth 8")
+        _check_is_8_bit(manifest.depth, teacher)
         if not recipe.distill.labels:
             return replace(manifest, classes=teacher.classes)
         if recipe.distill.logits:
@@ -166,6 +166,13 @@ class ClassificationSpec(WholeImageSpec):
         from couplformer import onnx_export
 
         return replace(super().exporter(), outputs="logits", describe=onnx_export.describe)
+
+
+def _check_is_8_bit(depth: str | None, teacher: ModelConfig) -> None:
+    if teacher.preprocessing.depth:
+        raise UsageError("distillation takes only 8-bit RGB images, and the teacher was trained at full depth")
+    if depth:
+        raise UsageError("distillation takes only 8-bit RGB images; prepare the data with --depth 8")
 
 
 def _class_weights(recipe: Recipe, counts: np.ndarray) -> list[float] | None:

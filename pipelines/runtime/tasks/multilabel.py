@@ -1,5 +1,6 @@
 """The specification of multi-label classification: any number of labels on each image."""
 
+import logging
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -42,6 +43,8 @@ from pipelines.runtime.tasks.specification import (
     unknown_classes,
 )
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
+
+log = logging.getLogger(__name__)
 
 LARGEST_WEIGHT = 100.0
 
@@ -91,6 +94,8 @@ class MultiLabelSpec(WholeImageSpec):
         config = config_of(model)
         if unknown := [name for name in manifest.classes if name not in config.classes]:
             raise UsageError(unknown_classes(unknown, config))
+        if missing := [name for name in config.classes if name not in manifest.classes]:
+            log.warning("The data never names the labels %s, so giving one of them counts as wrong", missing[:10])
         numbers = [config.classes.index(name) for name in manifest.classes]
         task = MultiLabel(model, config.preprocessing, config.classes, config.thresholds)
         transform = WithFlags(EvaluationTransform(config.preprocessing), numbers, len(config.classes))

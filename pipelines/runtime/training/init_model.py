@@ -9,6 +9,7 @@ from torch import nn
 from couplformer.models.factory import FROM_THE_DATA
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import CONFIG, ModelConfig, config_of
+from data_prep.labels import CLASS_LABELS, MULTI_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
@@ -19,6 +20,8 @@ from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.registry import task_named
+
+WHOLE_IMAGE_TASKS = {CLASS_LABELS.task, MULTI_LABELS.task}  # `data.image_size` means the same in both
 
 
 def source_model(recipe: Recipe) -> nn.Module:
@@ -58,7 +61,7 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
         arguments.pop("in_chans", None)
     model = arguments | recipe.model.arguments | {"name": config.name, "init": absolute(recipe.model.init)}
     offered |= task_named(recipe.task).inherited_keys(config)
-    if config.task == recipe.task:
+    if config.task == recipe.task or {config.task, recipe.task} == WHOLE_IMAGE_TASKS:
         offered["data.image_size"] = config.preprocessing.size
     given = flatten(recipe.model_dump(exclude_unset=True, exclude_none=True))
     given |= task_named(recipe.task).insisted_keys(recipe)  # there, null may be a choice

@@ -79,7 +79,9 @@ def check_model(recipe: Recipe) -> None:
     config = _model_config(recipe, task, model_input.as_the_recipe_expects(ANY_DATA, recipe, task))
     model = saved.build(config)
     if recipe.model.init and not init_model.noted_origin(recipe):
-        starting_weights(init_model.source_model(recipe), model, config)
+        source = init_model.source_model(recipe)
+        if not saved.config_of(source).preprocessing.depth:  # or its first layer may fit only the real data
+            starting_weights(source, model, config)
     if recipe.analysis.track:
         check_analysable(model)
     task.check_trainable(recipe, config, model)
