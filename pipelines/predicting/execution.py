@@ -109,6 +109,10 @@ def _checked(source: Source, config: ModelConfig, split: str | None) -> Source:
         raise UsageError(f"--split needs a prepared set, and {source.text} is not one")
     if source.manifest and source.manifest.depth:  # its images are stored unscaled
         check_depth(source.manifest, config.preprocessing, source.text)
+        if source.manifest.depth != "8-bit" and not (config.preprocessing.depth or config.preprocessing.pixel_range):
+            raise UsageError(
+                f"the model has no pixel range to scale {source.text} by; prepare its source with --depth 8"
+            )
         return source
     ours = config.preprocessing.pixel_range
     theirs = source.manifest and source.manifest.pixel_range

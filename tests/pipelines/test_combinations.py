@@ -71,6 +71,11 @@ def test_an_8_bit_model_gives_a_deep_grey_set_the_answers_of_its_own(grey, cli):
     assert scores[0] == pytest.approx(scores[1], abs=1e-6)
 
 
+def test_a_model_of_photographs_is_not_shown_a_12_bit_set_as_nearly_black(grey, finished_run, cli):
+    status, _, error = cli("predict", finished_run, grey / "set", "--out", "a.parquet")
+    assert status == 2 and "no pixel range" in error and "--depth 8" in error
+
+
 def test_analyze_reads_the_picture_for_each_model(grey, cli, monkeypatch):
     given = []
     usual = locality.analyse
