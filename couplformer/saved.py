@@ -47,6 +47,11 @@ class ModelConfig:
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
 
     @property
+    def head_settings(self) -> dict[str, Any] | None:
+        """The settings of the heads on a backbone, or None for a plain timm model."""
+        return self.detector or self.segmenter
+
+    @property
     def holdout_draw(self) -> Literal["content", "stratified"]:
         return "content" if self.data_draw == "content" else "stratified"
 

@@ -53,7 +53,8 @@ def measure_costs(plans: dict[str, Plan], folder: Location, batch_size: int, dev
 def _architecture(plan: Plan) -> str:
     config = plan.config
     facts = [config.name, config.arguments, config.preprocessing.size, plan.parameters]
-    facts += filter(None, [config.detector, config.segmenter])  # proposals, for one, cost time and no parameters
+    if config.head_settings:  # some of them cost time and no parameters
+        facts.append(config.head_settings)
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
