@@ -25,6 +25,7 @@ from pipelines.runtime.config.recipe import RaySettings
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.console.progress import progress, time_left
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.data import check_pixel_range
 from pipelines.runtime.scoring.evaluation import check_depth
 from pipelines.runtime.storage import lease
 from pipelines.runtime.tasks.registry import task_of
@@ -113,14 +114,8 @@ def _checked(source: Source, config: ModelConfig, split: str | None) -> Source:
             raise UsageError(
                 f"the model has no pixel range to scale {source.text} by; prepare its source with --depth 8"
             )
-        return source
-    ours = config.preprocessing.pixel_range
-    theirs = source.manifest and source.manifest.pixel_range
-    if ours and theirs and tuple(theirs) != ours and not config.preprocessing.depth:
-        raise UsageError(
-            f"{source.text} was scaled from {theirs[0]:g} to {theirs[1]:g}, unlike the model's data; "
-            f"name its original images, or prepare it with --pixel-range {ours[0]} {ours[1]}"
-        )
+    elif source.manifest:
+        check_pixel_range(source.manifest, config, source.text)
     return source
 
 

@@ -14,7 +14,9 @@ LARGEST_BATCH = 64
 
 def stored_test_scores(run: RunFolder) -> dict[str, float] | None:
     result = run.result()
-    if result is None or result["split"] == "test":
+    if result is None or not _reads_labels(run):
+        return None
+    if result["split"] == "test":
         return result
     file = run.location / TEST_SCORES
     if file.is_file() and (stored := file.read_json())["steps"] == result["steps"]:
@@ -26,8 +28,13 @@ def lacks_test_scores(run: RunFolder, data: Location) -> bool:
     """Tell whether there is something to score: the run has finished, it reads labels, and its data has a `test`."""
     if run.result() is None or stored_test_scores(run) is not None:
         return False
+    return _reads_labels(run) and "test" in PreparedSet(data).counts
+
+
+def _reads_labels(run: RunFolder) -> bool:
+    """Without labels, a run's scores say how often it agrees with its teacher, and are no scores on `test`."""
     distill = run.recipe().distill
-    return not (distill.teacher and not distill.labels) and "test" in PreparedSet(data).counts
+    return not distill.teacher or bool(distill.labels)
 
 
 def score_on_test(run: RunFolder, data: Location, device: torch.device, cpus: int | None = None) -> None:

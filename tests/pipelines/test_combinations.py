@@ -27,7 +27,7 @@ from pipelines.runtime.scoring import locality
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.training.plan import check_model, make_plan, outline
 from pipelines.sweeping.costs import measure_costs, stored_costs
-from pipelines.sweeping.final_scores import lacks_test_scores
+from pipelines.sweeping.final_scores import lacks_test_scores, stored_test_scores
 
 BRIEF = "train.max_steps=1"
 
@@ -96,6 +96,25 @@ def test_a_teacher_of_five_bands_is_refused_before_its_features_are_tried(shards
     train_here(small_recipe(deep_set(tmp_path, 5), tmp_path, BRIEF))
     with pytest.raises(UsageError, match="the teacher was trained at full depth"):
         check_model(small_recipe(shards, tmp_path, "name=b", f"distill.teacher={tmp_path}/run", "distill.features=1"))
+
+
+def test_a_teacher_needs_images_that_were_scaled_as_its_own_were(grey, tmp_path):
+    prepare(grey / "source", tmp_path / "brighter", PrepareOptions(pixel_range=(0, 2000)))
+    teacher = f"distill.teacher={grey / 'eight'}"
+    with pytest.raises(UsageError, match=r"from 0 to 2000, unlike the teacher's data.*--pixel-range 0(\.0)? 5000"):
+        train_here(small_recipe(tmp_path / "brighter", tmp_path, BRIEF, teacher))
+    assert train_here(small_recipe(grey / "pictures", tmp_path, BRIEF, teacher))["steps"] == 1
+
+
+def test_agreement_with_a_teacher_is_no_score_on_test(tmp_path):
+    for split, count in (("train", 8), ("test", 2)):
+        class_folders(tmp_path / "source" / split, count, ["blue", "red"], seed=count)
+    prepare(tmp_path / "source", data := tmp_path / "set")
+    taught = [f"distill.teacher={tmp_path / 'teacher'}", "distill.labels=0"]
+    results = [train_here(small_recipe(data, tmp_path, BRIEF, *words)) for words in (["name=teacher"], taught)]
+    assert [result["split"] for result in results] == ["test", "test"]
+    teacher, student = (stored_test_scores(RunFolder(Location.of(tmp_path / name))) for name in ("teacher", "run"))
+    assert teacher["top1"] == results[0]["top1"] and student is None
 
 
 def test_without_labels_the_teachers_threshold_decides_and_test_is_not_scored(tmp_path):

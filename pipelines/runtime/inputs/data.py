@@ -98,13 +98,19 @@ def open_for_model(path: str, storage: Location, config: "ModelConfig") -> Prepa
     own = config.preprocessing.pixel_range
     pixel_range = OWN_RANGE if config.is_from_first_release and not own else own
     data = open_data(path, storage, allow_one_class=True, draw=draw, pixel_range=pixel_range, depth="8")
-    found = data.manifest.pixel_range
-    if own and found and not data.manifest.depth and tuple(found) != own:
-        raise UsageError(
-            f"{data.folder} was scaled from {found[0]:g} to {found[1]:g}, unlike the model's data; "
-            f"prepare it with --pixel-range {own[0]} {own[1]}"
-        )
+    check_pixel_range(data.manifest, config, data.folder.uri)
     return data
+
+
+def check_pixel_range(manifest: Manifest, config: "ModelConfig", where: str, role: str = "model") -> None:
+    """Refuse a set whose deep images were made 8-bit by another range than those of a trained model."""
+    own = config.preprocessing.pixel_range
+    found = manifest.pixel_range
+    if own and found and not (manifest.depth or config.preprocessing.depth) and tuple(found) != own:
+        raise UsageError(
+            f"{where} was scaled from {found[0]:g} to {found[1]:g}, unlike the {role}'s data; "
+            f"prepare its source with --pixel-range {own[0]} {own[1]}"
+        )
 
 
 def _other_reading(

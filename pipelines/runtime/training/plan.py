@@ -25,6 +25,7 @@ from pipelines.runtime.config.limits import check_model_size
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.data import check_pixel_range
 from pipelines.runtime.inputs.models import absolute
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.tasks.registry import task_named, tasks_for
@@ -107,7 +108,9 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
     recipe = _for_data(recipe, manifest)
     task = task_named(recipe.task)
     if recipe.distill.teacher:
-        manifest = task.taught_manifest(recipe, manifest, teachers_config(recipe))
+        teacher = teachers_config(recipe)
+        manifest = task.taught_manifest(recipe, manifest, teacher)
+        check_pixel_range(manifest, teacher, recipe.data.path, "teacher")
     _check_kind_of_data(recipe, manifest)
     config = _model_config(recipe, task, manifest)
     if recipe.train.keep_best:
