@@ -39,6 +39,7 @@ SETTINGS: Any = SimpleNamespace(
     weight_decay=0.05,
     clip_grad=1.0,
     layer_decay=1.0,
+    image_scales=None,
     ema=None,
     freeze_backbone=False,
     keep_best=None,

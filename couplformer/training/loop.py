@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from couplformer import precision
-from couplformer.training import checkpoint, draws, micro_batches, optimisation, pulse
+from couplformer.training import checkpoint, draws, image_scales, micro_batches, optimisation, pulse
 from couplformer.training.average import Average
 from couplformer.training.backend_choice import Step, apply_backend
 from couplformer.training.best import Best
@@ -135,7 +135,7 @@ class Trainer:
             ends_epoch = number % per_epoch == 0 or number == total
             reports = ends_epoch or number % settings.log_every == 0 or number == 1
             self.wants_grad_norm = reports
-            loss = self.train_step(batch, lr)
+            loss = self.train_step(batch, lr, image_scales.scale_at(settings.image_scales, self.step, total))
             meter.add(loss, self.loss_parts)
             if self.step == first_step and self.world.rank == 0:  # only now do the optimisers have their state
                 saver.prepare(functools.partial(self._snapshots.reserve, self._state_bytes()))
@@ -166,7 +166,7 @@ class Trainer:
                 meter.restart()
         return scores
 
-    def train_step(self, batch: Batch, lr: float) -> Tensor:
+    def train_step(self, batch: Batch, lr: float, image_scale: float = 1.0) -> Tensor:
         """Take one optimiser step. Return this rank's part of the mean loss, without waiting for the device."""
         if not self.model.training:  # the call visits every module, which a small model on a GPU would notice
             self._enter_training()
@@ -178,7 +178,7 @@ class Trainer:
             postpone = self.parallel is not None and piece is not pieces[-1]
             with self.parallel.no_sync() if postpone and self.parallel else contextlib.nullcontext():
                 with precision.autocast(self.dtype, self.world.device):
-                    summed = self.task.loss_with_parts(self.runner, on_device(piece, self.world.device))
+                    summed = self.task.loss_with_parts(self.runner, self._as_input(piece, image_scale))
                     loss = summed.total / self.settings.batch_size
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
@@ -190,6 +190,10 @@ class Trainer:
         self.average.update(self.step)
         self.step += 1
         return total
+
+    def _as_input(self, batch: Batch, image_scale: float) -> Batch:
+        batch = on_device(batch, self.world.device)
+        return batch if image_scale == 1 else batch | {"images": image_scales.shrunken(batch["images"], image_scale)}
 
     def rehearse(self, batch: Batch) -> None:
         """Take the memory that a micro-batch takes, on this rank alone, and leave the model as it was."""

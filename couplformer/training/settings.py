@@ -27,6 +27,7 @@ class TrainSettings(Settings):
     weight_decay: float = Field(default=0.05, ge=0)
     clip_grad: float | None = Field(default=1.0, ge=0)
     layer_decay: float = Field(default=1.0, gt=0, le=1)
+    image_scales: list[Annotated[float, Field(gt=0, le=1)]] | None = Field(default=None, min_length=1, max_length=100)
     ema: float | None = Field(default=None, gt=0, lt=1)
     freeze_backbone: bool = False
     class_weights: Literal["balanced"] | list[Annotated[float, Field(gt=0)]] | None = None

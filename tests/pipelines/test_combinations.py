@@ -145,6 +145,34 @@ def test_several_labels_keep_a_classifiers_size_and_warn_of_a_missing_column(fin
     assert status == 0 and json.loads(out)["count"] == 24 and "never names the labels ['blue']" in error
 
 
+def test_small_images_go_with_a_teacher_five_bands_and_several_labels(shards, finished_run, tmp_path):
+    prepare(label_table(tmp_path), tmp_path / "labels")
+    cases = {
+        "taught": (shards, f"distill.teacher={finished_run}", "distill.features=1", "augment.cutmix=1"),
+        "bands": (deep_set(tmp_path, 5),),
+        "several": (tmp_path / "labels",),
+    }
+    for name, (data, *words) in cases.items():
+        small, whole = (
+            train_here(small_recipe(data, tmp_path, BRIEF, *words, f"name={name}{s}", f"train.image_scales=[{s}]"))
+            for s in (0.75, 1)
+        )
+        assert np.isfinite(small["eval_loss"]) and small["eval_loss"] != whole["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words", "message"),
+    [
+        ("finetune", ["model.init=null", "model.name=vit_tiny_patch16_224"], "not take 0.5 of train.image_scales"),
+        ("coco-small", [], "train.image_scales does not apply to task=detection"),
+        ("segment", ["model.init=null"], "train.image_scales does not apply to task=segmentation"),
+    ],
+)
+def test_small_images_are_refused_before_any_data_is_read(recipe, words, message):
+    with pytest.raises(UsageError, match=message):
+        check_model(load_recipe(recipe, [*words, "data.path=nowhere", "train.image_scales=[0.5, 1]"]))
+
+
 def test_a_vit_of_any_size_starts_a_segmenter():
     steps = Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3)
     config = ModelConfig("test_vit", {"img_size": 32}, steps, ["a", "b"])

@@ -36,6 +36,7 @@ LATER_KEYS: dict[str, Any] = {
     "segmentation.min_scale": 0.5,
     "segmentation.max_scale": 2.0,
     "segmentation.tile": 512,
+    "train.image_scales": None,
     "mlflow.register": None,
     "ray.hang_minutes": 20.0,
 }

@@ -26,7 +26,7 @@ SECTIONS = {
     "distill": "teacher labels logits features temperature",
     "train": (
         "epochs max_steps batch_size micro_batch_size optimizer schedule lr min_lr warmup_epochs "
-        "warmup_steps lr_drops weight_decay clip_grad layer_decay ema freeze_backbone class_weights "
+        "warmup_steps lr_drops weight_decay clip_grad layer_decay image_scales ema freeze_backbone class_weights "
         "threshold keep_best best_mode patience precision backend compile grad_checkpointing log_every "
         "eval_every checkpoint_minutes keep_checkpoints"
     ),

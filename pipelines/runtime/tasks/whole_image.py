@@ -9,13 +9,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from couplformer.errors import CouplformerError
 from couplformer.models import factory
 from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.training.augmentation import crop_kind
+from couplformer.training.image_scales import scaled_size
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks.prediction import read_pictures
 from pipelines.runtime.tasks.specification import Answerer, Exporter, Predictions, Request, Row, Size, TaskSpec
 
@@ -39,6 +42,7 @@ class WholeImageSpec(TaskSpec):
         "augment.erase",
         "data.crop_pct",
         "data.fit",
+        "train.image_scales",
         "train.layer_decay",
     )
     least_images_per_gpu = 16  # on fewer images, batch norm's statistics are mostly noise
@@ -65,6 +69,11 @@ class WholeImageSpec(TaskSpec):
         images = min(2, recipe.train.micro_batch_limit or 2)
         shape = (images, config.preprocessing.channels, *config.preprocessing.size)
         factory.check_trainable(model, config.name, shape, recipe.train.grad_checkpointing)
+        for scale in sorted(set(recipe.train.image_scales or ()) - {1}):
+            try:
+                factory.check_trainable(model, config.name, (*shape[:2], *scaled_size(shape[2:], scale)), False)
+            except CouplformerError as error:
+                raise UsageError(f"the model does not take {scale:g} of train.image_scales. {error}") from None
 
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         fit = source.preprocessing.fit
