@@ -98,9 +98,9 @@ def test_the_average_follows_its_rule_and_changes_no_step():
     expected = plain.model.head.weight.detach().clone()
     step = plain.train_step
 
-    def averaging(batch, lr):
+    def averaging(*arguments):
         decay = min(0.3, (1 + plain.step) / (10 + plain.step))
-        loss = step(batch, lr)
+        loss = step(*arguments)
         expected.mul_(decay).add_(plain.model.head.weight.detach(), alpha=1 - decay)
         return loss
 

@@ -103,6 +103,8 @@ def test_a_teacher_needs_images_that_were_scaled_as_its_own_were(grey, tmp_path)
     teacher = f"distill.teacher={grey / 'eight'}"
     with pytest.raises(UsageError, match=r"from 0 to 2000, unlike the teacher's data.*--pixel-range 0(\.0)? 5000"):
         train_here(small_recipe(tmp_path / "brighter", tmp_path, BRIEF, teacher))
+    with pytest.raises(UsageError, match=r"only 8-bit RGB images.*--pixel-range 0(\.0)? 5000"):
+        train_here(small_recipe(grey / "set", tmp_path, BRIEF, teacher))
     assert train_here(small_recipe(grey / "pictures", tmp_path, BRIEF, teacher))["steps"] == 1
 
 
@@ -148,7 +150,7 @@ def test_several_labels_keep_a_classifiers_size_and_warn_of_a_missing_column(fin
 def test_small_images_go_with_a_teacher_five_bands_and_several_labels(shards, finished_run, tmp_path):
     prepare(label_table(tmp_path), tmp_path / "labels")
     cases = {
-        "taught": (shards, f"distill.teacher={finished_run}", "distill.features=1", "augment.cutmix=1"),
+        "taught": (shards, f"distill.teacher={finished_run}", "augment.cutmix=1"),
         "bands": (deep_set(tmp_path, 5),),
         "several": (tmp_path / "labels",),
     }
@@ -171,6 +173,20 @@ def test_small_images_go_with_a_teacher_five_bands_and_several_labels(shards, fi
 def test_small_images_are_refused_before_any_data_is_read(recipe, words, message):
     with pytest.raises(UsageError, match=message):
         check_model(load_recipe(recipe, [*words, "data.path=nowhere", "train.image_scales=[0.5, 1]"]))
+
+
+def test_small_images_are_refused_with_a_teachers_features(shards, finished_run, tmp_path):
+    words = [f"distill.teacher={finished_run}", "distill.features=1", "train.image_scales=[0.5, 1]"]
+    with pytest.raises(UsageError, match="needs images of one size"):
+        check_model(small_recipe(shards, tmp_path, *words))
+
+
+def test_a_sweep_checks_its_model_at_every_trials_scales(shards, cli, tmp_path):
+    fixed = {"model.name": "vit_tiny_patch16_224", "data.image_size": 32, "data.path": str(shards)}
+    sweep = {"recipe": {}, "set": fixed, "grid": {"train.image_scales": [[1], [0.5, 1]]}}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(sweep))
+    status, _, error = cli("sweep", tmp_path / "sweep.yaml", "--dry-run")
+    assert status == 2 and "does not take 0.5 of train.image_scales" in error
 
 
 def test_a_vit_of_any_size_starts_a_segmenter():

@@ -93,6 +93,8 @@ class ClassificationSpec(WholeImageSpec):
             raise UsageError(f"distill.teacher must be a classifier, and {recipe.distill.teacher} is for {its_task}")
         _check_is_8_bit(config.preprocessing.depth, config_of(teacher))
         if recipe.distill.features:
+            if set(recipe.train.image_scales or ()) - {1}:  # the term's form and size depend on the student's grid
+                raise UsageError("distill.features needs images of one size; remove it, or train.image_scales")
             only_features = recipe.distill.model_copy(update={"logits": 0, "labels": 1})
             task = Distillation(Classification(model.eval(), config.preprocessing), teacher, only_features)
             images = torch.zeros(1, *config.preprocessing.size, 3, dtype=torch.uint8)
@@ -172,7 +174,9 @@ def _check_is_8_bit(depth: str | None, teacher: ModelConfig) -> None:
     if teacher.preprocessing.depth:
         raise UsageError("distillation takes only 8-bit RGB images, and the teacher was trained at full depth")
     if depth:
-        raise UsageError("distillation takes only 8-bit RGB images; prepare the data with --depth 8")
+        own = teacher.preprocessing.pixel_range
+        remedy = f"--pixel-range {own[0]} {own[1]}" if own else "--depth 8"
+        raise UsageError(f"distillation takes only 8-bit RGB images; prepare the data with {remedy}")
 
 
 def _class_weights(recipe: Recipe, counts: np.ndarray) -> list[float] | None:
