@@ -2,7 +2,7 @@
 
 Each release adds a folder, with `support/release_sample.py`. It holds a prepared set, a finished run of it, a finished
 workflow with a sweep, and the pictures and logits that the release itself got from them. From 0.2.0 on, it also holds a
-folder of predictions, and a set and a model for each other kind of data.
+folder of predictions, a sweep that Optuna searched, and a set and a model for each other kind of data.
 """
 
 import json
@@ -78,11 +78,12 @@ def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
 
 
 @SINCE_0_2
-@pytest.mark.parametrize("kind", ["multilabel", "segmentation", "full-depth"])
+@pytest.mark.parametrize("kind", ["multilabel", "segmentation", "full-depth", "detection"])
 def test_the_other_kinds_of_model_score_their_sets_as_they_did(stored, cli, kind):
     status, out, error = cli("evaluate", stored / kind / "model", "--data", stored / kind / "shards", "--json")
     assert status == 0, error
     was = expected(stored)["scores"][kind]
+    was.pop("out", None)  # the path of a detector's results
     assert {key: json.loads(out)[key] for key in was} == pytest.approx(was, abs=1e-3)
 
 
@@ -95,6 +96,14 @@ def test_the_folder_of_predictions_takes_more_images(stored, cli):
     assert status == 0, error
     *kept, new = pq.read_table(folder).to_pylist()
     assert kept == before and new["image"].endswith("new.png") and new["error"] is None
+
+
+@SINCE_0_2
+def test_a_search_goes_on_from_its_proposals(stored, cli, monkeypatch):
+    monkeypatch.chdir(stored)
+    status, out, error = cli("sweep", "search.yaml", "data.path=shards", "--dry-run", "--json")
+    assert status == 0, error
+    assert [trial["status"] for trial in json.loads(out)["trials"]] == ["finished"] * 2  # one random, one proposed
 
 
 def test_the_workflow_and_its_sweep_need_not_run_again(stored, cli, monkeypatch):

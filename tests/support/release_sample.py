@@ -14,9 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 from making import BIN, ROOT, class_folders, read_back
 from masks import label_table, mask_folders
 from PIL import Image
+from shapes import coco_layout
 
 import couplformer
 
@@ -24,6 +26,8 @@ FIXTURES = ROOT / "tests/fixtures"
 TINY = ["model.name=couplformer_micro", "model.heads=1", "train.batch_size=4", "train.epochs=3", "train.lr=1e-2"]
 CLASSIFIER = ["quickstart", *TINY, "model.dim=8", "model.depths=1", "data.image_size=8"]
 SEGMENTER = ["segment", *TINY, "model.dim=4", "model.depths=[1,1]", "data.image_size=32", "segmentation.channels=16"]
+DETECTOR = ["coco-small", "data.image_size=48", "model.dim=4", "model.heads=1", "detection.channels=4"]
+SEARCH = {"search": "optuna", "samples": 2, "random_samples": 1, "asha": None, "report": {"speed_batch_size": 0}}
 # MLflow's store, and pictures that nothing reads
 LEFT_OUT = ("sources", "mlflow.db*", "mlartifacts", "review", "hardware.json", "*.png", "*.pdf", "*.svg", "*.tex", ".*")
 
@@ -49,6 +53,9 @@ def classifier():
     for name in ("flow.yaml", "study.yaml"):
         shutil.copy(FIXTURES / "0.1.0" / name, name)
     command("workflow", "flow.yaml")
+    flow, study = (yaml.safe_load(Path(name).read_text()) for name in ("flow.yaml", "study.yaml"))
+    Path("search.yaml").write_text(yaml.safe_dump(study | SEARCH | {"set": flow["set"] | {"ray.workers": 1}}))
+    command("sweep", "search.yaml", "data.path=shards")
     pictures = {name: [label, int(pixels.sum())] for name, (label, pixels) in read_back(Path("shards")).items()}
     return {"pictures": pictures, "model": answers("runs/run/model"), "last": answers("runs/run/last")}
 
@@ -74,6 +81,7 @@ def other_kinds():
             [*SEGMENTER, "model.init=null"],
         ),
         "full-depth": (deep_images(Path("sources/deep")), CLASSIFIER),
+        "detection": (coco_layout(Path("sources/shapes"), train=4, val=2), [*DETECTOR, "train.warmup_steps=4"]),
     }
     scores = {}
     for name, (source, recipe) in kinds.items():
