@@ -141,7 +141,7 @@ def _combinations(sweep: Sweep) -> dict[str, tuple[dict[str, Any], dict[str, Any
 def _model_key(recipe: Recipe) -> str:
     """Join what `check_model` depends on, so that trials with the same model build it only once."""
     train = recipe.train
-    facts = [recipe.data.image_size, recipe.task, recipe.analysis.track, recipe.distill]
+    facts: list[object] = [recipe.data.image_size, recipe.task, recipe.analysis.track, recipe.distill]
     facts += [train.keep_best, train.image_scales, train.grad_checkpointing, train.micro_batch_limit == 1]
     return json.dumps([recipe.model.model_dump(), *facts], default=str)
 
