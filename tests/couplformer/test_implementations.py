@@ -189,6 +189,17 @@ def test_a_bf16_layer_rounds_both_factors_and_nothing_else(rows, depth, width):
 
 
 @needs_kernels
+@given(st.integers(1, 400), st.integers(1, 9), st.integers(1, 15))
+def test_a_bf16_layer_fuses_its_neighbours_and_a_nan_stays_in_its_row(rows, depth, width):
+    torch.manual_seed(rows)
+    linear, norm = torch.nn.Linear(16 * depth, 16 * width), torch.nn.LayerNorm(16 * depth)
+    x, residual = 3 * torch.randn(rows, 16 * depth) + 1, torch.randn(rows, 16 * width)
+    x[rows // 2, 0] = torch.nan
+    found = PackedLinear(linear, norm, gelu=True, bf16=True)(x, residual)
+    torch.testing.assert_close(found, F.gelu(linear(norm(x))) + residual, rtol=0, atol=0.02, equal_nan=True)
+
+
+@needs_kernels
 def test_a_bf16_copy_is_closer_to_the_model_than_autocast_is():
     model, images = pair()[0].eval(), torch.randn(32, 3, 16, 16)
     with torch.no_grad(), torch.autocast("cpu"):
@@ -201,11 +212,12 @@ def test_a_bf16_copy_is_closer_to_the_model_than_autocast_is():
 
 
 @needs_kernels
-def test_the_products_compile_for_a_processor_with_bf16():
+def test_the_products_compile_for_a_processor_with_bf16(tmp_path):
     source = next(file for file in library.SOURCES if file.name == "linear.cpp")
-    flags = [*library.FLAGS, *library.WIDE_FLAGS, *library.BF16_FLAGS]
+    flags = [*library.FLAGS, *library.WIDE_FLAGS, *library.BF16_FLAGS, *library.AMX_FLAGS]
     assembly = subprocess.run(["g++", *flags, "-S", source, "-o", "-"], capture_output=True, text=True, check=True)
-    assert "vdpbf16ps" in assembly.stdout
+    assert "vdpbf16ps" in assembly.stdout and "tdpbf16ps" in assembly.stdout
+    subprocess.run(["as", "-o", tmp_path / "linear.o"], input=assembly.stdout, text=True, check=True)
 
 
 @needs_kernels

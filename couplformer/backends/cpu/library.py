@@ -35,6 +35,7 @@ FLAGS = (
 )
 WIDE_FLAGS = ("-mavx512f", "-mavx512vl", "-mavx512vnni", "-mprefer-vector-width=256")
 BF16_FLAGS = ("-mavx512bf16",)
+AMX_FLAGS = ("-DPROCESSOR_HAS_AMX",)
 
 
 def _flags() -> tuple[str, ...]:
@@ -42,7 +43,8 @@ def _flags() -> tuple[str, ...]:
     has = torch.cpu.get_capabilities()
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has.get("avx512_vnni"):
         return FLAGS
-    return FLAGS + WIDE_FLAGS + (BF16_FLAGS if has.get("avx512_bf16") else ())
+    bf16 = BF16_FLAGS if has.get("avx512_bf16") else ()
+    return FLAGS + WIDE_FLAGS + bf16 + (AMX_FLAGS if has.get("amx_bf16") else ())
 
 
 def _has_avx2() -> bool:

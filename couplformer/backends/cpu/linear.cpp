@@ -1,5 +1,6 @@
 // Linear layers on weights that were packed once. A layer norm before the product, and the bias, GELU and residual
 // after it, happen while the values are in the cache or in registers.
+#include "amx.h"
 #include "products.h"
 
 // Weights are (width / PANEL, depth / 4, PANEL, 4) and within +-63, so that a pair of products fits 16 bits.
@@ -99,10 +100,12 @@ extern "C" void linear(Int threads, const float* x, const void* weights, Int wei
                        const float* totals, const float* bias, const float* residual, float* y, Int rows, Int depth,
                        Int width, Int activate, double eps) {
   const Output output{y, bias, residual, width, activate != 0};
-  if (weight_bytes == 1)
+  if (weight_bytes == 1) {
     run(threads, Int8Product{x, static_cast<const int8_t*>(weights), scales, totals, depth, float(eps), output}, rows);
-  else if (weight_bytes == 2)
-    run(threads, Bf16Product{x, static_cast<const uint16_t*>(weights), depth, float(eps), output}, rows);
-  else
+  } else if (weight_bytes == 2) {
+    const Bf16Product product{x, static_cast<const uint16_t*>(weights), depth, float(eps), output};
+    if (!run_on_amx(threads, product, rows)) run(threads, product, rows);
+  } else {
     run(threads, FloatProduct{x, static_cast<const float*>(weights), depth, float(eps), output}, rows);
+  }
 }
