@@ -29,7 +29,7 @@ def optimize_for_inference(model: nn.Module, int8: bool = False, bf16: bool = Fa
     in eval mode without gradients.
 
     `int8` gives up exactness: on a CPU, any model's linear layers then multiply 8-bit activations by 7-bit weights.
-    `bf16` gives up less: they multiply in bf16, which is faster only on a processor with AMX or AVX-512 BF16.
+    `bf16` gives up less: they multiply in bf16, which is faster with AMX, and slower on a processor without bf16.
     """
     if int8 and bf16:
         raise CouplformerError("choose one of int8 and bf16")

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -212,12 +213,21 @@ def test_a_bf16_copy_is_closer_to_the_model_than_autocast_is():
 
 
 @needs_kernels
-def test_the_products_compile_for_a_processor_with_bf16(tmp_path):
+def test_the_products_compile_for_a_processor_with_bf16():
     source = next(file for file in library.SOURCES if file.name == "linear.cpp")
     flags = [*library.FLAGS, *library.WIDE_FLAGS, *library.BF16_FLAGS, *library.AMX_FLAGS]
     assembly = subprocess.run(["g++", *flags, "-S", source, "-o", "-"], capture_output=True, text=True, check=True)
     assert "vdpbf16ps" in assembly.stdout and "tdpbf16ps" in assembly.stdout
-    subprocess.run(["as", "-o", tmp_path / "linear.o"], input=assembly.stdout, text=True, check=True)
+    assert library._assembles(assembly.stdout) == library._assembles("tilerelease\n")
+    assert library._assembles("nop\n") and not library._assembles("no_such_instruction\n")
+
+
+@needs_kernels
+def test_the_kernels_are_built_with_amx_exactly_where_it_can_run():
+    tilerelease = bytes.fromhex("c4e27849c0")
+    has_amx = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities().get("amx_bf16")
+    built = Path(library._library()._name).read_bytes()
+    assert (tilerelease in built) == bool(has_amx and library._assembles("tilerelease\n"))
 
 
 @needs_kernels

@@ -2,8 +2,7 @@
 #pragma once
 #include "products.h"
 
-// An older toolchain does not know the instructions, and would then build no kernel at all.
-#if defined(PROCESSOR_HAS_AMX) && __GNUC__ >= 11
+#ifdef USE_AMX
 #include <sys/syscall.h>
 #include <unistd.h>
 

@@ -35,7 +35,7 @@ FLAGS = (
 )
 WIDE_FLAGS = ("-mavx512f", "-mavx512vl", "-mavx512vnni", "-mprefer-vector-width=256")
 BF16_FLAGS = ("-mavx512bf16",)
-AMX_FLAGS = ("-DPROCESSOR_HAS_AMX",)
+AMX_FLAGS = ("-DUSE_AMX",)
 
 
 def _flags() -> tuple[str, ...]:
@@ -92,11 +92,18 @@ def _library() -> ctypes.CDLL | None:
         return None
 
 
+def _assembles(assembly: str) -> bool:
+    command = ["g++", "-c", "-x", "assembler", "-", "-o", os.devnull]
+    return subprocess.run(command, input=assembly, capture_output=True, text=True, check=False).returncode == 0
+
+
 def _build(target: Path) -> None:
+    # An assembler that does not know AMX would otherwise cost every kernel.
+    flags = [flag for flag in _flags() if flag not in AMX_FLAGS or _assembles("tilerelease\n")]
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # workers may all build at once
         partial = Path(scratch) / target.name
         sources = [str(file) for file in SOURCES if file.suffix == ".cpp"]
         # g++, because its OpenMP runtime is the one that PyTorch has loaded: the two then share their threads.
-        subprocess.run(["g++", *_flags(), *sources, "-o", str(partial)], check=True, capture_output=True, text=True)
+        subprocess.run(["g++", *flags, *sources, "-o", str(partial)], check=True, capture_output=True, text=True)
         partial.replace(target)
