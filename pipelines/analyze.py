@@ -5,7 +5,6 @@ examples:
   couplformer analyze runs/coupled runs/full --data shards/cifar10 --out both/ --picture cat.jpg
 """
 
-import argparse
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,55 +12,27 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from pipelines.runtime.console import arguments
-from pipelines.runtime.console.options import AS_LIST, InferenceOptions, OneOrMore
+from pipelines.runtime.console.options import AS_LIST, REQUIRED, InferenceOptions, OneOrMore, flag, positional
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
-BATCH_SIZE = 16
-
 
 class Options(InferenceOptions):
-    others: list[str] = []
-    data: str
-    out: str
-    split: str | None = None
-    images: PositiveInt = 512
-    size: OneOrMore[PositiveInt] | None = None
-    picture: str | None = None
-    query: Annotated[Sequence[float], Field(min_length=2, max_length=2), AS_LIST] = (0.5, 0.5)
-    no_mlflow: bool = False
-    batch_size: PositiveInt = BATCH_SIZE
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    arguments.add_model(parser)
-    add("others", nargs="*", metavar="OTHER", help="models to set beside it")
-    add("--data", required=True, metavar="DIR", help="a prepared set, or a source to prepare")
-    add("--out", required=True, metavar="DIR", help="where locality.parquet and the figures go")
-    add("--split", help="(default: as for evaluate)")
-    add("--images", type=arguments.positive, metavar="N", help="how many to average over (default: 512)")
-    add(
-        "--size", type=arguments.positive, nargs="+", metavar="PIXELS", help="a side, or H W (default: the model's own)"
+    others: list[str] = positional([], "models to set beside it", "OTHER")
+    data: str = flag(REQUIRED, "a prepared set, or a source to prepare", "DIR")
+    out: str = flag(REQUIRED, "where locality.parquet and the figures go", "DIR")
+    split: str | None = flag(None, "(default: as for evaluate)")
+    images: PositiveInt = flag(512, "how many to average over", "N")
+    size: OneOrMore[PositiveInt] | None = flag(None, "a side, or H W (default: the model's own)", "PIXELS")
+    picture: str | None = flag(None, "the image that the figures show (default: the split's first)", "FILE")
+    query: Annotated[Sequence[float], Field(min_length=2, max_length=2), AS_LIST] = flag(
+        (0.5, 0.5), "as shares of the image (default: centre)", ("Y", "X")
     )
-    add("--picture", metavar="FILE", help="the image that the figures show (default: the split's first)")
-    add(
-        "--query",
-        type=float,
-        nargs=2,
-        metavar=("Y", "X"),
-        help="as shares of the image (default: centre)",
-    )
-    add("--no-mlflow", action="store_true", help="do not log the result to the models' runs")
-    arguments.add_inference(parser, BATCH_SIZE)
+    no_mlflow: bool = flag(False, "do not log the result to the models' runs")
+    batch_size: PositiveInt = flag(16, "images at a time")
 
 
-def run(parsed: argparse.Namespace) -> Output:
-    return analyze(Options.from_arguments(parsed))
-
-
-def analyze(options: Options) -> Output:
+def run(options: Options) -> Output:
     if not all(0 <= share <= 1 for share in options.query) or len(options.size or ()) > 2:
         raise UsageError("--query takes two numbers between 0 and 1, and --size one or two numbers")
 

@@ -4,13 +4,13 @@ Each returns what the command prints with `--json`, and raises the error whose m
 An option has its flag's name: `--batch-size 8` is `batch_size=8`. docs/python.md has examples.
 """
 
-import argparse
 import contextlib
 import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any
 
 from data_prep.errors import DataError
 from pipelines import evaluate as evaluate_command
@@ -24,7 +24,6 @@ from pipelines.cli import QUIET_DEFAULTS
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.overrides import as_override
-from pipelines.runtime.console.options import CommandOptions
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
 
@@ -34,15 +33,13 @@ __all__ += ["evaluate", "export", "predict", "prepare", "sweep", "train", "workf
 Place = str | os.PathLike[str]
 Keys = Mapping[str, Any] | None
 Result = dict[str, Any]
-Options = TypeVar("Options", bound=CommandOptions)
 
 
 def prepare(source: Place, out: Place | None = None, *, dry_run: bool = False, **options: Any) -> Result:
     """Turn images into shards in `out`."""
     if out is None and not dry_run:
         raise UsageError("`out` is required; to see only how the source is read, pass dry_run=True")
-    given = _options(prepare_command.Options, source=source, out=out or "-", **options)
-    return _call(prepare_command.dry_run if dry_run else prepare_command.prepare, given)
+    return _run(prepare_command, source=source, out=out, dry_run=dry_run, **options)
 
 
 def train(recipe: Place = "quickstart", keys: Keys = None, *, more: int | None = None, dry_run: bool = False) -> Result:
@@ -52,7 +49,7 @@ def train(recipe: Place = "quickstart", keys: Keys = None, *, more: int | None =
 
 def evaluate(model: Place, data: Place, **options: Any) -> Result:
     """Score a model on one split of a data set."""
-    return _call(evaluate_command.evaluate, _options(evaluate_command.Options, model=model, data=data, **options))
+    return _run(evaluate_command, model=model, data=data, **options)
 
 
 def predict(model: Place, images: Place | Iterable[Place], **options: Any) -> Any:
@@ -61,31 +58,31 @@ def predict(model: Place, images: Place | Iterable[Place], **options: Any) -> An
     It returns a list with each image's answer. With a `.parquet` folder as `out`, it returns only the counts.
     """
     files = [images] if isinstance(images, str | os.PathLike) else list(images)
-    return _call(predict_command.predict, _options(predict_command.Options, model=model, images=files, **options))
+    return _run(predict_command, model=model, images=files, **options)
 
 
 def export(model: Place, out: Place, **options: Any) -> Result:
     """Write a model as ONNX."""
-    return _call(export_command.export, _options(export_command.Options, model=model, out=out, **options))
+    return _run(export_command, model=model, out=out, **options)
 
 
 def sweep(sweep: Place, keys: Keys = None, *, dry_run: bool = False) -> Result:
     """Run a sweep. A trial that failed has an `error` in the result."""
-    given = argparse.Namespace(sweep=os.fspath(sweep), overrides=_overrides(keys), dry_run=dry_run)
-    return _call(sweep_command.run, given)
+    return _run(sweep_command, sweep=sweep, overrides=_overrides(keys), dry_run=dry_run)
 
 
 def workflow(workflow: Place, keys: Keys = None, *, force: str | Iterable[str] = (), dry_run: bool = False) -> Result:
     """Run a workflow. A stage that failed has an `error` in the result."""
     stages = [force] if isinstance(force, str) else list(force)
-    given = argparse.Namespace(workflow=os.fspath(workflow), overrides=_overrides(keys), force=stages, dry_run=dry_run)
-    return _call(workflow_command.run, given)
+    return _run(workflow_command, workflow=workflow, overrides=_overrides(keys), force=stages, dry_run=dry_run)
 
 
-def _options(schema: type[Options], **given: Any) -> Options:
-    if unknown := given.keys() - schema.model_fields.keys():
-        raise UsageError(f"there is no option {min(unknown)!r}; there are {', '.join(schema.model_fields)}")
-    return checked(schema, {name: _plain(value) for name, value in given.items() if value is not None})
+def _run(command: ModuleType, /, **given: Any) -> Any:
+    known = command.Options.model_fields
+    if unknown := given.keys() - known.keys():
+        raise UsageError(f"there is no option {min(unknown)!r}; there are {', '.join(known)}")
+    options = checked(command.Options, {name: _plain(value) for name, value in given.items() if value is not None})
+    return _call(command.run, options)
 
 
 def _overrides(keys: Keys) -> list[str]:

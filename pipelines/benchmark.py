@@ -10,75 +10,51 @@ import argparse
 import importlib.util
 import runpy
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, PositiveInt
+from pydantic import BeforeValidator, create_model
 
-from pipelines.runtime.console import arguments
-from pipelines.runtime.console.options import AS_LIST, CommandOptions, OneOrMore
+from pipelines.runtime.console.options import AS_LIST, OneOrMore, TrackingOptions, flag, positional
 from pipelines.runtime.console.output import Output
 
 
-def _read_shared_arguments() -> dict[str, Any]:
-    """Run couplformer/benchmark/arguments.py as a file: importing it would import torch, just to print help."""
+def _timing_fields() -> dict[str, Any]:
+    """Make fields of the flags of `python -m couplformer.benchmark`, which has to run without pydantic.
+
+    Their module is run as a file: importing it would import torch, just to print help.
+    """
     package = importlib.util.find_spec("couplformer")
     assert package is not None and package.origin is not None
-    return runpy.run_path(str(Path(package.origin).parent / "benchmark" / "arguments.py"))
+    module = runpy.run_path(str(Path(package.origin).parent / "benchmark" / "arguments.py"))
+    parser = argparse.ArgumentParser(add_help=False)
+    module["add_arguments"](parser)
+    return {action.dest: _as_field(action) for action in parser._actions}
 
 
-SHARED = _read_shared_arguments()
+def _as_field(action: Any) -> tuple[Any, Any]:
+    if not action.option_strings:
+        return Annotated[list[str], AS_LIST], positional([], action.help, action.metavar)
+    kind: Any = bool if action.nargs == 0 else str
+    if action.choices:
+        kind = Literal[tuple(action.choices)]
+    elif action.type:
+        kind = Annotated[Any, BeforeValidator(lambda value: action.type(str(value)))]
+    if action.nargs == "+":
+        kind = OneOrMore[kind]
+    return kind, flag(action.default, action.help, action.metavar)
 
 
-def _one_of(choices: Collection[str]) -> AfterValidator:
-    def check(value: str) -> str:
-        if value not in choices:
-            raise ValueError(f"should be one of {', '.join(choices)}")
-        return value
-
-    return AfterValidator(check)
+TimingOptions: Any = create_model("TimingOptions", __base__=TrackingOptions, **_timing_fields())
 
 
-Preset = Annotated[str, _one_of(SHARED["PRESETS"])]
-Mode = Annotated[str, _one_of(SHARED["MODES"])]
-Precision = Annotated[str, _one_of(SHARED["PRECISIONS"])]
-Size = Annotated[tuple[int, int], BeforeValidator(SHARED["parse_size"])]
-
-
-class Options(CommandOptions):
+class Options(TimingOptions):
     """What is left out comes from the preset, or else from the benchmark's defaults."""
 
-    models: Annotated[list[str], AS_LIST] = []
-    preset: Preset | None = None
-    modes: OneOrMore[Mode] | None = None
-    batch_sizes: OneOrMore[PositiveInt] | None = None
-    sizes: OneOrMore[Size] | None = None
-    precisions: OneOrMore[Precision] | None = None
-    baseline: str | None = None
-    repeats: PositiveInt | None = None
-    device: str = "auto"
-    no_memory: bool = False
-    memory_limit: PositiveInt | None = None
-    trust_code: bool = False
-    out: str | None = None
-    storage: str | None = None
-    mlflow_uri: str | None = None
-    no_mlflow: bool = False
+    no_mlflow: bool = flag(False, "do not record the result")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    SHARED["add_arguments"](parser)
-    arguments.add_storage(parser)
-    arguments.add_mlflow_uri(parser)
-    parser.add_argument("--no-mlflow", action="store_true", help="do not record the result")
-
-
-def run(parsed: argparse.Namespace) -> Output:
-    return benchmark(Options.from_arguments(parsed))
-
-
-def benchmark(options: Options) -> Output:
+def run(options: Options) -> Output:
     from couplformer.benchmark.report import noise_warnings, table, write_report
     from couplformer.benchmark.suite import run_benchmark
     from pipelines.runtime.inputs import models

@@ -8,23 +8,22 @@ examples:
   couplformer clean --storage /data/runs --yes
 """
 
-import argparse
 import logging
 import sys
 
-from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console import tables
+from pipelines.runtime.console.options import StorageOptions, flag
 from pipelines.runtime.console.output import Output, size_text
 
 log = logging.getLogger("pipelines.clean")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dry-run", action="store_true", help="only list what would be removed")
-    parser.add_argument("--yes", action="store_true", help="do not ask")
-    arguments.add_storage(parser)
+class Options(StorageOptions):
+    dry_run: bool = flag(False, "only list what would be removed")
+    yes: bool = flag(False, "do not ask")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.cleaning import find_waste
 

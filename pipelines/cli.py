@@ -52,11 +52,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser, commands = _parsers()
     if not arguments or arguments[0] not in commands:
         parser.parse_args(arguments)
-    options = commands[arguments[0]].parse_intermixed_args(arguments[1:])
+    command = commands[arguments[0]]
+    words = command.parse_intermixed_args(arguments[1:])
+    options = words.module.Options.from_words(words, command)
     _set_up_process()
     try:
         with _stdout_to_stderr():
-            output = options.run(options)
+            output = words.module.run(options)
     except KeyboardInterrupt as interrupt:
         print(interrupt.args[0] if interrupt.args else "Interrupted.", file=sys.stderr)
         return INTERRUPTED
@@ -66,7 +68,7 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         print(f"error: {for_terminal(without_password(str(error)))}", file=sys.stderr)
         return 1 if isinstance(error, RunFailedError) else 2
-    print(json.dumps(output.value, indent=2) if options.json else for_terminal(output.text))
+    print(json.dumps(output.value, indent=2) if words.json else for_terminal(output.text))
     return output.status
 
 
@@ -106,9 +108,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         commands[name] = command = choices.add_parser(
             name, help=text.splitlines()[0], description=text, formatter_class=argparse.RawDescriptionHelpFormatter
         )
-        module.add_arguments(command)
+        module.Options.add_to(command)
         command.add_argument("--json", action="store_true", help="print the result as one JSON value")
-        command.set_defaults(run=module.run)
+        command.set_defaults(module=module)
     return parser, commands
 
 

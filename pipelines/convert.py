@@ -8,34 +8,29 @@ examples:
   couplformer convert swin_tiny_patch4_window7_224.ms_in22k --out models/22k --coupled 4 --images photos/
 """
 
-import argparse
 from typing import Any
 
-from pipelines.runtime.console import arguments
+from pydantic import NonNegativeInt, PositiveInt
+
+from pipelines.runtime.console.options import DEVICE, REQUIRED, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
 CORRECTIONS = "corrections.safetensors"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="TIMM_NAME", help="a Swin of any size")
-    parser.add_argument("--out", required=True, metavar="DIR", help="the model folder to make")
-    parser.add_argument(
-        "--coupled",
-        type=arguments.positive,
-        default=2,
-        metavar="N",
-        help="couple the first N stages, and give the others full attention (default: %(default)s)",
-    )
-    parser.add_argument("--images", nargs="+", default=[], metavar="IMAGE", help="files or folders to fit on")
-    parser.add_argument("--block-steps", type=arguments.count, metavar="N", help="for each block (default: 64)")
-    parser.add_argument("--steps", type=arguments.count, metavar="N", help="end to end, of 8 images (default: 1000)")
-    parser.add_argument("--refine", metavar="DIR", help="go on from the fit of a model that convert made")
-    arguments.add_device(parser)
+class Options(CommandOptions):
+    name: str = positional(REQUIRED, "a Swin of any size", "TIMM_NAME")
+    out: str = flag(REQUIRED, "the model folder to make", "DIR")
+    coupled: PositiveInt = flag(2, "couple the first N stages, and give the others full attention", "N")
+    images: list[str] = flag([], "files or folders to fit on", "IMAGE")
+    block_steps: NonNegativeInt | None = flag(None, "for each block (default: 64)", "N")
+    steps: NonNegativeInt | None = flag(None, "end to end, of 8 images (default: 1000)", "N")
+    refine: str | None = flag(None, "go on from the fit of a model that convert made", "DIR")
+    device: str = DEVICE
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.inputs.image_files import image_files
     from pipelines.runtime.locations import output_location
 

@@ -7,15 +7,13 @@ examples:
   couplformer evaluate runs/coco --data shards/coco --workers 8 --out detections.json
 """
 
-import argparse
 import json
 import logging
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console import arguments
-from pipelines.runtime.console.options import InferenceOptions
+from pipelines.runtime.console.options import REQUIRED, InferenceOptions, check_out, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
@@ -28,39 +26,19 @@ log = logging.getLogger("pipelines.evaluate")
 
 
 class Options(InferenceOptions):
-    data: str
-    split: str | None = None
-    int8: bool = False
-    workers: PositiveInt | None = None
-    out: str | None = None
-    review: str | None = None
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser)
-    parser.add_argument("--data", required=True, metavar="DIR", help="a prepared set, or a source to prepare")
-    parser.add_argument(
-        "--split",
-        help="train, val, test or all (default: val, else test; all of a new source without splits)",
+    data: str = flag(REQUIRED, "a prepared set, or a source to prepare", "DIR")
+    split: str | None = flag(
+        None, "train, val, test or all (default: val, else test; all of a new source without splits)"
     )
-    parser.add_argument(
-        "--int8", action="store_true", help="score optimize_for_inference(model, int8=True), on the CPU"
-    )
-    parser.add_argument("--workers", type=arguments.positive, help="share the images among this many, on Ray")
-    parser.add_argument("--out", metavar="FILE", help="a detector's results (default: detections-MODEL-SPLIT.json)")
-    parser.add_argument(
-        "--review", metavar="DIR", help="write the mistakes, likely wrong labels and near-duplicates here"
-    )
-    arguments.add_inference(parser)
+    int8: bool = flag(False, "score optimize_for_inference(model, int8=True), on the CPU")
+    workers: PositiveInt | None = flag(None, "share the images among this many, on Ray")
+    out: str | None = flag(None, "a detector's results (default: detections-MODEL-SPLIT.json)", "FILE")
+    review: str | None = flag(None, "write the mistakes, likely wrong labels and near-duplicates here", "DIR")
 
 
-def run(parsed: argparse.Namespace) -> Output:
-    return evaluate(Options.from_arguments(parsed))
-
-
-def evaluate(options: Options, results_folder: "Location | None" = None) -> Output:
+def run(options: Options, results_folder: "Location | None" = None) -> Output:
     """Score a model. If its task has a results file, that goes into `results_folder`, or else where `out` says."""
-    arguments.check_out(options.out, ".json")
+    check_out(options.out, ".json")
     if options.int8 and (options.workers or options.device not in ("auto", "cpu")):
         raise UsageError("--int8 scores on the CPU, in this process; leave out --workers and --device")
     if options.workers and options.device not in ("auto", "cpu", "cuda"):

@@ -7,13 +7,11 @@ examples:
   couplformer export runs/my-run --out model-int8.onnx --int8 --data shards/photos
 """
 
-import argparse
 import logging
 import math
 from typing import TYPE_CHECKING, Any
 
-from pipelines.runtime.console import arguments
-from pipelines.runtime.console.options import ModelOptions
+from pipelines.runtime.console.options import BATCH_SIZE, REQUIRED, ModelOptions, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
 
@@ -26,25 +24,13 @@ log = logging.getLogger("pipelines.export")
 
 
 class Options(ModelOptions):
-    out: str
-    int8: bool = False
-    data: str | None = None
-    split: str | None = None
+    out: str = flag(REQUIRED, "the .onnx file to write or replace", "FILE")
+    int8: bool = flag(False, "quantise the linear layers; needs no calibration")
+    data: str | None = flag(None, "also score the file and the model on this set", "DIR")
+    split: str | None = flag(None, "the split to score (default: as for evaluate)")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser)
-    parser.add_argument("--out", required=True, metavar="FILE", help="the .onnx file to write or replace")
-    parser.add_argument("--int8", action="store_true", help="quantise the linear layers; needs no calibration")
-    parser.add_argument("--data", metavar="DIR", help="also score the file and the model on this set")
-    parser.add_argument("--split", help="the split to score (default: as for evaluate)")
-
-
-def run(parsed: argparse.Namespace) -> Output:
-    return export(Options.from_arguments(parsed))
-
-
-def export(options: Options) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.locations import output_location, storage_location
 
     if options.split and not options.data:
@@ -99,7 +85,7 @@ def _scores(model: "nn.Module", data: "PreparedSet", split: str | None) -> dict[
 
     from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
 
-    scores = evaluate_model(model, data, split, arguments.BATCH_SIZE, torch.device("cpu"))
+    scores = evaluate_model(model, data, split, BATCH_SIZE, torch.device("cpu"))
     scores.pop(RESULTS, None)
     return scores
 

@@ -10,62 +10,36 @@ examples:
   couplformer predict runs/my-run s3://bucket/shards --out s3://bucket/answers.parquet --workers 16
 """
 
-import argparse
+from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from pipelines.runtime.console import arguments, tables
-from pipelines.runtime.console.options import InferenceOptions
+from pipelines.runtime.console import tables
+from pipelines.runtime.console.options import REQUIRED, InferenceOptions, check_out, flag, positional
 from pipelines.runtime.console.output import Output, counted, printable
 from pipelines.runtime.errors import UsageError
 
 
 class Options(InferenceOptions):
-    images: list[str]
-    out: str | None = None
-    top: PositiveInt = 5
-    min_score: float = 0.5
-    draw: str = "predictions"
-    tile: int | None = Field(default=None, ge=64)
-    embeddings: str | None = None
-    explain: bool = False
-    split: str | None = None
-    workers: PositiveInt | None = None
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser)
-    parser.add_argument(
-        "images",
-        nargs="+",
-        metavar="IMAGE",
-        help="image files, or folders of them; into Parquet, also any source or prepared set",
+    images: list[str] = positional(
+        REQUIRED, "image files, or folders of them; into Parquet, also any source or prepared set", "IMAGE"
     )
-    parser.add_argument(
-        "--out",
-        metavar="FILE",
-        help="write the answers to this .csv file, or .parquet folder, instead of printing them",
+    out: str | None = flag(
+        None, "write the answers to this .csv file, or .parquet folder, instead of printing them", "FILE"
     )
-    parser.add_argument("--top", type=arguments.positive, help="labels per image (default: 5)")
-    parser.add_argument("--min-score", type=float, help="of a detector's objects (default: 0.5)")
-    parser.add_argument("--draw", metavar="DIR", help="for drawings, masks and heat maps (default: predictions)")
-    parser.add_argument(
-        "--tile", type=arguments.positive, metavar="SIDE", help="a segmenter's largest pass (default: the model's own)"
+    top: PositiveInt = flag(5, "labels per image")
+    min_score: float = flag(0.5, "of a detector's objects")
+    draw: str = flag("predictions", "for drawings, masks and heat maps", "DIR")
+    tile: Annotated[int, Field(ge=64)] | None = flag(
+        None, "a segmenter's largest pass (default: the model's own)", "SIDE"
     )
-    parser.add_argument("--embeddings", metavar="FILE", help="write each image's embedding to this .parquet file")
-    parser.add_argument("--explain", action="store_true", help="draw a heat map of what decided each answer")
-    parser.add_argument("--split", help="of a prepared set (default: all of it)")
-    parser.add_argument(
-        "--workers", type=arguments.positive, help="write Parquet on this many Ray workers (default: the whole cluster)"
-    )
-    arguments.add_inference(parser)
+    embeddings: str | None = flag(None, "write each image's embedding to this .parquet file", "FILE")
+    explain: bool = flag(False, "draw a heat map of what decided each answer")
+    split: str | None = flag(None, "of a prepared set (default: all of it)")
+    workers: PositiveInt | None = flag(None, "write Parquet on this many Ray workers (default: the whole cluster)")
 
 
-def run(parsed: argparse.Namespace) -> Output:
-    return predict(Options.from_arguments(parsed))
-
-
-def predict(options: Options) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.inputs.image_files import image_files
 
     if options.out and options.out.rstrip("/").lower().endswith(".parquet"):
@@ -74,8 +48,8 @@ def predict(options: Options) -> Output:
         raise UsageError("--workers and --split need --out NAME.parquet")
     if options.out and not options.out.lower().endswith(".csv"):
         raise UsageError(f"--out must name a .csv file or a .parquet folder, not {options.out}")
-    arguments.check_out(options.out, ".csv")
-    arguments.check_out(options.embeddings, ".parquet", "--embeddings")
+    check_out(options.out, ".csv")
+    check_out(options.embeddings, ".parquet", "--embeddings")
     files = image_files(options.images)
 
     from couplformer.hardware import choose_device

@@ -6,16 +6,16 @@ examples:
   couplformer prepare metadata.csv --label-column dx --out shards/lesions
   couplformer prepare labels.csv --out s3://bucket/inspection --resize 512
   couplformer prepare cifar10 --out shards/cifar10   # also cifar100, mnist, fashion-mnist, digits
+
+A table's COLUMN is a heading, or a number from 1.
 """
 
-import argparse
 import logging
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console.arguments import positive
-from pipelines.runtime.console.options import CommandOptions
+from pipelines.runtime.console.options import REQUIRED, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output, counted, first_names, printable
 from pipelines.runtime.errors import UsageError
 
@@ -26,83 +26,52 @@ log = logging.getLogger(__name__)
 
 
 class Options(CommandOptions):
-    source: str
-    out: str
-    layout: str | None = None
-    holdout: float = 0.1
-    draw: Literal["content", "stratified"] | None = None
-    seed: int = 0
-    resize: PositiveInt | None = None
-    shard_samples: PositiveInt = 2048
-    skip_unreadable: bool = False
-    overwrite: bool = False
-    pixel_range: tuple[float, float] | None = None
-    depth: Literal["auto", "full", "8", 8] = "auto"
-    workers: PositiveInt | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    split_column: str | None = None
-    group_column: str | None = None
-    image_folder: str | None = None
-    single_label: bool = False
-    multi_label: bool = False
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder, an archive, a CSV, Parquet or COCO file, or a data set's name")
-    add("--out", metavar="DIR", help="a new folder, or an s3:// or gs:// address (required, except in a dry run)")
-    add("--dry-run", action="store_true", help="show the classes, the splits and any warnings, and write nothing")
-    add(
-        "--layout",
-        help="cifar, idx, tiny-imagenet, imagenet, coco, voc, yolo, masks, webdataset, parquet, csv or folders "
+    source: str = positional(
+        REQUIRED, "a folder, an archive, a CSV, Parquet or COCO file, or a data set's name", "SOURCE"
+    )
+    out: str | None = flag(None, "a new folder, or an s3:// or gs:// address (required, except in a dry run)", "DIR")
+    dry_run: bool = flag(False, "show the classes, the splits and any warnings, and write nothing")
+    layout: str | None = flag(
+        None,
+        "cifar, idx, tiny-imagenet, imagenet, coco, voc, yolo, masks, webdataset, parquet, csv or folders "
         "(default: detected); coco-masks, for COCO's polygons as masks; or unlabelled, for distillation",
     )
-    add("--holdout", type=float, help="share kept as val if there is no val or test (default: 0.1)")
-    add(
-        "--draw",
-        choices=("content", "stratified"),
-        help="hold out by each image's bytes, so that new files move none, or the same share of each class "
+    holdout: float = flag(0.1, "share kept as val if there is no val or test")
+    draw: Literal["content", "stratified"] | None = flag(
+        None,
+        "hold out by each image's bytes, so that new files move none, or the same share of each class "
         "(default: content)",
     )
-    add("--seed", type=int, help="for the hold-out and the shuffle (default: 0)")
-    add("--resize", type=positive, metavar="SIDE", help="shrink images to this short side (default: keep their bytes)")
-    add(
-        "--pixel-range",
-        type=float,
-        nargs=2,
-        metavar=("BLACK", "WHITE"),
-        help="for images of more than 8 bits (default: found from all of them)",
+    seed: int = flag(0, "for the hold-out and the shuffle")
+    resize: PositiveInt | None = flag(None, "shrink images to this short side (default: keep their bytes)", "SIDE")
+    pixel_range: tuple[float, float] | None = flag(
+        None, "for images of more than 8 bits (default: found from all of them)", ("BLACK", "WHITE")
     )
-    add(
-        "--depth",
-        choices=("auto", "full", "8"),
-        help="keep every channel and bit, or make 8-bit RGB (default: full, unless the images are photographs)",
+    depth: Literal["auto", "full", "8", 8] = flag(
+        "auto", "keep every channel and bit, or make 8-bit RGB (default: full, unless the images are photographs)"
     )
-    add("--shard-samples", type=positive, metavar="N", help="most images in a shard (default: 2048)")
-    add("--skip-unreadable", action="store_true", help="leave out unreadable files, and count them")
-    add("--overwrite", action="store_true", help="replace a prepared set that is already in DIR")
-    add("--workers", type=positive, help="processes on Ray (default: all cores for a large set, else one)")
+    shard_samples: PositiveInt = flag(2048, "most images in a shard", "N")
+    skip_unreadable: bool = flag(False, "leave out unreadable files, and count them")
+    overwrite: bool = flag(False, "replace a prepared set that is already in DIR")
+    workers: PositiveInt | None = flag(None, "processes on Ray (default: all cores for a large set, else one)")
 
-    add = parser.add_argument_group("tables", "A COLUMN is a heading, or a number from 1.").add_argument
-    add("--image-column", metavar="COLUMN", help="the images' names (default: the column whose values name files)")
-    add("--label-column", metavar="COLUMN", help="the labels, or 0/1 columns as A,B or A..Z (default: detected)")
-    add("--split-column", metavar="COLUMN", help="train, val or test (default: detected)")
-    add("--group-column", metavar="COLUMN", help="what a hold-out keeps together, such as a patient (default: group)")
-    add("--image-folder", metavar="DIR", help="where the images lie (default: in the table's folder, at any depth)")
-    add("--single-label", action="store_true", help="take a label such as 'red,blue' as the name of one class")
-    add("--multi-label", action="store_true", help="allow any number of labels on an image (default: detected)")
+    image_column: str | None = flag(None, "the images' names (default: the column whose values name files)", "COLUMN")
+    label_column: str | None = flag(None, "the labels, or 0/1 columns as A,B or A..Z (default: detected)", "COLUMN")
+    split_column: str | None = flag(None, "train, val or test (default: detected)", "COLUMN")
+    group_column: str | None = flag(
+        None, "what a hold-out keeps together, such as a patient (default: group)", "COLUMN"
+    )
+    image_folder: str | None = flag(None, "where a table's images lie (default: in its folder, at any depth)", "DIR")
+    single_label: bool = flag(False, "take a label such as 'red,blue' as the name of one class")
+    multi_label: bool = flag(False, "allow any number of labels on an image (default: detected)")
 
 
-def run(parsed: argparse.Namespace) -> Output:
-    if parsed.dry_run:
-        return dry_run(Options.from_arguments(parsed))
-    if parsed.out is None:
+def run(options: Options) -> Output:
+    if options.dry_run:
+        return _dry_run(options)
+    if options.out is None:
         raise UsageError("--out is required; to see only how the source is read, pass --dry-run")
-    return prepare(Options.from_arguments(parsed))
 
-
-def prepare(options: Options) -> Output:
     from data_prep.dataset import PreparedSet
     from pipelines.runtime.inputs.data import prepare_with_progress
     from pipelines.runtime.inputs.sample_picture import PICTURE, write_picture
@@ -123,7 +92,7 @@ def prepare(options: Options) -> Output:
     return Output(manifest.summary() | {"out": out.uri}, f"{text}: {out}")
 
 
-def dry_run(options: Options) -> Output:
+def _dry_run(options: Options) -> Output:
     from dataclasses import asdict
 
     from data_prep.preparation import preview

@@ -6,7 +6,6 @@ examples:
   couplformer runs --storage /data/runs --out runs.csv
 """
 
-import argparse
 import fnmatch
 import math
 from collections import Counter
@@ -14,7 +13,8 @@ from typing import Any
 
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import Shown, metric_named, metrics_shown
-from pipelines.runtime.console import arguments, tables
+from pipelines.runtime.console import tables
+from pipelines.runtime.console.options import StorageOptions, check_out, flag, positional
 from pipelines.runtime.console.output import Output, counted, printable, size_text
 from pipelines.runtime.errors import UsageError
 
@@ -22,20 +22,17 @@ Row = dict[str, Any]
 MOST_COLUMNS = 5  # of settings; beyond that, a row names only those in which it is unusual
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "names", nargs="*", metavar="PATTERN", help="only these runs, sweeps or workflows; * and ? match"
-    )
-    parser.add_argument("--sort", metavar="METRIC", help="best first, within each data set (default: the main score)")
-    parser.add_argument("--out", metavar="FILE", help="also write every score and differing setting to this .csv file")
-    arguments.add_storage(parser)
+class Options(StorageOptions):
+    names: list[str] = positional([], "only these runs, sweeps or workflows; * and ? match", "PATTERN")
+    sort: str | None = flag(None, "best first, within each data set (default: the main score)", "METRIC")
+    out: str | None = flag(None, "also write every score and differing setting to this .csv file", "FILE")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.storage import inventory
 
-    arguments.check_out(options.out, ".csv")
+    check_out(options.out, ".csv")
     storage = storage_location(options.storage)
     runs = [run for run in inventory.read_runs(storage) if _is_wanted(run["name"], options.names)]
     if not runs:

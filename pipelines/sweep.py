@@ -8,22 +8,20 @@ examples:
   couplformer sweep my-sweep.yaml 'seeds=[0, 1, 2]' 'grid.train.lr=[1e-3, 3e-3]'
 """
 
-import argparse
 import logging
 import shlex
 
+from pipelines.runtime.console.options import REQUIRED, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output, counted
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", metavar="SWEEP", help="a shipped name or a YAML file")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="a key of the sweep, or of every trial's recipe"
-    )
-    parser.add_argument("--dry-run", action="store_true", help="check and list the trials, and run nothing")
+class Options(CommandOptions):
+    sweep: str = positional(REQUIRED, "a shipped name or a YAML file", "SWEEP")
+    overrides: list[str] = positional([], "a key of the sweep, or of every trial's recipe", "key=value")
+    dry_run: bool = flag(False, "check and list the trials, and run nothing")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.console import tables
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.sweeping.definition import load_sweep

@@ -16,13 +16,14 @@ recipes:
   quickstart  finetune-coupled  finetune  cifar10-fast  cifar10  cifar100  imagenet  coco  and more
 """
 
-import argparse
 import os
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pipelines.runtime.console.arguments import positive
+from pydantic import PositiveInt
+
+from pipelines.runtime.console.options import CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output, printable, size_text
 
 if TYPE_CHECKING:
@@ -31,20 +32,15 @@ if TYPE_CHECKING:
 NOTABLE_BYTES = 10 << 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "words",
-        nargs="*",
-        metavar="[RECIPE] key=value",
-        help="a shipped name, a YAML file or a run folder (default: quickstart)",
+class Options(CommandOptions):
+    words: list[str] = positional(
+        [], "a shipped name, a YAML file or a run folder (default: quickstart)", "[RECIPE] key=value"
     )
-    parser.add_argument(
-        "--more", type=positive, metavar="EPOCHS", help="train a finished run's model further, as a new run"
-    )
-    parser.add_argument("--dry-run", action="store_true", help="show how the data is read and what would be trained")
+    more: PositiveInt | None = flag(None, "train a finished run's model further, as a new run", "EPOCHS")
+    dry_run: bool = flag(False, "show how the data is read and what would be trained")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.config.spelling import check_spelling
 
     words = list(options.words)

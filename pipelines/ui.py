@@ -5,7 +5,6 @@ examples:
   couplformer ui --storage /data/runs --port 5001
 """
 
-import argparse
 import contextlib
 import logging
 import os
@@ -17,7 +16,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from pipelines.runtime.console import arguments
+from pydantic import PositiveInt
+
+from pipelines.runtime.console.options import TrackingOptions, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError, without_password
 from pipelines.runtime.tracking import front_page
@@ -25,14 +26,12 @@ from pipelines.runtime.tracking import front_page
 log = logging.getLogger("pipelines.ui")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_storage(parser)
-    arguments.add_mlflow_uri(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="the UI has no login (default: this machine only)")
-    parser.add_argument("--port", type=arguments.positive, default=5000, help="(default: 5000)")
+class Options(TrackingOptions):
+    host: str = flag("127.0.0.1", "the UI has no login (default: this machine only)")
+    port: PositiveInt = flag(5000, "where it listens")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.tracking.checkpoint_tags import correct_checkpoint_tags
     from pipelines.runtime.tracking.client import database_file, is_server, open_client, tracking_uri

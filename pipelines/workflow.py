@@ -8,20 +8,18 @@ examples:
   couplformer workflow my-workflow.yaml stages.coupled.train.lr=3e-4 --force speed
 """
 
-import argparse
-
+from pipelines.runtime.console.options import REQUIRED, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("workflow", metavar="WORKFLOW", help="a shipped name or a YAML file")
-    add("overrides", nargs="*", metavar="key=value", help="stages.NAME.key, or a recipe key for all training")
-    add("--dry-run", action="store_true", help="check and draw the graph, with what is cached, and run nothing")
-    add("--force", action="append", default=[], metavar="STAGE", help="run this stage again; may be repeated")
+class Options(CommandOptions):
+    workflow: str = positional(REQUIRED, "a shipped name or a YAML file", "WORKFLOW")
+    overrides: list[str] = positional([], "stages.NAME.key, or a recipe key for all training", "key=value")
+    dry_run: bool = flag(False, "check and draw the graph, with what is cached, and run nothing")
+    force: list[str] = flag([], "run this stage again; may be repeated", "STAGE", action="append")
 
 
-def run(options: argparse.Namespace) -> Output:
+def run(options: Options) -> Output:
     from pipelines.sweeping.presentation import best_sentence
     from pipelines.workflows.definition import load_workflow
     from pipelines.workflows.drawing import draw

@@ -24,7 +24,7 @@ from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import NOTHING, Demand, StageContext, Value, Work
 
-SET_BY_THE_WORKFLOW = ("out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others", "review")
+SET_BY_THE_WORKFLOW = ("out", "storage", "overwrite", "no_mlflow", "mlflow_uri", "others", "review", "dry_run")
 OPERATIONAL = ("device", "batch_size", "workers", "trust_code")
 
 Options = TypeVar("Options", bound=CommandOptions)
@@ -84,7 +84,7 @@ class Prepare(Work):
 
     def run(self, context: StageContext) -> Value:
         if not self.is_prepared:
-            return prepare.prepare(self.options.model_copy(update={"out": context.folder.uri})).value
+            return prepare.run(self.options.model_copy(update={"out": context.folder.uri})).value
         value = Manifest.read(Location.of(self.options.source)).summary() | {"out": self.options.source}
         (context.folder / self.marker).write_json(value)
         return value
@@ -163,7 +163,7 @@ class Evaluate(ModelCommand):
         saved = saved_at(options.model)
         if saved and task_named((saved / CONFIG).read_json()["task"]).has_review:
             options.review = context.folder.uri
-        value = evaluate.evaluate(options, results_folder=context.folder).value
+        value = evaluate.run(options, results_folder=context.folder).value
         (context.folder / self.marker).write_json(value)
         return value
 
@@ -182,7 +182,7 @@ class Export(ModelCommand):
         return _deciding_options(self.options) | self.fingerprints()
 
     def run(self, context: StageContext) -> Value:
-        return export.export(self.set_up(self.options, context, out=(context.folder / self.marker).uri)).value
+        return export.run(self.set_up(self.options, context, out=(context.folder / self.marker).uri)).value
 
 
 class Analyze(ModelCommand):
@@ -213,7 +213,7 @@ class Analyze(ModelCommand):
         return paths
 
     def run(self, context: StageContext) -> Value:
-        return analyze.analyze(self.set_up(self.options, context, out=context.folder.uri, no_mlflow=True)).value
+        return analyze.run(self.set_up(self.options, context, out=context.folder.uri, no_mlflow=True)).value
 
 
 class Benchmark(ModelCommand):
@@ -262,4 +262,4 @@ class Benchmark(ModelCommand):
         return Demand(Placement(1, cores, gpu), in_task=True, needs_quiet=True)
 
     def run(self, context: StageContext) -> Value:
-        return benchmark.benchmark(self.set_up(self.options, context, out=context.folder.uri, no_mlflow=True)).value
+        return benchmark.run(self.set_up(self.options, context, out=context.folder.uri, no_mlflow=True)).value

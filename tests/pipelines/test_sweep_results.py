@@ -1,6 +1,5 @@
 """What a sweep gives after its trials: the best one, the scores on test, the costs and LaTeX. None of it needs Ray."""
 
-import argparse
 import csv
 import json
 
@@ -40,7 +39,7 @@ def study(shards, tmp_path_factory):
     tags = {"mlflow.tags": {"mlflow.parentRunId": "0" * 32, "condition": "a", "owner": "me"}}
     for trial in list_trials(load_sweep(str(file)), check_models=False):
         train_here(changed(trial.recipe, place | tags))
-    words = argparse.Namespace(sweep=str(file), overrides=["mlflow.register=best@champion"], dry_run=False)
+    words = command.Options(sweep=str(file), overrides=["mlflow.register=best@champion"], dry_run=False)
     return file, folder, command.run(words)
 
 

@@ -1,7 +1,5 @@
-import argparse
 import base64
 import html.parser
-import importlib
 import json
 import os
 import shutil
@@ -96,7 +94,7 @@ def test_what_is_shipped_can_share_one_storage():
         ({"model": TRAIN, "score": SCORE | {"int8": "yes"}}, "int8 must be true or false"),
         ({"model": TRAIN, "score": SCORE | {"split": ["val", "test"]}}, "split=['val', 'test']: should be a valid str"),
         ({"speed": {"run": "benchmark", "sizes": [32, "3x"]}}, "sizes='3x': expected positive whole numbers"),
-        ({"speed": {"run": "benchmark", "preset": "papr"}}, "preset='papr': should be one of headline, paper,"),
+        ({"speed": {"run": "benchmark", "preset": "papr"}}, "preset='papr': should be 'headline', 'paper',"),
         ({"speed": {"run": "benchmark", "models": ["resnet19"]}}, "Did you mean resnet1"),
         ({"model": TRAIN, "speed": {"run": "benchmark", "models": "${model}@fast"}}, "no mode 'fast'"),
         ({"model": {"run": "sweep", "sweep": "heads"}, "score": SCORE}, "write ${model.best} or ${model.TRIAL}"),
@@ -114,15 +112,6 @@ def test_what_is_shipped_can_share_one_storage():
 def test_a_wrong_workflow_is_refused_before_anything_runs(cli, write, tmp_path, stages, cause):
     status, _, error = cli("workflow", write(**stages))
     assert status == 2 and cause in error and not (tmp_path / "runs").exists()
-
-
-@pytest.mark.parametrize("command", ["prepare", "evaluate", "predict", "analyze", "benchmark", "export"])
-def test_a_commands_flags_are_its_typed_options(command):
-    module = importlib.import_module(f"pipelines.{command}")
-    module.add_arguments(parser := argparse.ArgumentParser())
-    fields = module.Options.model_fields
-    assert {action.dest for action in parser._actions} - {"help", "dry_run"} == fields.keys()
-    assert all(parser.get_default(key) in (None, [], field.default) for key, field in fields.items())
 
 
 def test_only_what_changed_runs_again(write, run_here, tmp_path, cli):

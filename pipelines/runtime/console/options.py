@@ -1,13 +1,22 @@
-"""The typed options of a command. The command line and a workflow's stage both fill them in."""
+"""The typed options of a command. The command line, `pipelines.api` and a workflow's stage all fill them in.
+
+A field is its option's only declaration: `batch_size: PositiveInt = flag(64, "images at a time")` makes `--batch-size`.
+A `bool` is a switch, a `list` takes several words, and a default of `REQUIRED` makes the flag required.
+"""
 
 import argparse
-from typing import Annotated, Any, Self, TypeVar
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic.fields import FieldInfo
 
-from pipelines.runtime.console.arguments import BATCH_SIZE
+from pipelines.runtime.errors import UsageError
 
 T = TypeVar("T")
+REQUIRED = ...
+BATCH_SIZE = 64
 
 
 def as_list(value: Any) -> list[Any]:
@@ -19,29 +28,99 @@ AS_LIST = BeforeValidator(as_list)
 OneOrMore = Annotated[list[T], Field(min_length=1), AS_LIST]
 
 
-class CommandOptions(BaseModel):
-    """Each field has its flag's name. A workflow's cache keys hash those names and compare with the defaults."""
+def flag(default: Any, help: str, metavar: Any = None, **for_argparse: Any) -> Any:
+    """Declare an option that is typed as `--name`. With a tuple as `metavar`, it takes one word for each item."""
+    return Field(default, description=help, json_schema_extra={"metavar": metavar, **for_argparse})
 
-    model_config = ConfigDict(defer_build=True)  # only workflows validate, so help need not wait for a schema
+
+def positional(default: Any, help: str, metavar: str) -> Any:
+    return flag(default, help, metavar, positional=True)
+
+
+DEVICE = flag("auto", "cpu, cuda, cuda:N or mps (default: a CUDA GPU if there is one)")
+
+
+class CommandOptions(BaseModel):
+    """A workflow's cache keys hash the fields' names, and leave out values that equal the defaults."""
+
+    model_config = ConfigDict(defer_build=True)  # help need not wait for a schema
 
     @classmethod
-    def from_arguments(cls, parsed: argparse.Namespace) -> Self:
-        """Take over what the parser has already checked. A flag that was left out gets its field's default."""
-        given: dict[str, Any] = {key: value for key, value in vars(parsed).items() if value is not None}
-        return cls.model_construct(**given)
+    def add_to(cls, parser: argparse.ArgumentParser) -> None:
+        """Give the parser an argument for each field. Flags that several commands share come last."""
+        arguments = {name: _argparse_keywords(field) for name, field in cls.model_fields.items()}
+        for name in list(arguments):
+            if arguments[name].pop("positional", False):
+                parser.add_argument(name, **arguments.pop(name))
+        for name in sorted(arguments, key=lambda name: name in InferenceOptions.model_fields):
+            parser.add_argument(_as_flag(name), **arguments[name])
+
+    @classmethod
+    def from_words(cls, words: argparse.Namespace, parser: argparse.ArgumentParser) -> Self:
+        """Convert and check what was typed. A flag that was left out gets its field's default."""
+        try:
+            return cls.model_validate({name: value for name, value in vars(words).items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+            parser.error(f"{_as_flag(str(problem['loc'][0]))} {problem['input']!r}: {reason}")
 
 
-class ModelOptions(CommandOptions):
-    """The options that `arguments.add_model` adds."""
+class StorageOptions(CommandOptions):
+    storage: str | None = flag(None, "where runs are kept (default: $COUPLFORMER_STORAGE, else ./runs)")
 
-    model: str
-    trust_code: bool = False
-    storage: str | None = None
-    mlflow_uri: str | None = None
+
+class TrackingOptions(StorageOptions):
+    mlflow_uri: str | None = flag(
+        None,
+        "MLflow's server or database (default: a run folder's own, else $MLFLOW_TRACKING_URI, else the storage's)",
+        "URI",
+    )
+
+
+class ModelOptions(TrackingOptions):
+    model: str = positional(REQUIRED, "a run or model folder, runs:/ID, or a pretrained timm name", "MODEL")
+    trust_code: bool = flag(False, "let the model import the attention class that it names")
 
 
 class InferenceOptions(ModelOptions):
-    """The options that `arguments.add_model` and `arguments.add_inference` add."""
+    batch_size: PositiveInt = flag(BATCH_SIZE, "images at a time")
+    device: str = DEVICE
 
-    batch_size: PositiveInt = BATCH_SIZE
-    device: str = "auto"
+
+def check_out(out: str | None, suffix: str, flag: str = "--out") -> None:
+    """Refuse an output without the suffix: writing it might overwrite an image or a model."""
+    if out and (not out.lower().endswith(suffix) or os.path.isdir(out)):
+        raise UsageError(f"{flag} must name a {suffix} file, not {out}")
+
+
+def _as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _argparse_keywords(field: FieldInfo) -> dict[str, Any]:
+    assert isinstance(field.json_schema_extra, dict) and field.description is not None
+    help = field.description.replace("%", "%%")
+    if field.annotation is bool:
+        return {"action": "store_true", "help": help}
+    if not field.is_required() and field.default not in (None, []) and "(default:" not in help:
+        help = f"{help} (default: {field.default})"
+    keywords: dict[str, Any] = {"help": help, **field.json_schema_extra}
+    is_positional = "positional" in keywords
+    if field.is_required() and not is_positional:
+        keywords["required"] = True
+    for part in _parts(field.annotation):
+        if get_origin(part) is Literal:
+            keywords["choices"] = list(dict.fromkeys(map(str, get_args(part))))
+        elif get_origin(part) is list and "action" not in keywords:
+            keywords["nargs"] = "*" if is_positional and not field.is_required() else "+"
+    if isinstance(keywords["metavar"], tuple):
+        keywords["nargs"] = len(keywords["metavar"])
+    return keywords
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """Walk over a type and all the types inside it."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
