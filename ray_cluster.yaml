@@ -1,5 +1,5 @@
 # An autoscaling cluster on AWS: a small head with the tracking server, and 8-GPU workers that come and go.
-# Fill in every REPLACE_..., then run `ray up ray_cluster.yaml` in this folder. docs/cluster.md has the steps.
+# Fill in every REPLACE_..., then run `ray up ray_cluster.yaml` in this folder. docs/guides/cluster.md has the steps.
 cluster_name: couplformer
 max_workers: 4
 idle_timeout_minutes: 10

@@ -1,5 +1,5 @@
 # One command on Kubernetes, on a Ray cluster that ends with it. It needs KubeRay 1.6 or newer.
-# Fill in every REPLACE_..., then run `kubectl create -f ray_job.yaml`. docs/cluster.md has the steps.
+# Fill in every REPLACE_..., then run `kubectl create -f ray_job.yaml`. docs/guides/cluster.md has the steps.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,7 +1,7 @@
 """The commands as functions, for notebooks and services.
 
 Each returns what the command prints with `--json`, and raises the error whose message the command would print.
-An option has its flag's name: `--batch-size 8` is `batch_size=8`. docs/python.md has examples.
+An option has its flag's name: `--batch-size 8` is `batch_size=8`. docs/reference/python.md has examples.
 """
 
 import contextlib

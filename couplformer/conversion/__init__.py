@@ -1,1 +1,1 @@
-"""Making a Couplformer from a pretrained Swin. docs/pretrained.md describes the method."""
+"""Making a Couplformer from a pretrained Swin. docs/reference/models.md describes the method."""

@@ -1,4 +1,4 @@
-"""A researcher's own attention, named as `package.module:Class`. docs/attention.md gives the contract."""
+"""A researcher's own attention, named as `package.module:Class`. docs/guides/attention.md gives the contract."""
 
 import importlib
 import re

@@ -1,5 +1,6 @@
 # couplformer train cifar10-best data.path=<CIFAR-10>
-# Our own recipe, for half an hour on two CPU cores. `cifar10-best-resnet` is its peer; docs/studies.md has the results.
+# Our own recipe, for half an hour on two CPU cores. `cifar10-best-resnet` is its peer; docs/evidence/accuracy.md has
+# the results.
 data:
   path: cifar10
   image_size: 32

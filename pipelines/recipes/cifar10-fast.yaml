@@ -1,5 +1,6 @@
 # couplformer train cifar10-fast data.path=<CIFAR-10>
-# Our own recipe, for two CPU cores; none of it is published. docs/studies.md has its result, and what each part adds.
+# Our own recipe, for two CPU cores; none of it is published. docs/evidence/accuracy.md has its result, and what each
+# part adds.
 data:
   path: cifar10
   image_size: 32

@@ -1,5 +1,5 @@
 # couplformer train cifar10-small data.path=<CIFAR-10>
-# A Couplformer that two CPU cores train in minutes. All values are our choice; docs/performance.md has its result.
+# A Couplformer that two CPU cores train in minutes. All values are our choice; docs/evidence/accuracy.md has its result.
 data:
   path: cifar10
   image_size: 32

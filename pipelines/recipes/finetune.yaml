@@ -1,5 +1,5 @@
 # couplformer train finetune data.path=<photographs> 'data.image_size=[H, W]'
-# Fine-tunes on your own images; docs/fine-tuning.md is the guide. A CPU will do for a few thousand of them.
+# Fine-tunes on your own images; docs/guides/fine-tuning.md is the guide. A CPU will do for a few thousand of them.
 # The model sees the whole picture: nothing is cropped, flipped or mixed unless you ask. All values are our choice.
 data:
   path: photos

@@ -1,5 +1,6 @@
 # couplformer train segment data.path=<images and masks> data.ignore=<the masks' value for "unlabelled">
-# Fine-tunes the pretrained Couplformer-T on your own masks; docs/segmentation.md is the guide. All values are our choice.
+# Fine-tunes the pretrained Couplformer-T on your own masks; docs/guides/segmentation.md is the guide. All values are
+# our choice.
 task: segmentation
 data:
   path: masks

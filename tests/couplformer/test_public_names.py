@@ -1,4 +1,4 @@
-"""What a release made public stays importable under the same name. docs/architecture.md lists these."""
+"""What a release made public stays importable under the same name. docs/contributing/architecture.md lists these."""
 
 import pkgutil
 

@@ -42,7 +42,9 @@ def jpeg(tmp_path, cli, finished_run):
 def test_the_onnx_file_matches_predict_by_the_manuals_program(cli, finished_run, jpeg, tmp_path):
     status, out, _ = cli("export", finished_run, "--out", "model.onnx", "--json")
     assert status == 0 and json.loads(out)["max_difference"] < 1e-4
-    program = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    program = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/guides/deployment.md").read_text(), re.DOTALL)[
+        1
+    ]
     assert without_the_project(program, "model.onnx", jpeg[0], cwd=tmp_path) == jpeg[1]
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
 

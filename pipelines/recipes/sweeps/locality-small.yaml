@@ -1,6 +1,6 @@
 # couplformer sweep locality-small
 # Whether CutMix makes attention local, in the cheapest setting that we found to grow local heads. For two CPU cores;
-# docs/studies.md has its result and its budget.
+# docs/evidence/studies.md has its result.
 #
 # The prediction: CutMix lowers the least MAD by more than the seeds differ, in both models and under both protocols,
 # but not to the published 0.024. Mixup, which mixes labels and not places, does not lower it.

@@ -1,5 +1,5 @@
 # couplformer sweep merges-small data.path=<CIFAR-10>
-# `heads-small` with both merges, and shorter. docs/studies.md has its result and its budget.
+# `heads-small` with both merges, and shorter. docs/evidence/studies.md has its result.
 extends: heads-small
 set:
   train: {epochs: 3, eval_every: 3}
