@@ -76,7 +76,7 @@ def test_inference_launches_less_than_swins():
 @pytest.mark.slow
 @pytest.mark.parametrize("card", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(card):
-    program = Path(__file__).parents[1] / "support/kernel_builds.py"
+    program = Path(__file__).parents[2] / "support/kernel_builds.py"
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     builds = json.loads(subprocess.check_output([sys.executable, program, str(card)], env=environment))
     assert len({build["kernel"] for build in builds}) == 11
