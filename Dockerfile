@@ -17,6 +17,7 @@ RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 COPY README.md LICENSE ./
 COPY couplformer couplformer
+COPY couplformer_settings couplformer_settings
 COPY data_prep data_prep
 COPY pipelines pipelines
 RUN pip install --no-cache-dir --no-deps . \

@@ -22,9 +22,9 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import Classification
 from couplformer.training.loop import Batch, Trainer
 from couplformer.training.saver import BackgroundSaver
-from couplformer.training.settings import TrainSettings
 from couplformer.training.snapshot import Snapshot
 from couplformer.training.world import World
+from couplformer_settings.training import TrainSettings
 from data_prep.files import Location
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.run_folder import RunFolder

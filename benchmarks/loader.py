@@ -21,7 +21,7 @@ from torchvision import transforms
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import Normalise
 from couplformer.training.augmentation import TrainingTransform
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 from data_prep.dataset import PreparedSet
 from data_prep.loader import TrainingBatches
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.augmentation import TrainingTransform
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 from data_prep.dataset import PreparedSet
 from data_prep.loader import TrainingBatches
 

@@ -41,11 +41,8 @@ class Options(CommandOptions):
 
 
 def run(options: Options) -> Output:
-    from pipelines.runtime.config.spelling import check_spelling
-
     words = list(options.words)
     source = words.pop(0) if words and names_recipe(words[0]) else "quickstart"
-    check_spelling(source, words)
     return train(source, words, options.more, options.dry_run)
 
 
@@ -59,6 +56,11 @@ def names_recipe(word: str) -> bool:
 
 
 def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: bool) -> Output:
+    from pipelines.runtime.training.stored_recipes import further_recipe, recipe_for
+
+    # First, so that a wrong key is refused without waiting for PyTorch.
+    recipe = recipe_for(source, overrides) if more is None else further_recipe(source, more, overrides)
+
     from pipelines.runtime.inputs.seen_images import SEEN, seen_sentence
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.run_folder import RunFolder
@@ -67,9 +69,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     from pipelines.runtime.tracking.links import how_to_open
     from pipelines.runtime.tracking.model_registry import registered_as
     from pipelines.runtime.training.driver import run_training
-    from pipelines.runtime.training.stored_recipes import further_recipe, recipe_for
 
-    recipe = recipe_for(source, overrides) if more is None else further_recipe(source, more, overrides)
     if is_dry_run:
         from pipelines.runtime.training.dry_run import as_lines, dry_run
 

@@ -52,12 +52,6 @@ def resolved_arguments(model: nn.Module, given: Mapping[str, Any]) -> dict[str, 
     return dict(model.arguments if isinstance(model, Couplformer) else given)
 
 
-def default_arguments(name: str) -> dict[str, Any]:
-    """List the defaults of one of our models, less those that follow from the data. timm's have none here."""
-    parameters = inspect.signature(Couplformer).parameters if name.startswith("couplformer_") else {}
-    return {key: one.default for key, one in parameters.items() if key not in FROM_THE_DATA}
-
-
 def check_trainable(model: nn.Module, name: str, shape: tuple[int, int, int, int], grad_checkpointing: bool) -> None:
     """Try here what would otherwise fail in a worker. Our own models take any size, so a small one will do."""
     images, channels, *size = shape

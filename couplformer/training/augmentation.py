@@ -23,7 +23,7 @@ from torchvision.transforms import v2
 from couplformer.preprocessing import Fill, Picture, Preprocessing
 from couplformer.training import draws, mixing
 from couplformer.training.cropping import CROP_DRAWS, resized_crop, shifted
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 SMALL_SIDE = 64  # up to here `crop: true` shifts the image; above, it takes a resized crop
 ERASED_AREA = (0.02, 1 / 3)

@@ -43,7 +43,7 @@ def apply_backend(model: nn.Module, asked: str, step: Step, world: World) -> Cho
         return Choice(PLAIN.name, reason)
 
     kernels, fallback = backends.native_choices(world.device)
-    if asked in ("auto", "native") and blocks[0].implementation != "native":
+    if asked == "auto" and blocks[0].implementation != "native":
         return Choice(blocks[0].implementation, "set_implementation chose it")
     if asked in backends.BACKENDS:
         if objection := _objection(backends.BACKENDS[asked], step, world):

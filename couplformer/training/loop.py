@@ -26,7 +26,7 @@ from couplformer.training.world import World
 from couplformer.transfer import freeze_backbone
 
 if TYPE_CHECKING:  # the check trains without pydantic
-    from couplformer.training.settings import TrainSettings
+    from couplformer_settings.training import TrainSettings
 
 Batch = dict[str, Any]  # each value has one entry per sample: a tensor's rows, or a list
 Probe = Callable[[nn.Module], dict[str, float]]

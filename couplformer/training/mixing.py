@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from couplformer.training import draws
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 Box = tuple[int, int, int, int]  # top, bottom, left, right
 

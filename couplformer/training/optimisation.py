@@ -12,7 +12,7 @@ from torch import nn
 from couplformer.training.muon import Muon
 
 if TYPE_CHECKING:  # the check trains without pydantic
-    from couplformer.training.settings import TrainSettings
+    from couplformer_settings.training import TrainSettings
 
 DETECTORS_OUTPUTS = ("rpn.head.cls_logits.", "rpn.head.bbox_pred.", "roi_heads.box_predictor.")
 

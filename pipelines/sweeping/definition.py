@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from couplformer.training.settings import Settings
-from pipelines.runtime.config.keys import flatten, is_operational
+from couplformer_settings.keys import Settings
+from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import read_recipe, run_name
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.overrides import parse_overrides
-from pipelines.runtime.config.recipe import DEFAULT_TASK
+from pipelines.runtime.config.recipe import DEFAULT_TASK, is_operational
 from pipelines.runtime.config.yaml_files import MAX_EXTENDS, SHIPPED, beside, mapping, read_yaml
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.records import record_name

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipelines.runtime.config.keys import is_operational
+from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.tables import Row, mean_and_spread
 from pipelines.runtime.tasks.registry import task_named

@@ -3,8 +3,9 @@
 from typing import Any
 
 from data_prep.files import Location
-from pipelines.runtime.config.keys import as_text, is_operational, with_later_keys
+from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import METRICS
+from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console.tables import Row, mean_and_spread
 from pipelines.runtime.storage.inventory import varying_keys
 from pipelines.runtime.storage.model_folders import names_folder
@@ -53,7 +54,7 @@ def recipe_differences(runs: dict[str, RunFolder]) -> list[Row]:
 
 
 def _settings(run: RunFolder) -> dict[str, Any]:
-    recipe = with_later_keys(run.recipe().flat())
+    recipe = run.recipe().flat()
     computed = {key: value for key, value in recipe.items() if not is_operational(key) and key != "data.path"}
     return computed | {DATA: run.record()["data_fingerprint"]}
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from couplformer.errors import nearest
 from data_prep.files import Location
-from pipelines.runtime.config.keys import flatten, is_operational
+from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import merge, validate
 from pipelines.runtime.config.overrides import parse_overrides
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.recipe import Recipe, is_operational
 from pipelines.runtime.config.yaml_files import SHIPPED, mapping, read_yaml
 from pipelines.runtime.console.options import as_list
 from pipelines.runtime.errors import UsageError

@@ -7,9 +7,9 @@ from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.user_code import UserCode
-from pipelines.runtime.config.keys import flatten, is_operational
+from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed, merge, read_recipe, validate
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.recipe import Recipe, is_operational
 from pipelines.runtime.config.yaml_files import beside
 from pipelines.runtime.errors import RunFailedError, UsageError
 from pipelines.runtime.inputs.data import open_data

@@ -14,7 +14,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import Classification
 from couplformer.training import cropping, draws
 from couplformer.training.augmentation import TrainingTransform
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 PREPROCESSING = Preprocessing((16, 16), (0.5,) * 3, (0.25,) * 3)
 PICTURES = [picture((10 * number, 128, 200), seed=number) for number in range(25)]

@@ -12,7 +12,7 @@ from couplformer.tasks import average_precision
 from couplformer.tasks.detection import Detection
 from couplformer.tasks.detection_batches import DetectionTraining
 from couplformer.training import optimisation
-from couplformer.training.settings import TrainSettings
+from couplformer_settings.training import TrainSettings
 
 SMALL = {"dim": 16, "depths": [1, 1, 1, 1], "heads": 2}
 HEADS = {"channels": 8, "proposals": 16, "sampled_boxes": 8}

@@ -20,7 +20,7 @@ from couplformer.training.device.assembly import AssembledBatches, assemble
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.device.operators import OPERATORS
 from couplformer.training.device.policies import NEAREST, in_timms_terms, translated
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 from data_prep.images import decode
 
 CPU = torch.device("cpu")

@@ -10,8 +10,8 @@ from couplformer import CouplformerError, saved
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import Classification
 from couplformer.tasks.distillation import Distillation, feature_error, likeness_error
-from couplformer.training.settings import DistillSettings
 from couplformer.training.world import World
+from couplformer_settings.training import DistillSettings
 
 CLASSES = list("abcdefghij")
 BATCH = next(Noise().between(0, 1))

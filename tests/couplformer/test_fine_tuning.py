@@ -12,8 +12,8 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
 from couplformer.tasks.classification import Classification, Normalise
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
-from couplformer.training.settings import AugmentSettings
 from couplformer.transfer import starting_weights
+from couplformer_settings.training import AugmentSettings
 
 SIDES = st.tuples(st.integers(1, 90), st.integers(1, 90))
 

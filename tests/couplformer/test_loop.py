@@ -9,7 +9,7 @@ from couplformer.training import optimisation
 from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError
 from couplformer.training.muon import Muon
-from couplformer.training.settings import TrainSettings
+from couplformer_settings.training import TrainSettings
 
 
 def test_accumulation_equals_one_large_batch():

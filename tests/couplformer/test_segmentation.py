@@ -14,7 +14,7 @@ from couplformer.models.segmenter import Segmenter
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.segmentation import tiles
 from couplformer.tasks.segmentation.batches import IGNORED, SegmentationTraining
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 PLAIN = Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3, interpolation="bilinear", fit="whole")
 TINY = {"dim": 16, "depths": [1, 1, 1, 1], "heads": 2}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 from data_prep.dataset import PreparedSet
 from data_prep.errors import DataError
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches

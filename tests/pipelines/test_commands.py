@@ -103,7 +103,7 @@ def test_the_wheel_holds_the_recipes(tmp_path):
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     wanted = [
         *source.glob("pipelines/recipes/**/*.yaml"),
-        *(file for package in ("couplformer", "data_prep", "pipelines") for file in source.glob(f"{package}/**/*.py")),
+        *(file for package in ("couplformer*", "data_prep", "pipelines") for file in source.glob(f"{package}/**/*.py")),
         *source.glob("pipelines/**/*.html"),
         *source.glob("couplformer/backends/cpu/*.[ch]*"),
         *source.glob("couplformer/conversion/fitted/*"),

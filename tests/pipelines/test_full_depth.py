@@ -17,8 +17,8 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
 from couplformer.tasks.classification import Normalise
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
-from couplformer.training.settings import AugmentSettings
 from couplformer.transfer import starting_weights
+from couplformer_settings.training import AugmentSettings
 from data_prep.dataset import PreparedSet
 from data_prep.errors import DataError
 from data_prep.images import UnreadableImageError, read_bands

@@ -14,7 +14,7 @@ from sklearn import metrics
 import couplformer
 from couplformer.tasks.multilabel import MultiLabel, best_threshold
 from couplformer.training.mixing import mix_pairs
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 LABELS = ["blue", "green", "red"]
 

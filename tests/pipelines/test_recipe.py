@@ -6,9 +6,9 @@ from making import ROOT
 
 from couplformer.benchmark.counting import multiply_adds
 from couplformer.models.attention import CoupledAttention
-from pipelines.runtime.config import messages, spelling
+from couplformer_settings.keys import Settings, declared_keys, key
 from pipelines.runtime.config.loading import load_recipe
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.yaml_files import SHIPPED
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.training.plan import check_model
@@ -47,7 +47,7 @@ def test_overrides_are_typed():
         ("train.lr=.nan", "finite"),
         ("seed.x=1", "seed="),
         ("name=../elsewhere", "one folder name"),
-        ("model.checkpoint_path=x", "cannot set model.checkpoint_path"),
+        ("train.backend=native", "should be 'auto'"),
         ("epochs", "not of the form key=value"),
         ("train.lr=[", "not valid YAML"),
     ],
@@ -116,7 +116,38 @@ def test_our_own_recipes_are_mostly_coupled_attention(name):
     assert multiply_adds(model, (3, 32, 32)) < whole / 2
 
 
-def test_the_quick_check_of_spelling_knows_the_recipes_keys():
-    assert sorted(spelling.KEYS) == sorted(messages._keys(Recipe))
-    for file in SHIPPED.glob("*.yaml"):
-        spelling.check_spelling(str(file), ["model.depths=2", "mlflow.tags.a.b=c", "train={lr: 1}"])
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.checkpoint_path=x", "cannot set model.checkpoint_path"),
+        ("augment.rand_augment=strong", "one of timm's strings"),
+    ],
+)
+def test_what_timm_must_not_be_given_is_refused(cli, override, message):
+    status, _, error = cli("train", override)
+    assert status == 2 and message in error
+
+
+def test_true_is_an_augmentations_usual_strength():
+    augment = load_recipe("quickstart", ["augment.mixup=true", "augment.erase=true", "augment.cutmix=false"]).augment
+    assert (augment.mixup, augment.erase, augment.cutmix) == (0.8, 0.25, 0)
+
+
+def test_a_recipe_file_that_names_the_back_end_native_still_loads(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: quickstart\ntrain: {backend: native}")
+    assert load_recipe(str(tmp_path / "mine.yaml")).train.backend == "auto"
+
+
+def test_a_field_is_all_that_declares_a_key():
+    class Section(Settings):
+        speed: int = key(1, "How fast.", operational=True, ge=1)
+        masks: bool = key(False, "Whether to.", tasks=("detection",))
+
+    class Schema(Settings):
+        part: Section = key(Section(), "A section.", tasks=("segmentation",))
+
+    traits = {name: traits for name, _, traits in declared_keys(Schema)}
+    assert traits["part.speed"].operational and traits["part.speed"].applies_to("segmentation")
+    assert not traits["part.masks"].operational and not traits["part.masks"].applies_to("segmentation")
+    with pytest.raises(UsageError, match="Did you mean part.speed"):
+        checked(Schema, {"part": {"sped": 2}})

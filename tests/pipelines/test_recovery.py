@@ -59,7 +59,7 @@ from couplformer.saved import ModelConfig, attach_config
 from couplformer.tasks.classification import Classification
 from couplformer.tasks.distillation import Distillation
 from couplformer.training.loop import Trainer
-from couplformer.training.settings import DistillSettings, TrainSettings
+from couplformer_settings.training import DistillSettings, TrainSettings
 from couplformer.training.world import World
 
 def rank_of_three(rank, file):

@@ -6,8 +6,8 @@ import torch
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import Classification
 from couplformer.training.loop import Trainer
-from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
+from couplformer_settings.training import TrainSettings
 
 
 class Noise:

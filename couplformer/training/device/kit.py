@@ -15,7 +15,7 @@ from couplformer.training.augmentation import TrainingTransform, crop_kind
 from couplformer.training.cropping import crop_box
 from couplformer.training.device.jpeg import Jpeg
 from couplformer.training.device.policies import Call, NotedPolicies
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipelines.runtime.config.keys import flatten, is_operational
+from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.overrides import nest, parse_overrides
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.recipe import DEFAULTS, Recipe, is_operational
 from pipelines.runtime.config.yaml_files import MAX_EXTENDS, SHIPPED, beside, read_yaml
 from pipelines.runtime.errors import UsageError
 
 NAME_LENGTH = 80
 FOR_ANY_MODEL = ("name", "init", "in_chans")
+# Couplformer's arguments that an earlier release did not have, with the values that its runs had in effect.
+LATER_ARGUMENTS = {"offset_bias": 0, "value_conv": 0, "attention_init": "small"}
 
 
 def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
@@ -23,7 +25,7 @@ def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[
     if not depth:
         raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
     stem, tree = read_yaml(name_or_path, SHIPPED, "recipe")
-    tree = nest(tree)
+    tree = _upgraded(nest(tree))
     if "extends" not in tree:
         return stem, tree
     named = str(tree.pop("extends"))
@@ -31,6 +33,18 @@ def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[
     _, base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)
     base.pop("name", None)
     return stem, merge(base, tree)
+
+
+def stored_recipe(tree: dict[str, Any]) -> dict[str, Any]:
+    """Bring a run's `recipe.yaml` up to date. It names every argument of its model; other keys have their defaults."""
+    if str(flatten(tree).get("model.name")).startswith("couplformer_"):
+        tree = tree | {"model": LATER_ARGUMENTS | tree["model"]}
+    return _upgraded(tree)
+
+
+def _upgraded(tree: dict[str, Any]) -> dict[str, Any]:
+    """Reword what any recipe file of an earlier release may say."""
+    return nest(tree, {"train.backend": "auto"}) if flatten(tree).get("train.backend") == "native" else tree
 
 
 def merge(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +73,7 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     recipe = validate(merge(tree, changes))
     if "name" in changes and recipe.name:
         return recipe
-    before = _defaults() | flatten(tree)
+    before = DEFAULTS | flatten(tree)
     after = recipe.flat()
     varied = {key: after.get(key) for key in changes if not is_operational(key) and before.get(key) != after.get(key)}
     return recipe.model_copy(update={"name": run_name(recipe.name or stem, varied)})
@@ -68,10 +82,6 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
 def _family(name: Any) -> str | None:
     """Return a model's family: `resnet` for resnet18 and resnet50.a1_in1k."""
     return re.split(r"[^a-z]", str(name))[0] if name else None
-
-
-def _defaults() -> dict[str, Any]:
-    return validate({"data": {"path": "-"}}).flat()
 
 
 def run_name(base: str, varied: dict[str, Any]) -> str:

@@ -1,7 +1,4 @@
-"""The table of metrics: which way is better, what each is called, and how it is printed.
-
-This needs no torch, so that commands that only read run folders start at once.
-"""
+"""The table of metrics: which way is better, what each is called, and how it is printed."""
 
 import enum
 from dataclasses import dataclass

@@ -6,21 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.recipe import TEXT_KEYS
 from pipelines.runtime.config.yaml_files import MAX_DEPTH, parse_yaml
 from pipelines.runtime.errors import UsageError
-
-TEXT_KEYS = (
-    "name",
-    "storage",
-    "source",
-    "data.path",
-    "model.name",
-    "model.init",
-    "distill.teacher",
-    "ray.address",
-    "mlflow.uri",
-    "mlflow.experiment",
-)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -46,7 +34,7 @@ def as_override(key: str, value: Any) -> str:
 
 
 def _is_text(key: str) -> bool:
-    return key.startswith("mlflow.tags.") or _own_key(key) in TEXT_KEYS
+    return key.startswith("mlflow.tags.") or _own_key(key) in {*TEXT_KEYS, "source"}  # `source` is a stage's
 
 
 def _own_key(key: str) -> str:

@@ -1,46 +1,85 @@
-"""Every recipe key, typed. docs/recipes.md says what each one means."""
+"""The recipe: its sections, the keys that only the commands read, and the rules between keys."""
 
 import re
 import warnings
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, field_validator, model_validator
 
-from couplformer.models import factory
-from couplformer.saved import LOADER_ARGUMENTS
-from couplformer.training.settings import (
+from couplformer_settings.keys import (
+    CLASSIFICATION,
+    DETECTION,
+    SEGMENTATION,
+    WHOLE_IMAGE,
+    Settings,
+    Traits,
+    declared_keys,
+    key,
+)
+from couplformer_settings.training import (
+    CLASSIFIERS,
     AugmentSettings,
     DetectionSettings,
     DistillSettings,
     SegmentationSettings,
-    Settings,
     TrainSettings,
 )
 from data_prep.cache import DEFAULT_LIMIT
-from pipelines.runtime.config.keys import flatten, is_operational, unseen_character
+from pipelines.runtime.config.keys import flatten, unseen_character
 from pipelines.runtime.locations import ARTIFACTS
 
-DEFAULT_TASK = "classification"
+DEFAULT_TASK = CLASSIFICATION
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
 Side = Annotated[int, Field(ge=1, le=8192)]
-Spread = Annotated[float, Field(gt=0)]
 
 
 class DataSettings(Settings):
-    path: str = Field(min_length=1)
-    image_size: Side | tuple[Side, Side] | None = None
-    crop_pct: float | None = Field(default=None, gt=0, le=1)
-    fit: Literal["crop", "squash", "pad"] | None = None
-    mean: tuple[float, ...] | None = Field(default=None, min_length=1)
-    std: tuple[Spread, ...] | None = Field(default=None, min_length=1)
-    holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
-    draw: Literal["content", "stratified"] | None = None
-    balanced: bool = False
-    ignore: int | None = Field(default=255, ge=0, le=255)
-    loader_workers: int | None = Field(default=None, ge=0, le=256)
-    decode: Literal["loader", "device", "auto"] = "loader"
-    shuffle_window: int | None = Field(default=None, ge=2)
-    cache_gb: float | None = Field(default=None, ge=0)
+    path: str = key(..., "A prepared dataset, or a source to prepare once under `<storage>/.data`.", min_length=1)
+    image_size: Side | tuple[Side, Side] | None = key(
+        None,
+        "A side or `[H, W]`, up to 8,192. For detection, the short side and the limit of the long side. "
+        "For segmentation, the size of training's crops (512).",
+        unset="the model's",
+    )
+    crop_pct: float | None = key(
+        None,
+        "Evaluation resizes an image to `image_size / crop_pct` and keeps the centre.",
+        unset="0.875 with resized crops, else 1",
+        tasks=(WHOLE_IMAGE,),
+        gt=0,
+        le=1,
+    )
+    fit: Literal["crop", "squash", "pad"] | None = key(
+        None, "`crop`, or `pad` or `squash` to keep the whole picture.", unset="`crop`", tasks=(WHOLE_IMAGE,)
+    )
+    mean: tuple[float, ...] | None = key(None, "Of each channel, from 0 to 1.", unset="measured", min_length=1)
+    std: tuple[PositiveFloat, ...] | None = key(None, "Of each channel, on that scale.", unset="measured", min_length=1)
+    holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = key(
+        0.0, "The share of `train` to use as `val`, the same for every seed. `auto` means 0.1 if there is no `val`."
+    )
+    draw: Literal["content", "stratified"] | None = key(
+        None, "How a hold-out is drawn: `content` or `stratified`.", unset="the data's"
+    )
+    balanced: bool = key(False, "Draw all classes equally often. An epoch keeps its length.", tasks=CLASSIFIERS)
+    ignore: int | None = key(255, "The mask value that is no class, or `null`.", tasks=(SEGMENTATION,), ge=0, le=255)
+    loader_workers: int | None = key(
+        None,
+        "Loader processes per worker. A GPU that decodes uses at most 4.",
+        unset="on a GPU, the cores less one; on a CPU 0, or 1 for remote shards",
+        operational=True,
+        ge=0,
+        le=256,
+    )
+    decode: Literal["loader", "device", "auto"] = key(
+        "loader",
+        "Where images are decoded and augmented: `loader`, `device`, or `auto` for a GPU that can make the crops.",
+        operational=True,
+        tasks=CLASSIFIERS,
+    )
+    shuffle_window: int | None = key(None, "Shuffle only this many samples at a time, for a small cache.", ge=2)
+    cache_gb: float | None = key(
+        None, "Disk space per node for remote shards.", unset="half of the free disk", operational=True, ge=0
+    )
 
     @property
     def cache_bytes(self) -> int:
@@ -48,11 +87,11 @@ class DataSettings(Settings):
 
 
 class ModelSettings(Settings):
-    """`name`, `init`, and any argument of that timm model."""
-
     model_config = ConfigDict(extra="allow")
-    name: str = "couplformer_micro"
-    init: str | None = Field(default=None, min_length=1)
+    name: str = key("couplformer_micro", "Any timm classifier, or `auto` for the architecture of `model.init`.")
+    init: str | None = key(
+        None, "Weights to start from: a run or model folder, `runs:/ID`, or a pretrained timm name.", min_length=1
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -64,25 +103,30 @@ class ModelSettings(Settings):
         return dict(self.model_extra or {})
 
     def model_post_init(self, context: Any) -> None:
-        if refused := (LOADER_ARGUMENTS | {"features_only"}) & set(self.arguments):
-            raise ValueError(f"a recipe cannot set model.{min(refused)}; model.init starts from trained weights")
         if empty := [key for key, value in self.arguments.items() if value is None]:  # timm would drop it silently
             raise ValueError(f"model.{empty[0]} has no value; to turn something off, write none or 0")
 
 
 class AnalysisSettings(Settings):
-    track: bool = False
-    images: int = Field(default=256, ge=1)
+    track: bool = key(False, "Measure the locality of attention at each evaluation.")
+    images: int = key(256, "How many images to measure it on.", ge=1)
 
 
 class RaySettings(Settings):
-    address: str | None = None
-    workers: int | None = Field(default=None, ge=1)
-    gpu: bool | Literal["auto"] = "auto"
-    cpus_per_worker: int | None = Field(default=None, ge=1)
-    max_failures: int = Field(default=3, ge=0)
-    wait_minutes: float = Field(default=30.0, gt=0)
-    hang_minutes: float = Field(default=20.0, gt=0, le=10**5)
+    address: str | None = key(
+        None, "`auto` for a running cluster, `host:port`, or `local`.", unset="`$RAY_ADDRESS`, else a private cluster"
+    )
+    workers: int | None = key(
+        None,
+        "Training processes. By default a classifier gets no more than can each have 16 images of a batch on a GPU.",
+        unset="one per GPU, or up to 8 per CPU node",
+        ge=1,
+    )
+    gpu: bool | Literal["auto"] = key("auto", "`auto` uses GPUs if the cluster has any or can add them.")
+    cpus_per_worker: int | None = key(None, "CPU cores for each worker.", unset="an equal share", ge=1)
+    max_failures: int = key(3, "How many times in a row to continue after a fault that may pass.", ge=0)
+    wait_minutes: float = key(30.0, "How long to wait for a busy or growing cluster.", gt=0)
+    hang_minutes: float = key(20.0, "The workers count as hung if none finishes a batch for this long.", gt=0, le=10**5)
 
 
 # pydantic mistakes the `register` of abstract classes, which no instance has, for an attribute that this one hides.
@@ -90,10 +134,12 @@ warnings.filterwarnings("ignore", 'Field name "register" in "MlflowSettings"')
 
 
 class MlflowSettings(Settings):
-    uri: str | None = None
-    experiment: str = Field(default="couplformer", min_length=1, max_length=200)
-    tags: dict[str, str] = {}
-    register: str | None = None
+    uri: str | None = key(
+        None, "A tracking server or database.", unset="`$MLFLOW_TRACKING_URI`, else an SQLite file under `storage`"
+    )
+    experiment: str = key("couplformer", "The experiment's name; on Databricks, a path.", min_length=1, max_length=200)
+    tags: dict[str, str] = key({}, 'Extra tags. In YAML, quote a value such as `"007"` to keep it as text.')
+    register: str | None = key(None, "`NAME` or `NAME@alias`: put the finished model in MLflow's registry.")
 
     @field_validator("register")
     @classmethod
@@ -109,20 +155,29 @@ class MlflowSettings(Settings):
 
 
 class Recipe(Settings):
-    name: str | None = None
-    storage: str | None = None
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    task: str = DEFAULT_TASK  # `tasks/checks.py` checks it, and that the other keys apply to it
-    data: DataSettings
-    model: ModelSettings = ModelSettings()
-    detection: DetectionSettings = DetectionSettings()
-    segmentation: SegmentationSettings = SegmentationSettings()
-    augment: AugmentSettings = AugmentSettings()
-    distill: DistillSettings = DistillSettings()
-    train: TrainSettings = TrainSettings()
-    analysis: AnalysisSettings = AnalysisSettings()
-    ray: RaySettings = RaySettings()
-    mlflow: MlflowSettings = MlflowSettings()
+    name: str | None = key(
+        None, "The run's folder under `storage`.", unset="the recipe's name and the overrides", operational=True
+    )
+    storage: str | None = key(
+        None,
+        "Where runs are kept: a folder, or an `s3://` or `gs://` address, which needs `mlflow.uri`.",
+        unset="`$COUPLFORMER_STORAGE`, else `./runs`",
+        operational=True,
+    )
+    seed: int = key(0, "Seeds the initial weights, the sample order, augmentation and dropout.", ge=0, lt=2**63)
+    task: str = key(DEFAULT_TASK, "`classification`, `multilabel`, `detection` or `segmentation`.")
+    data: DataSettings = key(..., "A run is scored on `val`, or without one on `test`. No choice is made on `test`.")
+    model: ModelSettings = key(ModelSettings(), "Any other `model.<argument>` goes to `timm.create_model`.")
+    detection: DetectionSettings = key(DetectionSettings(), "The heads of a detector.", tasks=(DETECTION,))
+    segmentation: SegmentationSettings = key(SegmentationSettings(), "The head of a segmenter.", tasks=(SEGMENTATION,))
+    augment: AugmentSettings = key(
+        AugmentSettings(), "Turning one augmentation off leaves the others' draws unchanged.", tasks=(WHOLE_IMAGE,)
+    )
+    distill: DistillSettings = key(DistillSettings(), "Learning from a teacher.", tasks=(CLASSIFICATION,))
+    train: TrainSettings = key(TrainSettings(), "The training loop.")
+    analysis: AnalysisSettings = key(AnalysisSettings(), "Locality in training.", tasks=(WHOLE_IMAGE, SEGMENTATION))
+    ray: RaySettings = key(RaySettings(), "Where the run trains.", operational=True)
+    mlflow: MlflowSettings = key(MlflowSettings(), "Where the run is tracked.", operational=True)
 
     @field_validator("name")
     @classmethod
@@ -169,11 +224,23 @@ class Recipe(Settings):
         return flatten(self.model_dump(mode="json"))
 
 
+TRAITS = {name: traits for name, _, traits in declared_keys(Recipe)}
+TEXT_KEYS = {name for name, field, _ in declared_keys(Recipe) if field.annotation in (str, str | None)}
+DEFAULTS = Recipe(data=DataSettings(path="-")).flat()
+
+
+def traits_of(key: str) -> Traits:
+    """Look a dotted key up. A model's argument or a tag has the traits of its section."""
+    return TRAITS.get(key) or TRAITS.get(key.partition(".")[0]) or Traits()
+
+
+def is_operational(key: str) -> bool:
+    return traits_of(key).operational
+
+
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
     """Find the changed keys that affect what is computed, with their old and new values."""
-    # A run may be older than one of its model's arguments.
-    defaults = flatten(factory.default_arguments(old.model.name), "model.") if old.model.name == new.model.name else {}
-    before = defaults | old.flat()
-    after = defaults | new.flat()
+    before = old.flat()
+    after = new.flat()
     changed = (key for key in sorted(before | after) if before.get(key) != after.get(key))
     return {key: (before.get(key), after.get(key)) for key in changed if not is_operational(key)}

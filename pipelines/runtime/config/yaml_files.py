@@ -1,5 +1,6 @@
 """Finding, reading and writing the YAML of recipes, sweeps and workflows."""
 
+import difflib
 import re
 from collections import Counter
 from pathlib import Path
@@ -88,9 +89,9 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
     file = Path(name_or_path).expanduser()
     if not file.is_file():
         if name_or_path not in known:
-            from couplformer.errors import nearest  # late, since importing `couplformer` takes seconds
-
-            raise UsageError(f"no {kind} {name_or_path!r}.{nearest(name_or_path, known)} Shipped: {', '.join(known)}")
+            close = difflib.get_close_matches(name_or_path, known, n=1, cutoff=0.5)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise UsageError(f"no {kind} {name_or_path!r}.{hint} Shipped: {', '.join(known)}")
         file = shipped / f"{name_or_path}.yaml"
     with open(file, "rb") as stream:
         tree = parse_yaml(stream.read(MAX_BYTES + 1), file)

@@ -10,7 +10,9 @@ import yaml
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from pipelines.runtime.config.keys import as_text, flatten, is_operational, with_later_keys
+from pipelines.runtime.config.keys import as_text, flatten
+from pipelines.runtime.config.loading import stored_recipe
+from pipelines.runtime.config.recipe import DEFAULTS, is_operational
 from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.storage import lease
@@ -35,13 +37,13 @@ def _read(folder: Location, storage: Location) -> Row | None:
         record = read_record(folder, "run") or {}
         sizes = folder.file_sizes()
         stored = yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        recipe = with_later_keys(flatten(stored))
+        recipe = DEFAULTS | flatten(stored_recipe(stored))
         result = (folder / RESULT).read_json() if RESULT in sizes else {}
         status = "running" if LEASE in sizes and lease.holder(folder) else run_status(result)
         return {
             "name": folder.uri.removeprefix(f"{storage}/"),
             "status": status,
-            "seed": recipe.get("seed", 0),
+            "seed": recipe["seed"],
             "data_fingerprint": record["data_fingerprint"],
             "split": result.get("split"),
             "scores": {k: v for k, v in result.items() if type(v) in (int, float) and k not in NOT_SCORES},

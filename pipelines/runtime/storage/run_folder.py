@@ -11,13 +11,12 @@ from typing import Any
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.holdout import STRATIFIED, Draw
-from pipelines.runtime.config.loading import validate
+from pipelines.runtime.config.loading import stored_recipe, validate
 from pipelines.runtime.config.recipe import Recipe, differences
 from pipelines.runtime.config.yaml_files import as_yaml, parse_yaml
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.checkpoints import Checkpoints
-from pipelines.runtime.storage.model_folders import model_fingerprint
 from pipelines.runtime.storage.prepared_sources import copy_with, source_of
 from pipelines.runtime.storage.records import (
     CHECKPOINTS,
@@ -64,7 +63,7 @@ class RunFolder:
 
     def recipe(self) -> Recipe:
         file = self.location / RECIPE
-        return validate(parse_yaml(file.read(), file))
+        return validate(stored_recipe(parse_yaml(file.read(), file)))
 
     def draw(self) -> Draw | None:
         """Name the rule of a started run's hold-out. It stays the same even if the run's source is prepared again."""
@@ -116,6 +115,8 @@ class RunFolder:
         """Tell whether `model` is the one that this run started from, wherever it lies now."""
         if not model or not self.origin.is_file():
             return False
+        from pipelines.runtime.storage.model_folders import model_fingerprint  # late, since it imports PyTorch
+
         return self.origin.read_json()["fingerprint"] == model_fingerprint(model)
 
     def start(self, recipe: Recipe, fingerprint: str, **reading: object) -> None:

@@ -1,7 +1,9 @@
 """Refusing recipe keys and metrics that a run's task does not have."""
 
+from timm.data import rand_augment_transform
+
 from couplformer.errors import nearest
-from couplformer.saved import ModelConfig
+from couplformer.saved import LOADER_ARGUMENTS, ModelConfig
 from pipelines.runtime.config import metrics
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.recipe import Recipe
@@ -12,13 +14,22 @@ LOCALITY = [metric.name for metric in metrics.LOCALITY]
 
 
 def check_keys(recipe: Recipe) -> None:
-    """Refuse a key that only other tasks take. An augmentation may be turned off in any recipe."""
+    """Refuse what the schema cannot, since it knows neither timm nor the tasks."""
     task = task_named(recipe.task)
     for key, value in flatten(recipe.model_dump(exclude_defaults=True)).items():
         is_foreign = not task.takes(key) and any(other.takes(key) for other in TASKS.values())
-        is_turned_off = key.startswith("augment.") and not value
+        is_turned_off = key.startswith("augment.") and not value  # allowed in any recipe
         if is_foreign and not is_turned_off:
             raise UsageError(f"{key} does not apply to task={task.name}")
+    if refused := (LOADER_ARGUMENTS | {"features_only"}) & set(recipe.model.arguments):
+        raise UsageError(f"a recipe cannot set model.{min(refused)}; model.init starts from trained weights")
+    if isinstance(policy := recipe.augment.rand_augment, str):
+        try:
+            rand_augment_transform(policy, {})
+        except (AssertionError, ValueError, KeyError):
+            raise UsageError(
+                f"augment.rand_augment={policy!r}: should be true, false or one of timm's strings, such as rand-m9-inc1"
+            ) from None
 
 
 def check_metric(name: str, recipe: Recipe, config: ModelConfig | None = None) -> None:

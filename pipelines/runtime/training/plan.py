@@ -21,7 +21,6 @@ from data_prep.order import steps_per_epoch
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
-from pipelines.runtime.config.limits import check_model_size
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
@@ -31,6 +30,7 @@ from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.tasks.registry import task_named, tasks_for
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model, model_input
+from pipelines.runtime.training.model_limits import check_model_size
 from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
 
 BRIEF_PARAMETERS = 1_000_000

@@ -14,7 +14,8 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 
 from data_prep.files import Location
 from data_prep.manifest import Manifest
-from pipelines.runtime.config.keys import as_text, is_operational
+from pipelines.runtime.config.keys import as_text
+from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError, brief, without_password
 from pipelines.runtime.storage import journal

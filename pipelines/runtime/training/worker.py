@@ -13,8 +13,8 @@ from couplformer.analysis.capture import summary
 from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
 from couplformer.saved import build, model_files
 from couplformer.training.loop import BatchSource, Probe, Trainer
-from couplformer.training.settings import TrainSettings
 from couplformer.training.world import World
+from couplformer_settings.training import TrainSettings
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches

@@ -1,0 +1,153 @@
+"""The `train`, `augment`, `distill`, `detection` and `segmentation` sections of a recipe."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictBool, model_validator
+
+from couplformer_settings.keys import CLASSIFICATION, DETECTION, MULTILABEL, SEGMENTATION, WHOLE_IMAGE, Settings, key
+
+CLASSIFIERS = (CLASSIFICATION, MULTILABEL)
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Scale = Annotated[float, Field(gt=0, le=1)]
+
+
+class TrainSettings(Settings):
+    epochs: int = key(10, "Passes over the training split.", ge=1, le=10**9)
+    max_steps: int | None = key(None, "End after this many steps. The schedule is fitted to the shorter run.", ge=1)
+    batch_size: int = key(128, "The global batch size, for any number of workers.", ge=1, le=2**20)
+    micro_batch_size: PositiveInt | Literal["auto"] | None = key(
+        None,
+        "The most images that a worker processes at once, or `auto` to find what fits. "
+        "Gradients accumulate up to the global batch. Batch norm sees one micro-batch at a time.",
+        operational=True,
+    )
+    optimizer: Literal["adamw", "muon"] = key(
+        "adamw", "`adamw`, or `muon` for the hidden weight matrices. Muon's updates are scaled to the size of AdamW's."
+    )
+    schedule: Literal["cosine", "linear"] = key("cosine", "How the learning rate decays: `cosine` or `linear`.")
+    lr: float = key(1e-3, "The peak learning rate.", gt=0)
+    min_lr: float = key(0.0, "The learning rate at the end of the schedule.", ge=0)
+    warmup_epochs: float = key(1.0, "The length of the linear warm-up. It takes at most half of the run.", ge=0)
+    warmup_steps: int | None = key(None, "Replaces `train.warmup_epochs`.", ge=0)
+    lr_drops: list[Fraction] | None = key(
+        None, "Replaces `train.schedule`: the learning rate drops tenfold at these shares of the run, as `[0.75, 0.9]`."
+    )
+    weight_decay: float = key(0.05, "Biases, norms and position tables get none.", ge=0)
+    clip_grad: float | None = key(1.0, "The largest gradient norm. `null` turns clipping off.", ge=0)
+    layer_decay: Scale = key(
+        1.0,
+        "Each layer's learning rate, as a share of the next layer's. A segmenter's backbone counts as one layer.",
+        tasks=(WHOLE_IMAGE, SEGMENTATION),
+    )
+    image_scales: list[Scale] | None = key(
+        None,
+        "Train on smaller images for equal parts of the run: `[0.5, 1]` halves both sides for the first half.",
+        tasks=(WHOLE_IMAGE,),
+        min_length=1,
+        max_length=100,
+    )
+    ema: Fraction | None = key(None, "The decay of a moving average of the weights, which is then scored and saved.")
+    freeze_backbone: bool = key(False, "Train only the last layer, or the heads. It needs `model.init`.")
+    class_weights: Literal["balanced"] | list[PositiveFloat] | None = key(
+        None,
+        "Weights in the loss: one for each class, or `balanced` for the inverse of the class counts. "
+        "For masks, `balanced` goes by the root of the pixel counts, up to ten times the commonest class's weight.",
+        tasks=(*CLASSIFIERS, SEGMENTATION),
+    )
+    threshold: StrictBool | Fraction = key(
+        False,
+        "The decision threshold, for two classes or several labels. `true` chooses it on `val`, and a number sets it.",
+        tasks=CLASSIFIERS,
+    )
+    keep_best: str | None = key(
+        None, "A metric. `model/` then holds the best model by that metric, and `last/` the last.", min_length=1
+    )
+    best_mode: Literal["auto", "max", "min"] = key("auto", "`max` or `min`. `auto` means `min` for a loss only.")
+    patience: int | None = key(None, "Stop after this many evaluations without a better `train.keep_best`.", ge=1)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key(
+        "auto",
+        "`fp32`, `bf16` or `fp16`. `auto` means fp32 on a CPU, and on a GPU bf16 if it has that, else fp16. "
+        "Evaluation always uses float32.",
+    )
+    backend: Literal["auto", "triton", "cpu", "eager", "lean", "plain"] = key(
+        "auto",
+        "`auto` takes the fastest back end that works on every worker, and `eager` the fastest of PyTorch's own forms. "
+        "`triton`, `cpu`, `lean` and `plain` insist on one.",
+        operational=True,
+    )
+    compile: bool = key(False, "Use `torch.compile`.", operational=True)
+    grad_checkpointing: bool = key(False, "Recompute blocks in the backward pass, to save memory.", operational=True)
+    log_every: int = key(20, "Steps between two logs of the training metrics.", operational=True, ge=1)
+    eval_every: int = key(1, "Epochs between two evaluations.", ge=1)
+    checkpoint_minutes: float = key(10.0, "Minutes between checkpoints within an epoch.", operational=True, ge=0)
+    keep_checkpoints: int = key(3, "How many checkpoints to keep, from 2.", operational=True, ge=2)
+
+    @property
+    def micro_batch_limit(self) -> int | None:
+        """`micro_batch_size` if it is a number. Only a worker can turn `auto` into one."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+
+class DistillSettings(Settings):
+    teacher: str | None = key(None, "A classifier to learn from, named as in `model.init`.", min_length=1)
+    labels: float = key(1.0, "The weight of the labels in the loss. With 0, the data needs none.", ge=0)
+    logits: float = key(1.0, "The weight of the teacher's logits.", ge=0)
+    features: float = key(0.0, "The weight of the teacher's last features.", ge=0)
+    temperature: float = key(1.0, "What both models' logits are divided by.", gt=0)
+
+
+class DetectionSettings(Settings):
+    masks: bool | Literal["auto"] = key("auto", "Mask R-CNN if the data has masks. `false` trains Faster R-CNN.")
+    min_scale: Scale = key(0.6, "A training image's short side is drawn from this share of its full size upwards.")
+    channels: int = key(256, "The width of the pyramid and the mask head. The box head has four times.", ge=1, le=2048)
+    smallest_anchor: int = key(32, "In pixels. It doubles at each of the pyramid's five levels.", ge=1, le=8192)
+    proposals: int = key(1000, "Region proposals per image.", ge=1, le=100_000)
+    sampled_boxes: int = key(512, "How many of an image's proposals the heads train on.", ge=4, le=100_000)
+    max_objects: int = key(100, "The most objects that are reported for an image.", ge=1, le=100_000)
+
+
+class SegmentationSettings(Settings):
+    head: Literal["light", "upernet"] = key("light", "`light` or `upernet`.")
+    channels: int = key(96, "The head's width, a multiple of 16.", ge=16, le=2048, multiple_of=16)
+    short_side: int | None = key(None, "Resize every image to this short side, also in prediction.", ge=1, le=8192)
+    min_scale: float = key(0.5, "The least factor by which training rescales an image.", ge=0.01)
+    max_scale: float = key(2.0, "The largest such factor.", le=100)
+    tile: int = key(512, "The longest side that the model takes in one pass.", ge=64, le=16384)
+
+    @model_validator(mode="after")
+    def _scales_in_order(self) -> "SegmentationSettings":
+        if self.min_scale > self.max_scale:
+            raise ValueError("segmentation.min_scale must not be above segmentation.max_scale")
+        return self
+
+
+def _strength(meaning: str, usual: float, **traits: Any) -> Any:
+    """Declare the strength of an augmentation that is off by default, and that `true` turns on."""
+    field = key(0.0, f"{meaning} `true` means {usual}.", ge=0, **traits)
+    field.metadata.append(BeforeValidator(lambda value: usual if value is True else value))
+    return field
+
+
+class AugmentSettings(Settings):
+    crop: bool | Literal["pad", "resized"] = key(
+        True,
+        "`pad` shifts the image, and `resized` is Inception's random resized crop. "
+        "`true` means `pad` up to 64 pixels and `resized` above.",
+    )
+    crop_padding: int = key(4, "The largest shift of `pad`, in pixels.", ge=0, le=8192)
+    crop_min_area: Scale = key(0.08, "The smallest share of the image that `resized` keeps.")
+    flip: bool = key(True, "Mirror half of the images.", tasks=(WHOLE_IMAGE, DETECTION, SEGMENTATION))
+    auto_augment: bool | Literal["cifar10", "imagenet", "svhn"] = key(
+        False,
+        "AutoAugment's policy: `cifar10`, `imagenet` or `svhn`. `true` means `cifar10` up to 64 pixels and "
+        "`imagenet` above.",
+    )
+    rand_augment: bool | str = key(False, "One of timm's RandAugment strings. `true` means `rand-m9-mstd0.5-inc1`.")
+    color_jitter: float = _strength(
+        "Changes to brightness, contrast and saturation.", 0.4, le=1, tasks=(WHOLE_IMAGE, SEGMENTATION)
+    )
+    erase: float = _strength("The probability of filling a rectangle with noise.", 0.25, le=1)
+    mixup: float = _strength("Mixup's alpha.", 0.8, tasks=CLASSIFIERS)
+    cutmix: float = _strength("CutMix's alpha. With Mixup, each pair gets one of the two.", 1.0, tasks=CLASSIFIERS)
+    mix_probability: float = key(1.0, "The share of pairs that are mixed.", tasks=CLASSIFIERS, ge=0, le=1)
+    label_smoothing: float = _strength("The share that goes to all classes.", 0.1, lt=1, tasks=CLASSIFIERS)
