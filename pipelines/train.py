@@ -8,7 +8,7 @@ examples:
   couplformer train runs/my-sweep/lr=0.001-seed=0 train.epochs=100
   couplformer train runs/mine --more 5     # five more epochs for a finished run, on its data as it is now
 
-usual keys (docs/recipes.md has all):
+usual keys (docs/reference/keys.md has all):
   name=  storage=  seed=  data.path=  data.image_size=  model.name=  model.init=
   train.epochs=  train.batch_size=  train.lr=  ray.workers=  mlflow.uri=
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 import timm
@@ -21,9 +22,10 @@ def test_shipped_recipes_are_valid(file):
     assert recipe.name == file.stem
 
 
-def test_every_key_is_documented():
-    manual = (ROOT / "docs" / "recipes.md").read_text()
-    assert [key for key in load_recipe("quickstart").flat() if f"`{key}`" not in manual] == []
+def test_the_manuals_reference_of_keys_is_current():
+    page = ROOT / "docs/reference/keys.md"
+    generated = runpy.run_path(str(page.with_suffix(".py")))["page"]()
+    assert page.read_text(encoding="utf-8") == generated, "run: python docs/reference/keys.py"
 
 
 def test_overrides_are_typed():
