@@ -12,6 +12,8 @@ from torch import nn
 from couplformer.errors import CouplformerError, nearest
 from couplformer.models.network import Couplformer
 
+FROM_THE_DATA = ("num_classes", "img_size")
+
 
 def default_config(name: str) -> dict[str, Any]:
     """Look up timm's record of the model's input size, normalisation and classes."""
