@@ -1,7 +1,8 @@
 """Sources that a command prepares for itself, under `<storage>/.data`."""
 
 import pytest
-from making import class_folders
+import torch
+from making import class_folders, small_recipe, train_here, weights
 
 from data_prep import sources
 from data_prep.errors import DataError
@@ -9,6 +10,7 @@ from data_prep.files import Location
 from data_prep.preparation import PrepareOptions, prepare
 from pipelines.runtime.inputs import data
 from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.storage.run_folder import Checkpoints
 
 
 @pytest.fixture
@@ -63,3 +65,14 @@ def test_evaluate_takes_one_class_folder_that_the_model_knows(cli, finished_run,
     (source / "red").rename(source / "owl")
     status, _, error = cli("evaluate", finished_run, "--data", source)
     assert status == 2 and "'owl'" in error
+
+
+def test_a_shard_that_is_deleted_during_a_run_is_prepared_again(photos, tmp_path, monkeypatch):
+    train_here(small_recipe(photos, tmp_path, "name=straight"))
+    [shard] = tmp_path.glob(".data/*/train-*.tar")
+    save = Checkpoints.save
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="train-000000.tar is missing"):
+        patch.setattr(Checkpoints, "save", lambda *given: save(*given) or shard.unlink())
+        train_here(small_recipe(photos, tmp_path))
+    train_here(small_recipe(photos, tmp_path))
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), rtol=0, atol=0)

@@ -1,0 +1,21 @@
+"""The environment that Ray and its workers get."""
+
+from pipelines.runtime.cluster import cards, connection
+
+
+def test_variables_reach_the_workers_but_a_node_keeps_its_own_interface(monkeypatch):
+    ours = {"NCCL_DEBUG": "INFO", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NCCL_SOCKET_IFNAME": "eth0"}
+    ours |= {"COUPLFORMER_KERNELS": "0", "AWS_SECRET_ACCESS_KEY": "secret"}
+    monkeypatch.setattr("os.environ", ours | {"PATH": "/bin"})
+    assert list(connection.start_environment()) == ["NCCL_DEBUG", "PYTORCH_CUDA_ALLOC_CONF"]
+    carried = connection.carried_environment()
+    for own in ({}, {"NCCL_SOCKET_IFNAME": "ib0"}):
+        monkeypatch.setattr("os.environ", node := own | {"NCCL_DEBUG": "WARN"})
+        connection.enter_task(carried)
+        assert node == ours | own
+
+
+def test_on_macos_ray_gets_lo0_and_no_gpu(monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert connection.loopback_interface() == "lo0" and connection.usable_gpus() == (0, {})
+    assert cards.unsupported_card({"accelerator_type:M3-Max": 1}) == "M3-Max"
