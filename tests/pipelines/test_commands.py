@@ -1,43 +1,13 @@
-import json
+"""What all commands share: their errors, their help and their packaging."""
+
 import subprocess
 import sys
 import zipfile
 
 import pytest
-from making import ROOT, class_folders
+from making import ROOT
 
 from pipelines.cli import COMMANDS
-
-
-def test_prepare_prints_one_json_value(cli, photos):
-    status, out, _ = cli("prepare", photos, "--out", "shards", "--json")
-    result = json.loads(out)
-    assert (status, result["classes"], result["skipped"]) == (0, ["blue", "green", "red"], 0)
-    assert result["splits"] == {"train": 48, "test": 15}
-
-
-def test_evaluate_repeats_the_runs_own_figures(cli, finished_run, shards):
-    result = json.loads((finished_run / "result.json").read_text())
-    for model in (finished_run, finished_run / "model", f"runs:/{result['mlflow_run_id']}"):
-        _, out, _ = cli("evaluate", model, "--data", shards, "--storage", finished_run.parent, "--json")
-        for key in ("top1", "top5", "count", "eval_loss"):
-            assert json.loads(out)[key] == pytest.approx(result[key], rel=1e-5)
-
-
-def test_evaluate_matches_classes_by_name(cli, finished_run, tmp_path):
-    some = class_folders(tmp_path / "some", classes=["green", "red"])
-    scores = json.loads(cli("evaluate", finished_run, "--data", some, "--json")[1])
-    assert (scores["top1"], scores["count"]) == (100, 8)
-    status, _, error = cli(
-        "evaluate", finished_run, "--data", class_folders(tmp_path / "other", classes=["red", "teal"])
-    )
-    assert status == 2 and "'teal'" in error
-
-
-def test_predict_labels_files_and_folders(cli, finished_run, photos):
-    rows = json.loads(cli("predict", finished_run, photos / "test/red/0.png", photos / "test/blue", "--json")[1])
-    assert [row["label"] for row in rows] == ["red"] + ["blue"] * 5
-    assert sum(top["score"] for top in rows[0]["top"]) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize(

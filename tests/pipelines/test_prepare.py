@@ -64,3 +64,10 @@ def test_each_codec_says_how_its_labels_are_shown():
     assert labels.OBJECT_LABELS.boxes(truth, ["a", "b"]) == [("b", (0.1, 0.2, 0.5, 0.5))]
     assert labels.CLASS_LABELS.caption(1, ["a", "b"]) == "b"
     assert (labels.LabelCodec().caption(0.5, []), labels.LabelCodec().boxes(0.5, [])) == ("0.5", [])
+
+
+def test_prepare_prints_one_json_value(cli, photos):
+    status, out, _ = cli("prepare", photos, "--out", "shards", "--json")
+    result = json.loads(out)
+    assert (status, result["classes"], result["skipped"]) == (0, ["blue", "green", "red"], 0)
+    assert result["splits"] == {"train": 48, "test": 15}

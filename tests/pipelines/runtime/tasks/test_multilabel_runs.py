@@ -15,6 +15,10 @@ import couplformer
 from couplformer.tasks.multilabel import MultiLabel, best_threshold
 from couplformer.training.mixing import mix_pairs
 from couplformer_settings.training import AugmentSettings
+from data_prep.dataset import PreparedSet
+from data_prep.preparation import prepare
+from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.training.plan import outline
 
 LABELS = ["blue", "green", "red"]
 
@@ -100,3 +104,15 @@ def test_rare_labels_count_for_more(table, tmp_path):
     assert _positive_weights(small_recipe(table, tmp_path), shares) == pytest.approx([1, 3, 100])
     balanced = small_recipe(table, tmp_path, "train.class_weights=balanced")
     assert _positive_weights(balanced, shares) == pytest.approx([1, 9, 100])
+
+
+def test_several_labels_keep_a_classifiers_size_and_warn_of_a_missing_column(finished_run, cli, tmp_path):
+    table = label_table(tmp_path)
+    prepare(table, tmp_path / "set")
+    recipe = load_recipe("quickstart", ["model.name=auto", f"model.init={finished_run}", f"data.path={table}"])
+    assert outline(recipe, PreparedSet(tmp_path / "set").manifest)[0].preprocessing.size == (16, 16)
+
+    train_here(small_recipe(tmp_path / "set", tmp_path, "train.max_steps=1"))
+    table.write_text("\n".join(line.rpartition(",")[0] for line in table.read_text().splitlines()))
+    status, out, error = cli("evaluate", "run", "--data", table, "--json")
+    assert status == 0 and json.loads(out)["count"] == 24 and "never names the labels ['blue']" in error
