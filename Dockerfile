@@ -1,4 +1,4 @@
-# The image for every node of a cluster, with or without GPUs. docs/cluster.md has the steps.
+# The image for every node of a cluster, with or without GPUs. docs/guides/cluster.md has the steps.
 # PyTorch's wheels bring CUDA 13 and NCCL, so the host needs only NVIDIA's driver: version 580 or newer.
 FROM python:3.11-slim-bookworm
 

@@ -1,4 +1,4 @@
-"""A sweep's file, typed. docs/sweeps.md says what each key means."""
+"""A sweep's file, typed. docs/guides/sweeps.md says what each key means."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`<storage>/<name>/`: everything that one run stores. docs/formats.md lists the files."""
+"""`<storage>/<name>/`: everything that one run stores. docs/reference/formats.md lists the files."""
 
 import contextlib
 import logging
