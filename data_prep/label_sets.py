@@ -19,13 +19,11 @@ def listing_of(classes: list[str], items: list[Item], label_sets: list[set[int]]
         # A hold-out is stratified by one number. The rarest class is the one that it could most easily miss.
         rarest = min(numbers, key=lambda label: counts[label], default=len(classes))
         labelled.append(item._replace(label=rarest, annotation=json.dumps(numbers)))
-    warnings = list(_warnings(classes, shares, labelled))
+    warnings = list(_warnings(classes, labelled))
     return Listing(classes, labelled, warnings=warnings, codec=MULTI_LABELS, class_shares=shares)
 
 
-def _warnings(classes: list[str], shares: list[float], items: list[Item]) -> Iterator[str]:
-    if any(shares) and (unseen := [name for name, share in zip(classes, shares, strict=True) if not share]):
-        yield f"{len(unseen)} class(es) have no training images, such as {unseen[0]}"
+def _warnings(classes: list[str], items: list[Item]) -> Iterator[str]:
     if bare := [item for item in items if item.label == len(classes)]:
         yield f"{len(bare)} image(s) have no label, such as {bare[0].name}; they are kept, with every class absent"
     with_labels = {item.split for item in items if item.label < len(classes)}

@@ -20,14 +20,14 @@ from data_prep.sources import (
     coco,
     digits,
     downloads,
+    findings,
+    folders,
     foreign_shards,
     idx,
     imagenet,
-    leftovers,
     other_tasks,
     parquet,
     tiny_imagenet,
-    unlabelled,
 )
 from data_prep.sources.segmentation import coco_masks
 from data_prep.sources.survey import Folder, Survey
@@ -109,7 +109,9 @@ def read(
     if source == "digits":
         return digits.read(work)
     if is_remote:
-        return foreign_shards.read(Location.of(source), work)
+        listing = foreign_shards.read(Location.of(source), work)
+        listing.warnings += findings.about_classes(listing)
+        return listing
     path = downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source)
     place = _locate(path, work, layout)
 
@@ -125,7 +127,7 @@ def read(
     if listing.in_place and place.unpacked:
         raise DataError(f"{source} holds WebDataset shards, which are indexed where they lie; unpack it first")
     log.info("Reading %s in the %s layout", source, listing.layout)
-    listing.warnings = [*place.warnings, *map(as_given, listing.warnings)]
+    listing.warnings = list(dict.fromkeys([*place.warnings, *map(as_given, listing.warnings)]))
     return listing
 
 
@@ -143,14 +145,15 @@ def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
             )
         listing = reading.read([discovery.open_file(place.path, table)], str(place.path.parent))
     elif place.layout == "unlabelled":
-        listing = unlabelled.read(place.folder)
+        listing = folders.read_unlabelled(place.folder)
     elif place.layout in other_tasks.LAYOUTS:
         listing = other_tasks.read_as(place.layout, place.survey)
     else:
         listing = choice.read(place.survey, place.folder, place.layout, table)
     listing.layout = place.layout or listing.layout
+    listing.warnings += findings.about_classes(listing)
     if listing.layout in CHECKED_FOR_LEFTOVERS and place.path.is_dir():
-        listing.warnings += leftovers.warnings(place.survey or Survey(place.path), listing)
+        listing.warnings += findings.about_leftovers(place.survey or Survey(place.path), listing)
     return listing
 
 

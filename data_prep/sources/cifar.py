@@ -8,6 +8,7 @@ import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.listing import Listing, spool_pixels
+from data_prep.text import decode, read_text
 
 SHAPE = (3, 32, 32)
 PIXELS = 3 * 32 * 32
@@ -34,7 +35,7 @@ def read(root: Path, work: Path) -> Listing:
     file = root / meta
     items = []
     try:
-        classes = file.read_text().split() if meta.endswith(".txt") else _class_names(_parse(file))
+        classes = read_text(file).split() if meta.endswith(".txt") else _class_names(_parse(file))
         for name, split in _VARIANTS[meta].items():
             file = root / name
             if file.suffix == ".bin":
@@ -80,7 +81,7 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def _text(value: bytes | str) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+    return decode(value).text if isinstance(value, bytes) else value
 
 
 class _Inert:

@@ -10,9 +10,9 @@ import yaml
 
 from data_prep.errors import DataError
 from data_prep.names import stem_of, suffix_of
-from data_prep.sources.split_lists import lines_of
 from data_prep.sources.survey import Folder
 from data_prep.sources.tables import text
+from data_prep.text import filled_lines, read_lines, read_text
 
 # Names and headings are compared without case, spaces or punctuation.
 _FILE_NAME = re.compile(
@@ -30,6 +30,7 @@ _NUMBER = rf"(?:{_HEX}|-?\d+)"
 _LINE = re.compile(rf"{_GAP}*((?:{_NUMBER}{_GAP}+)*)(.*?)((?:{_GAP}+{_NUMBER})*){_GAP}*")
 TITLE_LINES = 3
 LONGEST_LINE = 500
+LARGEST_YAML = 1 << 20  # a larger file describes the images
 
 
 class Entry(NamedTuple):
@@ -73,8 +74,10 @@ def find(root: Folder) -> ClassList | None:
 
 def load_yaml(file: str) -> Any:
     """Parse a YAML or JSON file with every value as text, since YAML would take the class `no` for False."""
+    if os.path.getsize(file) > LARGEST_YAML:
+        return None
     try:
-        return yaml.load(text.start_of(Path(file)).replace("\t", " "), yaml.BaseLoader)
+        return yaml.load(read_text(file).replace("\t", " "), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
         return None
 
@@ -83,10 +86,10 @@ def _entries_in(file: str) -> list[Entry]:
     if suffix_of(file) in _STRUCTURED:
         return entries_of(load_yaml(file))
     for delimiter in text.DELIMITERS:
-        rows = text.read_rows(Path(file), text.Shape(delimiter, 0, [""], has_header=False))
+        rows = text.read_rows(Path(file), read_lines(file), text.Shape(delimiter, 0, [""], has_header=False))
         if entries := _under_a_header([row.cells for row in rows]):
             return entries
-    lines = [line.strip(",;|") for line in lines_of(file) if not re.match(rf"(?!{_HEX})#", line)]
+    lines = [line.strip(',;|"') for line in filled_lines(file) if not re.match(rf"(?!{_HEX})#", line)]
     lines = [line for line in lines if line]
     if any(len(line) > LONGEST_LINE for line in lines[1:]):
         return []

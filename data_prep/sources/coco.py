@@ -3,23 +3,22 @@
 import json
 import mmap
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from data_prep.annotations import clean_object, is_crowd
+from data_prep.annotations import is_crowd
 from data_prep.box_checks import BoxChecks
 from data_prep.errors import DataError
-from data_prep.images import UnreadableImageError, decode
-from data_prep.labels import OBJECT_LABELS
-from data_prep.listing import Item, Listing, Objects, entries, file_item, subfolders
+from data_prep.listing import Listing, entries, subfolders
 from data_prep.names import split_in_name
 from data_prep.sources.coco_categories import Categories
+from data_prep.sources.detection.boxes import Annotated, Collector, size_of
+from data_prep.sources.survey import MOST_FILES
+from data_prep.text import read_text
 
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
-MOST_FILES = 30  # more JSON files than this in a folder describe one image each
 
 
 def matches(path: Path) -> bool:
@@ -47,50 +46,19 @@ def read(path: Path, work: Path, for_masks: bool = False) -> Listing:
     # The training file comes first, since its category ids are the ones that are kept.
     in_order = sorted(by_split, key=lambda split: split not in ("train", None))
     categories = Categories({by_split[split]: contents[by_split[split]] for split in in_order})
-    counts = Counter[str]()
-    warnings = list(categories.warnings)
-    images: list[Item] = []
+    collector = Collector(str(root))
+    collector.warnings += categories.warnings
     for split, file in by_split.items():
         try:
-            images += _images(contents.pop(file), file, root, split, categories.labels_in(file), counts, warnings)
+            images = _images(contents.pop(file), file, root, split, categories.labels_in(file), collector.warnings)
+            collector.add(images, BoxChecks(str(file)))
         except (KeyError, TypeError, AttributeError) as error:
             problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
             raise DataError(f"{file} is not in COCO's format: {problem}") from None
-    if not counts["objects"]:
-        raise DataError(". ".join([f"{path} has no image with a usable box", *warnings]))
-
-    has_masks = 2 * counts["masks"] >= counts["objects"]
-    return Listing(
-        categories.classes,
-        images,
-        warnings=[
-            *warnings,
-            *warnings_about_boxes(counts),
-            *([] if for_masks else warnings_about_masks(counts, has_masks)),
-        ],
-        codec=OBJECT_LABELS,
-        objects=Objects(categories.ids, has_masks, counts["degenerate"]),
-        explained={str(other) for file in files for other in (file, *_of_other_tasks(file.parent))},
-    )
-
-
-def _of_other_tasks(folder: Path) -> list[Path]:
-    return [file for task in OTHER_TASKS for file in folder.glob(f"{task}*.json")]
-
-
-def warnings_about_boxes(counts: Counter[str]) -> Iterator[str]:
-    if counts["degenerate"]:
-        yield f"Dropped {counts['degenerate']} box(es) with no area inside their image"
-    if counts["orphans"]:
-        yield f"Left out {counts['orphans']} annotation(s) of images that are not listed"
-
-
-def warnings_about_masks(counts: Counter[str], has_masks: bool) -> Iterator[str]:
-    without_mask = counts["objects"] - counts["masks"]
-    if has_masks and without_mask:
-        yield f"{without_mask} object(s) have no mask, so their boxes stand in for one"
-    if not has_masks and counts["masks"]:
-        yield f"Only {counts['masks']} of {counts['objects']} objects have a mask, so masks are not used"
+    listing = collector.listing(categories.classes, categories.ids, for_masks)
+    others = [other for file in files for task in OTHER_TASKS for other in file.parent.glob(f"{task}*.json")]
+    listing.explained = set(map(str, files + others))
+    return listing
 
 
 def _annotation_files(path: Path) -> list[Path]:
@@ -111,17 +79,19 @@ def _is_coco(file: Path) -> bool:
     if not file.is_file() or not file.stat().st_size:
         return False
     with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        codec = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
+        return any(_has_keys(content, codec) for codec in ("utf-8", "utf-16-le"))
 
-        def has(key: str) -> bool:
-            return content.find(f'"{key}"'.encode(codec)) >= 0
 
-        return all(map(has, ("images", "annotations", "file_name"))) and (has("bbox") or has("segmentation"))
+def _has_keys(content: mmap.mmap, codec: str) -> bool:
+    def has(key: str) -> bool:
+        return content.find(f'"{key}"'.encode(codec)) >= 0
+
+    return all(map(has, ("images", "annotations", "file_name"))) and (has("bbox") or has("segmentation"))
 
 
 def _load(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(read_text(file))
     except ValueError as error:
         raise DataError(f"{file} is not valid JSON: {error}") from None
     for key in ("images", "annotations", "categories"):
@@ -131,24 +101,16 @@ def _load(file: Path) -> dict[str, Any]:
 
 
 def _images(
-    content: dict[str, Any],
-    file: Path,
-    root: Path,
-    split: str | None,
-    labels: dict[str, int],
-    counts: Counter[str],
-    warnings: list[str],
-) -> Iterator[Item]:
-    """Yield an item for each image of one file, and add to `counts` and `warnings` what became of its annotations."""
+    content: dict[str, Any], file: Path, root: Path, split: str | None, labels: dict[str, int], warnings: list[str]
+) -> Iterator[Annotated]:
+    """Yield each image of one file with its annotations, and add to `warnings` what is left out."""
     of_image: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
     if len(of_image) < len(content["images"]):
         raise DataError(f"{file} gives the same id to several images")
     for annotation in content["annotations"]:
-        image_id = str(annotation["image_id"])
-        if image_id in of_image:
-            of_image[image_id].append(annotation)
-        else:
-            counts["orphans"] += 1
+        of_image.get(str(annotation["image_id"]), []).append(annotation)
+    if orphans := len(content["annotations"]) - sum(map(len, of_image.values())):
+        warnings.append(f"Left out {orphans} annotation(s) of images that are not listed in {file.name}")
 
     folders = _image_folders(file, root, split)
     images = sorted(content["images"], key=lambda image: image["file_name"])
@@ -165,29 +127,16 @@ def _images(
         for annotation in content["annotations"]:
             annotation["iscrowd"] = 0
 
-    checks = BoxChecks(str(file))
     for image, path in zip(images, paths, strict=True):
-        objects = []
-        width, height = _size(image, path)
-        for annotation in of_image[str(image["id"])]:
-            try:
-                if (label := labels.get(str(annotation["category_id"]))) is None:
-                    raise ValueError(f"its category {annotation['category_id']!r} is not listed")
-                cleaned = clean_object(annotation, label, width, height)
-                checks.add(annotation, cleaned, image["file_name"], (width, height))
-            except ValueError as error:
-                raise DataError(f"{file}, annotation {annotation.get('id')} of {image['file_name']}: {error}") from None
-            if cleaned is None:
-                counts["degenerate"] += 1
-                continue
-            objects.append(cleaned)
-            counts["objects"] += 1
-            if "mask" in cleaned:
-                counts["masks"] += 1
-        about = {"image_id": image["id"], "width": width, "height": height, "objects": objects}
-        item = file_item(path, os.path.relpath(path, root), 0, split)
-        yield item._replace(annotation=json.dumps(about, separators=(",", ":")))
-    warnings += checks.warnings()
+        annotations = of_image[str(image["id"])]
+        for annotation in annotations:
+            category = annotation["category_id"]
+            if str(category) not in labels:
+                place = f"{file}, annotation {annotation.get('id')} of {image['file_name']}"
+                raise DataError(f"{place}: its category {category!r} is not listed")
+            annotation["label"] = labels[str(category)]
+        size = size_of(path, image.get("width"), image.get("height"))
+        yield Annotated(path, image["id"], split, size, str(file), annotations)
 
 
 def _image_folders(file: Path, root: Path, split: str | None) -> list[Path]:
@@ -204,12 +153,3 @@ def _locate(name: str, folders: list[Path]) -> str:
     """Find an image by its path, or else by its file name: tools also write the path on their own machine."""
     places = (os.path.join(folder, form) for form in (name, os.path.basename(name)) for folder in folders)
     return os.path.normpath(next(filter(os.path.isfile, places), os.path.join(folders[0], name)))
-
-
-def _size(image: dict[str, Any], path: str) -> tuple[int, int]:
-    if all(re.fullmatch(r"[1-9]\d*(\.0+)?", str(image.get(side))) for side in ("width", "height")):
-        return int(float(image["width"])), int(float(image["height"]))
-    try:
-        return decode(Path(path).read_bytes()).size
-    except (OSError, UnreadableImageError):
-        return 1, 1  # it is reported with the other unreadable files

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.errors import DataError
-from data_prep.names import look_alike_warnings, some_of
+from data_prep.names import some_of
 
 
 class Categories:
@@ -31,7 +31,6 @@ class Categories:
         id_of = self._ids()
         self.classes = sorted(id_of, key=lambda name: id_of[name])
         self.ids = [id_of[name] for name in self.classes]
-        self.warnings += look_alike_warnings(self.classes)
 
     def labels_in(self, file: Path) -> dict[str, int]:
         """Map each of a file's category ids, as text, to its label."""

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from data_prep.errors import DataError
 from data_prep.listing import Listing, file_item
-from data_prep.names import SPLIT_NAMES, look_alike_warnings, printable, some_of, split_in_name, split_in_words
+from data_prep.names import SPLIT_NAMES, is_image_name, printable, some_of, split_in_name, split_in_words
 from data_prep.sources import structure
-from data_prep.sources.survey import Folder
+from data_prep.sources.survey import Folder, Survey
+
+ANYWAY = "To take the folders as the classes, pass --layout folders to `couplformer prepare`."
 
 
 class ClassFolder(NamedTuple):
@@ -51,15 +54,18 @@ def arrange(root: Folder) -> Arrangement:
     return arrangement
 
 
-def read(arrangement: Arrangement, masks: set[str]) -> Listing:
+def read(survey: Survey, arrangement: Arrangement, masks: set[str]) -> Listing:
     """List the images in the class folders. Masks are left out, unless they are all that a class has."""
+    if survey.denied:  # a class would go missing
+        raise survey.denied[0]
+    if not arrangement.parts:
+        raise DataError(f"{survey.root.path} cannot be read as class folders: {arrangement.doubts[0]}")
     root = arrangement.root
     classes = arrangement.classes
     labels = {name: label for label, name in enumerate(classes)}
     prefix = len(root.path) + 1
-    listing = Listing(
-        classes, [], warnings=[*arrangement.warnings, *_warnings_about_classes(arrangement)], layout="folders"
-    )
+    warnings = [*arrangement.warnings, *_warnings_about_classes(arrangement)]
+    listing = Listing(classes, [], warnings=warnings, layout="folders")
     for part in arrangement.parts:
         images = [image for image in part.folder.all_images if image not in masks] or part.folder.all_images
         listing.items += [file_item(image, image[prefix:], labels[part.label], part.split) for image in images]
@@ -70,6 +76,14 @@ def read(arrangement: Arrangement, masks: set[str]) -> Listing:
             listing.warnings.append(f"Left out {len(paths)} file(s) that {why}, such as {printable(paths[0][prefix:])}")
     listing.explained.update(arrangement.loose, *(folder.all_images for folder in arrangement.left_out))
     return listing
+
+
+def read_unlabelled(root: Folder) -> Listing:
+    """List all the images as one class. A teacher's answers then take the place of labels."""
+    items = [file_item(path, path[len(root.path) + 1 :], 0, None) for path in root.all_images if is_image_name(path)]
+    if not items:
+        raise DataError(f"there are no images under {root.path}")
+    return Listing(["unlabelled"], items, explained=set(root.all_others))
 
 
 def _split_folders(root: Folder) -> list[tuple[str, Folder]]:
@@ -192,14 +206,8 @@ def _are_balanced_and_flat(parts: list[ClassFolder]) -> bool:
 
 def _warnings_about_classes(arrangement: Arrangement) -> Iterator[str]:
     classes = arrangement.classes
-    yield from look_alike_warnings(classes)
-    if len(classes) == 1:
-        yield f"There is only one class, {classes[0]!r}"
-    elif odd := [name for name in classes if structure.is_storage(name) or structure.is_extra(name)]:
+    if odd := [name for name in classes if structure.is_storage(name) or structure.is_extra(name)]:
         yield f"The folder(s) {some_of(odd)} were taken as classes; move any that is not a class out of the source"
-    trained = {part.label for part in arrangement.parts if part.split == "train"}
-    if trained and (unseen := [name for name in classes if name not in trained]):
-        yield f"{len(unseen)} class(es) have no training images, such as {unseen[0]}"
     inner_names = {tuple(inner.name for inner in part.folder.image_folders) for part in arrangement.parts}
     inner = sorted(set().union(*inner_names))
     is_nested = all(names for names in inner_names) and 2 * len(inner) > 3 * len(classes)

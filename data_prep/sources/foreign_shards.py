@@ -17,6 +17,7 @@ from data_prep.listing import Item, Listing, numbered_classes
 from data_prep.manifest import is_output
 from data_prep.names import is_clutter, is_image_name, printable, split_in_name
 from data_prep.sources.archives import naming_damage, tar_members
+from data_prep.text import decode
 
 CLASS_NAMES = ("classes.txt", "classnames.txt")
 MEMBERS_SAMPLED = 32
@@ -94,7 +95,7 @@ def _class_names(root: Location) -> list[str] | None:
     file = next((folder / name for name in CLASS_NAMES if (folder / name).is_file()), None)
     if file is None:
         return None
-    return [line.strip() for line in file.read().decode("utf-8-sig", "replace").strip().splitlines()]
+    return [line.strip() for line in decode(file.read()).text.strip().splitlines()]
 
 
 def _is_sorted_by_class(labels: np.ndarray) -> bool:

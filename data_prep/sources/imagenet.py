@@ -13,6 +13,7 @@ from data_prep.errors import DataError
 from data_prep.listing import Item, Listing, file_item, files_under, subfolders
 from data_prep.names import is_clutter, is_image_name
 from data_prep.sources.archives import naming_damage, tar_members, unpack
+from data_prep.text import filled_lines, read_text
 
 TRAIN_TAR = "ILSVRC2012_img_train.tar"
 VAL_TAR = "ILSVRC2012_img_val.tar"
@@ -91,7 +92,7 @@ def _validation_labels(root: Path, images: Path, work: Path) -> dict[str, str]:
     is_kaggle = images.parts[-2:] == ("Data", "CLS-LOC")
     for folder in (root, *(images.parents[1:3] if is_kaggle else ())):
         if (folder / SOLUTION).is_file():
-            rows = csv.reader((folder / SOLUTION).read_text().splitlines())
+            rows = csv.reader(filled_lines(folder / SOLUTION))
             return {row[0]: row[1].split()[0] for row in rows if len(row) > 1 and row[1].strip()}
     if (root / DEVKIT).is_dir():
         return _from_devkit(root / DEVKIT)
@@ -99,7 +100,7 @@ def _validation_labels(root: Path, images: Path, work: Path) -> dict[str, str]:
         return _from_devkit(unpack(root / f"{DEVKIT}.tar.gz", work).folder / DEVKIT)
     if is_kaggle and (annotations := images.parents[1] / "Annotations/CLS-LOC/val").is_dir():
         names = (
-            (file.stem, re.search(r"<name>(n\d{8})</name>", file.read_text())) for file in annotations.glob("*.xml")
+            (file.stem, re.search(r"<name>(n\d{8})</name>", read_text(file))) for file in annotations.glob("*.xml")
         )
         return {stem: found[1] for stem, found in names if found}
     raise DataError(f"the validation images need their labels: place {DEVKIT}.tar.gz or {SOLUTION} in {root}")
@@ -113,7 +114,7 @@ def _from_devkit(devkit: Path) -> dict[str, str]:
     try:
         synsets = loadmat(str(devkit / "data/meta.mat"), squeeze_me=True)["synsets"]
         wnids = {int(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in synsets}
-        truth = (devkit / "data/ILSVRC2012_validation_ground_truth.txt").read_text().split()
+        truth = filled_lines(devkit / "data/ILSVRC2012_validation_ground_truth.txt")
         return {f"ILSVRC2012_val_{number:08d}": wnids[int(label)] for number, label in enumerate(truth, 1)}
     except (OSError, ValueError, KeyError, MatReadError) as error:
         raise DataError(f"{DEVKIT} is damaged or incomplete: {error}") from error

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from data_prep.names import stem_of, suffix_of
 from data_prep.sources.survey import Folder
+from data_prep.text import decode
 
 START_BYTES = 1 << 16
 FILES_OPENED = 20  # of each suffix
@@ -99,5 +100,5 @@ def _names_images(file: str, root: Folder) -> bool:
 def _start_of(file: str) -> str:
     if not os.path.isfile(file) or not os.access(file, os.R_OK):
         return ""
-    with open(file, encoding="utf-8-sig", errors="replace") as opened:
-        return opened.read(START_BYTES)
+    with open(file, "rb") as opened:
+        return decode(opened.read(START_BYTES)).text

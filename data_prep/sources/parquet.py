@@ -13,7 +13,7 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.listing import Item, Listing, file_item, files_under, numbered_classes, subfolders
 from data_prep.manifest import is_output
-from data_prep.names import look_alike_warnings, split_in_name
+from data_prep.names import split_in_name
 from data_prep.sources import parquet_labels
 from data_prep.sources.archives import check_expansion
 from data_prep.sources.tables.class_names import numbered
@@ -106,9 +106,7 @@ def _from_lists(
         return Listing(classes, [item._replace(label=label) for item, (label,) in zip(items, sets, strict=True)])
     if options.single_label:
         raise DataError(f"{path} has images with several labels or none; leave out --single-label")
-    listing = label_sets.listing_of(classes, items, sets)
-    listing.warnings += look_alike_warnings(classes)
-    return listing
+    return label_sets.listing_of(classes, items, sets)
 
 
 def _set_folder(file: Path) -> Path:

@@ -30,7 +30,8 @@ def read(table: pq.ParquetFile, file: Path, options: TableOptions) -> tuple[list
         columns = _label_column(schema, file) or _flag_columns(table, file)
     log.debug("%s: labels in %s", file.name, some_of(columns, most=12))
     if len(columns) > 1:
-        return _marked(_as_text(table, columns), file), None
+        rows = list(zip(*_as_text(table, columns).values(), strict=True))
+        return flags.marked(rows, dict(enumerate(columns)), lambda number: f"{file}, row {number}"), None
     kind = schema.field(columns[0]).type
     if pa.types.is_nested(kind) and not _is_flat_list(kind):
         raise DataError(f"{file} has neither classes nor lists of them in {columns[0]!r}")
@@ -64,8 +65,8 @@ def _label_column(schema: pa.Schema, file: Path) -> list[str]:
 
 def _flag_columns(table: pq.ParquetFile, file: Path) -> list[str]:
     schema = table.schema_arrow
-    numeric = [field.name for field in schema if pa.types.is_primitive(field.type)]
-    columns = [name for name, cells in _as_text(table, numeric).items() if flags.is_label_column(name, cells)]
+    numeric = [field.name for field in schema if pa.types.is_primitive(field.type) and flags.may_be_a_label(field.name)]
+    columns = [name for name, cells in _as_text(table, numeric).items() if flags.are_marks(cells)]
     if len(columns) > 1:
         return columns
     if any(name in schema.names for name in LABEL_COLUMNS):
@@ -81,14 +82,6 @@ def _flag_columns(table: pq.ParquetFile, file: Path) -> list[str]:
 def _as_text(table: pq.ParquetFile, columns: list[str]) -> dict[str, list[str]]:
     values = table.read(columns).to_pydict()
     return {name: ["" if value is None else str(value) for value in values[name]] for name in columns}
-
-
-def _marked(cells: dict[str, list[str]], file: Path) -> list[list[str]]:
-    """List the names of the columns that each row marks."""
-    rows = [list(row) for row in zip(*cells.values(), strict=True)]
-    if problem := flags.first_problem(list(cells), rows):
-        raise DataError(f"{file}, row {problem[0]}: {problem[1]}")
-    return [[name for name, cell in zip(cells, row, strict=True) if flags.is_yes(cell)] for row in rows]
 
 
 def _cleaned(rows: list[list[Any] | None], place: str) -> list[list[Any] | None]:
@@ -107,7 +100,8 @@ def _cleaned(rows: list[list[Any] | None], place: str) -> list[list[Any] | None]
 def _as_lists(values: list[Any]) -> list[list[Any] | None]:
     """Take single labels as lists: text is split as in a table's cell."""
     cells = {value for value in values if isinstance(value, str)}
-    parts = lists.split_cells(cells, lists.separator_among(cells) or lists.PUNCTUATION)
+    separator, _ = lists.evident_list(cells) or (lists.PUNCTUATION, None)
+    parts = lists.split_cells(cells, separator)
     return [None if value is None else parts.get(value, [value]) for value in values]
 
 

@@ -2,14 +2,11 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from data_prep.names import SPLIT_NAMES, is_image_name, printable, stem_of, suffix_of
 from data_prep.sources import pairing
 from data_prep.sources.survey import Folder, folded
-from data_prep.sources.tables import text
-
-_WHOLE_LINES = text.Shape("\x1f", 0, [""], has_header=False)  # a delimiter that no text has
+from data_prep.text import filled_lines
 
 
 @dataclass
@@ -18,11 +15,6 @@ class Splits:
     files: list[str] = field(default_factory=list)  # the lists that were read
     unlisted: list[str] = field(default_factory=list)  # the images that they leave out
     warnings: list[str] = field(default_factory=list)
-
-
-def lines_of(file: str) -> list[str]:
-    """Read the lines that are not empty, in any encoding that a table may have."""
-    return [row.cells[0] for row in text.read_rows(Path(file), _WHOLE_LINES)]
 
 
 def find(root: Folder, voc_folder: str) -> dict[str, str]:
@@ -72,7 +64,7 @@ def _listed(lists: dict[str, str], images: list[str], root: Folder) -> Splits:
 
     splits = Splits()
     for file, split in lists.items():
-        found = {line: _image_in(line, file, by_stem) for line in lines_of(file)}
+        found = {line: _image_in(line, file, by_stem) for line in filled_lines(file)}
         listed = [image for image in found.values() if image]
         if not listed:
             continue
@@ -89,7 +81,7 @@ def _listed(lists: dict[str, str], images: list[str], root: Folder) -> Splits:
 
 def _image_in(line: str, file: str, by_stem: dict[str, list[str]]) -> str | None:
     """Find the image that a line names. Its mask or a number may follow it on the line."""
-    for written in (line, line.split()[0]):
+    for written in (line.strip('"'), line.split()[0]):
         name = folded(written.replace("\\", "/"))
         path = os.path.splitext(name)[0] if is_image_name(name) else name
         if namesakes := by_stem.get(os.path.basename(path)):

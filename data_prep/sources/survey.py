@@ -11,11 +11,12 @@ from PIL import Image
 from data_prep.files import Location
 from data_prep.images import FORMATS, SUFFIXES
 from data_prep.manifest import MANIFEST, WORK, is_output
-from data_prep.names import arrays_are_images, printable, suffix_of
+from data_prep.names import arrays_are_images, printable, stem_of, suffix_of
 from data_prep.tree import Node, Tree, in_walking_order
 
 # The formats that cannot be decoded count as images too, so that such files are reported.
 _IMAGE_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+MOST_FILES = 30  # more text files than this in a folder describe one image each
 _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".csv")
 
 
@@ -59,6 +60,11 @@ class Folder:
         may_exist = name in self._stems or name.rpartition(".")[0] in self._stems
         return self._by_name.get(name, []) if may_exist else []
 
+    def per_image_files(self, suffix: str) -> list[str]:
+        """List the files with this suffix that have the stem of an image."""
+        files = [file for file in self.all_others if suffix_of(file) == suffix and self.images_named(stem_of(file))]
+        return list(filter(os.path.isfile, files))
+
     @cached_property
     def _file_names(self) -> list[str]:
         return folded("/".join([image.rpartition("/")[2] for image in self.all_images])).split("/")
@@ -83,6 +89,10 @@ class Survey:
         self.root = Folder(tree.root, arrays_are_images(tree.files()))
         self.unfollowed_links = tree.unfollowed_links
         self.denied = tree.denied
+
+    def counted(self, paths: list[str], what: str) -> str:
+        """Count some files for a message, and name the first."""
+        return f"{len(paths)} {what}, such as {self.name_of(paths[0])}"
 
     def name_of(self, path: str | Path) -> str:
         """Name a file for a message, from the top of the source."""

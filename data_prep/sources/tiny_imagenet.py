@@ -6,6 +6,7 @@ from pathlib import Path
 from data_prep.errors import DataError
 from data_prep.listing import Listing, file_item, files_under, subfolders
 from data_prep.names import is_image_name
+from data_prep.text import filled_lines
 
 ANNOTATIONS = "val/val_annotations.txt"
 
@@ -17,7 +18,7 @@ def matches(root: Path) -> bool:
 def read(root: Path, work: Path) -> Listing:
     if not matches(root):
         raise DataError(f"{root} lacks Tiny-ImageNet's train folder or its {ANNOTATIONS}")
-    lines = (line.split() for line in (root / ANNOTATIONS).read_text(errors="replace").splitlines())
+    lines = (line.split() for line in filled_lines(root / ANNOTATIONS))
     validation = {words[0]: words[1] for words in lines if len(words) > 1}
     folders = subfolders(root / "train")
     labels = {wnid: label for label, wnid in enumerate(sorted({f.name for f in folders} | set(validation.values())))}

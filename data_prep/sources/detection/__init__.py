@@ -1,1 +1,1 @@
-"""Sources for detection that have one file of boxes for each image: Pascal VOC's XML and YOLO's text."""
+"""Sources for detection: Pascal VOC's XML, YOLO's text, and what they share with COCO."""

@@ -1,8 +1,11 @@
-"""Boxes in COCO's terms, from whatever format, checked and listed as COCO's own are."""
+"""Boxes in COCO's terms, from whatever format, checked and listed."""
 
+import contextlib
 import json
 import os
+import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +16,9 @@ from data_prep.box_checks import BoxChecks
 from data_prep.errors import DataError
 from data_prep.images import FORMATS, UnreadableImageError, decode
 from data_prep.labels import OBJECT_LABELS
-from data_prep.listing import Listing, Objects, file_item
-from data_prep.names import look_alike_warnings, some_of
-from data_prep.sources import coco, pairing
+from data_prep.listing import Item, Listing, Objects, file_item
+from data_prep.names import printable, some_of
+from data_prep.sources import pairing
 from data_prep.sources.survey import Survey
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF's orientations that swap width and height
@@ -23,17 +26,63 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF's orientations that swap width and height
 
 class Annotated(NamedTuple):
     image: str
+    image_id: object
     split: str | None
     size: tuple[int, int]
     file: str | None
     annotations: list[dict[str, Any]]  # as COCO has them, with the class's `label` in place of a category id
 
 
-def file_of_each(survey: Survey, files: list[str], kind: str) -> dict[str, str]:
+class Collector:
+    """Gathers the items of a detection set, and counts what became of its annotations."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.items: list[Item] = []
+        self.warnings: list[str] = []
+        self.objects = self.masks = self.degenerate = 0
+
+    def add(self, images: Iterable[Annotated], checks: BoxChecks) -> None:
+        for image, image_id, split, size, file, annotations in images:
+            name = os.path.relpath(image, self.root)
+            objects = []
+            for number, annotation in enumerate(annotations, 1):
+                try:
+                    cleaned = clean_object(annotation, annotation["label"], *size)
+                    if size != (1, 1):  # an unreadable image says nothing about its boxes
+                        checks.add(annotation, cleaned, printable(name), size)
+                except ValueError as error:
+                    raise DataError(f"{file}, annotation {annotation.get('id', number)} of {name}: {error}") from None
+                if cleaned:
+                    objects.append(cleaned)
+            self.objects += len(objects)
+            self.masks += sum("mask" in one for one in objects)
+            self.degenerate += len(annotations) - len(objects)
+            about = {"image_id": image_id, "width": size[0], "height": size[1], "objects": objects}
+            item = file_item(image, name, 0, split)
+            self.items.append(item._replace(annotation=json.dumps(about, separators=(",", ":"))))
+        self.warnings += checks.warnings()
+
+    def listing(self, classes: list[str], category_ids: list[int], for_masks: bool = False) -> Listing:
+        """`for_masks` leaves out the warnings about what a detector does without masks."""
+        if not self.objects:
+            raise DataError(". ".join([f"{self.root} has no image with a usable box", *self.warnings]))
+        if self.degenerate:
+            self.warnings.append(f"Dropped {self.degenerate} box(es) with no area inside their image")
+        has_masks = 2 * self.masks >= self.objects
+        if not for_masks and has_masks and self.masks < self.objects:
+            self.warnings.append(f"{self.objects - self.masks} object(s) have no mask, so their boxes stand in for one")
+        if not for_masks and not has_masks and self.masks:
+            self.warnings.append(f"Only {self.masks} of {self.objects} objects have a mask, so masks are not used")
+        objects = Objects(category_ids, has_masks, self.degenerate)
+        return Listing(classes, self.items, warnings=self.warnings, codec=OBJECT_LABELS, objects=objects)
+
+
+def file_of_each(survey: Survey, suffix: str, kind: str) -> dict[str, str]:
     """Map each image that has a file of boxes to that file."""
     if survey.denied:  # boxes would go missing
         raise survey.denied[0]
-    paired = pairing.pair(files, survey.root.all_images, survey.root)
+    paired = pairing.pair(survey.root.per_image_files(suffix), survey.root.all_images, survey.root)
     if not paired:
         raise DataError(f"{survey.root.path} has no {kind} file with the stem of one of its images")
     for image, found in paired.items():
@@ -43,21 +92,18 @@ def file_of_each(survey: Survey, files: list[str], kind: str) -> dict[str, str]:
     return {image: found[0] for image, found in paired.items()}
 
 
-def upright_size(path: str) -> tuple[int, int]:
-    """Read an image's size from its header where Pillow can, since decoding a whole set would take minutes."""
+def size_of(path: str, width: object = None, height: object = None) -> tuple[int, int]:
+    """Take the size that an annotation states, or else the upright image's. Tools write 0 where they do not know."""
+    if all(re.fullmatch(r"[1-9]\d*(\.0+)?", str(side).strip()) for side in (width, height)):
+        return int(float(str(width))), int(float(str(height)))
     if not os.path.isfile(path):
         return 1, 1  # it is reported with the other unreadable files
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            # Pillow gives a TIFF's size upright, and decodes a whole PNG to look for metadata at its end.
-            has_exif = image.format != "TIFF" and "exif" in image.info
-            is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            return (image.height, image.width) if is_turned else image.size
-    except Exception:  # Pillow raises many types, and the project's decoder reads more than it does
-        return _decoded_size(path)
-
-
-def _decoded_size(path: str) -> tuple[int, int]:
+    # Decoding a whole set would take minutes. Pillow raises many types, and the decoder below reads more than it does.
+    with contextlib.suppress(Exception), Image.open(path, formats=FORMATS) as image:
+        # Pillow gives a TIFF's size upright, and decodes a whole PNG to look for metadata at its end.
+        has_exif = image.format != "TIFF" and "exif" in image.info
+        is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return (image.height, image.width) if is_turned else image.size
     try:
         return decode(Path(path).read_bytes()).size
     except (OSError, UnreadableImageError):
@@ -66,39 +112,8 @@ def _decoded_size(path: str) -> tuple[int, int]:
 
 def listing_of(survey: Survey, images: list[Annotated], names: dict[int, str], convention: str) -> Listing:
     """`names` gives each class by its category id, in the order of the labels. `convention` is for the messages."""
-    checks = BoxChecks(survey.root.path, convention)
-    counts = Counter[str]()
-    items = []
-    for number, (image, split, size, file, annotations) in enumerate(images, 1):
-        objects = []
-        for annotation in annotations:
-            try:
-                cleaned = clean_object(annotation, annotation["label"], *size)
-            except ValueError as error:
-                raise DataError(f"{file}: {error}") from None
-            if size != (1, 1):  # an unreadable image says nothing about its boxes
-                checks.add(annotation, cleaned, survey.name_of(image), size)
-            if cleaned is None:
-                counts["degenerate"] += 1
-                continue
-            objects.append(cleaned)
-            counts["objects"] += 1
-            if "mask" in cleaned:
-                counts["masks"] += 1
-        about = {"image_id": number, "width": size[0], "height": size[1], "objects": objects}
-        item = file_item(image, os.path.relpath(image, survey.root.path), 0, split)
-        items.append(item._replace(annotation=json.dumps(about, separators=(",", ":"))))
-    if not counts["objects"]:
-        raise DataError(f"{survey.root.path} has no image with a usable box; {convention}")
-
-    has_masks = 2 * counts["masks"] >= counts["objects"]
+    collector = Collector(survey.root.path)
+    collector.add(images, BoxChecks(survey.root.path, convention))
     uses = Counter(names.values())
     classes = [name if uses[name] == 1 else f"{name} ({number})" for number, name in names.items()]
-    warnings = [*checks.warnings(), *coco.warnings_about_boxes(counts), *coco.warnings_about_masks(counts, has_masks)]
-    return Listing(
-        classes,
-        items,
-        warnings=[*look_alike_warnings(classes), *warnings],
-        codec=OBJECT_LABELS,
-        objects=Objects(list(names), has_masks, counts["degenerate"]),
-    )
+    return collector.listing(classes, list(names))

@@ -1,17 +1,15 @@
 """Pascal VOC's XML files, as LabelImg, Roboflow and CVAT write them, and as VOC's own download has them."""
 
 import math
-import re
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from data_prep.errors import DataError
 from data_prep.listing import Listing
-from data_prep.names import stem_of, suffix_of
 from data_prep.sources import split_lists
 from data_prep.sources.detection import boxes
 from data_prep.sources.survey import Survey
+from data_prep.text import read_text
 
 CONVENTION = "VOC's boxes are corners in pixels, counted from 1"
 
@@ -25,11 +23,11 @@ class _TreeWithoutEntities(ElementTree.TreeBuilder):
 
 def read(survey: Survey) -> Listing:
     root = survey.root
-    files = [file for file in root.all_others if suffix_of(file) == ".xml" and root.images_named(stem_of(file))]
-    file_of = boxes.file_of_each(survey, files, "Pascal VOC XML")
+    file_of = boxes.file_of_each(survey, ".xml", "Pascal VOC XML")
     splits = split_lists.read(split_lists.find(root, "main"), root.all_images, root)
     # An image without objects has a file too. One without a file has not been labelled, and is left to a warning.
-    images = [_annotated(image, split, file_of[image]) for image, split in splits.of_image.items() if image in file_of]
+    labelled = [image for image in splits.of_image if image in file_of]
+    images = [_annotated(one, number, splits.of_image[one], file_of[one]) for number, one in enumerate(labelled, 1)]
 
     names = sorted({annotation["name"] for image in images for annotation in image.annotations})
     label_of = {name: label for label, name in enumerate(names)}
@@ -43,33 +41,19 @@ def read(survey: Survey) -> Listing:
     return listing
 
 
-def _annotated(image: str, split: str | None, file: str) -> boxes.Annotated:
+def _annotated(image: str, number: int, split: str | None, file: str) -> boxes.Annotated:
     try:
         tree = _parse(file)
         annotations = [_annotation(element) for element in tree.findall("object")]
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise DataError(f"{file} cannot be read as Pascal VOC XML: {error}") from None
-    sides = [(tree.findtext(f"size/{side}") or "").strip() for side in ("width", "height")]
-    if all(re.fullmatch(r"[1-9]\d*(\.0+)?", side) for side in sides):
-        size = (int(float(sides[0])), int(float(sides[1])))
-    else:  # LabelImg writes 0 for an image whose suffix is wrong
-        size = boxes.upright_size(image)
-    return boxes.Annotated(image, split, size, file, annotations)
+    size = boxes.size_of(image, tree.findtext("size/width"), tree.findtext("size/height"))
+    return boxes.Annotated(image, number, split, size, file, annotations)
 
 
 def _parse(file: str) -> ElementTree.Element:
-    if not Path(file).is_file():
-        raise ValueError("it is not a file")
-    content = Path(file).read_bytes()
-    # The parser knows few encodings, and tools on Windows use their code page without saying so.
-    if b"\0" not in content[:4]:
-        declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", content)
-        try:
-            text = content.decode(declared[1].decode() if declared else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", "replace")
-        return ElementTree.fromstring(text.lstrip(), ElementTree.XMLParser(target=_TreeWithoutEntities()))
-    return ElementTree.fromstring(content, ElementTree.XMLParser(target=_TreeWithoutEntities()))
+    text = read_text(file).lstrip()  # the parser itself knows few encodings
+    return ElementTree.fromstring(text, ElementTree.XMLParser(target=_TreeWithoutEntities()))
 
 
 def _annotation(element: ElementTree.Element) -> dict[str, Any]:

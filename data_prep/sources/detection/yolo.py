@@ -6,11 +6,11 @@ from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.listing import Listing
-from data_prep.names import stem_of, suffix_of
-from data_prep.sources import class_lists, split_lists
+from data_prep.sources import class_lists
 from data_prep.sources.detection import boxes, yolo_settings
 from data_prep.sources.split_lists import Splits
 from data_prep.sources.survey import Survey
+from data_prep.text import filled_lines
 
 CONVENTION = "YOLO's boxes are a class, then the centre's x and y, the width and the height, as shares of the image"
 LARGEST_SHARE = 2  # a box may overrun its image, but a larger number is in pixels
@@ -19,8 +19,7 @@ MOST_UNNAMED = 10_000
 
 def read(survey: Survey) -> Listing:
     root = survey.root
-    files = [file for file in root.all_others if suffix_of(file) == ".txt" and root.images_named(stem_of(file))]
-    file_of = boxes.file_of_each(survey, [file for file in files if os.path.isfile(file)], "YOLO")
+    file_of = boxes.file_of_each(survey, ".txt", "YOLO")
     settings = yolo_settings.find(root)
     listed = settings.classes if settings else class_lists.find(root)
     names = dict(sorted(listed.names_by_value().items())) if listed else {}
@@ -43,19 +42,18 @@ def read(survey: Survey) -> Listing:
     has_keypoints = settings is not None and settings.has_keypoints
     images = []
     for image, split in splits.of_image.items():
-        size = boxes.upright_size(image)
+        size = boxes.size_of(image)
         annotations = []
         for number, *shares in rows_of.get(image, []):
             shape = _shape(shares[:4] if has_keypoints else shares, size, file_of[image])
             annotations.append({"label": label_of[int(number)]} | shape)
-        images.append(boxes.Annotated(image, split, size, file_of.get(image), annotations))
+        images.append(boxes.Annotated(image, len(images) + 1, split, size, file_of.get(image), annotations))
 
     listing = boxes.listing_of(survey, images, names, CONVENTION)
     listing.layout = "yolo"
     listing.warnings += splits.warnings
     if bare := [image for image in splits.of_image if image not in file_of]:
-        example = survey.name_of(bare[0])
-        listing.warnings.append(f"{len(bare)} image(s) have no text file, such as {example}; they count as background")
+        listing.warnings.append(f"{survey.counted(bare, 'image(s) have no text file')}; they count as background")
     listing.explained.update(root.all_images, file_of.values(), splits.files, [listed.file] if listed else [])
     return listing
 
@@ -68,10 +66,7 @@ def _leave_out_unlabelled(survey: Survey, splits: Splits, file_of: dict[str, str
 
     labelled = {part_of(image) for image in splits.of_image if image in file_of}
     if left_out := [image for image in splits.of_image if part_of(image) not in labelled]:
-        example = survey.name_of(left_out[0])
-        splits.warnings.append(
-            f"Left out {len(left_out)} image(s) of a split or folder without labels, such as {example}"
-        )
+        splits.warnings.append(f"Left out {survey.counted(left_out, 'image(s) of a split or folder without labels')}")
     for image in left_out:
         del splits.of_image[image]
 
@@ -79,7 +74,7 @@ def _leave_out_unlabelled(survey: Survey, splits: Splits, file_of: dict[str, str
 def _rows(file: str) -> list[list[float]]:
     """Read a file's rows of numbers. A repeated row counts once, as it does for Ultralytics."""
     rows = []
-    for line in dict.fromkeys(split_lists.lines_of(file)):
+    for line in dict.fromkeys(filled_lines(file)):
         try:
             row = [float(cell) for cell in re.split(r"[\s,]+", line)]
         except ValueError:

@@ -1,17 +1,21 @@
-"""Finding the tables in a source, and where each one's images may lie."""
+"""Finding the tables in a source, and choosing those that make up the set."""
 
+import json
+import logging
 import os
 from pathlib import Path
 
 from data_prep.errors import DataError
+from data_prep.listing import Listing
 from data_prep.names import SPLIT_NAMES, is_image_name, some_of, split_in_words, stem_of, suffix_of, words_in
-from data_prep.sources.survey import Folder, Survey
-from data_prep.sources.tables import label_columns, lists, rivals, text
+from data_prep.sources.survey import MOST_FILES, Folder, Survey
+from data_prep.sources.tables import entries, label_columns, lists, reading, text
 from data_prep.sources.tables.finder import ImageFinder
 from data_prep.sources.tables.options import TableOptions
 from data_prep.sources.tables.table import NoImagesError, Table, open_table
 
-MOST_FILES = 30  # more text files than this in a folder describe one image each
+log = logging.getLogger(__name__)
+
 # A table in a folder with such a name lies beside its images' folder, and not above it.
 _TABLE_FOLDERS = {"annotations", "annotation", "labels", "meta", "metadata", "splits", "lists", "csv", "tables"}
 
@@ -39,99 +43,139 @@ class FoundTables:
     def __init__(self, survey: Survey, options: TableOptions) -> None:
         self.survey = survey
         self.all: list[Table] = []
-        self.errors: list[DataError] = []  # why other files that look like tables were not taken
-        self._unread: list[Path] = []
-        self._copies: list[Table] = []  # they say the same as a table that is read
+        self.errors: dict[Path, str] = {}  # why other files that look like tables were not taken
         for file, scope in _table_files(survey.root, survey.root):
             self._open(file, _finder(file, scope, options), options)
         self.labelled = list(filter(_has_labels, self.all))
+        self.files = {str(file) for file in (*self.errors, *(table.file for table in self.all))}
 
-    def files(self) -> set[str]:
-        return {str(file) for file in (*self._unread, *(table.file for table in self.all + self._copies))}
+    def account_for(self, listing: Listing) -> Listing:
+        """Count the tables as explained, with a warning about those that could not be opened."""
+        if names := [self.survey.name_of(file) for file in self.errors]:
+            listing.warnings.append(f"Did not use {some_of(names)}; give such a table as the source to see why")
+        listing.explained |= self.files
+        return listing
 
-    def warnings(self) -> list[str]:
-        names = [self.survey.name_of(file) for file in self._unread]
-        return [f"Did not use {some_of(names)}; give such a table as the source to see why"] if names else []
+    def reasons(self) -> list[str]:
+        """Say why each table is not read."""
+        return [*map(_why_not_read, self.all[:3]), *list(self.errors.values())[:3]]
 
     def to_read(self) -> list[Table]:
         """Choose the tables that make up the set: one, or one for each split or folder."""
         if not self.labelled:
-            reasons = [*map(self.why_not_read, self.all), *map(str, self.errors)]
-            raise DataError(reasons[0] if reasons else f"{self.survey.root.path} has no table that names its images")
-        # Beside a table with a `label` column, the `age` of an unlabelled test table is not a label.
-        guessed = [table for table in self.labelled if label_columns.is_guessed(table)]
-        tables = [table for table in self.labelled if table not in guessed] or guessed
-        tables += rivals.other_forms(tables, guessed, self.survey.root.path)
+            raise DataError([*self.reasons(), f"{self.survey.root.path} has no table that names its images"][0])
+        _share_flag_columns(self.labelled)
+        # Beside a table with a `label` column, the `age` and `sex` of an unlabelled test table are not labels.
+        named = [table for table in self.labelled if names_its_labels(table)]
+        flagged = [table for table in self.labelled if table.has_flags and not (named and table.split == "test")]
+        tables = [table for table in self.labelled if table in named + flagged] or self.labelled
         if {"train"} < {table.split for table in tables} - {None}:
             tables = [table for table in tables if table.split]  # and not the table that they were cut from
         tables = [table for table in tables if not _has_placeholders(table, tables)]
         tables = [table for table in tables if table.split or not _lists_classes(table)] or tables
-        self._copies = rivals.copies_among(tables, self.survey.root.path)
-        tables = [table for table in tables if table not in self._copies]
-        self.all = [table for table in self.all if table not in self._copies]
+        first_in: dict[tuple[Path, str], Table] = {}
+        for table in tables:
+            first = first_in.setdefault((table.file.parent, table.split or "train"), table)
+            if first is not table:
+                _require_the_same(first, table, self.survey)
+                self.all.remove(table)
+        tables = list(first_in.values())
         if len(tables) == 1:
             tables[0].split = None
         return tables
 
-    def why_not_read(self, table: Table) -> str:
-        try:
-            table.require_one_image_column()
-            label_columns.labels_in(table, label_columns.chosen(table))
-        except DataError as error:
-            return str(error)
-        return f"{table.file} names images; if it has their labels, give it as the source"
-
     def _open(self, file: Path, finder: ImageFinder, options: TableOptions) -> None:
-        is_text = suffix_of(file.name) == ".txt"  # it may well be prose
         try:
             table = open_table(file, finder, options)
             if not table.has_usual_header and not _lists_images(table):
-                raise NoImagesError(
-                    f"few rows of {file} name an image; if the images lie elsewhere, pass --image-folder"
-                )
+                raise NoImagesError(f"few rows of {file} name an image; if they lie elsewhere, pass --image-folder")
         except (DataError, PermissionError) as error:
-            if not is_text or not isinstance(error, NoImagesError):
-                self.errors.append(DataError(str(error)))
-                self._unread.append(file)
+            if suffix_of(file.name) != ".txt" or not isinstance(error, NoImagesError):  # it may well be prose
+                self.errors[file] = str(error)
             return
         table.split = _split_of(file, self.survey)
         self.all.append(table)
 
 
+def names_its_labels(table: Table) -> bool:
+    """Tell whether an option, a heading or the lack of a header shows which column holds the labels."""
+    is_worded = any(label_columns.speaks_of_labels(table.header[column]) for column in table.label_columns)
+    return bool(table.named_label_columns) or is_worded or not table.shape.has_header
+
+
+def _share_flag_columns(tables: list[Table]) -> None:
+    """A short table may fill only one of the others' 0/1 columns, which then looks like a column of classes."""
+    marked = {table.header[column] for table in tables if table.has_flags for column in table.label_columns}
+    for table in tables:
+        if not table.has_flags and table.header[table.label_columns[0]] in marked:
+            table.label_columns = [column for column, heading in enumerate(table.header) if heading in marked]
+            table.has_flags = True
+
+
+def _why_not_read(table: Table) -> str:
+    try:
+        entries.labels_in(table)
+    except DataError as error:
+        return str(error)
+    return f"{table.file} names images; if it has their labels, give it as the source"
+
+
+def _require_the_same(first: Table, second: Table, survey: Survey) -> None:
+    """Refuse two tables for one split and folder, unless they are forms of one labelling."""
+    both = f"{first.file.parent} has several tables ({first.file.name}, {second.file.name}); give one of them"
+    try:
+        one, other = _statements(first, survey.root.path), _statements(second, survey.root.path)
+    except DataError as error:
+        raise DataError(f"{both}\n  - {error}") from None
+    if differing := sorted(path for path in one.keys() | other.keys() if one.get(path) != other.get(path)):
+        path = differing[0]
+        raise DataError(
+            f"{both}\n  - they disagree on {len(differing)} image(s): {survey.name_of(path)} has "
+            f"{one.get(path, 'no row')} in {first.file.name}, and {other.get(path, 'no row')} in {second.file.name}"
+        )
+    log.info("%s and %s agree, so only the first is used", first.file.name, second.file.name)
+
+
+def _statements(table: Table, root: str) -> dict[str, str]:
+    """Put into words all that a table says about each image."""
+    listing = reading.read([table], root)
+    statements = {}
+    for item in listing.items:
+        numbers = json.loads(item.annotation) if item.annotation else [item.label]
+        labels = " + ".join(repr(listing.classes[number]) for number in numbers) or "no label"
+        split = f" with the split {item.split}" if item.split else ""
+        statements[item.path] = labels + split + (f" with the group {item.group!r}" if item.group else "")
+    return statements
+
+
 def _has_placeholders(table: Table, tables: list[Table]) -> bool:
     """Tell whether a test table gives every image one label, such as -1, that no other table has."""
-
-    def labels(one: Table) -> set[str]:
-        return set(one.values(label_columns.candidates(one)[0]))
-
-    if table.split != "test" or len(labels(table)) > 1 or all(other.split == "test" for other in tables):
-        return False
-    is_one_column = len(label_columns.candidates(table)) == 1
-    return is_one_column and all(labels(table).isdisjoint(labels(other)) for other in tables if other.split != "test")
+    labels = table.distinct[table.label_columns[0]]
+    others = [other.distinct[other.label_columns[0]] for other in tables if other.split != "test"]
+    has_one = table.split == "test" and len(table.label_columns) == 1 and len(labels) <= 1
+    return has_one and bool(others) and all(map(labels.isdisjoint, others))
 
 
 def _has_labels(table: Table) -> bool:
     """Tell a table of labels from a list of images, a list of classes and a competition's sample submission."""
     try:
-        columns = label_columns.candidates(table)
+        columns = table.label_columns
     except DataError:  # it lacks a column that an option names
         return False
     if not columns or "submission" in words_in(table.file.stem):
         return False
-    labels = table.values(columns[0])
-    if table.rows and not any(labels) and len(columns) == 1:
-        return False
-    if table.named_label_columns or len(columns) > 1:
-        return True
-    are_unique = len(set(labels)) == len(labels) > label_columns.FEW_ROWS  # as checksums are
+    labels = table.distinct[columns[0]]
+    if len(columns) > 1 or table.named_label_columns:
+        return len(columns) > 1 or any(labels) or not table.rows
+    are_unique = len(labels) == len(table.named_rows) > label_columns.FEW_ROWS  # as checksums are
     return not _lists_classes(table) and not (are_unique and not table.shape.has_header)
 
 
 def _lists_classes(table: Table) -> bool:
     """Tell whether a table gives each of some numbers a name. Its numbers match files such as `1.jpg` by chance."""
-    labels = table.values(label_columns.candidates(table)[0])
-    are_numbers = all(name.isdecimal() for name in table.values(table.image_column))
-    return len(set(labels)) == len(labels) and are_numbers and lists.separator_among(set(labels)) != lists.PUNCTUATION
+    labels = table.distinct[table.label_columns[0]]
+    are_numbers = all(map(str.isdecimal, table.distinct[table.image_column]))
+    return len(labels) == len(table.named_rows) and are_numbers and not lists.punctuated_list(sorted(labels))
 
 
 def _finder(file: Path, scope: Folder | Path, options: TableOptions) -> ImageFinder:
@@ -151,15 +195,12 @@ def _table_files(folder: Folder, scope: Folder) -> list[tuple[Path, Folder]]:
     found = []
     for suffix in text.SUFFIXES:
         files = [file for file in folder.others if file.lower().endswith(suffix)]
-        if len(files) <= MOST_FILES:
-            found += [(Path(file), scope) for file in files if os.path.isfile(file) and not _is_sidecar(file, scope)]
+        for file in filter(os.path.isfile, files if len(files) <= MOST_FILES else []):
+            if suffix != ".txt" or not scope.images_named(stem_of(file)):  # such a file describes its image
+                found.append((Path(file), scope))
     for inner in folder.folders:
         found += _table_files(inner, scope)
     return found
-
-
-def _is_sidecar(file: str, scope: Folder) -> bool:
-    return suffix_of(file) == ".txt" and bool(scope.images_named(stem_of(file)))
 
 
 def _lists_images(table: Table) -> bool:
@@ -167,8 +208,7 @@ def _lists_images(table: Table) -> bool:
     found = sum(map(bool, table.images))
     if suffix_of(table.file.name) == ".txt" and any(any(row.cells[len(table.header) :]) for row in table.rows):
         return False
-    has_suffixes = any(map(is_image_name, table.values(table.image_column)))
-    return 2 * found > len(table.rows) or (has_suffixes and found > 1)
+    return 2 * found > len(table.rows) or (found > 1 and any(map(is_image_name, table.distinct[table.image_column])))
 
 
 def _split_of(file: Path, survey: Survey) -> str | None:

@@ -56,14 +56,9 @@ class ImageFinder:
     def _folder_names(self) -> set[str]:
         return {folded(inner.name) for folder in self.scope.walk() for inner in folder.image_folders}
 
-    def folders_of(self, image: str) -> list[str]:
-        """List the folders between the scope and an image."""
-        return image.removeprefix(f"{self.scope.path}/").split("/")[:-1]
-
-    def narrowed(self, images: list[str], split: str | None, hints: list[str]) -> list[str]:
-        """Of several images with one name, keep those in the row's split, and in a folder that a hint names."""
-        if split:
-            images = [image for image in images if split in map(split_in_words, self.folders_of(image))] or images
-        for hint in hints:
-            images = [image for image in images if folded(hint) in map(folded, self.folders_of(image))] or images
-        return images
+    def in_split(self, images: list[str], split: str | None) -> list[str]:
+        """Of several images with one name, keep those in a folder of this split, if there are any."""
+        if not split or len(images) < 2:
+            return images
+        folders = {image: image.removeprefix(f"{self.scope.path}/").split("/")[:-1] for image in images}
+        return [image for image in images if split in map(split_in_words, folders[image])] or images

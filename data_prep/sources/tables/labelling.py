@@ -24,32 +24,31 @@ class Labelling(NamedTuple):
     warnings: list[str]
 
 
-def gather(entries: list[Entry], columns: dict[Table, list[int]]) -> Labelling:
-    options = entries[0].table.options
+def gather(entries: list[Entry], tables: list[Table]) -> Labelling:
+    options = tables[0].options
     images = _by_image(entries)
     differing = [rows for rows in images if len({tuple(entry.labels) for entry in rows if entry.labels}) > 1]
     has_row_per_label = _are_many(len(differing), len(images)) or (options.multi_label and bool(differing))
-    separator = None if options.single_label else _separator(entries, columns, has_row_per_label)
-    if separator:
-        entries = _with_lists_split(entries, separator)
-        images = _by_image(entries)
-    has_lists = any(len(entry.labels) > 1 for entry in entries)
-    if options.single_label and has_lists:
-        several = next(entry for entry in entries if len(entry.labels) > 1)
+    if not options.single_label:
+        _split_lists(entries, has_row_per_label)
+    several = next((entry for entry in entries if len(entry.labels) > 1), None)
+    if options.single_label and several:
         raise DataError(f"{several.place}: the image has several labels; leave out --single-label")
-    if not options.multi_label and (options.single_label or has_lists or not has_row_per_label):
-        _require_agreement(images, has_lists)
-    is_multi_label = options.multi_label or has_lists or has_row_per_label or _has_bare_images(images)
+    if not options.multi_label and (options.single_label or several or not has_row_per_label):
+        _require_agreement(images, has_lists=bool(several))
+    is_multi_label = options.multi_label or bool(several) or has_row_per_label or _has_bare_images(images)
 
-    distinct = {(entry.item.path, *sorted(entry.labels)) for entry in entries}
-    repeats = len(entries) - len(distinct)
+    repeats = len(entries) - len({(entry.item.path, *sorted(entry.labels)) for entry in entries})
     warnings = [f"{repeats} row(s) repeat an earlier one and were counted once"] if repeats else []
     if has_row_per_label:
-        images = _by_image(_without_absent_labels(entries, columns))
+        _drop_absent_labels(entries, tables)
     labels = {rows[0].item: {label for entry in rows for label in entry.labels} for rows in images}
     if not any(labels.values()):
-        raise DataError(f"{entries[0].table.file} gives none of its images a label")
-    warnings += _doubts(labels, is_multi_label, entries[0].table, columns)
+        raise DataError(f"{tables[0].file} gives none of its images a label")
+    with_several = [item.name for item, found in labels.items() if len(found) > 1]
+    if is_multi_label and not options.multi_label and len(with_several) < LEAST_SHARE * len(labels):
+        example = f", such as {with_several[0]}" if with_several else ""
+        warnings.append(f"The table is read as multi-label; only {len(with_several)} image(s) have several{example}")
     return Labelling(labels, is_multi_label, warnings)
 
 
@@ -72,49 +71,42 @@ def _repeat(first: Entry, again: Entry) -> str:
     return f"{again.place}: {again.item.name} is also on line {first.row.line}{other_table}"
 
 
-def _separator(entries: list[Entry], columns: dict[Table, list[int]], has_row_per_label: bool) -> str | None:
-    """Find what separates the labels in a cell. Return None if each cell is one name."""
-    table = entries[0].table
-    written = {label for entry in entries if not entry.from_flags for label in entry.labels}
+def _split_lists(entries: list[Entry], has_row_per_label: bool) -> None:
+    """Replace each cell that lists labels by those labels."""
+    written = [entry for entry in entries if entry.labels and not entry.table.has_flags]
+    cells = {entry.labels[0] for entry in written}
+    if written and (separator := _separator(written[0].table, cells, has_row_per_label)):
+        parts = lists.split_cells(cells, separator)
+        for entry in written:
+            entry.labels[:] = sorted(set(parts[entry.labels[0]]))
+
+
+def _separator(table: Table, written: set[str], has_row_per_label: bool) -> str | None:
+    """Find what separates the labels in a cell. Return None if each cell is one name, and refuse a doubtful table."""
     cells = set(class_names(written).values())  # `1,0` may be the number 1
-    separator = lists.separator_among(cells)
-    if separator == lists.PUNCTUATION:
-        return separator
-    if has_row_per_label:
-        return None
-    is_multi_label = table.options.multi_label
-    has_empty_cells = not all(entry.labels for entry in entries)
-    if (is_multi_label or has_empty_cells) and any(map(lists.looks_like_a_list, cells)):
-        return lists.PUNCTUATION
-    is_plural = _has_plural_heading(table, columns)
-    if separator is None and is_multi_label:
-        if any("," in cell for cell in cells):
+    separator, example = lists.evident_list(cells) or (None, None)
+    if separator == lists.PUNCTUATION or has_row_per_label:
+        return separator if separator == lists.PUNCTUATION else None
+    is_asked = table.options.multi_label
+    is_plural = not _PLURALS.isdisjoint(words_in(table.header[table.label_columns[0]]))
+    if punctuated := min(filter(lists.looks_like_a_list, cells), default=None):
+        if is_asked or "" in table.distinct[table.label_columns[0]]:
             return lists.PUNCTUATION
-        return lists.SPACES if is_plural else None
-    if separator is None or is_multi_label or is_plural or lists.words_combine_freely(cells, separator):
+    elif separator is None:
+        if is_asked and any("," in cell for cell in cells):
+            return lists.PUNCTUATION
+        return lists.SPACES if is_asked and is_plural else None
+    elif is_asked or is_plural or lists.words_combine_freely(cells, separator):
         return separator
     raise DataError(
-        f"{table.file} may have several labels in a cell, such as {lists.list_among(cells)!r}. If it has, pass "
+        f"{table.file} may have several labels in a cell, such as {punctuated or example!r}. If it has, pass "
         "--multi-label. If each such cell is the name of one class, pass --single-label."
     )
 
 
-def _has_plural_heading(table: Table, columns: dict[Table, list[int]]) -> bool:
-    return len(columns[table]) == 1 and not _PLURALS.isdisjoint(words_in(table.header[columns[table][0]]))
-
-
-def _with_lists_split(entries: list[Entry], separator: str) -> list[Entry]:
-    cells = {entry.labels[0] for entry in entries if entry.labels and not entry.from_flags}
-    parts = lists.split_cells(cells, separator)
-    return [
-        entry._replace(labels=sorted(set(parts[entry.labels[0]]))) if entry.labels and not entry.from_flags else entry
-        for entry in entries
-    ]
-
-
 def _require_agreement(images: list[list[Entry]], has_lists: bool) -> None:
     """Refuse an image whose rows give it different labels."""
-    differing = [rows for rows in images if any(set(entry.labels) != set(rows[0].labels) for entry in rows)]
+    differing = [rows for rows in images if any(set(entry.labels) != set(rows[0].labels) for entry in rows[1:])]
     if not differing:
         return
     first, *others = differing[0]
@@ -139,45 +131,22 @@ def _has_bare_images(images: list[list[Entry]]) -> bool:
     bare = [rows[0] for rows in images if not rows[0].labels]
     if not bare:
         return False
-    first = bare[0]
-    if first.from_flags and not first.table.options.single_label and _are_many(len(bare), len(images)):
+    table = bare[0].table
+    if table.has_flags and not table.options.single_label and _are_many(len(bare), len(images)):
         return True
     raise DataError(
-        f"{first.place}: the label is empty, and no image has several. "
+        f"{bare[0].place}: the label is empty, and no image has several. "
         "Fill it in or remove the row. To keep images that have no label, pass --multi-label."
     )
 
 
-def _without_absent_labels(entries: list[Entry], columns: dict[Table, list[int]]) -> list[Entry]:
+def _drop_absent_labels(entries: list[Entry], tables: list[Table]) -> None:
     """Beside one row per label, a 0/1 column may say whether the image has that label, as in Open Images."""
-    for table in columns:
-        for column, heading in enumerate(table.header):
-            if plain(heading) not in _PRESENCE_HEADINGS or column in columns[table]:
-                continue
-            entries = [
-                entry._replace(labels=[]) if entry.table is table and _says_no(entry.row.cells[column]) else entry
-                for entry in entries
-            ]
-    return entries
-
-
-def _says_no(cell: str) -> bool:
-    return bool(cell) and flags.is_no(cell)
-
-
-def _doubts(
-    labels: dict[Item, set[str]], is_multi_label: bool, table: Table, columns: dict[Table, list[int]]
-) -> list[str]:
-    """Warn where the other task may be the one that was meant."""
-    if table.options.multi_label or table.options.single_label:
-        return []
-    if is_multi_label:
-        several = [item.name for item, found in labels.items() if len(found) > 1]
-        if len(several) >= LEAST_SHARE * len(labels):
-            return []
-        example = f", such as {several[0]}" if several else ""
-        return [f"The table is read as multi-label, although {len(several)} image(s) have several labels{example}"]
-    names = sorted(set().union(*labels.values()))
-    are_tags = plain(table.header[columns[table][0]]) == "tags"
-    suspects = [name for name in names if lists.looks_like_a_list(name) or (are_tags and " " in name)]
-    return [f"The label {name!r} is one class; if it is a list of labels, pass --multi-label" for name in suspects[:1]]
+    presence = {
+        table: {one for one in table.free_columns if plain(table.header[one]) in _PRESENCE_HEADINGS}
+        - set(table.label_columns)
+        for table in tables
+    }
+    for table, row, labels, _ in entries:
+        if any(row.cells[column] and flags.is_no(row.cells[column]) for column in presence[table]):
+            labels.clear()

@@ -11,21 +11,17 @@ PUNCTUATION = r"\s*[,;|]\s*"
 JOINERS = r"\s*[+/&]\s*"
 SPACES = r"\s+"
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_STRINGS = re.compile(r"""\[\s*['"].*\]""")
 _BRACKETED = re.compile(r"""\[.*\]|\{.*\}|\(\s*(['"].*|[\d\s,]*)\)""")
 
 
-def list_among(labels: set[str]) -> str | None:
-    """Find a label that is a list of other labels, as `red,blue` is. `tench, Tinca tinca` is not."""
+def evident_list(labels: set[str]) -> tuple[str, str] | None:
+    """Find a label that is a list of other labels, as `red,blue` is and `tench, Tinca` is not, after its separator."""
     ordered = sorted(labels)
-    return _punctuated_list(ordered) or _list_of_words(ordered, JOINERS) or _list_of_words(ordered, SPACES)
-
-
-def separator_among(labels: set[str]) -> str | None:
-    """Return the pattern that separates the parts of the list that `list_among` finds."""
-    ordered = sorted(labels)
-    if _punctuated_list(ordered):
-        return PUNCTUATION
-    return next((separator for separator in (JOINERS, SPACES) if _list_of_words(ordered, separator)), None)
+    for separator in (PUNCTUATION, JOINERS, SPACES):
+        if label := punctuated_list(ordered) if separator == PUNCTUATION else _list_of_words(ordered, separator):
+            return separator, label
+    return None
 
 
 def words_combine_freely(labels: set[str], separator: str) -> bool:
@@ -46,7 +42,7 @@ def split_cells(cells: set[str], separator: str) -> dict[str, list[str]]:
     if separator == PUNCTUATION and any(re.search("[;|]", cell) for cell in cells):
         # Beside these, a comma may belong to a name, as in `tench, Tinca tinca; carp`.
         names = {name for cell in cells for name in _split(cell, "[;|]")}
-        if not _punctuated_list(sorted(names)):
+        if not punctuated_list(sorted(names)):
             separator = "[;|]"
     lists = {cell: _split(cell, separator) for cell in cells}
     if are_vectors(list(lists.values())):
@@ -86,14 +82,14 @@ def _unquoted(name: str) -> str:
         return name[1:-1]
 
 
-def _punctuated_list(labels: list[str]) -> str | None:
+def punctuated_list(labels: list[str]) -> str | None:
     """Find a list whose parts all occur in other labels too."""
     parts = {label: _parts(label, PUNCTUATION) for label in labels}
     if _are_compound_names(labels):
         return None
     uses = Counter(part for found in parts.values() for part in found)
-    lists = [label for label in labels if len(parts[label]) > 1]
-    evident = [label for label in lists if _is_bracketed(label) or all(uses[part] > 1 for part in parts[label])]
+    lists = [label for label in labels if len(parts[label]) > 1 or _STRINGS.fullmatch(label)]
+    evident = [label for label in lists if _STRINGS.fullmatch(label) or all(uses[part] > 1 for part in parts[label])]
     return evident[0] if evident and 10 * len(evident) >= len(lists) else None
 
 
@@ -116,10 +112,6 @@ def _list_of_words(labels: list[str], separator: str) -> str | None:
     # Tags combine freely: into more labels than there are tags, and of many lengths.
     outnumber_words = len(labels) > len(set().union(*parts.values()))
     return lists[0] if lists and outnumber_words and len(set(map(len, parts.values()))) > 2 else None
-
-
-def _is_bracketed(label: str) -> bool:
-    return re.fullmatch(r"\[\s*['\"].*\]", label) is not None
 
 
 def _parts(label: str, separator: str) -> set[str]:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from data_prep import label_sets
 from data_prep.errors import DataError
 from data_prep.listing import Item, Listing
-from data_prep.names import look_alike_warnings, printable, some_of, split_in_words
+from data_prep.names import printable, some_of, split_in_words
 from data_prep.sources.tables import flags, label_columns, labelling
 from data_prep.sources.tables.class_names import numbered, whole_number
-from data_prep.sources.tables.entries import columns_of, entries_of
+from data_prep.sources.tables.entries import entries_of
 from data_prep.sources.tables.table import Table
 from data_prep.sources.tables.text import plain
 
@@ -21,21 +21,19 @@ _FRACTION = re.compile(r"-?\d+[.,]\d+")
 
 def read(tables: list[Table], root: str) -> Listing:
     """List the images of some tables, with one class each or with any number of labels."""
-    columns = columns_of(tables)
-    entries = [entry for table in tables for entry in entries_of(table, columns[table], root, len(tables) == 1)]
+    entries = [entry for table in tables for entry in entries_of(table, root, len(tables) == 1)]
     if not entries:
         raise DataError(f"{tables[0].file} lists no images")
-    found = labelling.gather(entries, columns)
+    found = labelling.gather(entries, tables)
     if found.is_multi_label:
         listing = _with_several_labels(found.images, tables, root)
-        listing.warnings += _warnings_of_flags(columns, listing.classes)
     else:
         listing = _with_one_class(found.images, root)
-    warnings = [*found.warnings, *_warnings_of_names(listing.classes), *listing.warnings]
-    warnings += _warnings_of_groups(listing.items)
+    warnings = [*found.warnings, *_about_labels(listing), *listing.warnings]
     for table in tables:
-        warnings += _unused_columns(table, columns[table], found.is_multi_label)
+        warnings += _about_columns(table, listing.classes)
     listing.warnings = list(dict.fromkeys(warnings))
+    listing.explained = {str(table.file) for table in tables}
     listing.layout = "csv"
     return listing
 
@@ -44,19 +42,24 @@ def _with_one_class(images: dict[Item, set[str]], root: str) -> Listing:
     classes, numbers = numbered(set().union(*images.values()))
     items = [item._replace(label=numbers[label]) for item, (label,) in images.items()]
     items.sort(key=lambda item: item.name)  # so that reordering the rows does not change the set
-    items = _with_splits_of_folders(items, root)
-    return Listing(classes, items, warnings=list(_warnings_of_classes(classes, items)))
+    listing = Listing(classes, _with_splits_of_folders(items, root))
+    if len(classes) > 2 and all(map(_FRACTION.fullmatch, classes)) and 2 * len(classes) > len(items):
+        listing.warnings.append(f"Each of {len(classes)} numbers is taken as a class; regression is not supported")
+    tested = {classes[item.label] for item in listing.items if item.split == "test"}
+    if len(tested) == 1 and len(classes) > 1:
+        listing.warnings.append(f"Every test image has the label {tested.pop()!r}, which may be a placeholder")
+    return listing
 
 
 def _with_several_labels(images: dict[Item, set[str]], tables: list[Table], root: str) -> Listing:
-    written = {item: {unicodedata.normalize("NFC", label) for label in labels} for item, labels in images.items()}
-    classes, numbers = numbered(set().union(*written.values()))
+    composed = {label: unicodedata.normalize("NFC", label) for label in set().union(*images.values())}
+    classes, numbers = numbered(set(composed.values()))
     # The fingerprint covers the images' names, so they must not depend on how a table spells the paths.
     folders = {os.path.dirname(item.path) for item in images} | {str(table.file.parent) for table in tables}
     base = os.path.commonpath(folders).rstrip("/")
     items, sets = [], []
     for item in sorted(images, key=lambda item: item.path):
-        labels = {numbers[label] for label in written[item]}
+        labels = {numbers[composed[label]] for label in images[item]}
         name = printable(item.path.removeprefix(f"{base}/"))
         items.append(item._replace(name=name, annotation=str(sorted(labels))))
         sets.append(labels)
@@ -81,65 +84,32 @@ def _with_splits_of_folders(items: list[Item], root: str) -> list[Item]:
     return [item._replace(split=splits[folder]) for folder, item in zip(folders, items, strict=True)]
 
 
-def _unused_columns(table: Table, columns: list[int], is_multi_label: bool) -> Iterator[str]:
-    if label_columns.has_boxes([heading for column, heading in enumerate(table.header) if column not in columns]):
+def _about_columns(table: Table, classes: list[str]) -> Iterator[str]:
+    used = {*table.label_columns}
+    if label_columns.has_boxes([heading for column, heading in enumerate(table.header) if column not in used]):
         yield f"The boxes in {table.file.name} are not used; each whole image gets its row's label"
     splits = [heading for heading in table.header if plain(heading) in flags.SPLIT_FLAGS]
     if splits and table.split_column is None:
         yield f"The column {splits[0]!r} is not used; to give the splits, write train, val or test in a `split` column"
-    if table.options.label_column:
-        return
-    if is_multi_label and len(columns) > 1:
-        rivals = label_columns.candidates(table)
-        others = [column for column in range(len(table.header)) if column not in (*columns, *table.image_columns)]
-        unused = [column for column in others if column in rivals or flags.is_mostly_marks(table.values(column))]
-        if unused:
-            yield f"Did not take {table.headings(unused)} as labels; to choose the columns, pass --label-column"
-    elif len(columns) == 1 and len(marks := label_columns.flag_columns(table)) > 1:
-        yield (
-            f"The labels were taken from {table.headings(columns)} alone. If each of {table.headings(marks)} "
-            "is a label, name them with --label-column, with commas between them"
-        )
-
-
-def _warnings_of_flags(columns: dict[Table, list[int]], classes: list[str]) -> Iterator[str]:
-    for table in (table for table in columns if len(columns[table]) > 1):
-        if unmarked := [table.header[one] for one in columns[table] if _class_of(table, one) not in classes]:
+    unused = [] if table.options.label_column else label_columns.passed_over(table)
+    if unused:
+        yield f"Did not take {table.headings(unused)} as labels; to choose the columns, pass --label-column"
+    if table.has_flags:
+        headings = {unicodedata.normalize("NFC", table.header[column]) for column in used}
+        if unmarked := sorted(headings.difference(classes)):
             yield f"No image has the label(s) {some_of(unmarked)}, so they are not among the classes"
-        headings = {_class_of(table, column) for column in range(len(table.header))}
         if lacking := [name for name in classes if name not in headings]:
             yield f"{table.file.name} has no column for {some_of(lacking)}; its images count as not having them"
 
 
-def _class_of(table: Table, column: int) -> str:
-    return unicodedata.normalize("NFC", table.header[column])
-
-
-def _warnings_of_names(classes: list[str]) -> Iterator[str]:
-    yield from look_alike_warnings(classes)
-    if len(classes) == 1:
-        yield f"There is only one class, {classes[0]!r}"
-    words = [name for name in classes if not whole_number(name)]
-    if 0 < len(words) < len(classes) / 2:
+def _about_labels(listing: Listing) -> Iterator[str]:
+    words = [name for name in listing.classes if not whole_number(name)]
+    if 0 < len(words) < len(listing.classes) / 2:
         yield f"Most labels are numbers, but {words[0]!r} is not; it is a class of its own"
-    if missing := [name for name in classes if name in _MISSING_VALUES]:
+    if missing := [name for name in listing.classes if name in _MISSING_VALUES]:
         yield f"The label {missing[0]!r} is a class of its own; if it marks images without a label, remove those rows"
-
-
-def _warnings_of_classes(classes: list[str], items: list[Item]) -> Iterator[str]:
-    trained = {item.label for item in items if item.split in (None, "train")}
-    if trained and (unseen := [name for label, name in enumerate(classes) if label not in trained]):
-        yield f"{len(unseen)} class(es) have no training images, such as {unseen[0]}"
-    if len(classes) > 2 and all(map(_FRACTION.fullmatch, classes)) and 2 * len(classes) > len(items):
-        yield f"The labels are {len(classes)} different numbers, each taken as a class; regression is not supported"
-    tested = {item.label for item in items if item.split == "test"}
-    if len(tested) == 1 and len(classes) > 1:
-        yield f"Every test image has the label {classes[tested.pop()]!r}; if that is a placeholder, remove those rows"
-
-
-def _warnings_of_groups(items: list[Item]) -> Iterator[str]:
     splits_of: dict[str, set[str | None]] = {}
-    for item in items:
+    for item in listing.items:
         if item.group:
             splits_of.setdefault(item.group, set()).add(item.split)
     if straddling := [group for group, splits in splits_of.items() if len(splits) > 1]:

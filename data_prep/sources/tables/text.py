@@ -1,11 +1,10 @@
-"""A table's text as spreadsheets save it: its encoding, its delimiter, its header and its rows."""
+"""A table's text as spreadsheets save it: its delimiter, its header and its rows."""
 
-import codecs
+import contextlib
 import csv
-import io
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from data_prep.names import is_image_name
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 DELIMITERS = ",;\t| "
 HEADER_WITHIN_ROWS = 30
-START = 1 << 16
 # In order of preference; compared without case, spaces or punctuation.
 USUAL_HEADINGS = {
     "path": ("path", "imagepath", "filepath", "filename", "file", "image", "imagefile", "imagename", "img"),
@@ -25,6 +23,9 @@ USUAL_HEADINGS = {
 }
 _HEADINGS = {"id", "imageid", "name", *itertools.chain(*USUAL_HEADINGS.values())}
 _PUNCTUATION = re.compile(r"[\W_]")
+
+FirstRows = dict[str, list[list[str]]]
+"""The cells of a file's first rows, under each delimiter."""
 
 
 class Shape(NamedTuple):
@@ -43,30 +44,32 @@ def is_table_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
-def start_of(file: Path) -> str:
-    with open(file, "rb") as opened:
-        return _decode(opened.read(START), errors="ignore")
+def first_rows(lines: list[str]) -> FirstRows:
+    rows: FirstRows = {delimiter: [] for delimiter in DELIMITERS}
+    for delimiter in DELIMITERS:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        with contextlib.suppress(csv.Error):
+            for cells in itertools.islice(reader, HEADER_WITHIN_ROWS):
+                rows[delimiter].append(list(map(str.strip, cells)))
+    return rows
 
 
-def usual_shape(start: str) -> Shape | None:
+def usual_shape(rows: FirstRows) -> Shape | None:
     """Find a header that has the usual headings of both a path and a label."""
     for delimiter in DELIMITERS.strip(" "):  # a sentence may have both words, with spaces between them
-        for number, cells in enumerate(_first_rows(start, delimiter)):
-            if {"path", "label"} <= usual_columns(cells).keys():
+        for number, cells in enumerate(rows[delimiter]):
+            if is_usual_header(cells):
                 return Shape(delimiter, number + 1, cells)
     return None
 
 
-def shape_by_values(start: str, names_image: Callable[[str], bool]) -> Shape | None:
+def shape_by_values(rows: FirstRows, names_image: Callable[[str], object]) -> Shape | None:
     """Find the delimiter under which most rows have a cell that names an image, and the header above those rows."""
-    rows = {delimiter: _first_rows(start, delimiter) for delimiter in DELIMITERS}
     naming = {
-        delimiter: [number for number, cells in enumerate(found) if any(map(names_image, filter(None, cells)))]
+        delimiter: [number for number, cells in enumerate(found) if any(map(names_image, set(cells) - {""}))]
         for delimiter, found in rows.items()
     }
     most = max(map(len, naming.values()))
-    if not most:
-        return None
     shapes = [_shape_above(rows[one], naming[one], one) for one in DELIMITERS if 2 * len(naming[one]) > most]
 
     def merit(shape: Shape) -> tuple[bool, bool, bool, int]:
@@ -75,7 +78,7 @@ def shape_by_values(start: str, names_image: Callable[[str], bool]) -> Shape | N
         has_columns = len(shape.header) > 1 and 2 * widths.count(len(shape.header)) > len(widths)
         return has_columns and shape.delimiter != " ", has_columns, shape.has_header, widths.count(len(shape.header))
 
-    return max(shapes, key=merit)
+    return max(shapes, key=merit, default=None)
 
 
 def _shape_above(rows: list[list[str]], naming: list[int], delimiter: str) -> Shape:
@@ -111,27 +114,22 @@ def _is_numbered_header(cells: list[str]) -> bool:
 
 def _is_likelier(above: list[str], below: list[str]) -> bool:
     """Tell whether a row is the header, and the one below it is data whose image is missing."""
-
-    def has_heading(cells: list[str]) -> bool:
-        return any(plain(cell) in _HEADINGS for cell in cells)
-
-    def has_digit(cells: list[str]) -> bool:
-        return any(letter.isdigit() for cell in cells for letter in cell)
-
-    if sum(map(bool, above)) == 1 < sum(map(bool, below)):  # a title, which a spreadsheet has filled up with commas
+    is_title = sum(map(bool, above)) == 1 < sum(map(bool, below))  # which a spreadsheet has filled up with commas
+    if is_title or not _HEADINGS.isdisjoint(map(plain, below)):
         return False
-    return not has_heading(below) and (has_heading(above) or (has_digit(below) and not has_digit(above)))
+    only_below_has_digits = bool(re.search(r"\d", "".join(below))) and not re.search(r"\d", "".join(above))
+    return only_below_has_digits or not _HEADINGS.isdisjoint(map(plain, above))
 
 
-def read_rows(file: Path, shape: Shape) -> list[Row]:
+def read_rows(file: Path, lines: list[str], shape: Shape) -> list[Row]:
     """Read the rows below the header, except empty ones and repeats of the header."""
     headings = [plain(cell) for cell in shape.header]
     width = len(headings)
-    reader = _reader(_decode(file.read_bytes()), shape.delimiter)
+    reader = csv.reader(lines, delimiter=shape.delimiter, skipinitialspace=True)
     rows = []
     try:
         for written in itertools.islice(reader, shape.rows_above, None):
-            cells = [_clean(cell) for cell in written] + [""] * (width - len(written))
+            cells = list(map(str.strip, written)) + [""] * (width - len(written))
             is_header = plain(cells[0]) == headings[0] and list(map(plain, cells[:width])) == headings
             if any(cells) and not (shape.has_header and is_header):
                 rows.append(Row(reader.line_num, cells))
@@ -148,37 +146,9 @@ def usual_columns(header: list[str]) -> dict[str, int]:
     return {role: places[0] for role, places in found.items() if places}
 
 
+def is_usual_header(cells: list[str]) -> bool:
+    return {"path", "label"} <= usual_columns(cells).keys()
+
+
 def plain(cell: str) -> str:
     return _PUNCTUATION.sub("", cell.lower())
-
-
-def _clean(cell: str) -> str:
-    return cell.strip().strip("\ufeff\u200b\x1a").strip()
-
-
-def _decode(content: bytes, errors: str = "strict") -> str:
-    """Decode UTF-8 or UTF-16, or else the Windows code page that Excel's plain "CSV" uses."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", "replace")
-    try:
-        return content.decode("utf-8-sig", errors)
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
-
-
-def _reader(text: str, delimiter: str) -> "csv._reader":  # type: ignore[name-defined]
-    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-
-
-def _first_rows(start: str, delimiter: str) -> list[list[str]]:
-    return list(itertools.islice(_rows_until_an_error(start, delimiter), HEADER_WITHIN_ROWS))
-
-
-def _rows_until_an_error(start: str, delimiter: str) -> Iterator[list[str]]:
-    try:
-        for cells in _reader(start, delimiter):
-            yield [_clean(cell) for cell in cells]
-    except csv.Error:
-        return

@@ -186,7 +186,7 @@ def test_the_option_names_several_columns(read, names):
 
 def test_a_named_column_is_read_instead_of_the_others(read):
     text = "id,label,seen,a,b\n0,m,p;q,1,1\n1,o,p,0,1\n2,o,q,1,0\n"
-    assert "If each of 'a', 'b' is a label" in read(text).warnings[0]
+    assert "Did not take 'a', 'b' as labels" in read(text).warnings[0]
     assert labels(read(text, label_column="seen")) == ["p+q", "p", "q"]
     assert labels(read(text, label_column="a,b")) == ["a+b", "b", "a"]
 
@@ -204,10 +204,22 @@ def test_a_split_whose_table_alone_would_be_single_label(read):
 
 def test_tables_that_disagree_are_refused_with_an_example(read):
     assert labels(read({"a.csv": COLUMNS, "b.csv": LISTS})) == EXPECTED
-    with pytest.raises(DataError, match="1 image.*images/1.jpg has 'sun' in b.csv, and 'sea' in a.csv"):
+    with pytest.raises(DataError, match="1 image.*images/1.jpg has 'sea' in a.csv, and 'sun' in b.csv"):
         read({"a.csv": COLUMNS.replace(",1", ",yes"), "b.csv": LISTS.replace("1,sea", "1,sun")})
 
 
-def test_remarks_beside_a_single_label_table_are_no_rival(read):
-    listing = read({"a.csv": COLUMNS.replace(",1", ",yes"), "b.csv": "id,label\n0,p\n1,q\n2,p\n3,q\n"})
-    assert listing.classes == ["p", "q"]
+def test_marks_beside_a_single_label_table_are_a_rival(read):
+    with pytest.raises(DataError, match=r"several tables \(a.csv, b.csv\); give one of them"):
+        read({"a.csv": COLUMNS.replace(",1", ",yes"), "b.csv": "id,label\n0,p\n1,q\n2,p\n3,q\n"})
+
+
+def test_a_split_whose_table_fills_only_one_of_the_columns(read):
+    listing = read({"train.csv": COLUMNS, "val.csv": "id,tree,sun,sea\n4,x,,\n5,,,\n6,x,,\n"})
+    assert labels(listing) == [*EXPECTED, "tree", "", "tree"]
+
+
+def test_a_cell_that_may_be_a_list_is_refused_with_both_options(read):
+    text = "id,label\n0,a\n1,a\n2,b;c\n"
+    with pytest.raises(DataError, match="such as 'b;c'.*--multi-label.*--single-label"):
+        read(text)
+    assert labels(read(text, multi_label=True)) == ["a", "a", "b+c"]

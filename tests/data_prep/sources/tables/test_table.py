@@ -44,6 +44,16 @@ def test_tables_as_spreadsheets_save_them(prepared, text, encoding):
     assert data.counts == {"train": 2, "val": 1}
 
 
+def test_headings_in_windows_1252_are_the_classes(prepared):
+    data = prepared("image,café,thé\nimg/a.png,1,0\nimg/c.png,0,1\nimg/1.png,1,0\n", "cp1252")
+    assert data.manifest.classes == ["café", "thé"]
+
+
+def test_utf_16_without_its_mark_is_refused_with_the_cause(prepared):
+    with pytest.raises(DataError, match="UTF-16 without a byte-order mark; save it as UTF-8"):
+        prepared(TABLE, "utf-16-le")
+
+
 def test_a_folder_with_a_table_and_one_folder_of_images(prepared):
     assert prepared(TABLE, source="set").manifest.classes == ["café", "dog"]
 

@@ -8,7 +8,7 @@ from layouts import write
 from data_prep import sources
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.sources.tables.lists import list_among
+from data_prep.sources.tables.lists import evident_list
 from data_prep.sources.tables.options import TableOptions
 
 LABELS = ["cat", "dog", "cat", "dog"]
@@ -166,7 +166,7 @@ def test_a_list_can_be_declared_one_class(read):
     ("labels", "found"),
     [
         (["a;b", "b;c", "a;c"], "a;b"),
-        (["['a']", "['b', 'c']"], "['b', 'c']"),
+        (["['a']", "['b', 'c']"], "['a']"),
         (["scab", "rust", "scab rust"], "scab rust"),
         (["a", "a b", "a c", "a b c"], "a b"),
         (["tench, Tinca tinca", "goldfish, Carassius auratus"], None),
@@ -179,7 +179,7 @@ def test_a_list_can_be_declared_one_class(read):
     ],
 )
 def test_lists_of_labels_are_told_from_long_names(labels, found):
-    assert list_among(set(labels)) == found
+    assert (evident_list(set(labels)) or [None])[-1] == found
 
 
 CLASS_FOLDERS = {f"{label}/{number}.jpg": label for number, label in enumerate(LABELS)}
