@@ -19,9 +19,9 @@ import torch.nn.functional as F
 
 from couplformer import saved
 from couplformer.hardware import choose_device, keep_freed_memory, peak_memory
-from couplformer.models.detector import PADDED_TO
 from couplformer.precision import autocast
-from couplformer.tasks.detection_batches import targets
+from couplformer.tasks.detection.batches import targets
+from couplformer.tasks.detection.model import PADDED_TO
 from couplformer.training.loop import Trainer
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet

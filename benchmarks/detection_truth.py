@@ -10,9 +10,9 @@ import torch
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks import average_precision
-from couplformer.tasks.detection import in_original_pixels
-from couplformer.tasks.detection_batches import targets
+from couplformer.tasks.detection import average_precision
+from couplformer.tasks.detection.batches import targets
+from couplformer.tasks.detection.training import in_original_pixels
 from data_prep.dataset import PreparedSet
 from data_prep.images import decode
 from data_prep.reader import ShardReader

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks.classification import Normalise
+from couplformer.tasks.normalise import Normalise
 from couplformer.training.augmentation import TrainingTransform
 from couplformer_settings.training import AugmentSettings
 from data_prep.dataset import PreparedSet

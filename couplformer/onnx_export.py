@@ -6,7 +6,8 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -69,26 +70,6 @@ def traceable_copy(model: nn.Module) -> nn.Module:
 
 def takes_any_size(model: nn.Module) -> bool:
     return not getattr(model, "pretrained_cfg", {}).get("fixed_input_size", False)
-
-
-def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
-    """Add the metadata, and a second output with each image's label, so that no caller can forget the threshold."""
-    set_metadata(exported, config, threshold=config.threshold)
-    graph = exported.graph
-    graph.initializer.append(onnx.numpy_helper.from_array(np.array(config.offsets, np.float32), "threshold_offsets"))
-    graph.node.append(onnx.helper.make_node("Sub", [OUTPUT, "threshold_offsets"], ["offset_logits"]))
-    graph.node.append(onnx.helper.make_node("ArgMax", ["offset_logits"], [LABELS], axis=1, keepdims=0))
-    graph.output.append(onnx.helper.make_tensor_value_info(LABELS, onnx.TensorProto.INT64, ["batch"]))
-
-
-def describe_several_labels(exported: onnx.ModelProto, config: ModelConfig) -> None:
-    """The same for a multi-label model, whose second output says for each label whether the image has it."""
-    set_metadata(exported, config, thresholds=config.thresholds)
-    graph = exported.graph
-    graph.initializer.append(onnx.numpy_helper.from_array(np.array(config.offsets, np.float32), "threshold_offsets"))
-    graph.node.append(onnx.helper.make_node("Greater", [OUTPUT, "threshold_offsets"], [LABELS]))
-    shape = ["batch", len(config.classes)]
-    graph.output.append(onnx.helper.make_tensor_value_info(LABELS, onnx.TensorProto.BOOL, shape))
 
 
 def set_metadata(exported: onnx.ModelProto, config: ModelConfig, **more: object) -> None:
@@ -169,3 +150,18 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@dataclass(frozen=True)
+class OnnxForm:
+    """How a task's models become ONNX files. The defaults are for a plain timm model."""
+
+    outputs: str = "outputs"  # what the file returns, for messages
+    describe: Callable[[onnx.ModelProto, ModelConfig], None] = set_metadata  # and adds the outputs that decide
+    trace: Callable[[nn.Module, tuple[int, int], int], onnx.ModelProto] = to_onnx  # takes a size and the channels
+    differences: Callable[[onnx.ModelProto, nn.Module, tuple[int, int]], dict[Shape, float]] = differences
+    tolerance: float = TOLERANCE  # of `differences`, before quantising
+    as_model: Callable[[bytes, ModelConfig], nn.Module] = OnnxModel  # wraps the file so that it can be scored
+
+
+OUTPUTS = OnnxForm()

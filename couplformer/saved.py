@@ -1,6 +1,7 @@
 """A saved model: `model.safetensors` and `config.json`. Opening one runs no stored code."""
 
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,12 +12,9 @@ import torch
 from torch import nn
 
 from couplformer.errors import CouplformerError
-from couplformer.models import factory
 from couplformer.models.custom import names_code
-from couplformer.models.detector import Detector
-from couplformer.models.segmenter import Segmenter
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks.scores import margin_of
+from couplformer.tasks.registry import definition_named
 
 FORMAT_VERSION = 2  # a model that uses no key of version 2 is written as version 1
 VERSION_2_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on")
@@ -62,9 +60,7 @@ class ModelConfig:
 
     @property
     def offsets(self) -> list[float]:
-        """What to subtract from a classifier's logits so that the largest is the answer, or the positive ones are."""
-        if self.thresholds:
-            return list(map(margin_of, self.thresholds))
+        """What to subtract from a classifier's logits so that the largest is the answer."""
         if self.threshold is None:
             return [0.0] * len(self.classes)
         return [0.0, margin_of(self.threshold)]
@@ -77,9 +73,7 @@ class ModelConfig:
 
     def given(self, logits: torch.Tensor) -> torch.Tensor:
         """Tell from a multi-label model's logits whether each image has each label."""
-        if not self.thresholds:
-            raise CouplformerError(f"only a multi-label model has several labels, and this one is for {self.task}")
-        return logits > logits.new_tensor(self.offsets)
+        return logits > logits.new_tensor(list(map(margin_of, self.thresholds or ())))
 
     def to_json(self) -> bytes:
         stored = {key: value for key, value in asdict(self).items() if value or key not in VERSION_2_KEYS}
@@ -105,11 +99,12 @@ class ModelConfig:
 
 def build(config: ModelConfig) -> nn.Module:
     """Build the model that a configuration describes, with new weights."""
-    if (own := config.segmenter) is not None:
-        return Segmenter(config.name, config.arguments, len(config.classes), own["head"], own["channels"])
-    if config.detector is None:
-        return factory.create(config.name, config.arguments)
-    return Detector(config.name, config.arguments, len(config.classes), **config.detector)
+    return definition_named(config.task).build(config)
+
+
+def margin_of(threshold: float) -> float:
+    """Compute by how much the second logit must exceed the first for its probability to exceed `threshold`."""
+    return math.log(threshold) - math.log1p(-threshold)
 
 
 def plain_tensors(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

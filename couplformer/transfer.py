@@ -25,7 +25,7 @@ def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) 
     if old.classes != config.classes:
         by_class = {key: given.pop(key) for key in list(given) if key.startswith(class_layers(source))}
         if old.task == config.task and set(old.classes) & set(config.classes):
-            given |= {key: _rows_by_name(value, old, config.classes) for key, value in by_class.items()}
+            given |= {key: _rows_by_name(value, source, config.classes) for key, value in by_class.items()}
     if isinstance(target, OnBackbone) and not isinstance(source, OnBackbone):
         given = {BODY + key: value for key, value in given.items()}
     elif isinstance(source, OnBackbone) and not isinstance(target, OnBackbone):
@@ -41,9 +41,10 @@ def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) 
     return weights
 
 
-def _rows_by_name(value: Tensor, old: ModelConfig, classes: list[str]) -> Tensor:
+def _rows_by_name(value: Tensor, source: nn.Module, classes: list[str]) -> Tensor:
     """Keep the rows of the classes that remain. A new class starts just below their mean, so it changes no answer."""
-    background = 1 if old.detector else 0
+    old = config_of(source)
+    background = getattr(source, "background_rows", 0)
     rows = value.unflatten(0, (background + len(old.classes), -1))  # a detector has four for each class's box
     places = {name: background + place for place, name in enumerate(old.classes)}
     new = rows[[places[name] for name in classes if name in places]].mean(0)

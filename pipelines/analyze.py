@@ -38,13 +38,13 @@ def run(options: Options) -> Output:
 
     from couplformer.analysis.capture import summary
     from couplformer.hardware import choose_device
+    from couplformer.prediction.pictures import picture_of
     from couplformer.saved import config_of
     from pipelines.runtime.console import tables
     from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given, short_names
     from pipelines.runtime.locations import output_location, storage_location
     from pipelines.runtime.scoring import locality
-    from pipelines.runtime.tasks.prediction import read_picture
     from pipelines.runtime.tracking import results
 
     out = output_location(options.out)
@@ -56,7 +56,7 @@ def run(options: Options) -> Output:
     found = {}
     for name, model in zip(names, models, strict=True):  # each may read images in its own way
         config = config_of(model)
-        picture = read_picture(options.picture, config.preprocessing) if options.picture else None
+        picture = picture_of(options.picture, config.preprocessing) if options.picture else None
         data = open_for_model(options.data, storage_location(options.storage), config)
         found[name] = locality.analyse(model, data, options.split, options.images, options.batch_size, picture)
     summaries = {name: summary(result.rows) for name, result in found.items()}

@@ -31,7 +31,7 @@ class Options(CommandOptions):
 
 
 def run(options: Options) -> Output:
-    from pipelines.runtime.inputs.image_files import image_files
+    from pipelines.predicting.listing import image_files
     from pipelines.runtime.locations import output_location
 
     if not options.images and (options.steps, options.block_steps, options.refine) != (None, None, None):

@@ -9,6 +9,7 @@ examples:
 
 import logging
 import math
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from pipelines.runtime.console.options import BATCH_SIZE, REQUIRED, ModelOptions, flag
@@ -49,30 +50,30 @@ def run(options: Options) -> Output:
     model = open_given(options, options.model)
     config = config_of(model)
     task = task_of(model)
-    exporter = task.exporter()
+    form: onnx_export.OnnxForm = pkgutil.resolve_name(task.definition.onnx_form)
     storage = storage_location(options.storage)
     data = open_for_model(options.data, storage, config) if options.data else None
     log.info("Tracing %s", config.name)
-    exported = exporter.trace(model)
-    checks = exporter.differences(exported, model, config.preprocessing.size)
-    if not all(difference <= exporter.tolerance for difference in checks.values()):
+    exported = form.trace(model, config.preprocessing.size, config.preprocessing.channels)
+    checks = form.differences(exported, model, config.preprocessing.size)
+    if not all(difference <= form.tolerance for difference in checks.values()):
         raise RunFailedError(f"ONNX Runtime disagrees with the model, so nothing was written: {checks}")
     if options.int8:
         exported = onnx_export.quantised(exported)
-        checks = exporter.differences(exported, model, config.preprocessing.size)
+        checks = form.differences(exported, model, config.preprocessing.size)
         if not all(map(math.isfinite, checks.values())):
-            raise RunFailedError(f"the int8 model's {exporter.outputs} are not finite, so nothing was written")
-    exporter.describe(exported, config)
+            raise RunFailedError(f"the int8 model's {form.outputs} are not finite, so nothing was written")
+    form.describe(exported, config)
     content = exported.SerializeToString()
     out.write(content)
 
     largest = max(checks.values())
     value: dict[str, Any] = {"out": out.uri, "bytes": len(content), "int8": options.int8}
     value |= {"checked_shapes": list(checks), "max_difference": largest}
-    text = f"{out} ({len(content) / 2**20:.1f} MiB): {exporter.outputs} within {largest:.1e} at {len(checks)} shapes"
+    text = f"{out} ({len(content) / 2**20:.1f} MiB): {form.outputs} within {largest:.1e} at {len(checks)} shapes"
     if data:
         metric = metric_named(task.main_metric)
-        value |= _scores(exporter.as_model(content, config), data, options.split)
+        value |= _scores(form.as_model(content, config), data, options.split)
         models_score = _scores(model, data, options.split)[metric.name]
         value[f"model_{metric.name}"] = models_score
         text += f"\n{metric.sentence(value[metric.name])}, against the model's "

@@ -10,19 +10,20 @@ examples:
   couplformer predict runs/my-run s3://bucket/shards --out s3://bucket/answers.parquet --workers 16
 """
 
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from pipelines.runtime.console import tables
 from pipelines.runtime.console.options import REQUIRED, InferenceOptions, check_out, flag, positional
-from pipelines.runtime.console.output import Output, counted, printable
+from pipelines.runtime.console.output import Output, counted
 from pipelines.runtime.errors import UsageError
 
 
 class Options(InferenceOptions):
     images: list[str] = positional(
-        REQUIRED, "image files, or folders of them; into Parquet, also any source or prepared set", "IMAGE"
+        REQUIRED, "image files, archives or shards, folders of them, or any source or prepared set", "IMAGE"
     )
     out: str | None = flag(
         None, "write the answers to this .csv file, or .parquet folder, instead of printing them", "FILE"
@@ -40,75 +41,56 @@ class Options(InferenceOptions):
 
 
 def run(options: Options) -> Output:
-    from pipelines.runtime.inputs.image_files import image_files
-
-    if options.out and options.out.rstrip("/").lower().endswith(".parquet"):
-        return _to_parquet(options, options.out)
-    if options.workers or options.split:
-        raise UsageError("--workers and --split need --out NAME.parquet")
-    if options.out and not options.out.lower().endswith(".csv"):
-        raise UsageError(f"--out must name a .csv file or a .parquet folder, not {options.out}")
-    check_out(options.out, ".csv")
-    check_out(options.embeddings, ".parquet", "--embeddings")
-    files = image_files(options.images)
+    to_parquet = (options.out or "").rstrip("/").lower().endswith(".parquet")
+    _check(options, to_parquet)
 
     from couplformer.hardware import choose_device
+    from pipelines.predicting import execution
+    from pipelines.predicting.answering import Request
+    from pipelines.predicting.in_process import Destinations, predict_here
+    from pipelines.predicting.listing import Source
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.locations import output_location
-    from pipelines.runtime.tasks import extra_answers
-    from pipelines.runtime.tasks.registry import task_of
-    from pipelines.runtime.tasks.specification import Request
 
-    table = options.out and output_location(options.out)
-    embeddings = options.embeddings and output_location(options.embeddings)
-    for file in (table, embeddings):
+    request = Request(options.batch_size, options.top, options.min_score, options.tile, bool(options.embeddings))
+    out = output_location(options.out) if options.out else None
+    model = open_given(options, options.model)
+    if out and to_parquet:
+        choices = execution.Choices(options.images, options.split, options.workers, options.device)
+        result = execution.predict_to_parquet(model, request, out, choices)
+        text = f"{counted(result['images'], 'image')}: {result['out']}"
+        if result["unreadable"]:
+            text += f"\n{result['unreadable']} of them could not be read; the column `error` says why"
+        return Output(result, text)
+
+    embeddings = output_location(options.embeddings) if options.embeddings else None
+    for file in (out, embeddings):
         if file and file.is_local:
             file.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
-    model = open_given(options, options.model).to(choose_device(options.device))
-    task = task_of(model)
-    request = Request(files, options.batch_size, options.top, options.min_score, options.draw, options.tile)
-    predictor = request.predictor(model)
-    if options.explain:
-        predictor.check_explainable()
-    predictions = task.predict(model, request)
-
-    rows = predictions.rows
-    answered = [row for row in rows if "error" not in row]
-    if table:
-        table.write(tables.as_csv([line for row in rows for line in task.table_rows(row)]).encode())
-        lines = [f"{counted(len(answered), 'image')}: {table}"]
-    else:
-        lines = [printable(f"{row['image']}: {task.answer_text(row)}") for row in answered]
-    lines += predictions.notes
-    if embeddings and answered:
-        extra_answers.write_embeddings(embeddings, predictor, answered)
-        lines.append(f"Embeddings: {embeddings}")
-    if options.explain:
-        extra_answers.write_heat_maps(folder := output_location(options.draw), predictor, answered)
-        lines.append(f"Heat maps are in {folder}")
-    if unreadable := len(rows) - len(answered):
-        lines.append(f"{unreadable} of the {len(rows)} images could not be read")
-    return Output(rows, "\n".join(lines), 2 if unreadable else 0)
+    predictor = request.predictor(model.to(choose_device(options.device)))
+    entries = []
+    for text in options.images:
+        source = execution.checked(Source.of(text), predictor.config, options.split)
+        with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch:
+            entries += source.file_entries() if source.files else source.entries(options.split, Path(scratch))
+    destinations = Destinations(out, embeddings, output_location(options.draw), options.explain)
+    return predict_here(predictor, entries, destinations)
 
 
-def _to_parquet(options: Options, out: str) -> Output:
-    if options.explain:
-        raise UsageError("--explain draws a file for each image, and does not go with a Parquet --out")
-    if options.embeddings and options.embeddings.rstrip("/") != out.rstrip("/"):
-        raise UsageError(f"with a Parquet --out, the embeddings are one of its columns; write --embeddings {out}")
-
-    from pipelines.predicting.execution import Choices, predict_to_parquet
-    from pipelines.runtime.inputs.models import open_given
-    from pipelines.runtime.locations import output_location
-    from pipelines.runtime.tasks.specification import Request
-
-    request = Request(options.images, options.batch_size, options.top, options.min_score, options.draw, options.tile)
-    choices = Choices(options.split, bool(options.embeddings), options.workers, options.device)
-    result = predict_to_parquet(open_given(options, options.model), request, output_location(out), choices)
-    lines = [f"{counted(result['images'], 'image')}: {result['out']}"]
-    if result["unreadable"]:
-        lines.append(f"{result['unreadable']} of them could not be read; the column `error` says why")
-    return Output(result, "\n".join(lines))
+def _check(options: Options, to_parquet: bool) -> None:
+    out = options.out or ""
+    if to_parquet:
+        if options.explain:
+            raise UsageError("--explain draws a file for each image, and does not go with a Parquet --out")
+        if options.embeddings and options.embeddings.rstrip("/") != out.rstrip("/"):
+            raise UsageError(f"with a Parquet --out, the embeddings are one of its columns; write --embeddings {out}")
+        return
+    if options.workers:
+        raise UsageError("--workers needs --out NAME.parquet")
+    if out and not out.lower().endswith(".csv"):
+        raise UsageError(f"--out must name a .csv file or a .parquet folder, not {out}")
+    check_out(options.out, ".csv")
+    check_out(options.embeddings, ".parquet", "--embeddings")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from torch import nn
 
 from couplformer import saved
 from couplformer.benchmark.arguments import MODES
-from couplformer.benchmark.workloads import Logits, Workload, workload_of
+from couplformer.benchmark.workloads import Workload, workload_of
 from couplformer.errors import CouplformerError
 from couplformer.inference import Frozen, optimize_for_inference
 from couplformer.models import Couplformer, factory
@@ -46,7 +46,7 @@ class Subject:
     arguments: dict[str, Any]
     size: tuple[int, int]  # its own
     modes: tuple[str, ...]
-    workload: Workload = Logits()
+    workload: Workload = Workload()
 
     @classmethod
     def parse(cls, text: str, usual_modes: list[str], trust_code: bool = False) -> "Subject":
@@ -110,7 +110,7 @@ class Case:
         is_ours = any(isinstance(part, Couplformer) for part in model.modules())
         autocast = self.autocast
         if self.mode == "compiled" or (self.mode == "optimized" and not is_ours):
-            model = Frozen(model, dynamic=False, cuda_graphs=self.subject.workload == Logits())
+            model = Frozen(model, dynamic=False, cuda_graphs=type(self.subject.workload) is Workload)
         elif self.mode != "eager" and self.device.type == "cpu":  # the packed layers round by themselves
             model = optimize_for_inference(model, int8=self.mode == "int8", bf16=self.precision == "bf16")
             autocast = replace(self, precision="fp32").autocast

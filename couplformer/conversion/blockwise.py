@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from couplformer.tasks.distillation import feature_error
+from couplformer.tasks.classification.distillation import feature_error
 
 log = logging.getLogger(__name__)
 

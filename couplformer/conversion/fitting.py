@@ -12,7 +12,7 @@ from torch import nn
 from couplformer.conversion import blockwise, corrections
 from couplformer.saved import config_of
 from couplformer.tasks.classification import Classification
-from couplformer.tasks.distillation import Distillation
+from couplformer.tasks.classification.distillation import Distillation
 from couplformer.training.loop import Batch, BatchSource, Reporter, Trainer
 from couplformer.training.settings import AugmentSettings, DistillSettings, TrainSettings
 from couplformer.training.world import World

@@ -3,26 +3,22 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer import saved
 from couplformer.errors import CouplformerError, nearest
 from couplformer.hardware import choose_device
-from couplformer.models.backbone import STRIDES, OnBackbone
 from couplformer.precision import without_tf32
-from couplformer.prediction import answers, occlusion
+from couplformer.prediction import occlusion
+from couplformer.prediction.answerer import LabelAnswerer
 from couplformer.prediction.pictures import ImageLike, is_one_image, picture_of
-from couplformer.preprocessing import Picture, size_of
+from couplformer.preprocessing import Picture
 from couplformer.pretrained import is_pretrained_name, load_pretrained
-from couplformer.tasks.average_precision import Found
-from couplformer.tasks.detection import Detection
-from couplformer.tasks.segmentation import tiles
+from couplformer.tasks.registry import definition_named
 
 Images = ImageLike | Iterable[ImageLike]
 SMALLEST_TILE = 64
@@ -63,113 +59,68 @@ class Predictor:
         self.config = saved.config_of(model)
         self.model: Any = (model.to(choose_device(device)) if device else model).eval()
         self.device = next(self.model.parameters()).device
-        self.batch_size = batch_size
+        self.answerer = definition_named(self.config.task).answerer
+        self.batch_size = batch_size if self.answerer.takes_batches else 1
         self.top = top
         self.min_score = min_score
         self.tile = tile
 
     def __call__(self, images: Images) -> Any:
-        """Return one image's answer, or a list of answers for several images. `answers.py` has their fields."""
-        pictures = self._pictures(images)
-        config = self.config
-        found: list[Any] = []
-        if config.segmenter:
-            found = [answers.segmented(self.class_numbers(picture), config) for picture in pictures]
-        elif config.detector:
-            found = [answers.detected(self.objects(picture), config, *size_of(picture)) for picture in pictures]
-        elif config.task != saved.CLASSIFICATION and not config.thresholds:
-            raise CouplformerError(f"Predictor has no answers for the task {config.task}; `embed` still works")
-        else:
-            for logits in self.outputs(pictures):
-                found += (
-                    answers.labelled(logits, config)
-                    if config.thresholds
-                    else answers.classified(logits, config, self.top)
-                )
+        """Return one image's answer, or a list of answers for several images. A task's `answers.py` has the fields."""
+        found = [answer for inputs in self._batches(images) for answer in self.answers(inputs)]
         return found[0] if is_one_image(images) else found
 
     def embed(self, images: Images) -> np.ndarray:
         """Return a float32 row for each image: what a classifier's last layer sees, or a backbone's mean feature."""
-        return self.embeddings(self._pictures(images))
+        rows = list(map(self.embeddings, self._batches(images)))
+        return np.concatenate(rows) if rows else np.zeros((0, 0), np.float32)
 
     @without_tf32()
     @torch.inference_mode()
     def explain(self, image: ImageLike, label: str | None = None) -> occlusion.Explanation:
         """Show which parts of one image speak for a label; by default for the answer. It costs 51 passes."""
-        self.check_explainable()
+        answerer = self.label_answerer()
         config = self.config
         if label is not None and label not in config.classes:
             raise CouplformerError(f"the model has no class {label!r}.{nearest(str(label), config.classes)}")
         framed = config.preprocessing.frame(picture_of(image, config.preprocessing))
         pixels = torch.from_numpy(config.preprocessing.normalised(framed)).permute(2, 0, 1).to(self.device)
-        logits = self.model(pixels[None])[0]
-        if label is not None:
-            number = config.classes.index(label)
-        else:
-            number = int(logits.argmax() if config.thresholds else config.decide(logits))
+        logits = self.model(pixels[None]).float()
+        number = answerer.main_label(logits[0], config) if label is None else config.classes.index(label)
 
         def log_odds(batch: Tensor) -> Tensor:  # a probability would stick at 1 where the model is sure
-            found = self.model(batch).float()
-            if config.thresholds:
-                return found[:, number]
-            return found[:, number] - torch.cat([found[:, :number], found[:, number + 1 :]], 1).logsumexp(1)
+            return answerer.log_odds(self.model(batch).float(), number)
 
         heat = occlusion.heat_of(pixels, log_odds, self.batch_size)
-        score = (logits.sigmoid() if config.thresholds else logits.softmax(0))[number]
+        score = float(answerer.log_odds(logits, number).sigmoid())
         picture = occlusion.with_heat(config.preprocessing.visible(framed), heat)
-        return occlusion.Explanation(config.classes[number], float(score), heat, picture)
+        return occlusion.Explanation(config.classes[number], score, heat, picture)
 
-    def check_explainable(self) -> None:
-        if self.config.task != saved.CLASSIFICATION and not self.config.thresholds:
+    def label_answerer(self) -> LabelAnswerer:
+        """Refuse a model whose answers no heat map can explain."""
+        if not isinstance(self.answerer, LabelAnswerer):
             raise CouplformerError(f"a heat map explains a whole image's label; this model is for {self.config.task}")
+        return self.answerer
 
-    # The steps below take pictures that are already decoded. The commands build their files from them.
+    # The steps of a call. The commands take them one by one, to prepare images in threads and pass over broken ones.
 
-    def embeddings(self, pictures: Iterable[Picture]) -> np.ndarray:
-        if isinstance(self.model, OnBackbone):
-            rows = list(map(self._backbones_mean, pictures))
-        else:
-            rows = list(map(self.before_the_head, self._batches(pictures)))
-        return torch.cat(rows).numpy() if rows else np.zeros((0, 0), np.float32)
-
-    def outputs(self, pictures: Iterable[Picture]) -> Iterator[Tensor]:
-        """Yield, batch by batch, the outputs of a model that has one row of them for each image."""
-        return map(self.outputs_of, self._batches(pictures))
+    def prepare(self, picture: Picture) -> Any:
+        return self.answerer.prepare(picture, self.config.preprocessing)
 
     @without_tf32()
     @torch.inference_mode()
-    def outputs_of(self, batch: Tensor) -> Tensor:
-        return self.model(batch)
+    def answers(self, inputs: list[Any]) -> list[Any]:
+        """Answer for at most `batch_size` of what `prepare` returned."""
+        return self.answerer.answers(self, inputs)
 
     @without_tf32()
-    def objects(self, picture: Any) -> list[Found]:
-        found = Detection(self.model, self.config.preprocessing).detect(picture)
-        return [one for one in found if one["score"] >= self.min_score]
+    @torch.inference_mode()
+    def embeddings(self, inputs: list[Any]) -> np.ndarray:
+        return self.answerer.embeddings(self, inputs).float().cpu().numpy()
 
-    @without_tf32()
-    def class_numbers(self, picture: Picture) -> np.ndarray:
-        tile = self.tile or (self.config.segmenter or {})["tile"]
-        return tiles.segment(self.model, self.config.preprocessing, picture, tile)
-
-    def _pictures(self, images: Any) -> Iterator[Picture]:
+    def _batches(self, images: Any) -> Iterator[list[Any]]:
         is_one = is_one_image(images) or not isinstance(images, Iterable)
-        return (picture_of(image, self.config.preprocessing) for image in ([images] if is_one else images))
-
-    def _batches(self, pictures: Iterable[Picture]) -> Iterator[Tensor]:
-        inputs = map(self.config.preprocessing, pictures)  # one at a time, so that large originals do not pile up
+        # One at a time, so that large originals do not pile up.
+        inputs = (self.prepare(picture_of(one, self.config.preprocessing)) for one in ([images] if is_one else images))
         while batch := list(itertools.islice(inputs, self.batch_size)):
-            yield torch.from_numpy(np.stack(batch)).to(self.device)
-
-    @without_tf32()
-    @torch.inference_mode()
-    def before_the_head(self, batch: Tensor) -> Tensor:
-        return self.model.forward_head(self.model.forward_features(batch), pre_logits=True).float().cpu()
-
-    @without_tf32()
-    @torch.inference_mode()
-    def _backbones_mean(self, picture: Picture) -> Tensor:
-        """A segmenter would take a huge image whole, so each image is brought to the size that training saw."""
-        preprocessing = replace(self.config.preprocessing, fit="within")
-        image = torch.from_numpy(preprocessing(picture)).to(self.device)[None]
-        image = F.pad(image, (0, -image.shape[3] % STRIDES[-1], 0, -image.shape[2] % STRIDES[-1]))
-        return self.model.backbone.levels(image)[-1].mean((2, 3)).float().cpu()
+            yield batch

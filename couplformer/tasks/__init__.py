@@ -1,1 +1,1 @@
-"""Tasks: each supplies the model, the loss and the metrics to the training loop."""
+"""A package for each task, with its model, its training, its answers and its ONNX form. `registry` finds them."""

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,7 @@ from torch import nn
 from couplformer.hardware import choose_device
 from couplformer.saved import ModelConfig, config_of, model_files
 from data_prep.files import Location
+from pipelines.predicting.answering import Request
 from pipelines.predicting.folder import PredictionFolder
 from pipelines.predicting.listing import Source
 from pipelines.predicting.worker import PartWorker, PredictionJob
@@ -29,10 +30,11 @@ from pipelines.runtime.inputs.data import check_pixel_range
 from pipelines.runtime.scoring.evaluation import check_depth
 from pipelines.runtime.storage import lease
 from pipelines.runtime.tasks.registry import task_of
-from pipelines.runtime.tasks.specification import Request
 
 log = logging.getLogger(__name__)
 
+PART_SIZE = 1000  # the images in one file, which are the most that a worker loses to a kill
+SMALL_PART_SIZE = 100  # for a model that takes one image at a time
 RECENT_PARTS = 100
 ANY_BATCH = 1 << 20  # workers share no batch here, so its size does not limit their number
 
@@ -41,19 +43,19 @@ ANY_BATCH = 1 << 20  # workers share no batch here, so its size does not limit t
 class Choices:
     """The command's flags, beyond those of a `Request`."""
 
+    images: list[str]
     split: str | None
-    with_embeddings: bool
     workers: int | None
     device: str
 
 
 def predict_to_parquet(model: nn.Module, request: Request, out: Location, choices: Choices) -> dict[str, Any]:
-    """Give each image of `request.files` a row in `out`. The same call continues after an interruption."""
+    """Give each image of `choices.images` a row in `out`. The same call continues after an interruption."""
     folder = PredictionFolder(out)
     folder.check_is_free()
     task = task_of(model)
     config = config_of(model)
-    part_size = task.answerer(request.predictor(model), request).part_size  # it refuses a task that has no rows
+    part_size = PART_SIZE if task.definition.answerer.takes_batches else SMALL_PART_SIZE
     files = model_files(model, config)
     settings = {
         "the model's fingerprint": hashlib.sha256(b"".join(files.values())).hexdigest()[:16],
@@ -61,7 +63,7 @@ def predict_to_parquet(model: nn.Module, request: Request, out: Location, choice
         "--min-score": request.min_score,
         "--tile": request.tile,
         "--split": choices.split,
-        "--embeddings": choices.with_embeddings,
+        "--embeddings": request.with_embeddings,
     }
     on_ray = bool(choices.workers) or not connection.is_private(None)
     with contextlib.ExitStack() as held:
@@ -70,7 +72,7 @@ def predict_to_parquet(model: nn.Module, request: Request, out: Location, choice
             placement = _placement(choices)
         else:
             device = choose_device(choices.device)
-        sources = [_checked(Source.of(text), config, choices.split) for text in request.files]
+        sources = [checked(Source.of(text), config, choices.split) for text in choices.images]
         lease.wait_for_expiry(folder.plan)
         held.enter_context(lease.hold(folder.plan))
         folder.add(sources, settings, part_size)
@@ -81,7 +83,7 @@ def predict_to_parquet(model: nn.Module, request: Request, out: Location, choice
             if len(left) < len(counts):
                 log.info("Continuing: %d of %d parts are already written", len(counts) - len(left), len(counts))
             code = UserCode.of(config.arguments.get("attention"))
-            job = PredictionJob(folder, files, code, task, replace(request, files=[]), choices.with_embeddings)
+            job = PredictionJob(folder, files, code, task, request)
             with _followed(left, sum(counts)) as on_done:
                 if on_ray:
                     held.enter_context(connection.connected(None))
@@ -105,7 +107,7 @@ def _placement(choices: Choices) -> Placement:
         raise UsageError(text.replace("ray.gpu=true", "--device is cuda")) from None
 
 
-def _checked(source: Source, config: ModelConfig, split: str | None) -> Source:
+def checked(source: Source, config: ModelConfig, split: str | None) -> Source:
     if split and not source.manifest:
         raise UsageError(f"--split needs a prepared set, and {source.text} is not one")
     if source.manifest and source.manifest.depth:  # its images are stored unscaled

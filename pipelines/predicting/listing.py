@@ -87,6 +87,16 @@ class Source:
                 yield _of_an_item(item, scratch)
 
 
+def image_files(texts: list[str]) -> list[str]:
+    """List the files for a command that takes only image files, and folders of them."""
+    files = []
+    for source in map(Source.of, texts):
+        if not source.files:
+            raise UsageError(f"there are no image files under {source.text}")
+        files += source.files
+    return files
+
+
 def _image_files(location: Location) -> list[str]:
     if location.is_file():
         return [location.uri] if is_image_name(location.name) else []

@@ -62,6 +62,8 @@ def _continues(run: list[Entry], entry: Entry) -> bool:
 
 def _read_run(run: list[Entry]) -> list[Content]:
     first, last = run[0], run[-1]
+    if first.content is not None:
+        return [first.content]
     file = Location(first.path)
     if last.size is None:
         return [_whole_file(file)]

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools import mask as rle
 
-from couplformer.models.detector import Detector, Pyramid
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks import average_precision
-from couplformer.tasks.detection import Detection
-from couplformer.tasks.detection_batches import DetectionTraining
+from couplformer.tasks.detection import Detection, average_precision
+from couplformer.tasks.detection.batches import DetectionTraining
+from couplformer.tasks.detection.model import Detector, Pyramid
 from couplformer.training import optimisation
 from couplformer_settings.training import TrainSettings
 
@@ -64,7 +63,7 @@ def test_any_backbone_trains_every_parameter_also_on_empty_images(name, argument
     for truths in ([truth, truth | {"objects": []}], [truth | {"objects": []}] * 2):
         model.zero_grad()
         batch = DetectionTraining(WITHIN, 0, 0.6, True, True)([picture] * 2, truths, np.arange(2))
-        (loss := Detection(model, WITHIN).loss(model, batch)).backward()
+        (loss := Detection(model, WITHIN).loss_with_parts(model, batch).total).backward()
         assert loss.isfinite() and all(p.grad is not None for p in model.parameters() if p.requires_grad)
     assert sum(p.requires_grad for p in model.backbone.body.parameters()) > 10
 
@@ -75,7 +74,7 @@ def test_the_task_tells_the_backbone_each_images_size():
     (wide, one), (tall, other) = white_box(), white_box(size=(60, 90))
     for pictures, truths in (([wide], [one]), ([wide, tall], [one, other])):
         batch = DetectionTraining(WITHIN, 0, 1, False, True)(pictures, truths, np.arange(len(truths)))
-        Detection(model, WITHIN).loss(model, batch)
+        Detection(model, WITHIN).loss_with_parts(model, batch)
     torch.testing.assert_close(*seen, atol=1e-4, rtol=0)
 
 

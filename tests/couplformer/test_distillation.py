@@ -9,7 +9,7 @@ from training import Noise, fit, make_trainer
 from couplformer import CouplformerError, saved
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import Classification
-from couplformer.tasks.distillation import Distillation, feature_error, likeness_error
+from couplformer.tasks.classification.distillation import Distillation, feature_error, likeness_error
 from couplformer.training.world import World
 from couplformer_settings.training import DistillSettings
 

@@ -10,7 +10,8 @@ from training import Noise, Record, fit, make_trainer
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
-from couplformer.tasks.classification import Classification, Normalise
+from couplformer.tasks.classification import Classification
+from couplformer.tasks.normalise import Normalise
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.transfer import starting_weights
 from couplformer_settings.training import AugmentSettings

@@ -16,7 +16,7 @@ RELEASED = {
     "couplformer.models.attention": "GridAttention coupled_maps mix",
     "couplformer.preprocessing": "Preprocessing",
     "couplformer.saved": "ModelConfig ModelConfig.decide model_files",
-    "couplformer.tasks.detection": "Detection Detection.detect Detection.loss",
+    "couplformer.tasks.detection": "Detection Detection.detect",
 }
 
 

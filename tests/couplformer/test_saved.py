@@ -12,7 +12,7 @@ from making import picture
 import couplformer
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
-from couplformer.tasks.classification import Normalise
+from couplformer.tasks.normalise import Normalise
 
 
 def test_a_run_and_its_model_folder_load_alike(finished_run):

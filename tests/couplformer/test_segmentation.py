@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from masks import PAINT, scene
 from PIL import Image
 
-from couplformer import onnx_export, onnx_segmenter
-from couplformer.models.segmenter import Segmenter
+from couplformer import onnx_export
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks.segmentation import tiles
+from couplformer.tasks.segmentation import onnx_form, tiles
 from couplformer.tasks.segmentation.batches import IGNORED, SegmentationTraining
+from couplformer.tasks.segmentation.model import Segmenter
 from couplformer_settings.training import AugmentSettings
 
 PLAIN = Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3, interpolation="bilinear", fit="whole")
@@ -93,8 +93,8 @@ def test_any_backbone_segments_any_size_and_every_weight_learns(name, arguments,
 def test_upernet_exports_for_any_size():
     arguments = TINY | {"attention": ["coupled", "coupled", "full", "full"], "offset_bias": 3, "value_conv": 3}
     model = Segmenter("couplformer_micro", arguments, 3, "upernet", 16).eval()
-    differences = onnx_export.differences(onnx_segmenter.to_onnx(model, 3), model, (64, 96))
-    assert len(differences) == 4 and max(differences.values()) < onnx_segmenter.TOLERANCE
+    differences = onnx_export.differences(onnx_form.to_onnx(model, 3), model, (64, 96))
+    assert len(differences) == 4 and max(differences.values()) < onnx_form.TOLERANCE
 
 
 def test_upernet_has_the_published_size():

@@ -15,7 +15,7 @@ from PIL import Image
 import couplformer
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
-from couplformer.tasks.classification import Normalise
+from couplformer.tasks.normalise import Normalise
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.transfer import starting_weights
 from couplformer_settings.training import AugmentSettings

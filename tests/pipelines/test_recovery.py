@@ -57,7 +57,7 @@ import sys, timm, torch, torch.distributed as dist
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
 from couplformer.tasks.classification import Classification
-from couplformer.tasks.distillation import Distillation
+from couplformer.tasks.classification.distillation import Distillation
 from couplformer.training.loop import Trainer
 from couplformer_settings.training import DistillSettings, TrainSettings
 from couplformer.training.world import World

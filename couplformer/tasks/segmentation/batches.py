@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 
 from couplformer.preprocessing import Fill, Picture, Preprocessing, part_of, size_of
+from couplformer.tasks.segmentation.masks import IGNORED
 from couplformer.training import draws
 from couplformer.training.augmentation import flipped, make_policies, stack_with_policies
 from couplformer.training.loop import Batch
 from couplformer.training.settings import AugmentSettings
 
-IGNORED = 255  # in a batch's masks, whatever the source's value was
 ATTEMPTS = 10
 MOST_OF_ONE_CLASS = 0.75  # a crop with more is drawn again, as for Swin's results on ADE20K
 FILTER_REACH = 2  # of bicubic resampling, in pixels of the smaller picture

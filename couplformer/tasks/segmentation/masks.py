@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from couplformer.saved import ModelConfig
-from couplformer.tasks.segmentation.batches import IGNORED
 
+IGNORED = 255  # in a batch's masks, whatever the source's value was
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
 OPACITY = 0.5
 _HUES = [colorsys.hsv_to_rgb(label * GOLDEN_RATIO % 1, 0.75, 1 - 0.2 * (label % 3)) for label in range(256)]
@@ -19,6 +19,13 @@ COLOURS[IGNORED] = 0
 def values_of(labels: np.ndarray, config: ModelConfig) -> np.ndarray:
     """Turn class numbers into the values that the classes have in the training masks."""
     return np.array(config.category_ids, dtype=np.uint8)[labels]
+
+
+def labels_of(values: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """Undo `values_of`."""
+    labels = np.zeros(256, np.uint8)
+    labels[config.category_ids] = range(len(config.classes))
+    return labels[values]
 
 
 def mask_file(labels: np.ndarray, config: ModelConfig) -> bytes:

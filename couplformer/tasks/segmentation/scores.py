@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from couplformer.tasks.scores import metric_names
+from couplformer.tasks.metric_names import metric_names
 
 SCORES = ("miou", "pixel_accuracy", "eval_loss")
 

@@ -1,35 +1,22 @@
-"""The picture that `prepare` leaves: some samples, read back from the shards, with their labels.
-
-It is drawn with Pillow alone. The sheets of a run's review import the models, which would add seconds to `prepare`.
-"""
-
-import colorsys
-import io
-import math
+"""The picture that `prepare` leaves: some samples, read back from the shards, with their labels."""
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.images import Picture
-from data_prep.labels import NamedBox
 from data_prep.manifest import Manifest
 from data_prep.mask_files import UNLABELLED
 from data_prep.reader import ShardReader
-from pipelines.runtime.console.fonts import Lettering
+from pipelines.runtime.console import sheets
 from pipelines.runtime.console.output import printable
 
 PICTURE = "samples.png"
 MOST_SAMPLES = 24
-COLUMNS = 6
 SIDE = 192
-MARGIN = 6
-LINE_HEIGHT = 16
-LETTERING = Lettering(12)
-BOX_COLOUR = "yellow"
+BOX_COLOUR = (255, 255, 0)
 MASK_OPACITY = 0.5
-HUE_STEP = 0.618  # the golden ratio, which keeps the hues of nearby values far apart
 
 
 def write_picture(folder: Location) -> None:
@@ -38,29 +25,20 @@ def write_picture(folder: Location) -> None:
     samples = data.split("all")
     rows = _varied_rows(samples.label)
     reader = ShardReader(samples)
-
-    cell_width = SIDE + 2 * MARGIN
-    cell_height = cell_width + 2 * LINE_HEIGHT
-    size = (min(COLUMNS, len(rows)) * cell_width, math.ceil(len(rows) / COLUMNS) * cell_height)
-    sheet = Image.new("RGB", size, "white")
-    draw = ImageDraw.Draw(sheet)
-    for place, (row, label) in enumerate(zip(rows, reader.labels(rows), strict=True)):
+    pictures = []
+    captions = []
+    for row, label in zip(rows, reader.labels(rows), strict=True):
         picture = _fitted(_visible(next(reader.pictures([row])), data.manifest))
         if (mask := samples.codec.mask(label)) is not None:
             picture = _with_mask(picture, mask)
-        _draw_boxes(picture, samples.codec.boxes(label, classes))
-        caption = samples.codec.caption(label, classes)
-        left = place % COLUMNS * cell_width + MARGIN
-        top = place // COLUMNS * cell_height + MARGIN
-        sheet.paste(picture, (left, top))
-        split = data.index["split"][row].as_py()
-        lines = (_shortened(caption, f" ({split})"), _shortened(samples.source[row].as_py(), ""))
-        for number, line in enumerate(lines):
-            LETTERING.draw(draw, left, top + picture.height + 2 + number * LINE_HEIGHT, line, "black")
-
-    content = io.BytesIO()
-    sheet.save(content, "PNG", compress_level=1)
-    (folder / PICTURE).write(content.getvalue())
+        boxes = [
+            sheets.Box(printable(name), (np.clip(box, -4, 4) * np.tile(picture.size, 2)).tolist(), BOX_COLOUR)
+            for name, box in samples.codec.boxes(label, classes)
+        ]
+        pictures.append(sheets.with_boxes(picture, boxes))
+        caption = f"{samples.codec.caption(label, classes)} ({samples.split[row].as_py()})"
+        captions.append(f"{printable(caption)}\n{printable(samples.source[row].as_py())}")
+    sheets.write_sheet(folder / PICTURE, pictures, captions)
 
 
 def _varied_rows(labels: np.ndarray) -> list[int]:
@@ -90,26 +68,7 @@ def _fitted(picture: Image.Image) -> Image.Image:
 def _with_mask(picture: Image.Image, mask: np.ndarray) -> Image.Image:
     """Tint each value's pixels with a colour of its own. Unlabelled pixels stay as they are."""
     values = np.asarray(Image.fromarray(mask).resize(picture.size, Image.Resampling.NEAREST))
-    colours = 255 * np.array([colorsys.hsv_to_rgb(value * HUE_STEP % 1, 1, 1) for value in range(256)])
+    colours = np.array([sheets.colour_of(value, saturation=1) for value in range(256)])
     colours[0] = 0  # it is usually the background
     opacity = np.where(values == UNLABELLED, 0, MASK_OPACITY)[..., None]
     return Image.fromarray(np.rint((1 - opacity) * np.asarray(picture) + opacity * colours[values]).astype(np.uint8))
-
-
-def _draw_boxes(picture: Image.Image, boxes: list[NamedBox]) -> None:
-    draw = ImageDraw.Draw(picture)
-    for name, box in boxes:
-        x, y, width, height = (np.clip(box, -4, 4) * np.tile(picture.size, 2)).tolist()
-        draw.rectangle((x, y, x + width, y + height), outline=BOX_COLOUR, width=2)
-        LETTERING.draw(draw, x + 3, y + 1, _shortened(name, ""), BOX_COLOUR, stroke_width=1, stroke_fill="black")
-
-
-def _shortened(text: str, ending: str) -> str:
-    """Cut the middle out of a text until it fits under a picture, together with its ending."""
-    text = printable(text)
-    shown = text
-    kept = min(len(text) // 2, 30)
-    while kept > 1 and LETTERING.length(shown + ending) > SIDE:
-        kept -= 1
-        shown = f"{text[:kept]}…{text[-kept:]}"
-    return shown + ending

@@ -1,9 +1,9 @@
 """The part of `evaluate --review` that judges the data: likely wrong labels and near-duplicates, from embeddings."""
 
 import logging
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps
 from torch import nn
 
@@ -16,15 +16,14 @@ from data_prep.images import Picture
 from data_prep.labels import CLASS_LABELS
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.progress import progress
+from pipelines.runtime.console.sheets import side_by_side
 from pipelines.runtime.tasks.mistakes import write_list
-from pipelines.runtime.tasks.sheets import side_by_side
 
 log = logging.getLogger(__name__)
 
 MOST_IMAGES = 200_000  # every image is compared with every other
 PICTURES = 24
 SIDE = 160
-READ_AT_ONCE = 16
 WRONG_LABELS = "wrong-labels"
 DUPLICATES = "near-duplicates"
 
@@ -37,18 +36,21 @@ def write(folder: Location, model: nn.Module, samples: Samples, batch_size: int)
             write_list(folder, [], [], (), name)
         return
     reader = ShardReader(samples)
-    found = neighbours.nearest_neighbours(predictor.embeddings(_all_pictures(reader, len(samples))))
+    found = neighbours.nearest_neighbours(_embeddings(predictor, reader))
     _write_duplicates(folder, found, reader, predictor.config.preprocessing)
     if samples.codec is CLASS_LABELS:
         _write_wrong_labels(folder, found, reader, predictor.config.preprocessing)
 
 
-def _all_pictures(reader: ShardReader, count: int) -> Iterator[Picture]:
+def _embeddings(predictor: Predictor, reader: ShardReader) -> np.ndarray:
+    count = len(reader.samples)
+    parts = []
     with progress(count) as update:
-        for start in range(0, count, READ_AT_ONCE):
-            stop = min(count, start + READ_AT_ONCE)
-            yield from reader.pictures(list(range(start, stop)))
+        for start in range(0, count, predictor.batch_size):
+            stop = min(count, start + predictor.batch_size)
+            parts.append(predictor.embeddings(list(map(predictor.prepare, reader.pictures(list(range(start, stop)))))))
             update(stop, f"embedded {stop}/{count} images")
+    return np.concatenate(parts)
 
 
 def _write_wrong_labels(

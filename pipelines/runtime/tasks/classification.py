@@ -1,19 +1,18 @@
 """The specification of classification: one label for each image."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
-from couplformer.prediction.answers import classified
 from couplformer.preprocessing import Preprocessing
-from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
-from couplformer.tasks.classification import Classification
-from couplformer.tasks.distillation import Distillation, teachers_columns
-from couplformer.tasks.scores import score_names
+from couplformer.tasks.classification import DEFINITION, Classification
+from couplformer.tasks.classification.distillation import Distillation, teachers_columns
+from couplformer.tasks.classification.scores import class_table, score_names, worst_mistakes
+from couplformer.tasks.confusion import confusion_figure
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
@@ -23,29 +22,28 @@ from data_prep.files import Location
 from data_prep.labels import CLASS_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console import tables
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import mistakes
 from pipelines.runtime.tasks.specification import (
-    Exporter,
-    Request,
-    Row,
     Scores,
     Scoring,
     Training,
     check_chosen_on_val,
     check_class_weights,
-    class_score_table,
-    scores_sentence,
     unknown_classes,
 )
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
 
+CAPTION = ("{image}", "is {label} ({score of the label:.1%})", "taken for {predicted} ({score of the answer:.1%})")
+
 
 class ClassificationSpec(WholeImageSpec):
+    definition = DEFINITION
     codec = CLASS_LABELS
-    noun = "a classifier"
     main_metric = "top1"
+    other_metrics = ("top5", "macro_f1", "pr_auc")
     by_class = ("precision/", "recall/")
     keys = (
         *WholeImageSpec.keys,
@@ -126,13 +124,10 @@ class ClassificationSpec(WholeImageSpec):
         return Scoring(task, samples, EvaluationTransform(config.preprocessing))
 
     def score_line(self, scores: Scores) -> str:
-        line = scores_sentence(scores, "top1", "top5", "macro_f1", "pr_auc")
+        line = super().score_line(scores)
         if "threshold" in scores:
             line += f", at threshold {scores['threshold']:.4g}"
         return line
-
-    def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
-        return class_score_table(scores, config, ["precision", "recall"])
 
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
@@ -146,28 +141,24 @@ class ClassificationSpec(WholeImageSpec):
 
     def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
         assert isinstance(scored, Classification)
-        if scored.answers:
-            mistakes.write_class_scores(folder, scored.answers, config.classes)
-            mistakes.write_mistakes(folder, scored.answers, config, samples, self.pictures_per_sheet(config), cache)
-
-    def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
-        return list(map(asdict, classified(outputs, config, request.top)))
-
-    def answer_text(self, row: Row) -> str:
-        others = [one for one in row["top"] if one["label"] != row["label"]]
-        return ", ".join(f"{readable(one['label'])} {one['score']:.1%}" for one in [row, *others])
-
-    def table_rows(self, row: Row) -> list[Row]:
-        line = {key: row.get(key) for key in ("image", "label", "score", "error")}
-        for rank, one in enumerate(row.get("top", ()), 1):
-            line[f"top{rank}_label"] = one["label"]
-            line[f"top{rank}_score"] = one["score"]
-        return [line]
-
-    def exporter(self) -> Exporter:
-        from couplformer import onnx_export
-
-        return replace(super().exporter(), outputs="logits", describe=onnx_export.describe)
+        if (answers := scored.answers) is None:
+            return
+        classes = config.classes
+        (folder / "classes.csv").write(tables.as_csv(class_table(answers, classes)).encode())
+        mistakes.write_confusion(folder, classes, lambda: confusion_figure(answers.labels, answers.predicted, classes))
+        wrong = worst_mistakes(answers)
+        rows = [
+            {
+                "image": samples.source[row].as_py(),
+                "label": classes[answers.labels[row]],
+                "predicted": classes[answers.predicted[row]],
+                "score of the label": float(np.exp(-answers.losses[row])),
+                "score of the answer": answers.score_of_answer(row),
+            }
+            for row in wrong
+        ]
+        pictures = mistakes.as_seen(samples, wrong[: self.pictures_per_sheet(config)], config, cache)
+        mistakes.write_list(folder, rows, pictures, CAPTION)
 
 
 def _check_is_8_bit(depth: str | None, teacher: ModelConfig) -> None:

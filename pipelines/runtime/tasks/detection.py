@@ -1,22 +1,18 @@
 """The specification of detection: boxes, and masks where the data has them."""
 
-import io
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
 from PIL import Image
+from pycocotools import mask as rle
 from torch import nn
 
-from couplformer.prediction.answers import detected
-from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
-from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
-from couplformer.tasks.average_precision import results_file
-from couplformer.tasks.detection import Detection
-from couplformer.tasks.detection_batches import DetectionEvaluation, DetectionTraining
+from couplformer.tasks.detection import DEFINITION, Detection
+from couplformer.tasks.detection.average_precision import results_file
+from couplformer.tasks.detection.batches import DetectionEvaluation, DetectionTraining
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -24,16 +20,10 @@ from data_prep.labels import OBJECT_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console import sheets
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.locations import output_location
-from pipelines.runtime.tasks.drawing import drawn
-from pipelines.runtime.tasks.on_backbone import OnBackboneSpec, output_names
-from pipelines.runtime.tasks.prediction import read_pictures
+from pipelines.runtime.tasks.on_backbone import OnBackboneSpec
 from pipelines.runtime.tasks.specification import (
-    Answerer,
-    Exporter,
-    Predictions,
-    Request,
     Row,
     Scores,
     Scoring,
@@ -47,12 +37,12 @@ log = logging.getLogger(__name__)
 
 USUAL_SIZE = (800, 1333)
 TRAINED_FOR = {"channels", "smallest_anchor"}  # the heads' arguments that their weights depend on
-BOX = ("x", "y", "width", "height")
+MASK_OPACITY = 110
 
 
 class DetectionSpec(OnBackboneSpec):
+    definition = DEFINITION
     codec = OBJECT_LABELS
-    noun = "a detector"
     main_metric = "box_ap"
     keys = ("detection.", "augment.flip")
     recipes = "coco or coco-small"
@@ -129,58 +119,21 @@ class DetectionSpec(OnBackboneSpec):
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
     ) -> tuple[Image.Image, str]:
         pairs = zip(batch["labels"][number].tolist(), batch["boxes"][number].tolist(), strict=True)
-        objects = [{"label": label - 1, "box": [x, y, right - x, bottom - y]} for label, (x, y, right, bottom) in pairs]
-        return drawn(picture, objects, config.classes), source
-
-    def predict(self, model: nn.Module, request: Request) -> Predictions:
-        config = config_of(model)
-        predictor = request.predictor(model)
-        folder = output_location(request.draw)
-        names = output_names(request.files)
-        rows: list[Row] = []
-        for row, picture in read_pictures(request.files, rows, config.preprocessing):
-            found = predictor.objects(picture)
-            content = io.BytesIO()
-            drawn(picture, found, config.classes).save(content, "JPEG", quality=92)
-            drawing = folder / f"{names[row['image']]}.objects.jpg"
-            drawing.write(content.getvalue(), durable=False)
-            objects = map(asdict, detected(found, config, *picture.size).objects)
-            row["objects"] = [{key: value for key, value in one.items() if value is not None} for one in objects]
-            row["drawn"] = drawing.uri
-        return Predictions(rows, [f"Drawn in {folder}"])
-
-    def answer_text(self, row: Row) -> str:
-        return ", ".join(f"{readable(one['label'])} {one['score']:.1%}" for one in row["objects"]) or "nothing"
-
-    def table_rows(self, row: Row) -> list[Row]:
-        """Give each object a line. An image without objects still has one."""
-        line = {key: row.get(key) for key in ("image", "label", "score", "error")}
-        lines = [
-            line | {"label": one["label"], "score": one["score"]} | dict(zip(BOX, one["box"], strict=True))
-            for one in row.get("objects", ())
+        boxes = [
+            sheets.Box(config.classes[label - 1], (x, y, right - x, bottom - y), sheets.colour_of(label - 1))
+            for label, (x, y, right, bottom) in pairs
         ]
-        return lines or [line]
+        return sheets.with_boxes(picture, boxes), source
 
-    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
-        def answer(pictures: list[Any]) -> list[Row]:
-            return [asdict(detected(predictor.objects(one), predictor.config, *one.size)) for one in pictures]
-
-        mask = pa.struct({"size": pa.list_(pa.int64()), "counts": pa.string()})
-        fields = {"label": pa.string(), "score": pa.float64(), "box": pa.list_(pa.float64()), "mask": mask}
-        columns = {"objects": pa.list_(pa.struct(fields | {"category_id": pa.int64()}))}
-        return Answerer(columns, answer, predictor.embeddings, largest_batch=1, part_size=100)
-
-    def exporter(self) -> Exporter:
-        from couplformer import onnx_detector
-
-        return Exporter(
-            outputs="objects",
-            tolerance=onnx_detector.TOLERANCE,
-            trace=onnx_detector.to_onnx,
-            differences=onnx_detector.differences,
-            describe=onnx_detector.describe,
-            as_model=onnx_detector.OnnxDetector,
-        )
+    def drawings(self, picture: Image.Image, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
+        canvas = picture.copy()
+        boxes = []
+        for one in reversed(row["objects"]):  # the surest comes last, and so lies on top
+            colour = sheets.colour_of(config.classes.index(one["label"]))
+            boxes.append(sheets.Box(f"{one['label']} {one['score']:.0%}", one["box"], colour))
+            if "mask" in one:
+                canvas.paste(colour, mask=Image.fromarray(rle.decode(one["mask"]) * MASK_OPACITY))
+        return {"drawn": ("objects.jpg", sheets.as_jpeg(sheets.with_boxes(canvas, boxes)))}
 
 
 def _may_have_masks(config: ModelConfig | None) -> bool:

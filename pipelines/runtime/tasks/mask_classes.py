@@ -3,7 +3,7 @@
 import numpy as np
 
 from couplformer.saved import ModelConfig
-from couplformer.tasks.segmentation.batches import IGNORED
+from couplformer.tasks.segmentation.masks import IGNORED
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError

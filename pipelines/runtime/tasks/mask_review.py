@@ -6,16 +6,16 @@ import numpy as np
 from PIL import Image
 
 from couplformer.precision import without_tf32
-from couplformer.tasks.review import matrix_figure
+from couplformer.tasks.confusion import matrix_figure
 from couplformer.tasks.segmentation import masks, tiles
 from couplformer.tasks.segmentation.scores import class_table
-from couplformer.tasks.segmentation.task import Segmentation
+from couplformer.tasks.segmentation.training import Segmentation
 from data_prep.dataset import Samples
 from data_prep.files import Location
 from data_prep.reader import ShardReader
 from pipelines.runtime.console import tables
+from pipelines.runtime.console.sheets import side_by_side
 from pipelines.runtime.tasks import mask_classes, mistakes
-from pipelines.runtime.tasks.sheets import side_by_side
 
 WORST_IMAGES = 6
 PANEL = 220  # the longer side of each of an image's three pictures

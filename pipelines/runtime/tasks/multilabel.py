@@ -1,20 +1,17 @@
 """The specification of multi-label classification: any number of labels on each image."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
-from couplformer.prediction.answers import labelled
-from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
-from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig, config_of
-from couplformer.tasks.multilabel import BY_LABEL, SCORES, MultiLabel, WithFlags, label_table
-from couplformer.tasks.scores import metric_names
+from couplformer.tasks.metric_names import metric_names
+from couplformer.tasks.multilabel import DEFINITION
+from couplformer.tasks.multilabel.training import BY_LABEL, SCORES, MultiLabel, WithFlags, label_table
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
@@ -29,17 +26,11 @@ from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import mistakes
 from pipelines.runtime.tasks.specification import (
-    Answerer,
-    Exporter,
-    Request,
-    Row,
     Scores,
     Scoring,
     Training,
     check_chosen_on_val,
     check_class_weights,
-    class_score_table,
-    scores_sentence,
     unknown_classes,
 )
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
@@ -50,9 +41,10 @@ LARGEST_WEIGHT = 100.0
 
 
 class MultiLabelSpec(WholeImageSpec):
+    definition = DEFINITION
     codec = MULTI_LABELS
-    noun = "a multi-label classifier"
     main_metric = "map"
+    other_metrics = ("macro_f1", "micro_f1")
     by_class = tuple(f"{kind}/" for kind in BY_LABEL)
     keys = (*WholeImageSpec.keys, "augment.", "data.balanced", "data.decode", "train.class_weights", "train.threshold")
     recipes = "finetune"
@@ -101,12 +93,6 @@ class MultiLabelSpec(WholeImageSpec):
         transform = WithFlags(EvaluationTransform(config.preprocessing), numbers, len(config.classes))
         return Scoring(task, samples, transform)
 
-    def score_line(self, scores: Scores) -> str:
-        return scores_sentence(scores, "map", "macro_f1", "micro_f1")
-
-    def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
-        return class_score_table(scores, config, BY_LABEL)
-
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
     ) -> tuple[Image.Image, str]:
@@ -138,26 +124,6 @@ class MultiLabelSpec(WholeImageSpec):
         caption = ("{image}", "missed: {missed}", "wrongly given: {wrongly given}")
         pictures = mistakes.as_seen(samples, wrong[: self.pictures_per_sheet(config)], config, cache)
         mistakes.write_list(folder, rows, pictures, caption)
-
-    def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
-        return list(map(asdict, labelled(outputs, config)))
-
-    def answer_text(self, row: Row) -> str:
-        return ", ".join(f"{readable(name)} {row['scores'][name]:.1%}" for name in row["labels"]) or "no label"
-
-    def table_rows(self, row: Row) -> list[Row]:
-        line = {"image": row["image"], "labels": "; ".join(row.get("labels", ())), "error": row.get("error")}
-        return [line | {f"score of {name}": score for name, score in row.get("scores", {}).items()}]
-
-    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
-        answerer = super().answerer(predictor, request)
-        # The example that gave the columns may have had no label.
-        return replace(answerer, columns=answerer.columns | {"labels": pa.list_(pa.string())})
-
-    def exporter(self) -> Exporter:
-        from couplformer import onnx_export
-
-        return replace(super().exporter(), outputs="logits", describe=onnx_export.describe_several_labels)
 
 
 def _listed(flags: np.ndarray, config: ModelConfig) -> str:

@@ -1,8 +1,5 @@
-"""What the tasks have in common whose model is a backbone with heads, and whose answers are pictures."""
+"""What the tasks have in common whose model is a backbone with heads."""
 
-import hashlib
-import os
-from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -29,14 +26,3 @@ class OnBackboneSpec(TaskSpec):
         model.freeze_unused()
         # A worker sees a few images at a time: too few to improve on a trained backbone's statistics.
         model.frozen_batch_norm = recipe.model.init is not None
-
-
-def output_names(files: list[str]) -> dict[str, str]:
-    """Name what is written for each file, so that it does not replace what is written for another folder's file."""
-    uses = Counter(map(os.path.basename, set(files)))
-    names = {}
-    for file in files:
-        names[file] = os.path.basename(file)
-        if uses[names[file]] > 1:
-            names[file] += f".{hashlib.sha256(os.fsencode(file)).hexdigest()[:6]}"
-    return names

@@ -1,8 +1,9 @@
-"""The tasks that this process knows, by name. A stored name is only ever looked up here, and never imported."""
+"""Each task's specification, by name. A stored name is only ever looked up here, and never imported."""
 
 from torch import nn
 
 from couplformer.saved import config_of
+from couplformer.tasks import registry
 from data_prep import labels, sources
 from pipelines.runtime.config.metrics import METRICS
 from pipelines.runtime.errors import UsageError
@@ -19,6 +20,7 @@ def register(*tasks: TaskSpec) -> None:
     """Make tasks known, with their codecs, metrics and layouts. A worker calls this for the tasks that it is sent."""
     for task in tasks:
         TASKS[task.name] = task
+        registry.register(task.definition)
         labels.CODECS[task.name] = task.codec
         METRICS.update({metric.name: metric for metric in task.new_metrics})
         for name, layout in task.new_layouts.items():

@@ -9,7 +9,7 @@ from data_prep.files import Location
 from data_prep.loader import Transform
 from data_prep.reader import ShardReader
 from pipelines.runtime.console.output import printable
-from pipelines.runtime.tasks.sheets import write_sheet
+from pipelines.runtime.console.sheets import write_sheet
 from pipelines.runtime.tasks.specification import TaskSpec
 
 AUGMENTED = "augmented.png"

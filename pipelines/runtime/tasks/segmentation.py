@@ -1,57 +1,47 @@
 """The specification of semantic segmentation: a class for each pixel."""
 
 import io
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 from PIL import Image
 from torch import nn
 
-from couplformer.prediction.answers import segmented
-from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
-from couplformer.tasks.scores import metric_names
-from couplformer.tasks.segmentation import masks
+from couplformer.tasks.metric_names import metric_names
+from couplformer.tasks.segmentation import DEFINITION, masks
 from couplformer.tasks.segmentation.batches import SegmentationEvaluation, SegmentationTraining
 from couplformer.tasks.segmentation.scores import SCORES
-from couplformer.tasks.segmentation.task import Segmentation
+from couplformer.tasks.segmentation.training import Segmentation
 from couplformer.training.loop import Batch, Task
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
 from data_prep.labels import MASK_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console import sheets
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.locations import output_location
 from pipelines.runtime.tasks import mask_classes, mask_review
-from pipelines.runtime.tasks.on_backbone import OnBackboneSpec, output_names
-from pipelines.runtime.tasks.prediction import read_pictures
+from pipelines.runtime.tasks.on_backbone import OnBackboneSpec
 from pipelines.runtime.tasks.specification import (
-    Answerer,
-    Exporter,
-    Predictions,
-    Request,
     Row,
-    Scores,
     Scoring,
     Size,
     Training,
     check_class_weights,
-    class_score_table,
-    scores_sentence,
 )
 
 USUAL_CROP = 512
 TRAINED_FOR = {"head", "channels"}  # the arguments that the heads' weights depend on
-LARGEST_JPEG_SIDE = 65_500
 
 
 class SegmentationSpec(OnBackboneSpec):
+    definition = DEFINITION
     codec = MASK_LABELS
-    noun = "a segmenter"
     main_metric = "miou"
+    other_metrics = ("pixel_accuracy",)
     by_class = ("iou/",)
     keys = (
         "segmentation.",
@@ -135,12 +125,6 @@ class SegmentationSpec(OnBackboneSpec):
         transform = SegmentationEvaluation(config.preprocessing, mask_classes.label_by_value(config, manifest))
         return Scoring(Segmentation(model, config), samples, transform, batch_size=1)
 
-    def score_line(self, scores: Scores) -> str:
-        return scores_sentence(scores, "miou", "pixel_accuracy")
-
-    def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
-        return class_score_table(scores, config, ["iou"])
-
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
     ) -> tuple[Image.Image, str]:
@@ -150,61 +134,7 @@ class SegmentationSpec(OnBackboneSpec):
         assert isinstance(scored, Segmentation)
         mask_review.write(folder, scored, samples, cache)
 
-    def predict(self, model: nn.Module, request: Request) -> Predictions:
-        config = config_of(model)
-        preprocessing = config.preprocessing
-        predictor = request.predictor(model)
-        folder = output_location(request.draw)
-        names = output_names(request.files)
-        rows: list[Row] = []
-        for row, picture in read_pictures(request.files, rows, preprocessing):
-            labels = predictor.class_numbers(picture)
-            mask = folder / f"{names[row['image']]}.mask.png"
-            mask.write(masks.mask_file(labels, config), durable=False)
-            drawing = folder / f"{names[row['image']]}.overlay.jpg"
-            drawing.write(_as_jpeg(masks.overlay(preprocessing.visible(picture), labels)), durable=False)
-            areas = segmented(labels, config).classes
-            row |= {"classes": list(map(asdict, areas)), "mask": mask.uri, "drawn": drawing.uri}
-        return Predictions(rows, [f"Masks and overlays are in {folder}"])
-
-    def answer_text(self, row: Row) -> str:
-        return ", ".join(f"{one['label']} {one['share']:.1%}" for one in row["classes"])
-
-    def table_rows(self, row: Row) -> list[Row]:
-        """Give each class that an image shows a line."""
-        line = {key: row.get(key) for key in ("image", "label", "value", "share", "mask", "error")}
-        return [line | one for one in row.get("classes", ())] or [line]
-
-    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
-        def row_of(picture: Any) -> Row:
-            labels = predictor.class_numbers(picture)
-            areas = segmented(labels, predictor.config).classes
-            return {"classes": list(map(asdict, areas)), "mask": masks.mask_file(labels, predictor.config)}
-
-        area = pa.struct({"label": pa.string(), "value": pa.int64(), "share": pa.float64()})
-        return Answerer(
-            {"classes": pa.list_(area), "mask": pa.binary()},
-            lambda pictures: list(map(row_of, pictures)),
-            predictor.embeddings,
-            largest_batch=1,
-            part_size=100,
-        )
-
-    def exporter(self) -> Exporter:
-        from couplformer import onnx_export, onnx_segmenter
-
-        return Exporter(
-            outputs="logits",
-            tolerance=onnx_segmenter.TOLERANCE,
-            trace=lambda model: onnx_segmenter.to_onnx(model, config_of(model).preprocessing.channels),
-            differences=onnx_export.differences,
-            describe=onnx_segmenter.describe,
-            as_model=onnx_export.OnnxModel,
-        )
-
-
-def _as_jpeg(picture: Image.Image) -> bytes:
-    picture.thumbnail((LARGEST_JPEG_SIDE, LARGEST_JPEG_SIDE))
-    content = io.BytesIO()
-    picture.save(content, "JPEG", quality=92)
-    return content.getvalue()
+    def drawings(self, picture: Any, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
+        labels = masks.labels_of(np.asarray(Image.open(io.BytesIO(row["mask"]))), config)
+        overlay = masks.overlay(config.preprocessing.visible(picture), labels)
+        return {"mask": ("mask.png", row["mask"]), "drawn": ("overlay.jpg", sheets.as_jpeg(overlay))}

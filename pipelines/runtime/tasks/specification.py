@@ -1,19 +1,17 @@
-"""All that commands, sweeps and workflows may ask about a task. docs/architecture.md shows how to add one."""
+"""What joins a recipe and a data set to a task. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from PIL import Image
 from torch import nn
 
-from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
-from couplformer.tasks.scores import metric_names
+from couplformer.tasks.definition import TaskDefinition
+from couplformer.tasks.metric_names import metric_names
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -53,57 +51,13 @@ class Scoring:
     batch_size: int | None = None  # replaces the one that the user asked for
 
 
-@dataclass(frozen=True)
-class Request:
-    """The options of `predict`. A task uses those that apply to it."""
-
-    files: list[str]
-    batch_size: int
-    top: int
-    min_score: float
-    draw: str  # the folder for pictures with the answers drawn on them
-    tile: int | None = None
-
-    def predictor(self, model: nn.Module) -> Predictor:
-        return Predictor(model, batch_size=self.batch_size, top=self.top, min_score=self.min_score, tile=self.tile)
-
-
-@dataclass(frozen=True)
-class Predictions:
-    rows: list[Row]  # one for each file, with its `image`, and either the answer or an `error`
-    notes: list[str] = field(default_factory=list)  # printed after the answers
-
-
-@dataclass(frozen=True)
-class Answerer:
-    """The steps of `predict` into Parquet. They write no file, and every image's answer has the same columns."""
-
-    columns: dict[str, pa.DataType]
-    answer: Callable[[list[Any]], list[Row]]  # for a batch of what `prepare` returned
-    embed: Callable[[list[Any]], np.ndarray]
-    prepare: Callable[[Any], Any] = lambda picture: picture  # several threads call it at once
-    largest_batch: int | None = None  # for a task that keeps its pictures at full size
-    part_size: int = 1000  # the images in one file, which are the most that a worker loses to a kill
-
-
-@dataclass(frozen=True)
-class Exporter:
-    """The steps of `export`. Each `Any` is an ONNX model, whose library only that command imports."""
-
-    outputs: str  # what the file returns, for messages
-    tolerance: float  # of `differences`, before quantising
-    trace: Callable[[nn.Module], Any]
-    differences: Callable[[Any, nn.Module, Size], dict[tuple[int, int, int], float]]  # by batch, height and width
-    describe: Callable[[Any, ModelConfig], None]  # adds the metadata
-    as_model: Callable[[bytes, ModelConfig], nn.Module]  # wraps the file so that `scoring` takes it
-
-
 class TaskSpec(ABC):
     """One task. It holds no state, since one instance serves every run and is sent to the workers."""
 
-    codec: LabelCodec  # how its labels are stored; this also names the task
-    noun: str  # what its model is called in messages, such as "a classifier"
+    definition: TaskDefinition  # its model, its answers and its ONNX form
+    codec: LabelCodec  # how its labels are stored
     main_metric: str  # what a sweep reports and ASHA compares, unless told otherwise
+    other_metrics: tuple[str, ...] = ()  # that `score_line` also names
     new_metrics: tuple[Metric, ...] = ()  # those of its scores that are not in the table of metrics
     by_class: tuple[str, ...] = ()  # the prefixes of the scores that are named after a class
     new_layouts: Mapping[str, Any] = {}  # source readers that `data_prep.sources` does not list
@@ -119,7 +73,11 @@ class TaskSpec(ABC):
 
     @property
     def name(self) -> str:
-        return self.codec.task
+        return self.definition.name
+
+    @property
+    def noun(self) -> str:
+        return self.definition.noun
 
     def takes(self, key: str) -> bool:
         """Tell whether a recipe key is among `keys`."""
@@ -199,11 +157,17 @@ class TaskSpec(ABC):
 
     def score_line(self, scores: Scores) -> str:
         """Put the scores, their `count` and their `split` into one sentence."""
-        return scores_sentence(scores, self.main_metric)
+        first = metric_named(self.main_metric).sentence(scores[self.main_metric])
+        others = [metric_named(name).phrase(scores[name]) for name in self.other_metrics if name in scores]
+        return f"{', '.join([first, *others])} {scored_on(scores)}"
 
     def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
-        """Return a table for `evaluate` to print above that sentence."""
-        return None
+        """Tabulate the scores that are named after a class. A model with many classes has none."""
+        rows = [
+            {"class": name} | {prefix.rstrip("/"): f"{scores[prefix + key]:.3f}" for prefix in self.by_class}
+            for name, key in zip(config.classes, metric_names(config.classes), strict=False)
+        ]
+        return tables.markdown(rows) if rows and self.by_class else None
 
     def results(self, scored: Task, manifest: Manifest) -> Any:
         """Return the last evaluation's answers as JSON for other tools. `evaluate --out` writes them."""
@@ -224,45 +188,13 @@ class TaskSpec(ABC):
         """Write files about the last evaluation's mistakes. Every rank calls this, and only the first has answers."""
         return None
 
-    # Prediction and export
-
-    @abstractmethod
-    def predict(self, model: nn.Module, request: Request) -> Predictions:
-        """Answer for each image file. `prediction.read_pictures` reads them."""
-
-    @abstractmethod
-    def answer_text(self, row: Row) -> str:
-        """Word one image's answer for the terminal."""
-
-    def table_rows(self, row: Row) -> list[Row]:
-        """Turn one image's answer, or its `error`, into lines of a CSV file."""
-        return [row]
-
-    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
-        """Say how its answers become rows of Parquet."""
-        raise UsageError(f"the answers of {self.noun} cannot be written as Parquet; use --out FILE.csv")
-
-    @abstractmethod
-    def exporter(self) -> Exporter:
-        """Say how its models become ONNX files."""
+    def drawings(self, picture: Any, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
+        """Draw one of `predict`'s answers: for each field that is to name a file, that file's ending and content."""
+        return {}
 
 
 def scored_on(scores: Scores) -> str:
     return f"on {scores['count']} images ({scores['split']})"
-
-
-def scores_sentence(scores: Scores, first: str, *others: str) -> str:
-    parts = [metric_named(name).phrase(scores[name]) for name in others if name in scores]
-    return f"{', '.join([metric_named(first).sentence(scores[first]), *parts])} {scored_on(scores)}"
-
-
-def class_score_table(scores: Scores, config: ModelConfig, kinds: Sequence[str]) -> str | None:
-    """Tabulate the scores that are named after a class. A model with many classes has none."""
-    rows = [
-        {"class": name} | {kind: f"{scores[f'{kind}/{key}']:.3f}" for kind in kinds}
-        for name, key in zip(config.classes, metric_names(config.classes), strict=False)
-    ]
-    return tables.markdown(rows) if rows else None
 
 
 def check_class_weights(recipe: Recipe, classes: list[str]) -> None:

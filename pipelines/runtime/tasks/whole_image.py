@@ -1,26 +1,20 @@
 """What the tasks have in common whose model is a plain timm model: one row of outputs for each image."""
 
-from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from couplformer.errors import CouplformerError
 from couplformer.models import factory
-from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Preprocessing
-from couplformer.saved import ModelConfig, config_of
+from couplformer.saved import ModelConfig
 from couplformer.training.augmentation import crop_kind
 from couplformer.training.image_scales import scaled_size
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.tasks.prediction import read_pictures
-from pipelines.runtime.tasks.specification import Answerer, Exporter, Predictions, Request, Row, Size, TaskSpec
+from pipelines.runtime.tasks.specification import Size, TaskSpec
 
 CROP_PCT = 0.875
 LARGEST_SMALL_PICTURE = 300
@@ -47,10 +41,6 @@ class WholeImageSpec(TaskSpec):
     )
     least_images_per_gpu = 16  # on fewer images, batch norm's statistics are mostly noise
     scores_in_int8 = True
-
-    @abstractmethod
-    def answers(self, outputs: Tensor, config: ModelConfig, request: Request) -> list[Row]:
-        """Turn a batch of the model's outputs into one answer for each image."""
 
     def image_size(self, recipe: Recipe) -> Size:
         size = recipe.data.image_size or factory.default_config(recipe.model.name)["input_size"][1:]
@@ -81,44 +71,3 @@ class WholeImageSpec(TaskSpec):
 
     def pictures_per_sheet(self, config: ModelConfig) -> int:
         return 24 if max(config.preprocessing.size) <= LARGEST_SMALL_PICTURE else 8
-
-    def predict(self, model: nn.Module, request: Request) -> Predictions:
-        config = config_of(model)
-        rows: list[Row] = []
-        pictures = (picture for _, picture in read_pictures(request.files, rows, config.preprocessing))
-        batches = request.predictor(model).outputs(pictures)
-        found = [answer for outputs in batches for answer in self.answers(outputs, config, request)]
-        for row, answer in zip((row for row in rows if "error" not in row), found, strict=True):
-            row.update(answer)
-        return Predictions(rows)
-
-    def answerer(self, predictor: Predictor, request: Request) -> Answerer:
-        preprocessing = predictor.config.preprocessing
-
-        def batch_of(inputs: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.stack(inputs)).to(predictor.device)
-
-        def answer(inputs: list[np.ndarray]) -> list[Row]:
-            return self.answers(predictor.outputs_of(batch_of(inputs)), predictor.config, request)
-
-        def embed(inputs: list[np.ndarray]) -> np.ndarray:
-            return predictor.before_the_head(batch_of(inputs)).numpy()
-
-        example = pa.Table.from_pylist(answer([np.zeros((preprocessing.channels, *preprocessing.size), np.float32)]))
-        return Answerer({column.name: column.type for column in example.schema}, answer, embed, preprocessing)
-
-    def exporter(self) -> Exporter:
-        from couplformer import onnx_export
-
-        def trace(model: nn.Module) -> Any:
-            preprocessing = config_of(model).preprocessing
-            return onnx_export.to_onnx(model, preprocessing.size, preprocessing.channels)
-
-        return Exporter(
-            outputs="outputs",
-            tolerance=onnx_export.TOLERANCE,
-            trace=trace,
-            differences=onnx_export.differences,
-            describe=onnx_export.set_metadata,
-            as_model=onnx_export.OnnxModel,
-        )

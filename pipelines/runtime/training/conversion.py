@@ -19,9 +19,10 @@ from couplformer.saved import config_of
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.loop import Batch
 from data_prep.files import Location
+from data_prep.images import UnreadableImageError, decode
 from data_prep.loader import Transform
+from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.tasks.prediction import read_picture, read_pictures
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def fit_on_files(
 ) -> tuple[bytes, Agreement | None]:
     """Return the corrections and their agreement on a few held-out files. Unreadable files are skipped."""
     keep_freed_memory()
-    files = [row["image"] for row, _ in read_pictures(files, [])]
+    files = list(filter(_is_readable, files))
     if not files:
         raise UsageError("none of the images can be read")
     files = [files[number] for number in np.random.default_rng(0).permutation(len(files))]
@@ -70,6 +71,15 @@ def fit_on_files(
     )
 
 
+def _is_readable(file: str) -> bool:
+    try:
+        decode(Location(file).read())
+    except (UnreadableImageError, OSError) as error:
+        log.warning(printable(f"{file} cannot be read: {error}"))
+        return False
+    return True
+
+
 def _seed(earlier: bytes | None) -> int:
     """A fit that goes on from an earlier one must not be shown the same views again."""
     return zlib.crc32(earlier or b"")
@@ -77,7 +87,7 @@ def _seed(earlier: bytes | None) -> int:
 
 def _batch(files: list[str], transform: Transform, position: int) -> Batch:
     no_labels = np.zeros(len(files), dtype=np.int64)
-    return transform(map(read_picture, files), no_labels, position + np.arange(len(files)))
+    return transform((decode(Location(file).read()) for file in files), no_labels, position + np.arange(len(files)))
 
 
 class _Batches(Dataset):

@@ -17,7 +17,7 @@ import couplformer
 from couplformer import CouplformerError
 from couplformer.conversion import blockwise, corrections, shipped
 from couplformer.conversion.models import convert, load_swin
-from couplformer.tasks.distillation import feature_error
+from couplformer.tasks.classification.distillation import feature_error
 
 NAMES = [f"couplformer_tiny.{tag}" for tag in shipped.COUPLED_STAGES]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from training import fit, make_trainer
 
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks.classification import Normalise
+from couplformer.tasks.normalise import Normalise
 from couplformer.training.image_scales import scale_at, shrunken
 
 

@@ -5,7 +5,6 @@ import json
 import shutil
 import tarfile
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,14 +14,13 @@ from servers import web_server
 
 import couplformer
 from data_prep.files import Location
+from pipelines.predicting import execution
 from pipelines.predicting.worker import PartWorker
-from pipelines.runtime.tasks.whole_image import WholeImageSpec
 
 
 @pytest.fixture(autouse=True)
 def _small_parts(monkeypatch):
-    usual = WholeImageSpec.answerer
-    monkeypatch.setattr(WholeImageSpec, "answerer", lambda *given: replace(usual(*given), part_size=4))
+    monkeypatch.setattr(execution, "PART_SIZE", 4)
 
 
 @pytest.fixture
@@ -111,9 +109,11 @@ def test_bare_pixels_are_read_as_prepare_reads_them(predict, tmp_path, monkeypat
     )
 
 
-def test_a_prepared_set_without_a_parquet_output_is_told_what_it_needs(cli, finished_run, shards):
-    status, _, error = cli("predict", finished_run, shards, "--out", "a.csv")
-    assert status == 2 and "is a prepared set" in error and "--out NAME.parquet" in error
+def test_the_terminal_takes_the_same_inputs(predict, cli, finished_run, shards):
+    printed = json.loads(cli("predict", finished_run, shards, "--split", "test", "--json")[1])
+    stored = predict(shards, "--split", "test")
+    assert len(printed) == 15
+    assert [(row["image"], row["label"]) for row in printed] == [(row["image"], row["label"]) for row in stored]
 
 
 def test_a_remote_prepared_set_is_read_in_runs_and_checked(predict, cli, finished_run, shards, tmp_path):
@@ -152,7 +152,7 @@ def test_a_folder_on_s3_is_answered_into_s3(cli, finished_run, photos, bucket):
         ("new --out a.parquet --split test", "needs a prepared set"),
         ("new --out a.parquet --embeddings b.parquet", "--embeddings a.parquet"),
         ("new --out a.parquet --workers 999", "lower --workers"),
-        ("new --workers 2", "need --out NAME.parquet"),
+        ("new --workers 2", "needs --out NAME.parquet"),
         ("nowhere --out a.parquet", "does not exist"),
         ("file.parquet --out a.parquet", "no images to predict"),
     ],

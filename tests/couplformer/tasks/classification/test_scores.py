@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks import review, scores
-from couplformer.tasks.classification import Classification
+from couplformer.tasks.classification import Classification, scores
 from couplformer.training.world import World
 
 
@@ -59,4 +58,4 @@ def test_class_names_become_legal_and_distinct_metric_names():
 
 def test_a_rare_classs_mistakes_are_not_crowded_out():
     _, answers = judged([[0, 9], [0, 8], [0, 7], [1, 0], [5, 0]], [0, 0, 0, 1, 0])
-    assert review.worst_mistakes(answers) == [0, 3, 1, 2]
+    assert scores.worst_mistakes(answers) == [0, 3, 1, 2]

@@ -8,15 +8,16 @@ import onnx
 import pytest
 import torch
 
-from couplformer import onnx_detector, onnx_export, saved
+from couplformer import onnx_export, saved
 from couplformer.analysis import attention_maps, measure_locality
 from couplformer.benchmark import arguments, timing
 from couplformer.benchmark.cases import Case, Subject
 from couplformer.benchmark.suite import run_benchmark
 from couplformer.errors import CouplformerError
 from couplformer.models.attention import CoupledAttention
-from couplformer.models.detector import Detector
 from couplformer.preprocessing import Preprocessing
+from couplformer.tasks.detection import onnx_form
+from couplformer.tasks.detection.model import Detector
 
 SMALL = {"dim": 16, "depths": [1, 1], "heads": 2}
 HEADS = {"channels": 8, "proposals": 32, "sampled_boxes": 8, "max_objects": 10}
@@ -46,7 +47,7 @@ def folder(tmp_path):
 @pytest.fixture(scope="module")
 def exported():
     model = detector()
-    return model, onnx_detector.to_onnx(model)
+    return model, onnx_form.to_onnx(model)
 
 
 def benchmark(*words):
@@ -114,7 +115,7 @@ def test_the_onnx_file_finds_the_detectors_objects_at_any_size(exported, size):
     images = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
         expected = model(images)
-    found = onnx_detector.OnnxDetector(file.SerializeToString(), CONFIG)(images, [size])
+    found = onnx_form.OnnxDetector(file.SerializeToString(), CONFIG)(images, [size])
     assert len(expected[0]["boxes"]) > 3
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
 
@@ -122,8 +123,8 @@ def test_the_onnx_file_finds_the_detectors_objects_at_any_size(exported, size):
 def test_an_image_without_detections_gives_empty_arrays_and_the_file_describes_itself():
     model = saved.build(CONFIG).eval()
     model.roi_heads.box_predictor.cls_score.bias.data[0] = 3  # the background
-    file, images = onnx_detector.to_onnx(model), torch.randn(1, 3, 50, 70)
-    onnx_detector.describe(file, CONFIG)
+    file, images = onnx_form.to_onnx(model), torch.randn(1, 3, 50, 70)
+    onnx_form.describe(file, CONFIG)
     onnx.checker.check_model(file)
     session = onnx_export.open_session(file.SerializeToString())
     assert [output.name for output in session.get_outputs()] == ["boxes", "labels", "scores", "masks"]
@@ -149,26 +150,26 @@ def test_an_image_without_detections_gives_empty_arrays_and_the_file_describes_i
 )
 def test_other_backbones_pass_the_exports_check(name, backbone, masks):
     model = detector(name, backbone, masks=masks)
-    file = onnx_detector.to_onnx(model)
+    file = onnx_form.to_onnx(model)
     assert ("masks" in [output.name for output in file.graph.output]) == masks
-    assert max(onnx_detector.differences(file, model, (48, 80)).values()) < 1e-4
+    assert max(onnx_form.differences(file, model, (48, 80)).values()) < 1e-4
 
 
 @pytest.mark.parametrize("changed", ["box_predictor.bbox_pred", "box_predictor.cls_score", "mask_predictor"])
 def test_the_exports_check_notices_a_wrong_box_score_or_mask(exported, changed):
     model, file = exported
-    assert max(onnx_detector.differences(file, model, (48, 80)).values()) < 1e-4
+    assert max(onnx_form.differences(file, model, (48, 80)).values()) < 1e-4
     other = detector()
     for weight in other.roi_heads.get_submodule(changed).parameters():
         weight.data *= 1.5
-    assert max(onnx_detector.differences(file, other, (48, 80)).values()) > onnx_detector.TOLERANCE
+    assert max(onnx_form.differences(file, other, (48, 80)).values()) > onnx_form.TOLERANCE
 
 
 def test_an_int8_detector_runs(exported):
     model, file = exported
     quantised = onnx_export.quantised(file)
     assert "MatMulInteger" in {node.op_type for node in quantised.graph.node}
-    assert max(onnx_detector.differences(quantised, model, (48, 80)).values()) < 1
+    assert max(onnx_form.differences(quantised, model, (48, 80)).values()) < 1
 
 
 def test_an_operator_that_onnx_lacks_is_named_and_nothing_is_printed(capfd):
@@ -179,5 +180,5 @@ def test_an_operator_that_onnx_lacks_is_named_and_nothing_is_printed(capfd):
     model = detector()
     model.backbone.body.stages[0].blocks[0].attn = Spectral(16, 2)
     with pytest.raises(CouplformerError, match="cannot be exported to ONNX.*fft"):
-        onnx_detector.to_onnx(model)
+        onnx_form.to_onnx(model)
     assert capfd.readouterr().out == ""

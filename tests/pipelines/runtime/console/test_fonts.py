@@ -6,11 +6,11 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import Image
 
-from couplformer.tasks.review import matrix_figure
+from couplformer.tasks.confusion import matrix_figure
 from data_prep.files import Location
 from pipelines.runtime.console import fonts
+from pipelines.runtime.console.sheets import sheet
 from pipelines.runtime.tasks.mistakes import write_confusion
-from pipelines.runtime.tasks.sheets import sheet
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from masks import label_table
 from sklearn import metrics
 
 import couplformer
-from couplformer.tasks.multilabel import MultiLabel, best_threshold
+from couplformer.tasks.multilabel.training import MultiLabel, best_threshold
 from couplformer.training.mixing import mix_pairs
 from couplformer_settings.training import AugmentSettings
 from data_prep.dataset import PreparedSet

@@ -7,15 +7,21 @@ import csv
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
 
 import couplformer
+from couplformer.prediction.answerer import WholeImageAnswerer
 from couplformer.saved import config_of
-from couplformer.tasks.classification import Normalise
+from couplformer.tasks.definition import TaskDefinition
+from couplformer.tasks.normalise import Normalise
+from couplformer.tasks.registry import DEFINITIONS
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.loss import Loss
 from data_prep import labels, sources
@@ -71,9 +77,25 @@ class Regression:
         return {"mae": float(np.abs(errors).mean()), "count": len(errors)} if world.rank == 0 else {}
 
 
+@dataclass(frozen=True)
+class Number:
+    value: float
+
+
+class NumberAnswerer(WholeImageAnswerer):
+    def from_outputs(self, outputs, config, top):
+        return Number(float(outputs[0]))
+
+    def text(self, row):
+        return f"{row['value']:.1f}"
+
+
+DEFINITION = TaskDefinition("regression", "a regressor", NumberAnswerer(), source=Path(__file__).read_text())
+
+
 class RegressionSpec(WholeImageSpec):
+    definition = DEFINITION
     codec = NumberLabels()
-    noun = "a regressor"
     main_metric = "mae"
     new_metrics = (Metric("mae", "mean error", lower_is_better=True, shown=Shown.EVERYWHERE),)
     new_layouts = {"numbers": NumbersFile()}
@@ -91,12 +113,6 @@ class RegressionSpec(WholeImageSpec):
     def scoring(self, model, manifest, samples):
         preprocessing = config_of(model).preprocessing
         return Scoring(Regression(model, preprocessing), samples, EvaluationTransform(preprocessing))
-
-    def answers(self, outputs, config, request):
-        return [{"value": value} for value in outputs[:, 0].tolist()]
-
-    def answer_text(self, row):
-        return f"{row['value']:.1f}"
 
 
 RECIPE = {
@@ -126,7 +142,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _registered():
-    tables = (TASKS, METRICS, labels.CODECS, sources.LAYOUTS)
+    tables = (TASKS, DEFINITIONS, METRICS, labels.CODECS, sources.LAYOUTS)
     before = [dict(table) for table in tables]
     register(RegressionSpec())
     yield
@@ -161,17 +177,20 @@ def test_it_is_evaluated_and_listed_by_its_own_metric(run, folder, cli):
     assert f"|run|{mae:.3f}|" in cli("runs", "--storage", run.parent)[1].replace(" ", "")
 
 
-def test_it_predicts_and_its_mlflow_model_agrees(run, folder, cli, tmp_path):
+def test_it_gives_the_same_answers_by_every_route(run, folder, cli, tmp_path):
     files = [folder / "source/16.png", folder / "source/63.png"]
     values = [row["value"] for row in json.loads(cli("predict", run, *files, "--out", "values.csv", "--json")[1])]
     assert values == pytest.approx([0.2, 0.8], abs=0.1)
     with open(tmp_path / "values.csv") as table:
         assert [float(row["value"]) for row in csv.DictReader(table)] == values
     assert cli("predict", run, files[0])[1] == f"{files[0]}: {values[0]:.1f}\n"
+    assert [answer.value for answer in couplformer.Predictor(run)(files)] == values
+    assert cli("predict", run, *files, "--out", "values.parquet")[0] == 0
+    assert pq.read_table(tmp_path / "values.parquet")["value"].to_pylist() == values
 
     [logged] = run.parent.glob("*/*/artifacts/model")
     script = "import mlflow, sys; model = mlflow.pyfunc.load_model(sys.argv[1]);"
-    script += "print(model.predict([open(sys.argv[2], 'rb').read()]).brightness[0])"
+    script += "print(model.predict([open(sys.argv[2], 'rb').read()]).value[0])"
     served = subprocess.check_output([sys.executable, "-c", script, logged, files[0]])
     assert float(served) == pytest.approx(values[0], abs=1e-5)
 
@@ -181,6 +200,12 @@ def test_it_is_exported_and_analysed(run, folder, cli):
     assert exported["mae"] == pytest.approx(exported["model_mae"], abs=1e-5)
     analysis = json.loads(cli("analyze", run, "--data", folder / "source", "--out", "maps", "--json")[1])
     assert 0 < analysis["models"][0]["min_mad"] < 1
+
+
+def test_it_is_timed(run, cli):
+    options = ["--modes", "eager", "train", "--repeats", "1", "--no-memory", "--device", "cpu", "--json"]
+    rows = json.loads(cli("benchmark", run, *options)[1])["rows"]
+    assert [row["mode"] for row in rows if row["median_ms"] > 0] == ["eager", "train"]
 
 
 def test_it_is_never_taken_for_a_classifier(run, folder, shards, cli):
@@ -196,7 +221,7 @@ def test_it_is_never_taken_for_a_classifier(run, folder, shards, cli):
 
 
 def test_a_process_without_the_task_refuses_its_model_by_name(run, folder, cli, monkeypatch):
-    monkeypatch.delitem(TASKS, "regression")
+    monkeypatch.delitem(DEFINITIONS, "regression")
     status, _, error = cli("predict", run, folder / "source/0.png")
     assert status == 2 and "no task 'regression'; it has classification, " in error
 

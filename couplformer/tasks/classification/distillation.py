@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
 from couplformer.saved import config_of
-from couplformer.tasks.classification import Classification, Normalise
+from couplformer.tasks.classification.training import Classification
+from couplformer.tasks.normalise import Normalise
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.settings import DistillSettings

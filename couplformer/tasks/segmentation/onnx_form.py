@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from couplformer import onnx_export, onnx_tracing
-from couplformer.onnx_export import INPUT, OUTPUT
+from couplformer.onnx_export import INPUT, OUTPUT, OnnxForm
 from couplformer.saved import ModelConfig
 
 MASKS = "masks"
@@ -46,3 +46,6 @@ def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
     graph.node.append(onnx.helper.make_node("ArgMax", [OUTPUT], ["class_numbers"], axis=1, keepdims=0))
     graph.node.append(onnx.helper.make_node("Gather", ["mask_values", "class_numbers"], [MASKS]))
     graph.output.append(onnx.helper.make_tensor_value_info(MASKS, onnx.TensorProto.UINT8, ["batch", "height", "width"]))
+
+
+FORM = OnnxForm("logits", describe, lambda model, _, channels: to_onnx(model, channels), tolerance=TOLERANCE)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from couplformer.models.detector import Objects
 from couplformer.preprocessing import Picture, Preprocessing, size_of
-from couplformer.tasks.average_precision import Truth
-from couplformer.tasks.detection import mask_of
+from couplformer.tasks.detection.average_precision import Truth
+from couplformer.tasks.detection.model import Objects
+from couplformer.tasks.detection.training import mask_of
 from couplformer.training import draws
 from couplformer.training.loop import Batch
 

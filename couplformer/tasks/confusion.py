@@ -1,11 +1,9 @@
-"""What a model gets wrong: its worst mistakes, and its confusion matrix."""
+"""A confusion matrix as a figure."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-
-from couplformer.tasks.scores import Answers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -13,24 +11,13 @@ if TYPE_CHECKING:
 MATRIX_CLASSES = 30
 
 
-def worst_mistakes(answers: Answers) -> list[int]:
-    """List the wrong answers, the surest first. Classes take turns, so that a rare one is not crowded out."""
-    wrong = np.flatnonzero(answers.predicted != answers.labels)
-    turns: dict[int, int] = {}
-    ranked = []
-    for row in wrong[np.argsort(-answers.losses[wrong], kind="stable")].tolist():
-        turn = turns[answers.labels[row]] = turns.get(answers.labels[row], 0) + 1
-        ranked.append((turn, -answers.losses[row], row))
-    return [row for _, _, row in sorted(ranked)]
-
-
-def confusion_figure(answers: Answers, classes: Sequence[str]) -> "Figure":
+def confusion_figure(labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -> "Figure":
     """Draw the confusion matrix. Of many classes, it shows those that take part in the most mistakes."""
-    wrong = answers.predicted != answers.labels
-    totals = np.bincount(answers.labels, minlength=len(classes))
-    mistakes = np.bincount(np.concatenate([answers.labels[wrong], answers.predicted[wrong]]), minlength=len(classes))
+    wrong = predicted != labels
+    totals = np.bincount(labels, minlength=len(classes))
+    mistakes = np.bincount(np.concatenate([labels[wrong], predicted[wrong]]), minlength=len(classes))
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:MATRIX_CLASSES])
-    counts = (answers.labels == shown[:, None]).astype(float) @ (answers.predicted[:, None] == shown)
+    counts = (labels == shown[:, None]).astype(float) @ (predicted[:, None] == shown)
     return _matrix(counts, totals, shown, classes, writes_counts=True)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from couplformer.errors import check_choice
 from couplformer.models.backbone import BODY, STRIDES, Backbone, OnBackbone, resampled
+from couplformer.saved import ModelConfig
 
 POOLED_SIDES = (1, 2, 3, 6)
 GROUPS = 8
@@ -105,3 +106,8 @@ class Segmenter(OnBackbone):
     def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
         """To `train.layer_decay`, the backbone is one layer and the heads are the next."""
         return lambda name: 0 if name.startswith(BODY) else 1
+
+
+def build(config: ModelConfig) -> Segmenter:
+    own = config.segmenter or {}
+    return Segmenter(config.name, config.arguments, len(config.classes), own["head"], own["channels"])

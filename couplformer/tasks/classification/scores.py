@@ -1,15 +1,16 @@
 """A classifier's answers on a split, and the scores that follow from them."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from couplformer.saved import margin_of
+from couplformer.tasks.metric_names import metric_names
+
 RANKED_CLASSES = 200  # PR-AUC needs every image's score for every class, so it is left out beyond this
-NAMED_CLASSES = 20  # up to here, each class's precision and recall are metrics of their own
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,6 @@ class Answers:
     def at_threshold(self, threshold: float) -> "Answers":
         predicted = (self.log_odds[:, 1] > margin_of(threshold)).astype(self.labels.dtype)
         return replace(self, predicted=predicted, threshold=threshold)
-
-
-def margin_of(threshold: float) -> float:
-    """Compute by how much the second logit must exceed the first for its probability to exceed `threshold`."""
-    return math.log(threshold) - math.log1p(-threshold)
 
 
 def best_threshold(answers: Answers) -> float:
@@ -102,10 +98,12 @@ def score_names(classes: Sequence[str]) -> list[str]:
     return names + [f"{kind}/{name}" for name in metric_names(classes) for kind in ("precision", "recall")]
 
 
-def metric_names(classes: Sequence[str]) -> list[str]:
-    """Spell the classes with the few signs that trackers allow. If two would be alike, all get their label's number."""
-    if len(classes) > NAMED_CLASSES:
-        return []
-    names = [re.sub(r"[^\w-]", "_", name)[:100] or "_" for name in classes]
-    is_unique = len({name.lower() for name in names}) == len(names)
-    return names if is_unique else [f"{label}_{name}" for label, name in enumerate(names)]
+def worst_mistakes(answers: Answers) -> list[int]:
+    """List the wrong answers, the surest first. Classes take turns, so that a rare one is not crowded out."""
+    wrong = np.flatnonzero(answers.predicted != answers.labels)
+    turns: dict[int, int] = {}
+    ranked = []
+    for row in wrong[np.argsort(-answers.losses[wrong], kind="stable")].tolist():
+        turn = turns[answers.labels[row]] = turns.get(answers.labels[row], 0) + 1
+        ranked.append((turn, -answers.losses[row], row))
+    return [row for _, _, row in sorted(ranked)]

@@ -1,4 +1,4 @@
-"""Boxes, and masks where there are any."""
+"""A detector with its loss and its scores."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,10 +10,10 @@ from PIL import Image
 from pycocotools import mask as rle
 from torch import Tensor, nn
 
-from couplformer.models.detector import Objects
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks import average_precision
-from couplformer.tasks.average_precision import Found, Truth
+from couplformer.tasks.detection import average_precision
+from couplformer.tasks.detection.average_precision import Found, Truth
+from couplformer.tasks.detection.model import Objects
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.world import World
@@ -40,12 +40,8 @@ class Detection:
         self.scores_masks = masks and bool(model.has_masks)
         self.scored: list[tuple[Truth, list[Found]]] = []  # the last evaluation's images, on the first rank
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Return the loss, summed over the batch's images."""
-        return self.loss_with_parts(model, batch).total
-
     def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
-        """Return the same loss, with torchvision's terms: objectness, rpn_box_reg, classifier, box_reg and mask."""
+        """Sum the loss over the images. Its parts are objectness, rpn_box_reg, classifier, box_reg and mask."""
         kinds = [kind for kind in ("boxes", "labels", "masks") if kind in batch]
         targets = [{kind: batch[kind][number] for kind in kinds} for number in range(len(batch["images"]))]
         means = {name: loss.float() for name, loss in model(*self._padded(batch["images"]), targets).items()}

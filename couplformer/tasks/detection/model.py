@@ -13,6 +13,7 @@ from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastL
 from torchvision.ops.poolers import LevelMapper
 
 from couplformer.models.backbone import STRIDES, Backbone, OnBackbone, Sizes
+from couplformer.saved import ModelConfig
 
 PADDED_TO = 64  # the coarsest level's stride; torchvision places anchors by the image's size over the grid's
 Objects = dict[str, Tensor]  # `boxes` (corners), `labels` (from 1), and `masks` or `scores`
@@ -38,6 +39,7 @@ class Detector(OnBackbone):
     """
 
     class_layers = ("roi_heads.box_predictor.", "roi_heads.mask_predictor.mask_fcn_logits.")
+    background_rows = 1  # in those layers, before the classes' own
 
     def __init__(
         self,
@@ -89,3 +91,7 @@ class Detector(OnBackbone):
             proposals, proposal_losses = self.rpn(ImageList(images, sizes), pyramid, targets)
         found, losses = self.roi_heads(pyramid, proposals, sizes, targets)
         return proposal_losses | losses if self.training else found
+
+
+def build(config: ModelConfig) -> Detector:
+    return Detector(config.name, config.arguments, len(config.classes), **config.detector or {})

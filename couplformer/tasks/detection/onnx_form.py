@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from couplformer import onnx_export
 from couplformer.errors import CouplformerError
-from couplformer.models.detector import PADDED_TO, Detector, Objects
-from couplformer.onnx_export import INPUT, Shape
+from couplformer.onnx_export import INPUT, OnnxForm, Shape
 from couplformer.onnx_tracing import TRACED_SIZE, traced
 from couplformer.saved import ModelConfig
+from couplformer.tasks.detection.model import PADDED_TO, Detector, Objects
 
 MIN_SCORE = "min_score"
 TOLERANCE = 1e-3  # of scores and masks, and of boxes as a share of the image's longer side
@@ -132,3 +132,6 @@ def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     pairs = np.stack([np.abs(expected - row).max(axis=1) for row in actual])
     to_nearest = np.concatenate([pairs.min(axis=0), pairs.min(axis=1)])
     return float(np.quantile(to_nearest, SHARE_COMPARED, method="lower"))
+
+
+FORM = OnnxForm("objects", describe, lambda model, *_: to_onnx(model), differences, TOLERANCE, OnnxDetector)

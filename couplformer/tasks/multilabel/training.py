@@ -1,4 +1,4 @@
-"""Any number of labels on each image."""
+"""A multi-label model with its batches, its loss and its scores."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.preprocessing import Picture, Preprocessing
-from couplformer.tasks.classification import Normalise
-from couplformer.tasks.scores import margin_of, metric_names
+from couplformer.saved import margin_of
+from couplformer.tasks.metric_names import metric_names
+from couplformer.tasks.normalise import Normalise
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.world import World

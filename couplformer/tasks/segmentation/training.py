@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.saved import ModelConfig
-from couplformer.tasks.classification import Normalise
+from couplformer.tasks.normalise import Normalise
 from couplformer.tasks.segmentation import scores, tiles
-from couplformer.tasks.segmentation.batches import IGNORED
+from couplformer.tasks.segmentation.masks import IGNORED
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.world import World

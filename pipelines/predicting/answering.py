@@ -1,0 +1,76 @@
+"""From listed images to rows, by way of `Predictor`. Every form of `predict`'s output is written from these rows."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from couplformer.hardware import is_out_of_memory
+from couplformer.prediction.answerer import Row
+from couplformer.prediction.predictor import Predictor
+from data_prep.images import UnreadableImageError, decoder
+from data_prep.names import printable
+from pipelines.predicting import reading
+from pipelines.predicting.listing import Entry
+from pipelines.runtime.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `predict` that say what to ask. A task uses those that apply to it."""
+
+    batch_size: int
+    top: int
+    min_score: float
+    tile: int | None
+    with_embeddings: bool
+
+    def predictor(self, model: nn.Module) -> Predictor:
+        return Predictor(model, batch_size=self.batch_size, top=self.top, min_score=self.min_score, tile=self.tile)
+
+
+@dataclass
+class Result:
+    row: Row  # its `image`, and either the answer or an `error`
+    content: reading.Content
+    prepared: Any = None  # what the predictor was given
+    embedding: np.ndarray | None = None
+
+
+def results(predictor: Predictor, entries: list[Entry], with_embeddings: bool, threads: int) -> Iterator[Result]:
+    """Yield each entry's result, in their order. An image that cannot be read does not stop the others."""
+    preprocessing = predictor.config.preprocessing
+    decode = decoder(preprocessing.pixel_range, preprocessing.bands, preprocessing.depth)
+
+    def prepare(pair: tuple[Entry, reading.Content]) -> Result:
+        entry, content = pair
+        try:
+            if isinstance(content, UnreadableImageError):
+                raise content
+            return Result({"image": entry.name}, content, predictor.prepare(decode(content)))
+        except UnreadableImageError as error:
+            return Result({"image": entry.name, "error": printable(str(error))}, content)
+
+    pairs = zip(entries, reading.contents(entries), strict=True)
+    waiting = reading.ahead(prepare, pairs, threads, most=predictor.batch_size)
+    while batch := list(itertools.islice(waiting, predictor.batch_size)):
+        if readable := [result for result in batch if "error" not in result.row]:
+            _answer(predictor, readable, with_embeddings)
+        yield from batch
+
+
+def _answer(predictor: Predictor, batch: list[Result], with_embeddings: bool) -> None:
+    inputs = [result.prepared for result in batch]
+    try:
+        answers = predictor.answers(inputs)
+        embeddings = predictor.embeddings(inputs) if with_embeddings else [None] * len(batch)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise UsageError("out of memory. Lower --batch-size and repeat the command.") from None
+        raise
+    for result, answer, embedding in zip(batch, answers, embeddings, strict=True):
+        result.row |= predictor.answerer.row(answer, predictor.config)
+        result.embedding = embedding
