@@ -3,7 +3,7 @@
 from data_prep.errors import DataError, OneClassError
 from data_prep.listing import Listing
 from data_prep.names import some_of
-from data_prep.sources import folders, label_files, masks, other_tasks, structure
+from data_prep.sources import folders, label_files, other_tasks, structure
 from data_prep.sources.folders import Arrangement
 from data_prep.sources.label_files import LabelFiles
 from data_prep.sources.other_tasks import is_one_to_one
@@ -23,22 +23,24 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
     if layout == "csv":
         return _from_tables(survey, FoundTables(survey, options))
     arrangement = folders.arrange(root)
+    paired = pairs.find(survey.root)
+    mask_files = pairs.certain_masks(paired, survey.root)
     if layout == "folders":
-        return folders.read(survey, arrangement, set(masks.find(survey.root)))
+        return folders.read(survey, arrangement, set(mask_files))
 
     tables = FoundTables(survey, options)
-    paired = pairs.find(survey.root, least_share=0 if arrangement.doubts else LEAST_MASKS)
+    if not arrangement.doubts and len(mask_files) <= LEAST_MASKS * survey.root.image_count:
+        paired = pairs.NO_PAIRS
     rivals = [table for table in tables.labelled if not (paired.masks_of and other_tasks.comes_with_masks(table))]
     tables_come_first = bool(rivals) and _tables_come_first(arrangement, tables.labelled)
     # VOC and others keep lists without a header beside their boxes and masks. Such lists are not the labels.
     if tables_come_first and any(table.shape.has_header for table in rivals):
         return _from_tables(survey, tables)
-    mask_files = masks.find(survey.root)
     annotations = label_files.find(survey.root, tables.files)
     is_for_another_task = other_tasks.is_for_another_task(arrangement, annotations, mask_files)
     if tables_come_first and not is_for_another_task:
         return _from_tables(survey, tables)
-    if is_for_another_task or arrangement.doubts or other_tasks.masks_would_be_a_class(arrangement, paired):
+    if is_for_another_task or arrangement.doubts:
         if listing := other_tasks.read(survey, arrangement, paired, annotations):
             return listing
         raise _refusal(survey, arrangement, tables, annotations, mask_files)

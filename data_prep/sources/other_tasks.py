@@ -3,7 +3,7 @@
 from data_prep.errors import DataError
 from data_prep.listing import Listing
 from data_prep.names import is_image_name
-from data_prep.sources import class_lists, folders, label_files, masks
+from data_prep.sources import class_lists, folders, label_files
 from data_prep.sources.detection import voc, yolo
 from data_prep.sources.folders import Arrangement
 from data_prep.sources.label_files import LabelFiles
@@ -90,10 +90,3 @@ def comes_with_masks(table: Table) -> bool:
     is_class_list = class_lists.is_class_list(str(table.file)) and table.file.stem.lower() not in ("label", "labels")
     files_in_a_row = sum(map(is_image_name, table.rows[0].cells)) if table.rows else 0
     return files_in_a_row > 1 or (is_class_list and not files_in_a_row)
-
-
-def masks_would_be_a_class(arrangement: Arrangement, paired: pairs.Pairs) -> bool:
-    found = [mask for of_image in paired.masks_of.values() for mask in of_image]
-    if 2 * len(found) <= len(paired.images) or found[0] not in arrangement.class_by_image():
-        return False
-    return all(map(masks.is_lossless_with_few_colours, found[: masks.MASKS_OPENED]))

@@ -2,19 +2,24 @@
 
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
-from data_prep.names import stem_of, words_in
-from data_prep.sources import masks, pairing
+from data_prep.images import UnreadableImageError, open_image
+from data_prep.names import stem_of, suffix_of, words_in
+from data_prep.sources import label_files, pairing, structure
 from data_prep.sources.survey import Folder
 
-_ROLES = rf"{masks.WORDS}|labeltrainids|instanceids|gtcoarse"
+_WORDS = r"masks?|annot|annotations?|labels?|labelids|gt|gtfine|ground[ _-]?truths?|segs?|segmentations?|trimaps?"
+_ROLES = rf"{_WORDS}|labeltrainids|instanceids|gtcoarse"
+_MASK_FOLDER = re.compile(
+    rf"(?<![a-z])(train|val|test)?({_WORDS}|anns?|gts|gtcoarse)(class|object)?(?![a-z])", re.IGNORECASE
+)
 _MASK_ENDING = re.compile(rf"((?<!^)[ _.-]({_ROLES})([_-]colou?r)?)+((?<=mask)_\d)?$", re.IGNORECASE)
 _MASK_BEGINNING = re.compile(rf"({_ROLES})[ _.-]?\d", re.IGNORECASE)
 # These are dropped when stems are compared, but do not show that a file is a mask.
 _OTHER_ENDING = re.compile(r"(?<!^)[ _.-](leftimg8bit|image|img|sat|rgb|l|m|p|lab|manual1|training|test)$")
 _BEGINNING = re.compile(rf"^({_ROLES}|image|img)[ _.-]?(?=\d)")
-_MASK_FOLDERS = {"ann", "anns", "gts", "gtcoarse"}  # besides those that `masks` knows
 _OVERLAYS = {"visualization", "visualizations", "visualisation", "viz", "overlay", "overlays"}
 # Some sets have several renderings of each mask. Those named so are passed over if there is another, in this order.
 _LESS_USEFUL = (
@@ -23,6 +28,8 @@ _LESS_USEFUL = (
     {"color", "colour", "colored", "coloured", "rgb"},
     {"coarse"},
 )
+MASKS_OPENED = 3
+MOST_LEVELS = 64  # a grey photograph has more
 
 
 class Pairs(NamedTuple):
@@ -32,17 +39,36 @@ class Pairs(NamedTuple):
     unused: list[str]  # other renderings of the masks
 
 
-def find(root: Folder, is_asked_for: bool = False, least_share: float = 0) -> Pairs:
-    """Try each way in which masks are named, and keep the one that pairs the most images.
+NO_PAIRS = Pairs([], {}, [], [])
 
-    A way is not tried if it names less than `least_share` of the images. That spares a large set with a class `mask`.
-    """
+
+def find(root: Folder, is_asked_for: bool = False) -> Pairs:
+    """Try each way in which masks are named, and keep the one that pairs the most images."""
     ways = [_in_mask_folders(root, innermost=False), _in_mask_folders(root, innermost=True), _named_as_masks(root)]
     if is_asked_for:
         ways.append(_beside_jpegs(root))
-    tried = [way for way in dict.fromkeys(map(tuple, ways)) if len(way) > least_share * root.image_count]
-    found = [_pairs(list(named), root) for named in tried]
-    return max(found, key=lambda pairs: len(pairs.masks_of), default=Pairs([], {}, [], []))
+    found = [_pairs(list(named), root) for named in dict.fromkeys(map(tuple, ways)) if named]
+    return max(found, key=lambda pairs: len(pairs.masks_of), default=NO_PAIRS)
+
+
+def certain_masks(pairs: Pairs, root: Folder) -> list[str]:
+    """List the masks, if they look like masks. Names are not enough: `mask` and `no_mask` are also classes."""
+    image_of = {mask: image for image, masks in pairs.masks_of.items() for mask in masks}
+    for stray in pairs.strays:  # which may be one because several images have its name
+        if namesakes := [image for image in root.images_named(_without_mask_ending(stray)) if image != stray]:
+            image_of[stray] = namesakes[0]
+    opened = label_files.spread(list(image_of), MASKS_OPENED)
+    alike = sum(_looks_like_a_mask(mask, image_of[mask]) for mask in opened)
+    return [*image_of, *pairs.unused] if 2 * alike > len(opened) else []
+
+
+def _looks_like_a_mask(mask: str, image: str) -> bool:
+    if suffix_of(mask) in (".jpg", ".jpeg"):  # JPEG blurs a mask's few values into many, so only the names can tell
+        return structure.is_storage(Path(image).parent.name) or _MASK_ENDING.search(stem_of(mask)) is not None
+    try:
+        return open_image(Path(mask).read_bytes()).convert("RGB").getcolors(MOST_LEVELS) is not None
+    except (OSError, UnreadableImageError):
+        return False
 
 
 def _pairs(named: list[str], root: Folder) -> Pairs:
@@ -79,7 +105,7 @@ def _in_mask_folders(root: Folder, innermost: bool) -> list[str]:
 
 
 def _is_mask_folder(name: str) -> bool:
-    return masks.IN_FOLDER_NAME.search(name) is not None or not _MASK_FOLDERS.isdisjoint(words_in(name))
+    return any(_MASK_FOLDER.search(one) for one in (name, *words_in(name)))
 
 
 def _is_image_folder(name: str) -> bool:
@@ -87,8 +113,14 @@ def _is_image_folder(name: str) -> bool:
 
 
 def _named_as_masks(root: Folder) -> list[str]:
-    stems = {image: stem_of(image) for folder in root.walk() if masks.may_hold_masks(folder) for image in folder.images}
+    stems = {image: stem_of(image) for folder in root.walk() if _may_hold_masks(folder) for image in folder.images}
     return [image for image, stem in stems.items() if _MASK_ENDING.search(stem) or _MASK_BEGINNING.match(stem)]
+
+
+def _may_hold_masks(folder: Folder) -> bool:
+    """One search of the joined names spares most sources a search of each name."""
+    names = "".join(folder.images).replace(folder.path, "").lower()
+    return any(word in names for word in ("mask", "annot", "label", "gt", "truth", "seg", "trimap"))
 
 
 def _is_overlay(image: str) -> bool:
