@@ -1,4 +1,4 @@
-"""A folder of predictions. docs/formats.md lists its files.
+"""A folder of predictions. docs/reference/formats.md lists its files.
 
 Each image is given to one numbered part before any is looked at. A part's answers are one file, written in one step.
 So each image has exactly one row, however often a part is begun or repeated.

@@ -1,4 +1,4 @@
-"""What joins a recipe and a data set to a task. docs/architecture.md shows how to add one."""
+"""What joins a recipe and a data set to a task. docs/contributing/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
