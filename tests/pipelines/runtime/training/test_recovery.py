@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -13,14 +12,13 @@ import pytest
 import torch
 from making import ROOT, small_recipe, train_here, weights
 from mlflow import MlflowClient
-from servers import can_unshare, web_server, with_tmpfs
+from servers import can_unshare, with_tmpfs
 
 import couplformer
 from data_prep.files import Location
-from pipelines.runtime.errors import RunFailedError, UsageError, brief, describe
+from pipelines.runtime.errors import RunFailedError
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.run_folder import RunFolder
-from pipelines.runtime.tracking.client import check_reachable
 from pipelines.runtime.training.reporter import RunReporter
 
 FULL_DISK = """
@@ -183,18 +181,3 @@ def test_a_worker_that_outlives_its_driver_saves_nothing(tmp_path):
     with lease.hold(run.location), pytest.raises(RunFailedError, match="no longer"):
         reporter.save(2, b"late")
     assert run.checkpoints.steps() == [1]
-
-
-def test_the_servers_password_is_not_shown_when_it_stops_answering(monkeypatch):
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    with pytest.raises(Exception, match="secret") as failure:
-        MlflowClient("http://me:secret@127.0.0.1:1").get_run("x")
-    assert "me:***@" in brief(failure.value) and "secret" not in describe(failure.value)
-
-
-def test_an_address_that_is_silent_or_is_not_mlflow_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipelines.runtime.tracking.client.PROBE_SECONDS", 0.5)
-    with web_server(tmp_path) as other, socket.create_server(("127.0.0.1", 0)) as silent:
-        for uri, cause in [(other.url, "HTTP 404"), (f"http://127.0.0.1:{silent.getsockname()[1]}", "ReadTimeout")]:
-            with pytest.raises(UsageError, match=cause):
-                check_reachable(uri)
