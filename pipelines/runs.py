@@ -45,7 +45,8 @@ def run(options: Options) -> Output:
     usual = [metric.name for metric in metrics_shown(Shown.RUNS)]
     metrics = [metric for metric in dict.fromkeys([options.sort, *usual]) if metric in known]
     # Scores on other images do not compare, so each data set, hold-out and split is ranked by itself.
-    groups.sort(key=lambda group: (_scored_on(group), _rank(group, metrics[:1] if options.sort else metrics)))
+    ranked_by = metrics[:1] if options.sort else metrics
+    groups.sort(key=lambda group: (inventory.scored_images(group), _rank(group, ranked_by)))
 
     text = _table(groups, keys, metrics) + f"\n\n{counted(len(runs), 'run')}, "
     text += size_text(sum(run["bytes"] for run in runs))
@@ -59,12 +60,6 @@ def run(options: Options) -> Output:
 def _is_wanted(name: str, patterns: list[str]) -> bool:
     forms = [form for pattern in patterns for form in (pattern, f"{pattern.rstrip('/')}/*")]
     return not patterns or name in patterns or any(fnmatch.fnmatchcase(name, form) for form in forms)
-
-
-def _scored_on(group: Row) -> tuple[str, bool, str, float, str]:
-    holdout = group["settings"].get("data.holdout", 0)
-    draw = group["settings"].get("data.draw") or "stratified" if holdout else ""
-    return group["data_fingerprint"], group["split"] is None, str(group["split"]), holdout, draw
 
 
 def _rank(group: Row, metrics: list[str]) -> float:

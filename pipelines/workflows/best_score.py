@@ -1,6 +1,7 @@
 """The score that a workflow's own MLflow run shows."""
 
 from pipelines.runtime.config.metrics import metric_named
+from pipelines.runtime.storage import inventory
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tracking.parent_run import ParentRun
@@ -25,16 +26,13 @@ def show_best_score(ledger: Ledger, parent: ParentRun) -> None:
 def _show_best_run(trained: list[Entry], parent: ParentRun) -> None:
     """Compare the runs that were scored on the same images as the first."""
     metric = metric_named(task_named(RunFolder(trained[0].folder).recipe().task).main_metric)
+    runs = [inventory.read_run(entry.folder, entry.folder.parent) for entry in trained]
+    images = [run and inventory.scored_images(run) for run in runs]
     scores = {
         entry.stage.name: entry.record["value"][metric.name]
-        for entry in trained
-        if _scored_images(entry) == _scored_images(trained[0]) and metric.name in entry.record["value"]
+        for entry, own in zip(trained, images, strict=True)
+        if own == images[0] and metric.name in entry.record["value"]
     }
     if scores:
         name = (min if metric.lower_is_better else max)(scores, key=lambda name: scores[name])
         parent.show_best(metric.name, scores[name], f"{metric.phrase(scores[name])} on val ({name})")
-
-
-def _scored_images(entry: Entry) -> tuple[str, float | str]:
-    run = RunFolder(entry.folder)
-    return run.record()["data_fingerprint"], run.recipe().data.holdout

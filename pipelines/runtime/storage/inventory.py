@@ -29,10 +29,10 @@ REMOTE_READERS = 16
 
 def read_runs(storage: Location) -> list[Row]:
     with ThreadPoolExecutor(1 if storage.is_local else REMOTE_READERS) as pool:
-        return list(filter(None, pool.map(lambda folder: _read(folder, storage), runs_under(storage))))
+        return list(filter(None, pool.map(lambda folder: read_run(folder, storage), runs_under(storage))))
 
 
-def _read(folder: Location, storage: Location) -> Row | None:
+def read_run(folder: Location, storage: Location) -> Row | None:
     try:
         record = read_record(folder, "run") or {}
         sizes = folder.file_sizes()
@@ -53,6 +53,13 @@ def _read(folder: Location, storage: Location) -> Row | None:
     except (UsageError, DataError, OSError, yaml.YAMLError, KeyError, AttributeError, TypeError) as error:
         log.warning("%s is left out: %s", folder, brief(error))
         return None
+
+
+def scored_images(run: Row) -> tuple[str, bool, str, float, str]:
+    """Name the images that a run, or a group of runs, was scored on. Only scores on the same images compare."""
+    holdout = run["settings"].get("data.holdout", 0)
+    draw = run["settings"].get("data.draw") or "stratified" if holdout else ""
+    return run["data_fingerprint"], run["split"] is None, str(run["split"]), holdout, draw
 
 
 def varying_keys(runs: list[Row]) -> list[str]:
