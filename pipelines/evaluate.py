@@ -7,6 +7,7 @@ examples:
   couplformer evaluate runs/coco --data shards/coco --workers 8 --out detections.json
 """
 
+import functools
 import json
 import logging
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,6 @@ from pipelines.runtime.errors import UsageError
 if TYPE_CHECKING:
     from data_prep.dataset import PreparedSet
     from data_prep.files import Location
-    from pipelines.runtime.tasks.specification import TaskSpec
 
 log = logging.getLogger("pipelines.evaluate")
 
@@ -66,7 +66,7 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     review = output_location(options.review) if options.review else None
     data = open_for_model(options.data, storage_location(options.storage), config_of(model))
     if options.workers:
-        scores = _on_workers(options, options.workers, task, data, review)
+        scores = _on_workers(options, options.workers, data, review)
     else:
         scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
@@ -90,9 +90,7 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     return Output(scores, text)
 
 
-def _on_workers(
-    options: Options, workers: int, task: "TaskSpec", data: "PreparedSet", review: "Location | None"
-) -> dict[str, Any]:
+def _on_workers(options: Options, workers: int, data: "PreparedSet", review: "Location | None") -> dict[str, Any]:
     from pipelines.runtime.cluster import connection, shared_paths
     from pipelines.runtime.cluster.capacity import capacity_at
     from pipelines.runtime.cluster.placement import place
@@ -100,18 +98,19 @@ def _on_workers(
     from pipelines.runtime.config.recipe import RaySettings
     from pipelines.runtime.inputs import models
     from pipelines.runtime.locations import storage_location
-    from pipelines.runtime.scoring.evaluation import EvaluationJob
+    from pipelines.runtime.scoring.evaluation import evaluate_share
+    from pipelines.runtime.training.worker_setup import for_worker
 
     asked = RaySettings(workers=workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
     model = models.model_address(options.model)
     portable = options.model_copy(update={"model": model, "storage": storage_location(options.storage).uri})
-    work = EvaluationJob(portable, task, models.model_code(model), data.folder, options.split, review)
     with connection.joined(None):
         placement = place(asked, 2 * workers, capacity_at(None))
         with connection.connected(None):
             shared_paths.check_data(data)
             log.info("Scoring on %s", placement)
-            return on_workers(work, placement, asked.wait_minutes)
+            work = functools.partial(evaluate_share, portable, data.folder, options.split, review, placement.cpus)
+            return on_workers(for_worker(work, placement.cpus, models.model_code(model)), placement, asked.wait_minutes)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Parts on Ray Data. What is done is a matter of the output folder, so Ray's own retries stay off."""
 
+import functools
 import json
 import logging
 import os
@@ -7,46 +8,48 @@ import pickle
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-import torch
-from ray import cloudpickle
 
-from pipelines.predicting.worker import PartWorker, PredictionJob
-from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import cluster_capacity
-from pipelines.runtime.cluster.faults import WorkerLostError, passing_fault
+from pipelines.runtime.cluster.faults import WorkerLostError, for_the_driver
 from pipelines.runtime.cluster.heartbeat import collecting_warnings
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.errors import RunFailedError, describe, is_users_mistake, last_line
+from pipelines.runtime.cluster.retries import Retries
+from pipelines.runtime.cluster.watchdog import WarningsOnce
+from pipelines.runtime.errors import RunFailedError, last_line
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from pipelines.predicting.worker import PartWorker, PredictionJob
 
 
-def predict_parts(job: PredictionJob, placement: Placement, max_failures: int, on_done: Callable[[int], None]) -> None:
-    """Answer for the parts that are left. Only losses with no finished part between them add up to a failure."""
+def predict_parts(
+    job: "PredictionJob", placement: Placement, max_failures: int, on_done: Callable[[int], None]
+) -> None:
+    """Answer for the parts that are left."""
+    # A worker imports this file, and must have its variables before it imports these.
+    import torch
+
+    from pipelines.predicting.worker import PartWorker
+    from pipelines.runtime.training.worker_setup import for_worker
+
     os.environ.setdefault("RAY_DATA_USAGE_DISABLED", "1")  # or it would query Prometheus for Ray's usage report
-    sealed = ray.put(cloudpickle.dumps(job))
-    failures = 0
-    at_first = placement.workers
-    left = job.folder.parts_left()
-    while left:
-        try:
-            needed = replace(placement, workers=min(placement.workers, len(left)))
-            return _attempt(sealed, list(left), needed, at_first, on_done)
-        except WorkerLostError as error:
-            before = len(left)
-            left = job.folder.parts_left()
-            failures = 1 if len(left) < before else failures + 1
-            if failures > max_failures:
-                raise RunFailedError(f"{error}. The same command continues with the parts that are left.") from None
-            log.warning("%s; starting again (%d of %d)", error, failures, max_failures)
-            at_first = max(1, placement.room_in(cluster_capacity().now))  # a lost node may never come back
+    make_worker = functools.partial(PartWorker, job, torch.device(placement.device), placement.cpus)
+    reference = ray.put(for_worker(make_worker, placement.cpus, job.code))
+    retries = Retries(max_failures)
+
+    def attempt(_: int) -> None:
+        if left := list(job.folder.parts_left()):
+            # A lost node may never come back.
+            at_first = max(1, placement.room_in(cluster_capacity().now)) if retries.failures else placement.workers
+            _attempt(reference, left, replace(placement, workers=min(placement.workers, len(left))), at_first, on_done)
+
+    retries.run(attempt, progress=lambda: -len(job.folder.parts_left()))
 
 
 def _attempt(
-    sealed: ray.ObjectRef, parts: list[int], placement: Placement, at_first: int, on_done: Callable[[int], None]
+    make_worker: ray.ObjectRef, parts: list[int], placement: Placement, at_first: int, on_done: Callable[[int], None]
 ) -> None:
     import ray.data
     from ray.data.exceptions import ExecutionTimeoutError
@@ -66,7 +69,7 @@ def _attempt(
     # Only the parts' numbers pass through Ray. Each worker reads its own images and writes its own answers.
     outcomes = ray.data.from_items([{"part": part} for part in parts], override_num_blocks=len(parts)).map_batches(
         _Actor,
-        fn_constructor_args=([sealed], connection.carried_environment(), placement),
+        fn_constructor_args=([make_worker],),
         batch_size=1,
         compute=pool,
         num_cpus=placement.cpus,
@@ -75,13 +78,11 @@ def _attempt(
         max_restarts=0,
     )
     batches = iter(outcomes.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
-    warned_of: set[str] = set()
+    shown = WarningsOnce()
     try:
         for batch in batches:
             for outcome in batch.to_pylist():
-                for text in set(json.loads(outcome["warnings"])) - warned_of:
-                    warned_of.add(text)
-                    log.warning("%s", text)
+                shown.show("a worker", json.loads(outcome["warnings"]))
                 if outcome["failure"]:
                     raise pickle.loads(outcome["failure"])
                 on_done(outcome["part"])
@@ -100,11 +101,8 @@ def _attempt(
 
 
 class _Actor:
-    def __init__(self, sealed: list[ray.ObjectRef], environment: dict[str, str], placement: Placement) -> None:
-        connection.enter_task(environment)
-        torch.set_num_threads(placement.cpus)
-        self.sealed = sealed[0]
-        self.placement = placement
+    def __init__(self, make_worker: list[ray.ObjectRef]) -> None:
+        [self.make_worker] = make_worker
         self.worker: PartWorker | None = None
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
@@ -113,18 +111,8 @@ class _Actor:
         failure = b""
         with collecting_warnings() as collector:
             try:
-                if self.worker is None:
-                    device = torch.device("cuda" if self.placement.gpu else "cpu")
-                    self.worker = PartWorker(pickle.loads(ray.get(self.sealed)), device, self.placement.cpus)
+                self.worker = self.worker or ray.get(self.make_worker)()
                 self.worker.predict(part)
             except Exception as error:
-                failure = pickle.dumps(_for_the_driver(error))
+                failure = pickle.dumps(for_the_driver(error))
         return {"part": [part], "failure": [failure], "warnings": [json.dumps(collector.take())]}
-
-
-def _for_the_driver(error: Exception) -> Exception:
-    if fault := passing_fault(error):
-        return WorkerLostError(describe(fault).splitlines()[0])
-    if is_users_mistake(error) or isinstance(error, OSError):
-        return error
-    return RunFailedError(f"on {os.uname().nodename}, {describe(error)}")

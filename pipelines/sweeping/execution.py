@@ -112,7 +112,7 @@ def _unfinished(trials: list[Trial], folder: Location) -> list[Trial]:
 
 def _job(plan: Plan, placement: Placement, links: dict[str, Any], tracked_here: bool) -> Job:
     recipe = changed(plan.recipe, links | {"data.path": plan.data.uri, "data.draw": plan.config.data_draw})
-    return Job(recipe, plan.task, placement, plan.code, in_process=placement.workers == 1 and not tracked_here)
+    return Job(recipe, placement, is_alone=placement.workers == 1 and not tracked_here, code=plan.code)
 
 
 def _links(trial: Trial, uri: str, parent_run_id: str) -> dict[str, Any]:

@@ -3,21 +3,26 @@
 import functools
 import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from couplformer.hardware import choose_device
 from data_prep.files import Location
-from pipelines.runtime.cluster.reserved_device import on_a_device
+from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.capacity import cluster_capacity
+from pipelines.runtime.cluster.placement import place
+from pipelines.runtime.cluster.ray_train import on_workers
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.errors import brief, describe
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
-from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.runtime.training.plan import Plan
+from pipelines.runtime.training.worker_setup import for_worker
 from pipelines.sweeping.choice import best_score
 from pipelines.sweeping.costs import measure_costs, stored_costs
 from pipelines.sweeping.definition import Sweep
@@ -83,22 +88,30 @@ def _fill_in(sweep: Sweep, plans: dict[str, Plan], folder: Location) -> None:
         return
     if unscored:
         log.info("Scoring %s on test", counted(len(unscored), "trial"))
-    settings = next(iter(plans.values())).recipe.ray
     try:
-        problems = on_a_device(functools.partial(_measure, untimed, unscored, folder, batch_size), settings)
+        problems = _on_a_device(functools.partial(_measure, untimed, unscored, folder, batch_size), [*plans.values()])
     except Exception as error:
         problems = [f"The costs and the scores on test could not be measured: {brief(error)}"]
     for problem in problems:
         log.warning("%s", problem)
 
 
+def _on_a_device(work: Callable[[torch.device], list[str]], plans: list[Plan]) -> list[str]:
+    """Call `work` with a GPU if the recipe allows one. On a cluster it is reserved, since another job may have any."""
+    settings = plans[0].recipe.ray
+    if connection.is_private(settings.address):
+        return work(choose_device("auto" if settings.gpu else "cpu"))
+    if not (settings.gpu and connection.is_connected() and any(n.gpus and n.count for n in cluster_capacity().at_most)):
+        return work(torch.device("cpu"))
+    placement = place(settings.model_copy(update={"workers": 1}), 2, cluster_capacity())
+    portable = for_worker(work, placement.cpus, *(plan.code for plan in plans))
+    return on_workers(portable, placement, settings.wait_minutes)
+
+
 def _measure(
     untimed: dict[str, Plan], unscored: list[Plan], folder: Location, batch_size: int, device: torch.device
 ) -> list[str]:
     """Store the measurements, and return what went wrong. This may run on another node, whose log nobody reads."""
-    for plan in [*untimed.values(), *unscored]:
-        register(plan.task)
-        plan.code.install()
     problems = []
     try:
         if untimed:

@@ -1,27 +1,28 @@
 """Trials on Ray Tune. Whether a trial is done is a matter of its run folder, so Tune's own state is thrown away."""
 
 import contextlib
+import functools
 import logging
 import os
-import pickle
 import tempfile
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from ray import cloudpickle, tune
+import ray
+from ray import tune
 from ray.tune.search import Searcher
 
-from couplformer.hardware import reset_peak_memory
 from data_prep.files import Location
 from pipelines.runtime.cluster import connection
-from pipelines.runtime.cluster.faults import passing_fault
+from pipelines.runtime.cluster.faults import WorkerLostError, for_the_driver
 from pipelines.runtime.cluster.heartbeat import collecting_warnings
 from pipelines.runtime.cluster.shared_paths import not_shared
+from pipelines.runtime.cluster.watchdog import WarningsOnce
 from pipelines.runtime.errors import describe, no_room_for
 from pipelines.runtime.storage.journal import Entry
-from pipelines.runtime.training.job import Job
+from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.training.job import Job, lone_worker
+from pipelines.runtime.training.worker_setup import for_worker
 from pipelines.sweeping.asha import GentleAsha
 from pipelines.sweeping.definition import RECORD, Sweep
 from pipelines.sweeping.final_scores import lacks_test_scores, score_on_test
@@ -48,20 +49,19 @@ def run_jobs(supply: Supply, sweep: Sweep, at_once: int, on_gpus: bool) -> dict[
     search = supply.search
     settings = search.listed[0].recipe.ray
     follower = _Follower(supply, settings.wait_minutes)
-    environment = connection.carried_environment()
-    function = tune.with_parameters(_run_trial, environment=environment, with_test=sweep.report.test)
-    trainable = tune.with_resources(function, lambda config: config["job"].resources)
+    # Lambdas are pickled by value, so a trial's process imports nothing of ours before it has its variables.
+    trainable = tune.with_resources(lambda config: ray.get(config["work"])(), lambda config: config["resources"])
     names = [trial.name for trial in search.trials()]
     scheduler = GentleAsha(sweep.asha, search.folder, names) if sweep.asha else None
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
         tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Suggester(supply, sweep.gpus_per_trial),
+                search_alg=_Suggester(supply, sweep),
                 num_samples=supply.total,
                 max_concurrent_trials=at_once,
                 scheduler=scheduler,
-                # A new process imports torch and MLflow again. But only a new process is rid of a CUDA error.
+                # A new process imports torch and MLflow again. But an idle worker would keep its GPU's memory.
                 reuse_actors=not on_gpus,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
@@ -76,28 +76,22 @@ def run_jobs(supply: Supply, sweep: Sweep, at_once: int, on_gpus: bool) -> dict[
     return follower.failures
 
 
-@dataclass(frozen=True)
-class _SealedJob:
-    """A job in a trial's configuration, which Tune copies and prints."""
-
-    content: bytes = field(repr=False)
-    resources: tune.PlacementGroupFactory = field(repr=False)
-
-
 class _Suggester(Searcher):
     """Gives Tune the supply's jobs."""
 
-    def __init__(self, supply: Supply, gpu_share: float) -> None:
+    def __init__(self, supply: Supply, sweep: Sweep) -> None:
         super().__init__()
         self.supply = supply
-        self.gpu_share = gpu_share
+        self.sweep = sweep
         self.names: dict[str, str] = {}
 
     def suggest(self, trial_id: str) -> Any:
         if (job := self.supply.next_job()) is None:
             return Searcher.FINISHED
         name = self.names[trial_id] = str(job.recipe.name)
-        return {"trial": name, "job": _SealedJob(cloudpickle.dumps(job), _resources(job, self.gpu_share))}
+        work = for_worker(functools.partial(_run_trial, job, self.sweep.report.test), 1, job.code)
+        # Tune writes a trial's configuration to disk, so the work and its secrets are there only by reference.
+        return {"trial": name, "work": ray.put(work), "resources": _resources(job, self.sweep.gpus_per_trial)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         self.supply.end(self.names[trial_id])
@@ -107,17 +101,14 @@ class _Suggester(Searcher):
 
 
 def _resources(job: Job, gpu_share: float) -> tune.PlacementGroupFactory:
-    if job.in_process:
+    if job.is_alone:
         return tune.PlacementGroupFactory([{"CPU": job.placement.cpus, "GPU": gpu_share if job.placement.gpu else 0}])
     # Such a trial only drives its workers. If it held a core itself they might never fit, and Tune refuses zero.
     return tune.PlacementGroupFactory([{"memory": 1 << 20}], bundle_label_selector=[connection.on_node()])
 
 
-def _run_trial(config: dict[str, Any], environment: dict[str, str], with_test: bool) -> None:
-    connection.enter_task(environment)
-    job: Job = pickle.loads(config["job"].content)
+def _run_trial(job: Job, with_test: bool) -> None:
     reported_at = time.monotonic()
-    forget_earlier_trials()
 
     def report_warnings() -> None:
         if said := collector.take():
@@ -126,7 +117,7 @@ def _run_trial(config: dict[str, Any], environment: dict[str, str], with_test: b
     def report(entry: Entry) -> None:
         nonlocal reported_at
         report_warnings()
-        is_scored = job.task.main_metric in entry["metrics"]
+        is_scored = task_named(job.recipe.task).main_metric in entry["metrics"]
         if is_scored or time.monotonic() - reported_at >= REMINDER_SECONDS:
             reported_at = time.monotonic()
             tune.report(entry["metrics"])
@@ -139,23 +130,19 @@ def _run_trial(config: dict[str, Any], environment: dict[str, str], with_test: b
             job.train(report)
             report_warnings()
         except Exception as error:  # reported, not raised: Tune is to repeat only what a new process may get past
-            fault = passing_fault(error)
+            fault = for_the_driver(error)
             report_warnings()
-            tune.report({"error": describe(fault or error)})
-            if fault:
+            tune.report({"error": describe(fault)})
+            if isinstance(fault, WorkerLostError):
                 raise
             return
     data = Location.of(job.recipe.data.path)
-    if with_test and job.in_process:  # this process has the trial's cores or GPU
+    if with_test and job.is_alone:  # its worker still has the trial's cores or GPU
         with contextlib.suppress(Exception):  # the end of the sweep tries again, and says why it failed
             if lacks_test_scores(job.run, data):
-                score_on_test(job.run, data, torch.device("cuda" if job.placement.gpu else "cpu"), job.placement.cpus)
-
-
-def forget_earlier_trials() -> None:
-    """Make a reused process like a new one."""
-    torch.compiler.reset()  # after eight variants of a function, the compiler silently gives up on it
-    reset_peak_memory(torch.device("cpu"))
+                cpus = job.placement.cpus
+                score = for_worker(functools.partial(score_on_test, job.run, data, cpus=cpus), cpus, job.code)
+                lone_worker().call(score, job.placement.device, job.recipe.ray.hang_minutes)
 
 
 class _Follower(tune.Callback):
@@ -167,7 +154,7 @@ class _Follower(tune.Callback):
         self.wait_minutes = wait_minutes
         self.spoke_at = self.ran_at = time.monotonic()
         self.failures: dict[str, str] = {}
-        self.warned_of: set[str] = set()
+        self.warnings = WarningsOnce()
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._say(trial, "started")
@@ -178,10 +165,7 @@ class _Follower(tune.Callback):
         if "error" in result:
             self.failures[trial.config["trial"]] = result["error"]
         elif "warnings" in result:
-            for text in result["warnings"]:
-                if text not in self.warned_of:  # every trial tends to say the same
-                    self.warned_of.add(text)
-                    log.warning("%s: %s", trial.config["trial"], text)
+            self.warnings.show(trial.config["trial"], result["warnings"])
         elif time.monotonic() - self.spoke_at >= REMINDER_SECONDS / 2:
             self._say(trial, "epoch {epoch:.1f}, loss {loss:.4f}, {images_per_second:.0f} images/s".format(**result))
 

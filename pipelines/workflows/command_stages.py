@@ -128,9 +128,7 @@ class ModelCommand(Work):
         return place(self.ray.model_copy(update=asked), 2, capacity)
 
     def set_up(self, options: Options, context: StageContext, **own: Any) -> Options:
-        """Install the models' code in this process, and return `options` with what the workflow decides."""
-        for code in self.code:
-            code.install()
+        """Return `options` with what the workflow decides."""
         if self.device == "auto" and not context.demand.gpus:
             own["device"] = "cpu"
         elif self.device.startswith("cuda"):  # the stage sees only the GPU that Ray has chosen for it
@@ -231,7 +229,7 @@ class Benchmark(ModelCommand):
             else:
                 attention_classes += re.findall(r"attention=([\w.]+:\w+)", text)
         super().__init__(workflow, saved, None, self.options.trust_code, self.options.device)
-        self.code += [UserCode.of(name) for name in attention_classes]
+        self.code = [*self.code, *map(UserCode.of, attention_classes)]
 
     def check(self) -> None:
         filled = argparse.Namespace(**dict(self.options))

@@ -1,21 +1,29 @@
 """Stages as Ray tasks. One is handed to Ray once its inputs exist and it fits beside those that are running."""
 
+import functools
 import logging
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 import ray
-from ray import cloudpickle
 from ray.util.queue import Queue
 
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import Capacity, NodeGroup, cluster_capacity
 from pipelines.runtime.cluster.faults import WorkerLostError
+from pipelines.runtime.cluster.retries import Retries
 from pipelines.runtime.console.output import printable
-from pipelines.runtime.errors import NoRoomError, RunFailedError, UsageError, is_users_mistake, last_line, no_room_for
-from pipelines.runtime.tasks.registry import TASKS
+from pipelines.runtime.errors import (
+    NoRoomError,
+    RunFailedError,
+    UsageError,
+    describe,
+    is_users_mistake,
+    last_line,
+    no_room_for,
+)
+from pipelines.runtime.training.worker_setup import for_worker
 from pipelines.workflows.definition import Stage
 from pipelines.workflows.ledger import Entry, Ledger
 from pipelines.workflows.stage_runs import StageRuns
@@ -48,7 +56,7 @@ class Scheduler:
         self.errors: dict[str, str] = {}
         self.ready: dict[str, Entry] = {}
         self.running: dict[str, _Task] = {}
-        self.losses: Counter[str] = Counter()
+        self.retries = {name: Retries(self.settings.max_failures, f"[{name}] ") for name in ledger.workflow.stages}
         self.crowded_out: set[str] = set()
         self.messages = Queue(actor_options={"num_cpus": 0, "label_selector": connection.on_node()})
 
@@ -125,8 +133,8 @@ class Scheduler:
         # A process of its own gives each stage's memory back. Ray's own retries would wait without a limit.
         task = ray.remote(max_calls=1, max_retries=0, **needs)
         context = StageContext(entry.folder, demand, self.runs.uri, self.runs.parent.run_id)
-        sealed = cloudpickle.dumps((entry.work, context, list(TASKS.values())))
-        handle = task(run_stage).remote(entry.stage.name, sealed, connection.carried_environment(), self.messages)
+        work = for_worker(functools.partial(entry.work.run, context), demand.placement.cpus, *entry.work.code)
+        handle = task(run_stage).remote(entry.stage.name, work, self.messages)
         self.running[entry.stage.name] = _Task(entry, demand, handle, time.monotonic())
 
     def _relay(self) -> None:
@@ -159,21 +167,18 @@ class Scheduler:
             error = no_room_for(task.demand.placement, self.settings.wait_minutes)
         except ray.exceptions.RayError as lost:
             error = WorkerLostError(f"its process was lost: {last_line(lost)}")
-        if isinstance(error, WorkerLostError):
-            self.losses[name] += 1
-            if self.losses[name] <= self.settings.max_failures:
-                return log.warning("[%s] %s; starting again", name, str(error).splitlines()[0])
+        if isinstance(error, WorkerLostError) and self.retries[name].allows_another(error):
+            return
         if isinstance(error, NoRoomError) and task.had_company and name not in self.crowded_out:
             self.crowded_out.add(name)
             return log.info("[%s] The cluster has not grown, so this stage waits for the others", name)
-        cause = None
-        try:
-            if error:
-                raise error
-            task.entry.finish(value)
-            self.ledger.done[name] = task.entry
-        except (UsageError, RunFailedError, DataError, OSError) as failure:
-            cause = str(failure)
+        if error is None:
+            try:
+                task.entry.finish(value)
+                self.ledger.done[name] = task.entry
+            except (UsageError, RunFailedError, DataError, OSError) as failure:
+                error = failure
+        cause = describe(error) if error else None
         self._end(name, "failed" if cause else "done", cause)
         self.runs.end(task.entry, cause)
 

@@ -2,18 +2,16 @@
 
 import logging
 import os
-import pickle
-import traceback
 import warnings
 from typing import Any
 
 import ray
 from ray.util.queue import Queue
 
-from pipelines.runtime.cluster import connection
-from pipelines.runtime.cluster.faults import passing_fault
+from pipelines.runtime.cluster.environment import Portable
+from pipelines.runtime.cluster.faults import for_the_driver
+from pipelines.runtime.cluster.heartbeat import log_warning
 from pipelines.runtime.console.output import route_logs
-from pipelines.runtime.errors import NoRoomError, RunFailedError, describe, is_users_mistake
 
 log = logging.getLogger(__name__)
 
@@ -28,33 +26,14 @@ class _Relay(logging.Handler):
         self.messages.put((self.stage, record.levelno, record.getMessage()))
 
 
-def _log_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-    if not issubclass(category, DeprecationWarning | FutureWarning):  # those are for whoever wrote the code
-        log.warning("%s", str(message).strip())
-
-
-def run_stage(name: str, sealed: bytes, environment: dict[str, str], messages: Queue) -> tuple[Any, Exception | None]:
-    """Run a pickled stage, and return its value or why it failed."""
-    connection.enter_task(environment)
+def run_stage(name: str, work: Portable[Any], messages: Queue) -> tuple[Any, Exception | None]:
+    """Run a stage, and return its value or why it failed."""
     if not ray.get_gpu_ids():  # Ray would leave every GPU in sight, though other stages may hold them
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     route_logs(_Relay(name, messages))
-    warnings.showwarning = _log_warning
+    warnings.showwarning = log_warning
     log.info("started")
     try:
-        import torch
-
-        from pipelines.runtime.tasks.registry import register
-
-        work, context, tasks = pickle.loads(sealed)
-        register(*tasks)
-        torch.set_num_threads(max(1, context.demand.placement.cpus))
-        return work.run(context), None
+        return work(), None
     except Exception as error:
-        if fault := passing_fault(error):
-            return None, fault  # the scheduler starts the stage again, as it does for a lost process
-        if not is_users_mistake(error) and not isinstance(error, RunFailedError | OSError):
-            log.warning(traceback.format_exc())
-        if isinstance(error, NoRoomError):
-            return None, NoRoomError(describe(error))
-        return None, RunFailedError(describe(error))
+        return None, for_the_driver(error)

@@ -43,7 +43,7 @@ class Train(Work):
             base = read_recipe(beside(workflow.home, str(base)))[1]
         self.recipe = _in_workflow(validate(merge(base, settings)), workflow)
         check_keys(self.recipe)
-        self.code = UserCode.of(self.recipe.model.arguments.get("attention"))
+        self.code = [UserCode.of(self.recipe.model.arguments.get("attention"))]
         self.storage = workflow.folder.parent
 
     def check(self) -> None:
@@ -51,7 +51,7 @@ class Train(Work):
             check_model(self.recipe)
 
     def identity(self) -> Any:
-        return _identity(self.recipe, inputs.data_fingerprint(self.recipe.data.path, self.storage), self.code)
+        return _identity(self.recipe, inputs.data_fingerprint(self.recipe.data.path, self.storage), self.code[0])
 
     def demand(self, capacity: Capacity) -> Demand:
         placement = place_run(self.recipe, capacity)
@@ -59,7 +59,7 @@ class Train(Work):
 
     def run(self, context: StageContext) -> Value:
         recipe = changed(self.recipe, context.links | {"name": context.folder.name})
-        return Job(recipe, task_named(recipe.task), context.demand.placement, self.code, context.demand.in_task).train()
+        return Job(recipe, context.demand.placement, context.demand.in_task).train()
 
     def recipe_of(self, value: Value | None, part: str | None) -> dict[str, Any]:
         return _handed_on(self.recipe)
@@ -86,7 +86,8 @@ class Sweep(Work):
         listed = list_trials(self.sweep, check_models=False)
         self.trials = [Trial(trial.name, trial.axes, _in_workflow(trial.recipe, workflow)) for trial in listed]
         classes = [trial.recipe.model.arguments.get("attention") for trial in listed]
-        self.code = {name: UserCode.of(name) for name in set(classes)}
+        self.code_by_class = {name: UserCode.of(name) for name in set(classes)}
+        self.code = list(self.code_by_class.values())
         self.storage = workflow.folder.parent
         names = ["best", *(trial.name for trial in listed)]
         if unknown := parts - set(names):
@@ -105,7 +106,7 @@ class Sweep(Work):
         for condition, recipe in {trial.axes.get("condition", ""): trial.recipe for trial in self.trials}.items():
             given = _identity(recipe, data[recipe.data.path], UserCode())
             conditions[condition] = {key: given[key] for key in given.keys() - axes}
-        code = {name: inputs.code_fingerprint(code) for name, code in self.code.items() if code.files}
+        code = {name: inputs.code_fingerprint(code) for name, code in self.code_by_class.items() if code.files}
         models = {model for recipe in recipes for model in recipe.source_models.values()}
         starts = sorted(set(map(model_fingerprint, models)) - models)  # a folder's weights can change, a name's cannot
         asha = self.sweep.asha and self.sweep.asha.model_dump(exclude_defaults=True)
@@ -124,8 +125,6 @@ class Sweep(Work):
         return Demand(Placement(largest.workers * at_once, largest.cpus, largest.gpu), in_task=False)
 
     def run(self, context: StageContext) -> Value:
-        for code in self.code.values():
-            code.install()
         trials = [Trial(trial.name, trial.axes, changed(trial.recipe, context.links)) for trial in self.trials]
         for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
             if "best" in self.parts:

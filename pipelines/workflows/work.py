@@ -1,11 +1,13 @@
 """What every kind of stage has to answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
+from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.tracking.parent_run import nested_under
 
 Value = dict[str, Any]  # what the stage's command prints with --json
@@ -65,6 +67,7 @@ class Work:
 
     marker: str  # the file in its folder without which it does not count as done
     tracks_itself = False
+    code: Sequence[UserCode] = ()  # the user's own, which its process is sent
 
     def check(self) -> None:
         """Make the slower checks, which a cached stage is spared."""

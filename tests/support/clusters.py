@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import psutil
-import requests
 from making import BIN, ROOT
 from servers import can_unshare, free_port, kill_family, ray_environment, running, wait_until, with_tmpfs
 
@@ -103,12 +102,6 @@ class Cluster:
             )
         self.processes.append(process)
         return process
-
-    def train_runs(self):
-        """What the dashboard's Train page lists."""
-        token = self.environment["RAY_AUTH_TOKEN"]
-        address = f"http://127.0.0.1:{self.dashboard}/api/train/v2/runs/v1"
-        return requests.get(address, headers={"Authorization": f"Bearer {token}"}, timeout=100).json()["train_runs"]
 
     def job(self, *words):
         """`ray job ...`"""

@@ -48,9 +48,12 @@ def small_recipe(data, storage, *overrides):
 
 def train_here(recipe):
     """The whole run, MLflow included, with its one worker in this process."""
+    import torch
+
     from pipelines.runtime.training.driver import run_training
     from pipelines.runtime.training.worker import train_worker
 
+    torch.set_num_threads(1)
     return run_training(recipe, lambda plan, step: train_worker(plan, step, "cpu", 1))
 
 

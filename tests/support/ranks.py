@@ -10,6 +10,7 @@ from pipelines.runtime.training.worker import train_worker
 
 
 def train_and_score(rank, size, plans, folder, start_steps=None):
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=size)
     starts = zip(plans, start_steps or [0] * len(plans), strict=True)
     scores = [train_worker(plan, step, "cpu", 1) for plan, step in starts]

@@ -10,11 +10,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from pipelines.runtime.cluster.environment import USERS_HOME, with_variables
 from pipelines.runtime.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -41,41 +42,9 @@ IDLE_MONITORS = {
     "LOG_NAME_UPDATE_INTERVAL_S": "60",
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # nor is its one node ever drained
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
 }
-NO_DASHBOARD = {"RAY_TRAIN_METRICS_ENABLED": "0", "RAY_TRAIN_ENABLE_STATE_TRACKING": "0"}
-DEFAULTS = {
-    "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",  # or the dashboard lists no run
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives an interrupt could start a second Ray
-}
-USERS_HOME = "COUPLFORMER_USERS_HOME"
-# PyTorch reads some of these as it is imported or as the ranks connect, which is before a worker runs any of our code.
-READ_AT_START = (
-    "NCCL_",
-    "TORCH_NCCL_",
-    "FI_",  # libfabric, for AWS's EFA
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "PYTORCH_ALLOC_CONF",
-    "TORCH_DISTRIBUTED_DEBUG",
-    "CUDA_LAUNCH_BLOCKING",
-    "CUBLAS_WORKSPACE_CONFIG",
-)
-# These describe one machine, so a node that has a value of its own keeps it.
-PER_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "COUPLFORMER_CACHE")
-CARRIED = (
-    *READ_AT_START,
-    "COUPLFORMER_",
-    "MLFLOW_",
-    "AWS_ENDPOINT_URL",
-    "AWS_REGION",
-    "AWS_DEFAULT_REGION",
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_EC2_METADATA_DISABLED",
-    "STORAGE_EMULATOR_HOST",
-    "DATABRICKS_",
-    "RAY_TRAIN_",
-)
 STAYING = threading.Lock()
 """Held by a thread that polls Ray. A call that Ray gets while it shuts down would end the process."""
 
@@ -110,15 +79,14 @@ def local_cpus() -> int:
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Join or start a cluster for the length of the block. An existing connection is used as it is."""
-    for name, value in DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # or a thread that outlives an interrupt could start a Ray
     if is_connected():
         yield
         return
     address = cluster_address(address)
     # Ray reads some of these variables as it is imported.
     with (
-        _environment({} if address else LOCAL_ONLY | IDLE_MONITORS | NO_DASHBOARD),
+        with_variables({} if address else LOCAL_ONLY | IDLE_MONITORS),
         tempfile.TemporaryDirectory(prefix="couplformer-") as scratch,
         contextlib.ExitStack() as cleanup,
     ):
@@ -130,7 +98,7 @@ def connected(address: str | None) -> Iterator[None]:
             if address:
                 _join(address)
             else:
-                cleanup.enter_context(_environment(_private_token()))
+                cleanup.enter_context(with_variables(_private_token()))
                 _start_private(Path(scratch))
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
@@ -140,34 +108,6 @@ def connected(address: str | None) -> Iterator[None]:
 def joined(address: str | None) -> contextlib.AbstractContextManager[None]:
     """Join an existing cluster, but do not start a private one yet, so that mistakes are refused sooner."""
     return contextlib.nullcontext() if is_private(address) else connected(address)
-
-
-def has_dashboard() -> bool:
-    """Tell whether Ray Train's runs are tracked for a dashboard, which a private cluster lacks."""
-    return os.environ.get("RAY_TRAIN_ENABLE_STATE_TRACKING", "0").lower() in ("1", "true")
-
-
-def carried_environment() -> dict[str, str]:
-    """Select the variables that a task needs to work as the driver does. It does not inherit the driver's."""
-    carried = {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
-    if cache := carried.get("COUPLFORMER_CACHE"):  # a task runs in another folder
-        carried["COUPLFORMER_CACHE"] = os.path.abspath(cache)
-    return carried
-
-
-def start_environment() -> dict[str, str]:
-    """Select the variables that a worker's process must start with. The dashboard shows them, so none is a secret."""
-    return {
-        name: value for name, value in os.environ.items() if name.startswith(READ_AT_START) and name not in PER_NODE
-    }
-
-
-def enter_task(environment: Mapping[str, str]) -> None:
-    for name, value in environment.items():
-        if name not in PER_NODE or name not in os.environ:
-            os.environ[name] = value
-    if home := os.environ.get(USERS_HOME):  # a private cluster's processes were started with a scratch one
-        os.environ["HOME"] = home
 
 
 def on_node(node_id: str | None = None) -> dict[str, str]:
@@ -216,7 +156,7 @@ def _start_private(scratch: Path) -> None:
     # Only this file in HOME stops Ray from asking cloud metadata addresses which cloud it is on.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     gpus, only_those = usable_gpus()
-    with _environment({"HOME": str(scratch), USERS_HOME: str(Path.home())} | only_those):
+    with with_variables({"HOME": str(scratch), USERS_HOME: str(Path.home())} | only_those):
         ray.init(
             "local",
             num_cpus=local_cpus(),
@@ -268,17 +208,3 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterable
 
 from data_prep.errors import UnreachableError
-from pipelines.runtime.errors import RunFailedError, UsageError, is_users_mistake
+from pipelines.runtime.errors import RunFailedError, UsageError, describe, is_users_mistake
 
 WRONG_SET_UP = (
     "no socket interface found|Failed to initialize any NET plugin|Mismatched NCCL version|Duplicate GPU detected"
@@ -45,15 +45,15 @@ class PeerLostError(WorkerLostError):
     """A rank lost its connection to another, whose own failure is the one to report."""
 
 
-class HungError(RunFailedError):
-    """A worker hung within this process, so that trying again here would not help."""
-
-
 def diagnose(error: BaseException, who: str) -> Exception | None:
     """Turn a known fault into an error that names its cause, and whose class says whether to try again."""
     if isinstance(error, UnreachableError):
         return WorkerLostError(str(error))
-    if isinstance(error, Exception) and (isinstance(error, RunFailedError) or is_users_mistake(error)):
+    if isinstance(error, RunFailedError):
+        return error
+    if line := _line_with(BROKEN_GPU, error):  # also when it was found while a device was chosen
+        return WorkerLostError(f"the GPU of {who} failed: {line}")
+    if isinstance(error, Exception) and is_users_mistake(error):
         return error
     if line := _line_with(NO_SHARED_MEMORY, error):
         remedy = "Enlarge /dev/shm, or lower data.loader_workers, and repeat the command."
@@ -71,8 +71,6 @@ def diagnose(error: BaseException, who: str) -> Exception | None:
     if line := _line_with(WRONG_SET_UP, error):
         remedy = "Check NCCL_SOCKET_IFNAME and the other NCCL_* variables; on CPUs, each node's GLOO_SOCKET_IFNAME."
         return UsageError(f"{who} cannot set up its connection to the others: {line}\n{remedy}")
-    if line := _line_with(BROKEN_GPU, error):
-        return WorkerLostError(f"the GPU of {who} failed: {line}")
     if _line_with(WRONG_KERNEL, error):  # NCCL may be the first to notice, but the mistake is in the code
         return None
     if line := _line_with(LOST_PEER, error):
@@ -80,28 +78,19 @@ def diagnose(error: BaseException, who: str) -> Exception | None:
     return None
 
 
-def failure_of_rank(error: Exception, rank: int) -> Exception:
-    """Word the error that this process has met, for the driver."""
-    who = rank_name(rank, os.getpid(), os.uname().nodename)
-    return diagnose(error, who) or RunFailedError(f"{who} failed:\n{''.join(traceback.format_exception(error))}")
+def for_the_driver(error: BaseException, rank: int | None = None) -> Exception:
+    """Word the error that this process has met. A `WorkerLostError` means that a new process may get past it."""
+    pid, host = os.getpid(), os.uname().nodename
+    who = f"process {pid} on {host}" if rank is None else rank_name(rank, pid, host)
+    if known := diagnose(error, who):
+        return known
+    cause = describe(error).splitlines()[0]
+    return RunFailedError(f"{who} failed: {cause}\n{''.join(traceback.format_exception(error))}")
 
 
 def most_telling(errors: Iterable[Exception]) -> Exception:
     """Choose among the ranks' failures. When one rank fails, the others fail too, by losing their connection to it."""
     return min(errors, key=lambda error: (isinstance(error, WorkerLostError), isinstance(error, PeerLostError)))
-
-
-def passing_fault(error: BaseException) -> WorkerLostError | None:
-    """Word an error of a process that works by itself, if a new process may get past it."""
-    who = f"process {os.getpid()} on {os.uname().nodename}"
-    if isinstance(error, HungError):
-        return WorkerLostError(str(error))
-    if isinstance(error, RunFailedError):  # a driver has had its retries
-        return None
-    if line := _line_with(BROKEN_GPU, error):  # also when it was found while a device was chosen
-        return WorkerLostError(f"the GPU of {who} failed: {line}")
-    verdict = diagnose(error, who)
-    return verdict if type(verdict) is WorkerLostError else None
 
 
 def is_short_of_memory(error: BaseException) -> bool:

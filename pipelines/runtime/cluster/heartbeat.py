@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipelines.runtime.cluster.faults import rank_name
+from pipelines.runtime.cluster.faults import for_the_driver, rank_name
+
+log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
 MOST_WARNINGS = 20  # in one heartbeat; a rank that has more keeps the last
@@ -29,7 +31,7 @@ class Heartbeat:
     host: str
     pid: int
     beats: int  # grows with every batch
-    step: int  # 0 until this process has done one
+    step: int  # 0 until this call has done one
     place: str
     is_waiting: bool  # for the other ranks
     warnings: tuple[str, ...] = ()
@@ -54,15 +56,17 @@ class Collector(logging.Handler):
 
 
 @contextlib.contextmanager
-def beating(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> Iterator[None]:
-    """Send heartbeats about the calling thread until the block ends, and a last one then."""
+def as_rank(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> Iterator[None]:
+    """Send heartbeats about the calling thread until the block ends, and a last one then. Word the block's error."""
     working_thread = threading.get_ident()
     ended = threading.Event()
+    earlier_beats, _ = _pulse()  # the process may have worked before
 
-    def keep_sending(collector: Collector) -> None:
+    def keep_sending() -> None:
         has_ended = False
         while True:
-            progress = *_pulse(), *_whereabouts(working_thread)
+            beats, step = _pulse()
+            progress = beats, step if beats > earlier_beats else 0, *_whereabouts(working_thread)
             beat = Heartbeat(rank, os.uname().nodename, os.getpid(), *progress, collector.take(), has_ended, group)
             with contextlib.suppress(Exception):  # a heartbeat that is lost must not end training
                 send(beat)
@@ -71,10 +75,12 @@ def beating(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> 
             has_ended = ended.wait(BEAT_SECONDS)
 
     with collecting_warnings() as collector:
-        thread = threading.Thread(target=keep_sending, args=(collector,), daemon=True)
+        thread = threading.Thread(target=keep_sending, daemon=True)
         thread.start()
         try:
             yield
+        except (Exception, SystemExit) as error:
+            raise for_the_driver(error, rank) from None
         finally:
             ended.set()
             thread.join(5 * BEAT_SECONDS)
@@ -82,21 +88,19 @@ def beating(rank: int, send: Callable[[Heartbeat], None], group: Any = None) -> 
 
 @contextlib.contextmanager
 def collecting_warnings() -> Iterator[Collector]:
-    collector = Collector()
-    usual_way = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
-        if not issubclass(category, DeprecationWarning | FutureWarning):  # those are for whoever wrote the code
-            collector.waiting.append(str(message).strip())
-        usual_way(message, category, *rest, **more)
-
-    logging.getLogger().addHandler(collector)
-    warnings.showwarning = show
+    """Keep this process's warnings for the driver, which shows them."""
+    logging.getLogger().addHandler(collector := Collector())
     try:
-        yield collector
+        with warnings.catch_warnings():
+            warnings.showwarning = log_warning
+            yield collector
     finally:
-        warnings.showwarning = usual_way
         logging.getLogger().removeHandler(collector)
+
+
+def log_warning(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+    if not issubclass(category, DeprecationWarning | FutureWarning):  # those are for whoever wrote the code
+        log.warning("%s", str(message).strip())
 
 
 def _pulse() -> tuple[int, int]:

@@ -1,30 +1,29 @@
-"""Run a single worker in a child process of the command. It needs no Ray, which takes half a minute to start."""
+"""Run a single worker in a child process. It needs no Ray Train, which takes half a minute to start."""
 
 import contextlib
 import gc
 import importlib
 import json
 import os
-import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
-import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, TypeVar
 
-import cloudpickle  # unlike pickle, it takes a task that a script defines
+import cloudpickle
 import psutil
 
 from pipelines.runtime.cluster import connection, faults, heartbeat
-from pipelines.runtime.cluster.faults import WorkerLostError
+from pipelines.runtime.cluster.environment import Portable
 from pipelines.runtime.cluster.heartbeat import BEAT_SECONDS, Heartbeat
-from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.watchdog import Watchdog
-from pipelines.runtime.errors import RunFailedError
+
+T = TypeVar("T")
 
 # A terminal sends these signals to the worker too, but the driver wants a checkpoint first.
 PROGRAM = f"""
@@ -39,22 +38,25 @@ STANDARD_ERROR = 2
 
 
 class LoneWorker:
-    """The process starts at once, and imports `module` while the driver is still busy. Each attempt gets a new one."""
+    """The process starts at once, and imports `module` while the driver is still busy. It serves until a call fails."""
 
-    def __init__(self, placement: Placement, module: str) -> None:
-        self.placement = placement
+    def __init__(self, module: str, variables: Mapping[str, str] | None = None) -> None:
         self.module = module
+        self.variables = dict(variables or {})
         self._ready: tuple[psutil.Popen, Connection] | None = self._start()
 
-    def call(self, work: Callable[..., dict[str, Any]], hang_minutes: float | None) -> dict[str, Any]:
-        """Call `work(device, cpus)` in the worker, and return its result."""
+    def call(self, work: Portable[T], device: str, hang_minutes: float | None = None) -> T:
+        """Call `work(device)` in the worker, and return its result."""
         self._ready = process, line = self._ready or self._start()
+        outcome: Future[T] = Future()
         try:
-            with contextlib.suppress(ConnectionError):  # `_outcome` says how it died
-                line.send_bytes(cloudpickle.dumps((work, "cuda" if self.placement.gpu else "cpu", self.placement.cpus)))
-            return _outcome(process, line, Watchdog(hang_minutes), self.placement.gpu)
-        finally:
-            self.close()
+            with contextlib.suppress(ConnectionError):  # `_heartbeats` says how it died
+                line.send((work, device))
+            Watchdog(hang_minutes).watch(_heartbeats(process, line, outcome, device))
+            return outcome.result()
+        except BaseException:
+            self.close()  # only a new process is rid of a hang or of a CUDA error
+            raise
 
     def close(self) -> None:
         """End the worker and its loader processes."""
@@ -76,72 +78,68 @@ class LoneWorker:
                 [sys.executable, "-P", "-c", PROGRAM, paths, str(theirs.fileno()), self.module],
                 stdin=subprocess.DEVNULL,
                 stdout=STANDARD_ERROR,
-                env=os.environ | (connection.usable_gpus()[1] if self.placement.gpu else {}),
+                env=os.environ | self.variables,
                 pass_fds=[theirs.fileno()],
             )
         return process, ours
 
 
-def _outcome(process: psutil.Popen, line: Connection, watchdog: Watchdog, on_gpu: bool) -> dict[str, Any]:
-    heard_at = time.monotonic()
-    while not watchdog.finds_hang():
+def _heartbeats(process: psutil.Popen, line: Connection, outcome: Future[T], device: str) -> Iterator[list[Heartbeat]]:
+    """Yield what the worker sends, until it sends its result. Its error is raised."""
+    while True:
         has_ended = process.poll() is not None  # its loader processes may still hold the line open
+        if not line.poll(0 if has_ended else BEAT_SECONDS / 2):
+            if has_ended:
+                raise _loss(process, device)
+            yield []
+            continue
         try:
-            message = line.recv() if line.poll(0 if has_ended else BEAT_SECONDS / 2) else None
+            message = line.recv()
         except (EOFError, OSError):
-            raise _loss(process, on_gpu) from None
+            raise _loss(process, device) from None
         if isinstance(message, Exception):
             raise message
-        if isinstance(message, dict):
-            return message
-        if message is None and has_ended:
-            raise _loss(process, on_gpu)
-        # A longer gap means that this process was suspended, perhaps with the worker.
-        watchdog.hear([message] if message else [], min(time.monotonic() - heard_at, BEAT_SECONDS))
-        heard_at = time.monotonic()
-    raise WorkerLostError(watchdog.verdict)
+        if not isinstance(message, Heartbeat):
+            return outcome.set_result(message)
+        yield [message]
 
 
-def _loss(process: psutil.Popen, on_gpu: bool) -> WorkerLostError:
+def _loss(process: psutil.Popen, device: str) -> faults.WorkerLostError:
     status = int(process.wait())
     how = f"{signal.strsignal(-status)} (signal {-status})" if status < 0 else f"it exited with status {status}"
     if status == -signal.SIGKILL:
-        how += f", perhaps for lack of host memory\n{faults.FEWER_LOADERS if on_gpu else faults.FEWER_IMAGES}"
-    return WorkerLostError(f"{faults.rank_name(0, process.pid, os.uname().nodename)} was lost: {how}")
+        how += f", perhaps for lack of host memory\n{faults.FEWER_IMAGES if device == 'cpu' else faults.FEWER_LOADERS}"
+    return faults.WorkerLostError(f"{faults.rank_name(0, process.pid, os.uname().nodename)} was lost: {how}")
 
 
 def serve(descriptor: int, module: str) -> None:
-    """The worker's side: take one piece of work, and send heartbeats and then the result or the error."""
+    """The worker's side: for each piece of work, send heartbeats and then the result or the error."""
     gc.disable()  # the collector would walk over the modules' objects again and again
     importlib.import_module(module)
     gc.freeze()
     gc.enable()
     line = Connection(descriptor)
-    try:
-        sealed = line.recv_bytes()
-    except EOFError:
-        return
-    threading.Thread(target=_end_with_driver, args=(line,), daemon=True).start()
+    calls: queue.SimpleQueue[tuple[Portable[Any], str]] = queue.SimpleQueue()
     sending = threading.Lock()
 
-    def send(message: Heartbeat | Exception | dict[str, Any]) -> None:
+    def receive() -> None:
+        try:
+            while True:
+                calls.put(line.recv())
+        finally:  # the driver has gone
+            os._exit(1)
+
+    def send(message: object) -> None:
         with sending:
             line.send_bytes(cloudpickle.dumps(message))
 
-    warnings.showwarning = lambda *_, **__: None  # the heartbeats carry them to the driver, which shows them
-    outcome: Exception | dict[str, Any]
-    with heartbeat.beating(0, send):
+    threading.Thread(target=receive, daemon=True).start()
+    while True:
+        work, device = calls.get()
         try:
-            work, device, cpus = pickle.loads(sealed)
-            outcome = work(device, cpus)
+            with heartbeat.as_rank(0, send):
+                outcome = work(device)
         except Exception as error:
-            outcome = faults.failure_of_rank(error, 0)
-        except SystemExit as error:
-            outcome = RunFailedError(f"the worker exited: {error!r}")
-    sys.stdout.flush()
-    send(outcome)
-
-
-def _end_with_driver(line: Connection) -> None:
-    line.poll(None)  # the driver sends nothing more, so this returns once it has gone
-    os._exit(1)
+            outcome = error
+        sys.stdout.flush()
+        send(outcome)

@@ -24,6 +24,10 @@ class Placement:
         return f"{self.workers} workers with {each} each" if self.workers > 1 else f"1 worker with {each}"
 
     @property
+    def device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
+
+    @property
     def resources(self) -> dict[str, float]:
         """What each worker asks Ray for."""
         return {"CPU": self.cpus, "GPU": 1} if self.gpu else {"CPU": self.cpus}

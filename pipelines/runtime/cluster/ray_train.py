@@ -1,45 +1,42 @@
 """Run the workers on Ray Train."""
 
-import contextlib
+import functools
 import logging
-import pickle
 import re
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from pipelines.runtime.cluster import connection, dashboard, faults, heartbeat, mailbox
+from pipelines.runtime.cluster import faults, heartbeat
 from pipelines.runtime.cluster.capacity import cluster_capacity
+from pipelines.runtime.cluster.environment import Portable, start_variables
 from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.watchdog import START_MINUTES, Watchdog
-from pipelines.runtime.errors import RunFailedError, UsageError, last_line, no_room_for
+from pipelines.runtime.errors import UsageError, last_line, no_room_for
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 REMINDER_SECONDS = 30
 
-Work = Callable[..., dict[str, Any]]
 
-
-@dataclass(frozen=True)
-class Followed:
-    """How a run is followed while its workers are at it. The defaults are for work that has no steps."""
-
-    name: str = "couplformer"  # on Ray's dashboard
-    hang_minutes: float | None = None
-    read_news: Callable[[], dashboard.News | None] | None = None
-
-
-def on_workers(work: Work, placement: Placement, wait_minutes: float, run: Followed = Followed()) -> dict[str, Any]:
-    """Call `work(device, cpus)` on every rank, and return the first rank's result.
+def on_workers(
+    work: Portable[T],
+    placement: Placement,
+    wait_minutes: float,
+    hang_minutes: float | None = None,
+    name: str = "couplformer",
+) -> T:
+    """Call `work(device)` on every rank, and return the first rank's result. `name` is for Ray's logs.
 
     There is one attempt. Checkpoints and retries are the run folder's business, so Ray Train's own stay off.
     """
     import ray.train
     from ray.train.torch import TorchConfig, TorchTrainer
+
+    from pipelines.runtime.cluster import mailbox
 
     _wait_for_room(placement, wait_minutes)
     scaling = ray.train.ScalingConfig(
@@ -50,48 +47,31 @@ def on_workers(work: Work, placement: Placement, wait_minutes: float, run: Follo
     )
     # Ray's own retries would start again from `start_step`, and would wait for workers without a limit.
     no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
-    watchdog = Watchdog(run.hang_minutes)
+    watchdog = Watchdog(hang_minutes)
     # A collective's own timeout would blame the ranks that wait, so the watchdog must come first.
-    collectives = TorchConfig(timeout_s=round(60 * (max(run.hang_minutes or 0, START_MINUTES) + 10)))
+    collectives = TorchConfig(timeout_s=round(60 * (max(hang_minutes or 0, START_MINUTES) + 10)))
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
         config = ray.train.RunConfig(
-            name=re.sub(r"[^\w=+-]", "_", run.name),  # Ray makes folders of this name
+            name=re.sub(r"[^\w=+-]", "_", name),  # Ray makes folders of this name
             storage_path=scratch,
             failure_config=no_retries,
-            worker_runtime_env={"env_vars": connection.start_environment()},
+            worker_runtime_env={"env_vars": start_variables()},
         )
         try:
-            with mailbox.watched_by(watchdog) as box:
-                function = _worker_function(work, placement.cpus, box, run)
+            with mailbox.watched_by(watchdog) as send:
+                function = functools.partial(_on_each_rank, work, send)
                 trainer = TorchTrainer(function, torch_config=collectives, scaling_config=scaling, run_config=config)
                 return trainer.fit().return_value
         except ray.train.TrainingFailedError as error:
             raise _cause(error, watchdog, placement.gpu) from None
 
 
-def _worker_function(work: Work, cpus: int, box: Any, run: Followed) -> Callable[[], dict[str, Any]]:
-    """Wrap `work` as bytes that only the workers unpack, which spares Ray Train's controller the import of timm."""
-    from ray import cloudpickle  # unlike pickle, it takes a task that a script defines
+def _on_each_rank(work: Portable[T], send: Callable[[heartbeat.Heartbeat], None]) -> T:
+    import ray.train.torch
+    import ray.util
 
-    sealed = cloudpickle.dumps((work, run.read_news if connection.has_dashboard() else None))
-    environment = connection.carried_environment()
-
-    def on_each_rank() -> dict[str, Any]:
-        import ray.train
-        import ray.util
-        from ray.train.torch import get_device
-
-        connection.enter_task(environment)
-        rank = ray.train.get_context().get_world_rank()
-        with heartbeat.beating(rank, mailbox.sender(box), ray.util.get_current_placement_group()):
-            try:
-                work, read_news = pickle.loads(sealed)
-                with dashboard.reporting(rank, read_news) if read_news else contextlib.nullcontext():
-                    return work(get_device(), cpus)
-            except Exception as error:
-                raise faults.failure_of_rank(error, rank)  # noqa: B904
-
-    return on_each_rank
+    with heartbeat.as_rank(ray.train.get_context().get_world_rank(), send, ray.util.get_current_placement_group()):
+        return work(ray.train.torch.get_device())
 
 
 def _cause(error: Exception, watchdog: Watchdog, on_gpu: bool) -> Exception:
@@ -103,7 +83,7 @@ def _cause(error: Exception, watchdog: Watchdog, on_gpu: bool) -> Exception:
     for rank, failure in getattr(error, "worker_failures", {}).items():
         who = watchdog.latest.get(rank, f"rank {rank}")
         if not isinstance(failure, RayError | RayTrainError):  # the rank has worded it
-            causes.append(failure if isinstance(failure, Exception) else RunFailedError(f"{who} exited: {failure!r}"))
+            causes.append(failure)
         elif "running low on memory" in str(failure):
             remedy = faults.FEWER_LOADERS if on_gpu else faults.FEWER_IMAGES
             causes.append(UsageError(f"the node of {who} ran out of host memory. {remedy}"))

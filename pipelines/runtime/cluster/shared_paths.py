@@ -7,6 +7,7 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST
 from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.environment import Portable
 from pipelines.runtime.errors import UsageError, last_line
 
 PATIENCE_SECONDS = 120
@@ -56,9 +57,9 @@ def _other_nodes() -> dict[str, str]:
 def _check(nodes: dict[str, str], file: Location, location: Location, key: str) -> None:
     import ray
 
-    look = ray.remote(num_cpus=0)(_sees)
-    environment = connection.carried_environment()
-    answers = {node: look.options(label_selector=connection.on_node(node)).remote(file, environment) for node in nodes}
+    look = ray.remote(num_cpus=0)(Portable.__call__)
+    sees = Portable(_sees)
+    answers = {node: look.options(label_selector=connection.on_node(node)).remote(sees, file) for node in nodes}
     ray.wait(list(answers.values()), num_returns=len(answers), timeout=PATIENCE_SECONDS)
     for node, answer in answers.items():
         try:
@@ -72,8 +73,7 @@ def _check(nodes: dict[str, str], file: Location, location: Location, key: str) 
             ray.cancel(answer)
 
 
-def _sees(file: Location, environment: dict[str, str]) -> bool:
-    connection.enter_task(environment)
+def _sees(file: Location) -> bool:
     try:
         return file.is_file() or bool(file.children())
     except (DataError, OSError):

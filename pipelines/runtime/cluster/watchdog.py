@@ -1,8 +1,10 @@
 """The driver's reading of the heartbeats: it shows the ranks' warnings, and names the rank that has hung."""
 
 import logging
+import time
 from collections.abc import Iterable
 
+from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.heartbeat import BEAT_SECONDS, Heartbeat
 from pipelines.runtime.console.output import first_names
 
@@ -11,6 +13,21 @@ log = logging.getLogger(__name__)
 START_MINUTES = 30  # the least time for a first step, which may include compiling
 MOST_WARNINGS = 100
 MOST_NAMED = 4
+
+
+class WarningsOnce:
+    """Shows each of the workers' warnings once, since they all tend to say the same."""
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def show(self, who: str, texts: Iterable[str]) -> None:
+        for text in texts:
+            if text not in self._shown and len(self._shown) < MOST_WARNINGS:
+                self._shown.add(text)
+                log.warning("%s: %s", who, text)
+                if len(self._shown) == MOST_WARNINGS:
+                    log.warning("The workers' further warnings are not shown")
 
 
 class Watchdog:
@@ -23,7 +40,17 @@ class Watchdog:
         self._heard_at: dict[int, float] = {}
         self._now = 0.0
         self._moved_at = 0.0
-        self._shown: set[str] = set()
+        self._warnings = WarningsOnce()
+
+    def watch(self, arrivals: Iterable[list[Heartbeat]]) -> None:
+        """Hear the heartbeats until they end, and raise if the ranks hang."""
+        heard_at = time.monotonic()
+        for heartbeats in arrivals:
+            # A longer gap means that this process was suspended, perhaps with the ranks.
+            self.hear(heartbeats, min(time.monotonic() - heard_at, BEAT_SECONDS))
+            heard_at = time.monotonic()
+            if self.finds_hang():
+                raise WorkerLostError(self.verdict)
 
     def hear(self, heartbeats: Iterable[Heartbeat], seconds: float) -> None:
         """Take in what has arrived in the last `seconds`."""
@@ -33,16 +60,7 @@ class Watchdog:
                 self._moved_at = self._now
             self.latest[beat.rank] = beat
             self._heard_at[beat.rank] = self._now
-            for text in beat.warnings:
-                self._show(text, beat)
-
-    def _show(self, text: str, beat: Heartbeat) -> None:
-        if text in self._shown or len(self._shown) >= MOST_WARNINGS:  # every rank tends to say the same
-            return
-        self._shown.add(text)
-        log.warning("rank %d on %s: %s", beat.rank, beat.host, text)
-        if len(self._shown) == MOST_WARNINGS:
-            log.warning("The workers' further warnings are not shown")
+            self._warnings.show(f"rank {beat.rank} on {beat.host}", beat.warnings)
 
     def finds_hang(self) -> bool:
         """Tell whether no rank has finished a batch for too long. If so, `verdict` says which one is to blame."""

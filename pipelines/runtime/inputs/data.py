@@ -18,6 +18,7 @@ from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, preview, run_here
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime.cluster import connection
+from pipelines.runtime.cluster.environment import Portable
 from pipelines.runtime.console.progress import progress, time_left
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text
@@ -195,19 +196,14 @@ def _run_on_ray(jobs: list[ShardJob], at_once: int, address: str | None) -> Iter
         import ray
 
         # The source and the scratch folder are paths on this node. A head may offer no CPUs, so none is asked for.
-        task = ray.remote(num_cpus=0, label_selector=connection.on_node())(_run_in_worker)
+        task = ray.remote(num_cpus=0, label_selector=connection.on_node())(Portable.__call__)
         waiting = jobs[::-1]
         running: list[ray.ObjectRef] = []
         while waiting or running:
             while waiting and len(running) < at_once:
-                running.append(task.remote(waiting.pop(), connection.carried_environment()))
+                running.append(task.remote(Portable(run_job), waiting.pop()))
             finished, running = ray.wait(running)
             try:
                 yield ray.get(finished[0])
             except ray.exceptions.RayTaskError as error:
                 raise error.cause from error
-
-
-def _run_in_worker(job: ShardJob, environment: dict[str, str]) -> int:
-    connection.enter_task(environment)
-    return run_job(job)

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from data_prep.images import decoder
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
 from data_prep.manifest import Manifest
 from pipelines.runtime.cluster.connection import local_cpus
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
@@ -31,8 +29,7 @@ from pipelines.runtime.inputs.seen_images import SEEN, count_seen, holds_most
 from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
-from pipelines.runtime.tasks.registry import register, task_of
-from pipelines.runtime.tasks.specification import TaskSpec
+from pipelines.runtime.tasks.registry import task_of
 
 log = logging.getLogger(__name__)
 
@@ -71,24 +68,17 @@ def evaluate_model(
     return scores
 
 
-@dataclass(frozen=True)
-class EvaluationJob:
-    """What each rank does when several share the images."""
-
-    options: InferenceOptions  # with locations that mean the same on any node
-    task: TaskSpec
-    code: UserCode
-    data: Location
-    split: str | None
-    review: Location | None
-
-    def __call__(self, device: torch.device, cpus: int) -> dict[str, Any]:
-        torch.set_num_threads(cpus)
-        register(self.task)
-        self.code.install()
-        model = open_given(self.options, self.options.model)
-        data = PreparedSet(self.data)
-        return evaluate_model(model, data, self.split, self.options.batch_size, device, self.review, cpus)
+def evaluate_share(
+    options: InferenceOptions,
+    data: Location,
+    split: str | None,
+    review: Location | None,
+    cpus: int,
+    device: torch.device,
+) -> dict[str, Any]:
+    """Score one rank's share of the images. The locations in `options` must mean the same on any node."""
+    model = open_given(options, options.model)
+    return evaluate_model(model, PreparedSet(data), split, options.batch_size, device, review, cpus)
 
 
 def _batches(

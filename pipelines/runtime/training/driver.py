@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import threading
 from collections.abc import Callable
@@ -16,11 +15,10 @@ from couplformer.saved import WEIGHTS, plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
-from pipelines.runtime.cluster.dashboard import News
-from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.lone_worker import LoneWorker
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.cluster.ray_train import Followed, on_workers
+from pipelines.runtime.cluster.ray_train import on_workers
+from pipelines.runtime.cluster.retries import Retries
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.inputs.models import with_pinned_models
@@ -34,6 +32,7 @@ from pipelines.runtime.training.plan import Plan, check_model, is_brief, make_pl
 from pipelines.runtime.training.teacher import copy_teacher
 from pipelines.runtime.training.training_progress import TrainingProgress
 from pipelines.runtime.training.worker import train_worker
+from pipelines.runtime.training.worker_setup import for_worker
 
 log = logging.getLogger(__name__)
 
@@ -93,18 +92,20 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
                 # A small model's threads would mostly wait for each other, and on a busy machine for very long.
                 placement = replace(placement, workers=1, cpus=recipe.ray.cpus_per_worker or 1)
             if placement.workers == 1:  # it imports PyTorch while this process sets MLflow up
-                alone = held.enter_context(contextlib.closing(LoneWorker(placement, train_worker.__module__)))
+                alone = LoneWorker(train_worker.__module__, connection.usable_gpus()[1] if placement.gpu else {})
+                held.callback(alone.close)
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
-            if launcher is not None:
-                return _train_with_retries(plan, launcher, watch, on_interrupt)
-            if alone:
-                own = functools.partial(train_alone, worker=alone)
-            else:
-                held.enter_context(connection.connected(recipe.ray.address))
-                own = functools.partial(train_on_ray, placement=placement)
-            log.info("Training %s (%s parameters) on %s", plan.config.name, f"{plan.parameters:,}", placement)
-            return _train_with_retries(plan, own, watch, on_interrupt)
+            if launcher is None:
+                if not alone:
+                    held.enter_context(connection.connected(recipe.ray.address))
+                log.info("Training %s (%s parameters) on %s", plan.config.name, f"{plan.parameters:,}", placement)
+            launch = launcher or functools.partial(launch_workers, placement, alone)
+            attempt = functools.partial(_attempt, plan, launch, watch, on_interrupt)
+            result = Retries(recipe.ray.max_failures).run(attempt, run.checkpoints.newest_good)
+            if alone:  # its GPU is free while the model is uploaded
+                alone.close()
+            return result
 
         return _tracked(plan, uri, train)
 
@@ -141,40 +142,29 @@ def _register(plan: Plan, uri: str) -> None:
         register_run(run, plan.recipe.mlflow.register, uri)
 
 
-def _train_with_retries(
-    plan: Plan, launcher: Launcher, watch: Watcher | None, on_interrupt: Callable[[], None]
+def launch_workers(placement: Placement, alone: LoneWorker | None, plan: Plan, start_step: int) -> dict[str, Any]:
+    """Train in the lone worker, or without one on Ray Train."""
+    settings = plan.recipe.ray
+    work = for_worker(functools.partial(train_worker, plan, start_step, cpus=placement.cpus), placement.cpus, plan.code)
+    if alone:
+        return alone.call(work, placement.device, settings.hang_minutes)
+    return on_workers(work, placement, settings.wait_minutes, settings.hang_minutes, plan.run.name)
+
+
+def _attempt(
+    plan: Plan, launcher: Launcher, watch: Watcher | None, on_interrupt: Callable[[], None], step: int
 ) -> dict[str, Any]:
-    checkpoints = RunFolder(plan.run).checkpoints
-    failures = 0
-    step = checkpoints.newest_good()
-    while True:
-        journal.rewind(plan.run, step)
-        if step:
-            log.info("Continuing from step %d of %d", step, plan.steps)
-        outcome = _launch(plan, step, launcher)
-        try:
-            _follow(plan, step, outcome, watch)
-            return outcome.result()
-        except KeyboardInterrupt:
-            on_interrupt()
-            save_now([RunFolder(plan.run)], outcome.running)
-            raise
-        except WorkerLostError as error:
-            # A long run on spot instances loses many workers; only losses without progress between them add up.
-            started_at = step
-            step = checkpoints.newest_good()
-            failures = 1 if step > started_at else failures + 1
-            if failures > plan.recipe.ray.max_failures:
-                raise
-            log.warning(
-                "%s; starting again (%d of %d)",
-                str(error).splitlines()[0][:500],
-                failures,
-                plan.recipe.ray.max_failures,
-            )
-        # A worker may have run in this process. Its error's traceback still holds its model and its activations.
-        del outcome
-        gc.collect()
+    journal.rewind(plan.run, step)
+    if step:
+        log.info("Continuing from step %d of %d", step, plan.steps)
+    outcome = _launch(plan, step, launcher)
+    try:
+        _follow(plan, step, outcome, watch)
+        return outcome.result()
+    except KeyboardInterrupt:
+        on_interrupt()
+        save_now([RunFolder(plan.run)], outcome.running)
+        raise
 
 
 def _launch(plan: Plan, step: int, launcher: Launcher) -> Future[dict[str, Any]]:
@@ -228,20 +218,3 @@ def _name_backend(plan: Plan) -> None:
     log.info("Back end: %s (%s)", hardware["backend"], hardware["backend_reason"])
     if plan.recipe.train.micro_batch_size == "auto":
         log.info("Micro-batches of up to %d images fit", RunFolder(plan.run).micro_batch.read_json()["size"])
-
-
-def train_alone(plan: Plan, start_step: int, worker: LoneWorker) -> dict[str, Any]:
-    return worker.call(functools.partial(train_worker, plan, start_step), plan.recipe.ray.hang_minutes)
-
-
-def train_on_ray(plan: Plan, start_step: int, placement: Placement) -> dict[str, Any]:
-    settings = plan.recipe.ray
-    followed = Followed(plan.run.name, settings.hang_minutes, functools.partial(_news, RunFolder(plan.run)))
-    return on_workers(functools.partial(train_worker, plan, start_step), placement, settings.wait_minutes, followed)
-
-
-def _news(run: RunFolder) -> News | None:
-    if (entry := journal.last_entry(run.location)) is None:
-        return None
-    saved = [run.checkpoints.folder(step) for step in run.checkpoints.steps()]
-    return News({"step": entry["step"]} | entry["metrics"], saved[-1] if saved else None)

@@ -26,7 +26,6 @@ from pipelines.runtime.inputs.seen_images import SEEN, count_seen
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
-from pipelines.runtime.tasks.registry import register
 from pipelines.runtime.tasks.specification import Training
 from pipelines.runtime.training import ancestry, auto_micro_batch
 from pipelines.runtime.training.feeding import feed
@@ -45,10 +44,7 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     _check_visible(plan.data / MANIFEST, "data.path")
     if world.device.type == "cuda" and (reason := why_unsupported(world.device)):
         raise UsageError(f"on {os.uname().nodename}, {reason}. Install a build that has them, or set ray.gpu=false.")
-    torch.set_num_threads(cpus)
     keep_freed_memory()
-    register(plan.task)
-    plan.code.install()
     data = PreparedSet(plan.data, recipe.data.holdout, plan.config.holdout_draw)
 
     torch.manual_seed(recipe.seed)

@@ -13,12 +13,12 @@ from data_prep.files import Location
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.journal import JournalWriter
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.training.worker_setup import for_worker
 from pipelines.sweeping.asha import GentleAsha
 from pipelines.sweeping.definition import Asha, sweep_with
 from pipelines.sweeping.search import Search
 from pipelines.sweeping.supply import Supply
 from pipelines.sweeping.trials import list_trials
-from pipelines.sweeping.tuning import forget_earlier_trials
 
 RATE = {"sample.train.lr": {"loguniform": [1e-6, 1]}}
 
@@ -115,11 +115,10 @@ def test_a_reused_process_still_compiles_and_has_its_own_peak_memory(monkeypatch
         return 2 * x
 
     for rank in range(2):
-        forget_earlier_trials()
+        for_worker(dict, cpus=1)()
         torch.compile(scale, backend=count)(torch.ones([1] * rank))
     assert len(graphs) == 2
 
     torch.ones(100 << 20, dtype=torch.uint8)
     before = peak_memory(cpu := torch.device("cpu"))
-    forget_earlier_trials()
-    assert peak_memory(cpu) < before - (50 << 20)
+    assert for_worker(peak_memory, cpus=1)(cpu) < before - (50 << 20)

@@ -1,17 +1,18 @@
 """The environment that Ray and its workers get."""
 
 from pipelines.runtime.cluster import cards, connection
+from pipelines.runtime.cluster.environment import Portable, start_variables
 
 
 def test_variables_reach_the_workers_but_a_node_keeps_its_own_interface(monkeypatch):
     ours = {"NCCL_DEBUG": "INFO", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "NCCL_SOCKET_IFNAME": "eth0"}
     ours |= {"COUPLFORMER_KERNELS": "0", "AWS_SECRET_ACCESS_KEY": "secret"}
     monkeypatch.setattr("os.environ", ours | {"PATH": "/bin"})
-    assert list(connection.start_environment()) == ["NCCL_DEBUG", "PYTORCH_CUDA_ALLOC_CONF"]
-    carried = connection.carried_environment()
+    assert list(start_variables()) == ["NCCL_DEBUG", "PYTORCH_CUDA_ALLOC_CONF"]
+    carried = Portable(dict)
     for own in ({}, {"NCCL_SOCKET_IFNAME": "ib0"}):
         monkeypatch.setattr("os.environ", node := own | {"NCCL_DEBUG": "WARN"})
-        connection.enter_task(carried)
+        carried()
         assert node == ours | own
 
 

@@ -6,7 +6,6 @@ import re
 import signal
 import tarfile
 import time
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -116,12 +115,6 @@ def test_a_submitted_workflow_trains_across_both_nodes(cluster, server, photos):
     assert "model" in {file.path for file in client.list_artifacts(runs["model"].info.run_id)}
     assert {file.path for file in client.list_artifacts(parent.run_id)} == {"report.html", "curves.pdf", "tables.tex"}
     assert not list(cluster.folder.rglob("run.json"))
-
-    (shown,) = cluster.train_runs()
-    assert (shown["name"], shown["status"]) == (runs["model"].info.run_name, "FINISHED")
-    logs = Path(shown["attempts"][0]["workers"][0]["log_file_path"]).parent
-    reports = "".join(file.read_text() for file in logs.glob("*worker*.log"))
-    assert re.search(r"Reporting training result.*step-000000024.*'top1': 100", reports), reports
 
 
 def test_predict_answers_on_ray_data_from_s3_to_s3(cluster, finished_run, photos, tmp_path):

@@ -1,4 +1,4 @@
-"""Trials and stages of one worker, which run in Ray's own processes, against the errors that a GPU raises."""
+"""Trials and stages of one worker against the errors that a GPU raises."""
 
 import json
 import os
@@ -11,7 +11,8 @@ from making import BIN, ROOT, SMALL
 
 from couplformer.errors import CouplformerError
 from data_prep.errors import UnreachableError
-from pipelines.runtime.cluster.faults import WorkerLostError, passing_fault
+from pipelines.runtime.cluster.faults import WorkerLostError, for_the_driver
+from pipelines.runtime.errors import RunFailedError
 
 ECC = "failed: Triton Error [CUDA]: uncorrectable ECC error"
 
@@ -26,11 +27,11 @@ ECC = "failed: Triton Error [CUDA]: uncorrectable ECC error"
         (RuntimeError("CUDA error: device-side assert triggered"), False),
         (RuntimeError("CUDA error: no kernel image is available for execution on the device"), False),
         (RuntimeError("CUDA error: out of memory"), False),
-        (WorkerLostError("the GPU of rank 1 failed: unspecified launch failure"), False),  # its retries are spent
+        (RunFailedError("the GPU of rank 1 failed: unspecified launch failure"), False),  # its retries are spent
     ],
 )
 def test_only_a_passing_fault_is_worth_a_new_process(error, passes):
-    assert (passing_fault(error) is not None) == passes
+    assert isinstance(for_the_driver(error), WorkerLostError) == passes
 
 
 @pytest.fixture

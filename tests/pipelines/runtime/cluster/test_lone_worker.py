@@ -11,15 +11,15 @@ import pytest
 from making import BIN, SMALL
 
 from pipelines.runtime.cluster import watchdog
+from pipelines.runtime.cluster.environment import Portable
 from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.cluster.lone_worker import LoneWorker
-from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.errors import RunFailedError, UsageError
 
 
 @pytest.fixture
 def worker():
-    with contextlib.closing(LoneWorker(Placement(1, 3, False), "json")) as started:
+    with contextlib.closing(LoneWorker("json")) as started:
         yield started
 
 
@@ -27,19 +27,21 @@ def test_a_lost_worker_is_named_and_the_next_attempt_gets_a_new_process(worker, 
     def refuse(*_):
         raise UsageError("no such thing")
 
-    def work(device, cpus):
+    def work(device):
         warnings.warn("look out", stacklevel=1)
         os.kill(os.getpid(), signal.SIGINT)  # as a terminal does
-        return {"given": [device, cpus], "loader": subprocess.Popen(["sleep", "60"]).pid}
+        return {"given": device, "loader": subprocess.Popen(["sleep", "60"]).pid}
 
     with pytest.raises(WorkerLostError, match=r"rank 0 \(process \d+ on .*\) was lost: .*signal 9"):
-        worker.call(lambda *_: os.kill(os.getpid(), signal.SIGKILL), None)
+        worker.call(Portable(lambda _: os.kill(os.getpid(), signal.SIGKILL)), "cpu")
     with pytest.raises(UsageError, match="no such thing"):
-        worker.call(refuse, None)
-    with pytest.raises(RunFailedError, match="exited: .*why"):
-        worker.call(lambda *_: sys.exit("why"), None)
-    result = worker.call(work, None)
-    assert result["given"] == ["cpu", 3] and "look out" in caplog.text
+        worker.call(Portable(refuse), "cpu")
+    with pytest.raises(RunFailedError, match="failed: SystemExit: why"):
+        worker.call(Portable(lambda _: sys.exit("why")), "cpu")
+    result = worker.call(Portable(work), "cpu")
+    assert result["given"] == "cpu" and "look out" in caplog.text
+    assert worker.call(Portable(lambda _: os.getpid()), "cpu") == psutil.Process(result["loader"]).ppid()
+    worker.close()
     with contextlib.suppress(psutil.NoSuchProcess):
         assert psutil.Process(result["loader"]).status() == psutil.STATUS_ZOMBIE
 
@@ -47,7 +49,7 @@ def test_a_lost_worker_is_named_and_the_next_attempt_gets_a_new_process(worker, 
 def test_a_hung_worker_is_ended_and_its_place_named(worker, monkeypatch):
     monkeypatch.setattr(watchdog, "START_MINUTES", 0)
     with pytest.raises(WorkerLostError, match=r"hung before a first step, in <lambda>"):
-        worker.call(lambda *_: time.sleep(600), 0.05)
+        worker.call(Portable(lambda _: time.sleep(600)), "cpu", 0.05)
 
 
 @pytest.mark.e2e

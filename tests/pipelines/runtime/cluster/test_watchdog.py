@@ -61,7 +61,7 @@ def test_a_ranks_warnings_and_place_reach_the_driver_once(caplog, monkeypatch, r
     def stuck():
         assert seen.wait(60)
 
-    with heartbeat.beating(1, send):
+    with heartbeat.as_rank(1, send):
         stuck()
         for _ in range(2):
             logging.getLogger("couplformer.some").warning("%d kernels are missing", 3)
