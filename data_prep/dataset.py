@@ -28,6 +28,7 @@ from data_prep.manifest import INDEX, Manifest
 
 Holdout = float | Literal["auto"]
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
+NUMBER_COLUMNS = ("offset", "size", "crc32", "adler32", "label", "width", "height")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Samples:
     offset: np.ndarray
     size: np.ndarray
     crc32: np.ndarray
-    adler32: np.ndarray  # 0 in a set that version 0.1.0 prepared
+    adler32: np.ndarray  # 0 where it is not known
     label: np.ndarray
     width: np.ndarray
     height: np.ndarray
@@ -77,7 +78,7 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} is missing; prepare the set again") from None
         if hashlib.sha256(stored).hexdigest() != self.manifest.index_sha256:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
-        self.index = pq.ParquetFile(pa.BufferReader(stored)).read()
+        self.index = _upgraded(pq.ParquetFile(pa.BufferReader(stored)).read())
         self.counts = dict(self.manifest.splits)
         self.decode = decoder(bands=len(self.manifest.mean), depth=self.manifest.depth)
         if holdout == "auto":
@@ -143,8 +144,7 @@ class PreparedSet:
             shard=pc.index_in(rows["shard"], names).to_numpy(),
             source=rows["source"],
             split=rows["split"],
-            **{column: rows[column].to_numpy() for column in ("offset", "size", "crc32", "label", "width", "height")},
-            adler32=rows["adler32"].to_numpy() if "adler32" in rows.column_names else np.zeros(len(rows), np.uint32),
+            **{column: rows[column].to_numpy() for column in NUMBER_COLUMNS},
         )
 
     def _shard(self, name: str) -> Shard:
@@ -154,3 +154,10 @@ class PreparedSet:
         if foreign.is_local and not self.folder.is_local:
             raise DataError(f"{self.folder} is remote but its index points at a local file, {name}")
         return Shard(foreign, self.manifest.shards[name])
+
+
+def _upgraded(index: pa.Table) -> pa.Table:
+    """Give an index of version 0.1.0 the column that it lacks."""
+    if "adler32" in index.column_names:
+        return index
+    return index.append_column("adler32", pa.array(np.zeros(len(index), np.uint32)))

@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 from data_prep.errors import DataError
 from data_prep.files import Location
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 RECORD = record_name("run")
 SAVE_PATIENCE_SECONDS = 120
+OwnRange = Literal["own"]
+OWN_RANGE: OwnRange = "own"  # as a pixel range: that of the files' type, such as 0 to 65535
 
 
 class RunFolder:
@@ -52,7 +54,8 @@ class RunFolder:
         return (self.location / RECORD).is_file()
 
     def record(self) -> dict[str, Any]:
-        return read_record(self.location, "run") or {}
+        stored = read_record(self.location, "run")
+        return _upgraded(stored) if stored else {}
 
     def is_done(self) -> bool:
         """Tell whether the run has finished, and all of it is in MLflow."""
@@ -67,11 +70,7 @@ class RunFolder:
 
     def draw(self) -> Draw | None:
         """Name the rule of a started run's hold-out. It stays the same even if the run's source is prepared again."""
-        return self.record().get("draw", STRATIFIED) if self.exists() else None
-
-    def is_from_first_release(self) -> bool:
-        """Tell whether version 0.1.0 started the run. It did not record how the data was read."""
-        return "draw" not in self.record()
+        return self.record()["draw"] if self.exists() else None
 
     def source(self) -> str:
         """Name the data as the user has it: not as a prepared copy, and if possible not relative to some folder."""
@@ -137,6 +136,11 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         (self.location / RESULT).write_json(result)
+
+
+def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """Complete a `run.json` of version 0.1.0, which had only one way to read data, and so recorded none."""
+    return {"draw": STRATIFIED, "pixel_range": OWN_RANGE} | record
 
 
 def save_now(runs: Iterable[RunFolder], is_running: Callable[[], bool] = lambda: True) -> None:

@@ -6,12 +6,12 @@ from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.images import PixelRange
 from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.inputs.data import OWN_RANGE, OwnRange, open_data
+from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.inputs.models import absolute
 from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.model_folders import names_folder
 from pipelines.runtime.storage.prepared_sources import source_of
-from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.storage.run_folder import OwnRange, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,5 @@ def _earlier_range(recipe: Recipe, run: RunFolder) -> PixelRange | OwnRange | No
         run = RunFolder(Location.of(start))
         if not run.exists() or Location.of(input_text(run.source())) != path:
             return None
-    if run.is_from_first_release():
-        return OWN_RANGE
-    black_and_white = run.record()["pixel_range"]
-    return black_and_white and (black_and_white[0], black_and_white[1])
+    recorded = run.record()["pixel_range"]
+    return (recorded[0], recorded[1]) if isinstance(recorded, list) else recorded
