@@ -14,8 +14,8 @@ from couplformer.saved import config_of
 from couplformer.tasks.classification import Classification
 from couplformer.tasks.classification.distillation import Distillation
 from couplformer.training.loop import Batch, BatchSource, Reporter, Trainer
-from couplformer.training.settings import AugmentSettings, DistillSettings, TrainSettings
 from couplformer.training.world import World
+from couplformer_settings.training import AugmentSettings, DistillSettings, TrainSettings
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from couplformer.tasks.classification.training import Classification
 from couplformer.tasks.normalise import Normalise
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
-from couplformer.training.settings import DistillSettings
 from couplformer.training.world import World
+from couplformer_settings.training import DistillSettings
 
 
 class Distillation:

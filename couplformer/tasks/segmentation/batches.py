@@ -12,7 +12,7 @@ from couplformer.tasks.segmentation.masks import IGNORED
 from couplformer.training import draws
 from couplformer.training.augmentation import flipped, make_policies, stack_with_policies
 from couplformer.training.loop import Batch
-from couplformer.training.settings import AugmentSettings
+from couplformer_settings.training import AugmentSettings
 
 ATTEMPTS = 10
 MOST_OF_ONE_CLASS = 0.75  # a crop with more is drawn again, as for Swin's results on ADE20K

@@ -8,7 +8,7 @@ from pipelines.runtime.config import metrics
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.tasks.registry import TASKS, task_named, tasks_for
+from pipelines.runtime.tasks.registry import task_named, tasks_for
 
 LOCALITY = [metric.name for metric in metrics.LOCALITY]
 
@@ -17,9 +17,8 @@ def check_keys(recipe: Recipe) -> None:
     """Refuse what the schema cannot, since it knows neither timm nor the tasks."""
     task = task_named(recipe.task)
     for key, value in flatten(recipe.model_dump(exclude_defaults=True)).items():
-        is_foreign = not task.takes(key) and any(other.takes(key) for other in TASKS.values())
         is_turned_off = key.startswith("augment.") and not value  # allowed in any recipe
-        if is_foreign and not is_turned_off:
+        if not task.takes(key) and not is_turned_off:
             raise UsageError(f"{key} does not apply to task={task.name}")
     if refused := (LOADER_ARGUMENTS | {"features_only"}) & set(recipe.model.arguments):
         raise UsageError(f"a recipe cannot set model.{min(refused)}; model.init starts from trained weights")

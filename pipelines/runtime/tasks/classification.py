@@ -45,10 +45,6 @@ class ClassificationSpec(WholeImageSpec):
     main_metric = "top1"
     other_metrics = ("top5", "macro_f1", "pr_auc")
     by_class = ("precision/", "recall/")
-    keys = (
-        *WholeImageSpec.keys,
-        *("augment.", "distill.", "data.balanced", "data.decode", "train.class_weights", "train.threshold"),
-    )
     recipes = "finetune"
     has_review = True
 

@@ -44,7 +44,6 @@ class DetectionSpec(OnBackboneSpec):
     definition = DEFINITION
     codec = OBJECT_LABELS
     main_metric = "box_ap"
-    keys = ("detection.", "augment.flip")
     recipes = "coco or coco-small"
     channels = (3,)
     takes_full_depth = False

@@ -46,7 +46,6 @@ class MultiLabelSpec(WholeImageSpec):
     main_metric = "map"
     other_metrics = ("macro_f1", "micro_f1")
     by_class = tuple(f"{kind}/" for kind in BY_LABEL)
-    keys = (*WholeImageSpec.keys, "augment.", "data.balanced", "data.decode", "train.class_weights", "train.threshold")
     recipes = "finetune"
     takes_recipes_of = DEFAULT_TASK
     has_review = True

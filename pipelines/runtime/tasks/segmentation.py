@@ -43,15 +43,6 @@ class SegmentationSpec(OnBackboneSpec):
     main_metric = "miou"
     other_metrics = ("pixel_accuracy",)
     by_class = ("iou/",)
-    keys = (
-        "segmentation.",
-        "analysis.",
-        "augment.flip",
-        "augment.color_jitter",
-        "data.ignore",
-        "train.class_weights",
-        "train.layer_decay",
-    )
     recipes = "segment"
     has_review = True
 

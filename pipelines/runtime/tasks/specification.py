@@ -20,7 +20,7 @@ from data_prep.labels import LabelCodec
 from data_prep.loader import Transform
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.metrics import Metric, metric_named
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.recipe import Recipe, traits_of
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
@@ -61,7 +61,7 @@ class TaskSpec(ABC):
     new_metrics: tuple[Metric, ...] = ()  # those of its scores that are not in the table of metrics
     by_class: tuple[str, ...] = ()  # the prefixes of the scores that are named after a class
     new_layouts: Mapping[str, Any] = {}  # source readers that `data_prep.sources` does not list
-    keys: tuple[str, ...] = ()  # the recipe keys that it takes and some other task does not; "section." takes all
+    family: str | None = None  # it takes the recipe keys whose fields name this, the task itself, or no task
     recipes: str = "a recipe for that task"  # what to suggest to someone who has this kind of data
     takes_recipes_of: str | None = None  # a task whose recipes turn into this one's when their data is for this one
     channels: tuple[int, ...] = (1, 3)  # of a model for 8-bit pictures
@@ -80,8 +80,7 @@ class TaskSpec(ABC):
         return self.definition.noun
 
     def takes(self, key: str) -> bool:
-        """Tell whether a recipe key is among `keys`."""
-        return any(key.startswith(own) if own.endswith(".") else key == own for own in self.keys)
+        return traits_of(key).applies_to(self.name, self.family)
 
     # Planning a run
 
@@ -127,7 +126,7 @@ class TaskSpec(ABC):
         """Add to the configuration what was chosen during scoring, before the model is saved."""
         return config
 
-    # Learning from a teacher, for a task whose `keys` include "distill."
+    # Learning from a teacher, for a task that takes the `distill` keys
 
     def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:
         """Refuse a teacher that this model cannot learn from. The data, and so the classes, are not yet known."""

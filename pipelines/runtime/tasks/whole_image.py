@@ -11,6 +11,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.training.augmentation import crop_kind
 from couplformer.training.image_scales import scaled_size
+from couplformer_settings.keys import WHOLE_IMAGE
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
@@ -23,22 +24,7 @@ LARGEST_SMALL_PICTURE = 300
 class WholeImageSpec(TaskSpec):
     """The model has one output for each of the manifest's `classes`. A subclass says what the outputs mean."""
 
-    # The augmentations that leave a label as it is. A task that can mix its labels adds the others.
-    keys: tuple[str, ...] = (
-        "analysis.",
-        "augment.crop",
-        "augment.crop_padding",
-        "augment.crop_min_area",
-        "augment.flip",
-        "augment.auto_augment",
-        "augment.rand_augment",
-        "augment.color_jitter",
-        "augment.erase",
-        "data.crop_pct",
-        "data.fit",
-        "train.image_scales",
-        "train.layer_decay",
-    )
+    family = WHOLE_IMAGE
     least_images_per_gpu = 16  # on fewer images, batch norm's statistics are mostly noise
     scores_in_int8 = True
 
