@@ -8,6 +8,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -135,7 +136,7 @@ class Location:
     def write(self, data: bytes | memoryview, durable: bool = True) -> None:
         """Replace the file in one step: a reader sees all of the old content or all of the new."""
         if not self.is_local:
-            return self._retry(lambda: self._upload(data))
+            return self._retry(lambda: self._upload_whole(data))
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
@@ -170,6 +171,11 @@ class Location:
             self._retry(lambda: self._store.delete_file(self._key))
         elif self._retry(lambda: self._store.get_file_info(self._key)).type == arrow.FileType.Directory:
             self._retry(lambda: self._store.delete_dir(self._key))
+
+    def _upload_whole(self, data: bytes | memoryview) -> None:
+        """Upload in another thread, which no interrupt reaches: a stream that is closed early stores what it has."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._upload, data).result()
 
     def _upload(self, data: bytes | memoryview) -> None:
         with self._store.open_output_stream(self._key, compression=None) as stream:

@@ -12,7 +12,15 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from pipelines.runtime.console.options import AS_LIST, REQUIRED, InferenceOptions, OneOrMore, flag, positional
+from pipelines.runtime.console.options import (
+    AS_LIST,
+    OVERWRITE,
+    REQUIRED,
+    InferenceOptions,
+    OneOrMore,
+    flag,
+    positional,
+)
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
@@ -30,6 +38,7 @@ class Options(InferenceOptions):
     )
     no_mlflow: bool = flag(False, "do not log the result to the models' runs")
     batch_size: PositiveInt = flag(16, "images at a time")
+    overwrite: bool = OVERWRITE
 
 
 def run(options: Options) -> Output:
@@ -43,11 +52,12 @@ def run(options: Options) -> Output:
     from pipelines.runtime.console import tables
     from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given, short_names
-    from pipelines.runtime.locations import output_location, storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.scoring import locality
+    from pipelines.runtime.storage.outputs import output_folder
     from pipelines.runtime.tracking import results
 
-    out = output_location(options.out)
+    out = output_folder(options.out, options.overwrite, locality.FILES)
     device = choose_device(options.device)
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = (options.size[0], options.size[-1]) if options.size else None

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, create_model
 
-from pipelines.runtime.console.options import AS_LIST, OneOrMore, TrackingOptions, flag, positional
+from pipelines.runtime.console.options import AS_LIST, OVERWRITE, OneOrMore, TrackingOptions, flag, positional
 from pipelines.runtime.console.output import Output
 
 
@@ -52,18 +52,17 @@ class Options(TimingOptions):
     """What is left out comes from the preset, or else from the benchmark's defaults."""
 
     no_mlflow: bool = flag(False, "do not record the result")
+    overwrite: bool = OVERWRITE
 
 
 def run(options: Options) -> Output:
-    from couplformer.benchmark.report import noise_warnings, table, write_report
+    from couplformer.benchmark.report import REPORT_FILES, noise_warnings, table, write_report
     from couplformer.benchmark.suite import run_benchmark
     from pipelines.runtime.inputs import models
-    from pipelines.runtime.locations import output_location
+    from pipelines.runtime.storage.outputs import output_folder
     from pipelines.runtime.tracking import results
 
-    out = options.out and output_location(options.out)
-    if out and out.is_local:
-        out.path.mkdir(parents=True, exist_ok=True)  # fail now, and not after the timing
+    out = options.out and output_folder(options.out, options.overwrite, REPORT_FILES)
     with tempfile.TemporaryDirectory() as scratch:
         given = [models.model_and_modes(text)[0] for text in options.models]
         target = None if options.no_mlflow else results.find_target(given, options.storage, options.mlflow_uri)

@@ -28,6 +28,7 @@ class Options(CommandOptions):
     steps: NonNegativeInt | None = flag(None, "end to end, of 8 images (default: 1000)", "N")
     refine: str | None = flag(None, "go on from the fit of a model that convert made", "DIR")
     device: str = DEVICE
+    overwrite: bool = flag(False, "replace a model or an unfinished fit that is already in DIR")
 
 
 def run(options: Options) -> Output:
@@ -44,32 +45,39 @@ def run(options: Options) -> Output:
     from couplformer.conversion.fitting import Effort
     from couplformer.conversion.models import convert, load_swin
     from couplformer.hardware import choose_device
-    from couplformer.saved import config_of, model_files
-    from pipelines.runtime.training.conversion import checkpoint_in, fit_on_files
+    from couplformer.saved import CONFIG, config_of, model_files
+    from pipelines.runtime.training.conversion import check_is_free, checkpoint_in, fit_on_files, remove_leftovers
 
     device = choose_device(options.device)
     usual_block_steps = 0 if earlier else 64  # fitting each block alone would undo some of an end-to-end fit
     block_steps = usual_block_steps if options.block_steps is None else options.block_steps
     effort = Effort(block_steps, 1000 if options.steps is None else options.steps)
     checkpoint = checkpoint_in(out, options.name, options.coupled, effort, files, earlier)
+    if not options.overwrite:
+        check_is_free(out, checkpoint)
     swin = load_swin(options.name, options.coupled)
     model = convert(swin, options.coupled)
     config = config_of(model)
     value: dict[str, Any] = {"out": out.uri, "attention": config.arguments["attention"], "images": len(files)}
     text = f"{out}: a {config.name} whose stages are {', '.join(value['attention'])}"
+    results = {}
     if files:
         student = convert(swin, options.coupled)
         fitted, agreement = fit_on_files(student, swin, files, effort, device, checkpoint, earlier)
-        (out / CORRECTIONS).write(fitted)
+        results[CORRECTIONS] = fitted
         model.load_state_dict(corrections.corrected(model.state_dict(), fitted))
         if agreement:
             value |= {"agreement": agreement.percent, "held_out": agreement.images}
             text += f"\nIt gives Swin's answer for {agreement.percent:.1f}% of {agreement.images} held-out images."
     else:
         text += "\nIt is not fitted, and less accurate than it could be: add --images."
-    for name, content in model_files(model, config).items():
+    if not checkpoint.is_file():
+        checkpoint.write(b"")  # until the model is whole, this marks the folder as this command's
+    for name in (CONFIG, CORRECTIONS):  # an earlier model's must not be taken for this one's
+        (out / name).remove()
+    for name, content in (results | model_files(model, config)).items():
         (out / name).write(content)
-    checkpoint.remove()
+    remove_leftovers(out)
     return Output(value, text)
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console.options import REQUIRED, InferenceOptions, check_out, flag
+from pipelines.runtime.console.options import OVERWRITE, REQUIRED, InferenceOptions, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from data_prep.files import Location
 
 log = logging.getLogger("pipelines.evaluate")
+
+REVIEW_LISTS = ("mistakes", "wrong-labels", "near-duplicates")  # each is a table and a sheet of pictures
+REVIEW_FILES = ("classes.csv", "confusion.png", *(f"{name}.{kind}" for name in REVIEW_LISTS for kind in ("csv", "png")))
 
 
 class Options(InferenceOptions):
@@ -34,11 +37,16 @@ class Options(InferenceOptions):
     workers: PositiveInt | None = flag(None, "share the images among this many, on Ray")
     out: str | None = flag(None, "a detector's results (default: detections-MODEL-SPLIT.json)", "FILE")
     review: str | None = flag(None, "write the mistakes, likely wrong labels and near-duplicates here", "DIR")
+    overwrite: bool = OVERWRITE
 
 
 def run(options: Options, results_folder: "Location | None" = None) -> Output:
     """Score a model. If its task has a results file, that goes into `results_folder`, or else where `out` says."""
-    check_out(options.out, ".json")
+    from pipelines.runtime.storage.outputs import note_as_own, output_file, output_folder
+
+    if options.out:
+        output_file(options.out, options.overwrite, ".json")
+    review = output_folder(options.review, options.overwrite, REVIEW_FILES) if options.review else None
     if options.int8 and (options.workers or options.device not in ("auto", "cpu")):
         raise UsageError("--int8 scores on the CPU, in this process; leave out --workers and --device")
     if options.workers and options.device not in ("auto", "cpu", "cuda"):
@@ -47,10 +55,11 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     from couplformer import optimize_for_inference
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
+    from data_prep.files import Location
     from pipelines.runtime.inputs.data import open_for_model
-    from pipelines.runtime.inputs.models import open_given, short_names
+    from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.inputs.seen_images import SEEN, seen_sentence
-    from pipelines.runtime.locations import output_location, storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
     from pipelines.runtime.tasks.registry import task_of
 
@@ -63,10 +72,15 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
         raise UsageError(f"--review does not apply, since this model is {task.noun}")
     if options.int8:
         model = optimize_for_inference(model, int8=True)
-    review = output_location(options.review) if options.review else None
     data = open_for_model(options.data, storage_location(options.storage), config_of(model))
+    if task.results_name and not results_folder:  # refuse now, and not after the last image
+        _results_file(options, task.results_name, options.split or data.scored_split or "all")
     if options.workers:
-        scores = _on_workers(options, options.workers, data, review)
+        # The folder was checked here, and its receipts belong here: the workers' nodes have caches of their own.
+        scores = _on_workers(options, options.workers, data, review and Location(review.uri))
+        for file in (review / name for name in REVIEW_FILES) if review else ():
+            if file.is_file():
+                note_as_own(file, file.read())
     else:
         scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
@@ -78,16 +92,21 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     if review:
         text += f"\nReview: {review}"
     if name := task.results_name:
-        if results_folder:
-            out = results_folder / f"{name}.json"
-        else:
-            out = output_location(options.out or f"{name}-{short_names([options.model])[0]}-{scores['split']}.json")
+        out = results_folder / f"{name}.json" if results_folder else _results_file(options, name, scores["split"])
         out.write(json.dumps(scores.pop(RESULTS)).encode())
         scores["out"] = out.uri
         text += f"\n{name.capitalize()}: {out}"
     elif options.out:
         text += f"\nNothing was written to --out, since {task.noun} has no file of results; see --review and --json."
     return Output(scores, text)
+
+
+def _results_file(options: Options, name: str, split: str) -> "Location":
+    from pipelines.runtime.inputs.models import short_names
+    from pipelines.runtime.storage.outputs import output_file
+
+    usual = f"{name}-{short_names([options.model])[0]}-{split}.json"
+    return output_file(options.out or usual, options.overwrite, ".json")
 
 
 def _on_workers(options: Options, workers: int, data: "PreparedSet", review: "Location | None") -> dict[str, Any]:

@@ -12,7 +12,7 @@ import math
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from pipelines.runtime.console.options import BATCH_SIZE, REQUIRED, ModelOptions, flag
+from pipelines.runtime.console.options import BATCH_SIZE, OVERWRITE, REQUIRED, ModelOptions, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
 
@@ -25,20 +25,20 @@ log = logging.getLogger("pipelines.export")
 
 
 class Options(ModelOptions):
-    out: str = flag(REQUIRED, "the .onnx file to write or replace", "FILE")
+    out: str = flag(REQUIRED, "the .onnx file to write", "FILE")
     int8: bool = flag(False, "quantise the linear layers; needs no calibration")
     data: str | None = flag(None, "also score the file and the model on this set", "DIR")
     split: str | None = flag(None, "the split to score (default: as for evaluate)")
+    overwrite: bool = OVERWRITE
 
 
 def run(options: Options) -> Output:
-    from pipelines.runtime.locations import output_location, storage_location
+    from pipelines.runtime.locations import storage_location
+    from pipelines.runtime.storage.outputs import output_file
 
     if options.split and not options.data:
         raise UsageError("--split needs --data")
-    out = output_location(options.out)
-    if not out.name.lower().endswith(".onnx") or out.children():
-        raise UsageError(f"--out must name an .onnx file, not {out}")
+    out = output_file(options.out, options.overwrite, ".onnx")
 
     from couplformer import onnx_export
     from couplformer.saved import config_of

@@ -16,7 +16,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from pipelines.runtime.console.options import REQUIRED, InferenceOptions, check_out, flag, positional
+from pipelines.runtime.console.options import OVERWRITE, REQUIRED, InferenceOptions, flag, positional
 from pipelines.runtime.console.output import Output, counted
 from pipelines.runtime.errors import UsageError
 
@@ -38,11 +38,19 @@ class Options(InferenceOptions):
     explain: bool = flag(False, "draw a heat map of what decided each answer")
     split: str | None = flag(None, "of a prepared set (default: all of it)")
     workers: PositiveInt | None = flag(None, "write Parquet on this many Ray workers (default: the whole cluster)")
+    overwrite: bool = OVERWRITE
 
 
 def run(options: Options) -> Output:
+    from pipelines.runtime.storage.outputs import OutputLocation, output_file
+
     to_parquet = (options.out or "").rstrip("/").lower().endswith(".parquet")
     _check(options, to_parquet)
+    table = embeddings = None
+    if options.out and not to_parquet:
+        table = output_file(options.out, options.overwrite, ".csv")
+    if options.embeddings and not to_parquet:
+        embeddings = output_file(options.embeddings, options.overwrite, ".parquet", "--embeddings")
 
     from couplformer.hardware import choose_device
     from pipelines.predicting import execution
@@ -53,27 +61,23 @@ def run(options: Options) -> Output:
     from pipelines.runtime.locations import output_location
 
     request = Request(options.batch_size, options.top, options.min_score, options.tile, bool(options.embeddings))
-    out = output_location(options.out) if options.out else None
     model = open_given(options, options.model)
-    if out and to_parquet:
+    if options.out and to_parquet:
         choices = execution.Choices(options.images, options.split, options.workers, options.device)
-        result = execution.predict_to_parquet(model, request, out, choices)
+        result = execution.predict_to_parquet(model, request, output_location(options.out), choices)
         text = f"{counted(result['images'], 'image')}: {result['out']}"
         if result["unreadable"]:
             text += f"\n{result['unreadable']} of them could not be read; the column `error` says why"
         return Output(result, text)
 
-    embeddings = output_location(options.embeddings) if options.embeddings else None
-    for file in (out, embeddings):
-        if file and file.is_local:
-            file.path.parent.mkdir(parents=True, exist_ok=True)  # fail now, and not after the last image
     predictor = request.predictor(model.to(choose_device(options.device)))
     entries = []
     for text in options.images:
         source = execution.checked(Source.of(text), predictor.config, options.split)
         with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch:
             entries += source.file_entries() if source.files else source.entries(options.split, Path(scratch))
-    destinations = Destinations(out, embeddings, output_location(options.draw), options.explain)
+    drawings = OutputLocation(output_location(options.draw).uri, options.overwrite)
+    destinations = Destinations(table, embeddings, drawings, options.explain)
     return predict_here(predictor, entries, destinations)
 
 
@@ -82,6 +86,8 @@ def _check(options: Options, to_parquet: bool) -> None:
     if to_parquet:
         if options.explain:
             raise UsageError("--explain draws a file for each image, and does not go with a Parquet --out")
+        if options.overwrite:
+            raise UsageError("a Parquet --out is added to, and never replaced; leave out --overwrite")
         if options.embeddings and options.embeddings.rstrip("/") != out.rstrip("/"):
             raise UsageError(f"with a Parquet --out, the embeddings are one of its columns; write --embeddings {out}")
         return
@@ -89,8 +95,6 @@ def _check(options: Options, to_parquet: bool) -> None:
         raise UsageError("--workers needs --out NAME.parquet")
     if out and not out.lower().endswith(".csv"):
         raise UsageError(f"--out must name a .csv file or a .parquet folder, not {out}")
-    check_out(options.out, ".csv")
-    check_out(options.embeddings, ".parquet", "--embeddings")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import Shown, metric_named, metrics_shown
 from pipelines.runtime.console import tables
-from pipelines.runtime.console.options import StorageOptions, check_out, flag, positional
+from pipelines.runtime.console.options import OVERWRITE, StorageOptions, flag, positional
 from pipelines.runtime.console.output import Output, counted, printable, size_text
 from pipelines.runtime.errors import UsageError
 
@@ -26,13 +26,15 @@ class Options(StorageOptions):
     names: list[str] = positional([], "only these runs, sweeps or workflows; * and ? match", "PATTERN")
     sort: str | None = flag(None, "best first, within each data set (default: the main score)", "METRIC")
     out: str | None = flag(None, "also write every score and differing setting to this .csv file", "FILE")
+    overwrite: bool = OVERWRITE
 
 
 def run(options: Options) -> Output:
-    from pipelines.runtime.locations import output_location, storage_location
+    from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage import inventory
+    from pipelines.runtime.storage.outputs import output_file
 
-    check_out(options.out, ".csv")
+    out = options.out and output_file(options.out, options.overwrite, ".csv")
     storage = storage_location(options.storage)
     runs = [run for run in inventory.read_runs(storage) if _is_wanted(run["name"], options.names)]
     if not runs:
@@ -50,8 +52,7 @@ def run(options: Options) -> Output:
 
     text = _table(groups, keys, metrics) + f"\n\n{counted(len(runs), 'run')}, "
     text += size_text(sum(run["bytes"] for run in runs))
-    if options.out:
-        out = output_location(options.out)
+    if out:
         out.write(tables.as_csv(list(map(_flat, groups))).encode())
         text += f"; written to {out}"
     return Output(groups, text)

@@ -10,6 +10,7 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+REPORT_FILES = ("benchmark.json", "benchmark.md", "resolution.png", "resolution.pdf")
 MARKERS = "os^Dv"
 DASHES = ("-", "--", ":", "-.")
 NOISY = 1.25  # two measures of the same thing that differ by this factor cannot both be believed

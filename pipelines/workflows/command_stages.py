@@ -133,6 +133,7 @@ class ModelCommand(Work):
             own["device"] = "cpu"
         elif self.device.startswith("cuda"):  # the stage sees only the GPU that Ray has chosen for it
             own["device"] = "cuda"
+        own["overwrite"] = True  # the folder is the stage's, and an attempt on another node may have left files in it
         return options.model_copy(update={"storage": self.storage.uri, "mlflow_uri": context.tracking_uri} | own)
 
 

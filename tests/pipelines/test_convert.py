@@ -9,6 +9,7 @@ from shapes import coco_layout
 from swins import CLASSES, NAME, register_swin
 
 import couplformer
+from data_prep.files import Location
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.training import conversion
 
@@ -78,6 +79,32 @@ def test_an_interrupted_fit_continues_to_the_same_model(cli, photos, tmp_path, m
     assert weights(tmp_path, "resumed")["stages.0.blocks.0.attn.gain"].abs().min() > 0
     names = {file.name for file in (tmp_path / "resumed").iterdir()}
     assert names == {"config.json", "model.safetensors", "corrections.safetensors"}
+
+
+@pytest.mark.parametrize("last_file", ["model.safetensors", "config.json"])
+def test_a_command_that_was_killed_while_it_wrote_can_be_repeated(cli, tmp_path, monkeypatch, last_file):
+    write = Location.write
+
+    def write_or_die(file, *given):
+        if file.name == last_file:
+            (file.parent / f".{'0' * 32}.partial").path.write_bytes(b"half")
+            raise KeyboardInterrupt
+        write(file, *given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "write", write_or_die)
+        assert cli("convert", NAME, "--out", "made")[0] == 130
+    assert cli("convert", NAME, "--out", "made")[0] == 0
+    assert {file.name for file in (tmp_path / "made").iterdir()} == {"config.json", "model.safetensors"}
+    assert couplformer.load("made").config.classes == CLASSES
+
+
+def test_a_model_is_replaced_only_when_asked(cli, photos, tmp_path):
+    assert cli("convert", NAME, "--images", photos, "--block-steps", "1", "--steps", "0", "--out", "made")[0] == 0
+    (tmp_path / "made/notes.txt").write_text("mine")
+    assert "pass --overwrite" in cli("convert", NAME, "--out", "made")[2]
+    assert cli("convert", NAME, "--out", "made", "--overwrite")[0] == 0
+    assert {file.name for file in (tmp_path / "made").iterdir()} == {"config.json", "model.safetensors", "notes.txt"}
 
 
 def test_a_fit_goes_on_from_a_finished_one(cli, photos, tmp_path):

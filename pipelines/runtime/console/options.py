@@ -5,14 +5,11 @@ A `bool` is a switch, a `list` takes several words, and a default of `REQUIRED` 
 """
 
 import argparse
-import os
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 from pydantic.fields import FieldInfo
-
-from pipelines.runtime.errors import UsageError
 
 T = TypeVar("T")
 REQUIRED = ...
@@ -38,6 +35,7 @@ def positional(default: Any, help: str, metavar: str) -> Any:
 
 
 DEVICE = flag("auto", "cpu, cuda, cuda:N or mps (default: a CUDA GPU if there is one)")
+OVERWRITE = flag(False, "also replace files that Couplformer did not write, or that were edited since")
 
 
 class CommandOptions(BaseModel):
@@ -86,12 +84,6 @@ class ModelOptions(TrackingOptions):
 class InferenceOptions(ModelOptions):
     batch_size: PositiveInt = flag(BATCH_SIZE, "images at a time")
     device: str = DEVICE
-
-
-def check_out(out: str | None, suffix: str, flag: str = "--out") -> None:
-    """Refuse an output without the suffix: writing it might overwrite an image or a model."""
-    if out and (not out.lower().endswith(suffix) or os.path.isdir(out)):
-        raise UsageError(f"{flag} must name a {suffix} file, not {out}")
 
 
 def _as_flag(name: str) -> str:

@@ -21,6 +21,7 @@ from data_prep.reader import ShardReader
 from pipelines.runtime.scoring.evaluation import scored_part
 
 FORMAT_VERSION = 1
+FILES = ("locality.parquet", "depth.png", "maps.png", "factors.png", "query.png")
 
 
 @dataclass(frozen=True)

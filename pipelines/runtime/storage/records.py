@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_prep.files import Location
+from pipelines.runtime.config.yaml_files import parse_yaml
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import ARTIFACTS
 
@@ -37,9 +38,17 @@ def run_status(result: dict[str, Any] | None) -> str:
 
 def check_is_free_for(folder: Location, kind: str) -> None:
     """Refuse a folder that holds anything but a run, a sweep or a workflow, as `kind` says."""
-    expected = {LEASE, RECIPE} if kind == "run" else {LEASE}  # a run writes its recipe just before its record
-    if read_record(folder, kind) is None and {name for name in folder.children() if name[0] != "."} - expected:
+    if read_record(folder, kind) is not None:
+        return
+    others = {name for name in folder.children() if name[0] != "."} - {LEASE}
+    if others and not (kind == "run" and others == {RECIPE} and _has_its_own_recipe(folder)):
         raise UsageError(f"{folder} holds files that are not a {kind}; add name=NEW_NAME to the command")
+
+
+def _has_its_own_recipe(folder: Location) -> bool:
+    """Tell the recipe that a run writes just before its record from one that a user keeps in the folder."""
+    tree = parse_yaml((folder / RECIPE).read(), folder / RECIPE)
+    return isinstance(tree, dict) and (tree.get("storage"), tree.get("name")) == (folder.parent.uri, folder.name)
 
 
 def folders_under(folder: Location) -> Iterator[tuple[str, Location]]:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from couplformer.hardware import keep_freed_memory
 from couplformer.saved import config_of
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.loop import Batch
-from data_prep.files import Location
+from data_prep.files import PARTIAL_NAME, Location
 from data_prep.images import UnreadableImageError, decode
 from data_prep.loader import Transform
 from pipelines.runtime.console.output import printable
@@ -29,18 +30,32 @@ log = logging.getLogger(__name__)
 HELD_OUT_SHARE = 16  # one image in this many
 MOST_HELD_OUT = 1000
 STEPS_BETWEEN_CHECKPOINTS = 100
+CHECKPOINT_NAME = r"unfinished-[0-9a-f]{8}\.safetensors"
 
 
 def checkpoint_in(
     out: Location, name: str, coupled_stages: int, effort: Effort, files: list[str], earlier: bytes | None = None
 ) -> Location:
-    """Name the checkpoint of this fit, and refuse a folder that holds anything else."""
+    """Name the checkpoint of this fit."""
     fit = [name, coupled_stages, effort, _seed(earlier), *map(os.path.abspath, files)]
     digest = hashlib.sha256(ascii(fit).encode()).hexdigest()[:8]
-    checkpoint = out / f"unfinished-{digest}.safetensors"
-    if out.is_file() or (out.children() and not checkpoint.is_file()):
-        raise UsageError(f"{out} already holds a model, other files, or a different fit; choose another --out")
-    return checkpoint
+    return out / f"unfinished-{digest}.safetensors"
+
+
+def check_is_free(out: Location, checkpoint: Location) -> None:
+    """Refuse a folder that holds anything but what this same command left when it was stopped."""
+    is_used = out.is_file() or any(not name.startswith(".") for name in out.children())
+    if is_used and not checkpoint.is_file():
+        raise UsageError(
+            f"{out} already holds a model, other files, or a different fit; choose another --out, or pass --overwrite"
+        )
+
+
+def remove_leftovers(out: Location) -> None:
+    """Remove the checkpoints, and what a kill has left half written."""
+    for name in out.children():
+        if re.fullmatch(f"{CHECKPOINT_NAME}|{PARTIAL_NAME}", name):
+            (out / name).remove()
 
 
 def fit_on_files(
@@ -65,7 +80,7 @@ def fit_on_files(
     batches = _Batches(files[count:], TrainingTransform(AUGMENTATION, preprocessing, seed), seed, processes)
     framed = EvaluationTransform(preprocessing)
     held_out = [_batch(files[first : min(first + BATCH, count)], framed, first) for first in range(0, count, BATCH)]
-    state = checkpoint.read() if checkpoint.is_file() else None
+    state = checkpoint.read() if checkpoint.size() else None
     return fitting.fit(
         student, teacher, batches, held_out or None, effort, device, _Reporter(checkpoint, effort), state, earlier
     )
