@@ -83,7 +83,7 @@ def predict_to_parquet(model: nn.Module, request: Request, out: Location, choice
             if len(left) < len(counts):
                 log.info("Continuing: %d of %d parts are already written", len(counts) - len(left), len(counts))
             code = UserCode.of(config.arguments.get("attention"))
-            job = PredictionJob(folder, files, code, task, request)
+            job = PredictionJob(folder, files, code, request)
             with _followed(left, sum(counts)) as on_done:
                 if on_ray:
                     held.enter_context(connection.connected(None))

@@ -14,8 +14,6 @@ from pipelines.predicting import answering
 from pipelines.predicting.folder import PredictionFolder
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.cluster.user_code import UserCode
-from pipelines.runtime.tasks.registry import register
-from pipelines.runtime.tasks.specification import TaskSpec
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,6 @@ class PredictionJob:
     folder: PredictionFolder
     model_files: dict[str, bytes] = field(repr=False)
     code: UserCode
-    task: TaskSpec
     request: answering.Request
 
 
@@ -37,8 +34,6 @@ class PartWorker:
             raise not_shared(os.uname().nodename, job.folder.location, "--out")
         self.disks = job.folder.disks()
         self._check_visible()
-        register(job.task)
-        job.code.install()
         with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch:
             for name, content in job.model_files.items():
                 Path(scratch, name).write_bytes(content)

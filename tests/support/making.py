@@ -89,8 +89,6 @@ def answers_of_onnx(model, files):
 
 def served(run):
     """The run's model, behind the class that MLflow's loader returns."""
-    from data_prep import images
     from pipelines.runtime.tracking import serving
 
-    sys.modules.setdefault(serving.DECODER, images)
     return serving._load_pyfunc(str(run / "model"))
