@@ -236,11 +236,13 @@ def test_pauses_grow_with_jitter_for_minutes_unless_the_request_is_wrong(
 
     monkeypatch.undo()
     pauses = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(pauses)))
+    monkeypatch.setattr("tenacity.time", SimpleNamespace(monotonic=lambda: sum(pauses)))
     monkeypatch.setattr(retries, "_has_answered", {"s3://bucket"} if has_answered else set())
     monkeypatch.setattr(retries, "_warned_at", {})
     with pytest.raises(UnreachableError, match=f"cannot reach s3://bucket/key: {message}"):
-        retries.retried(fail, "s3://bucket/key", SimpleNamespace(wait=pauses.append))
+        retries.retried(
+            fail, "s3://bucket/key", SimpleNamespace(wait=lambda timeout: pauses.append(timeout), is_set=bool)
+        )
     assert 300 <= sum(pauses) <= 315 if is_patient else sum(pauses) < 3
     assert len(set(pauses)) == len(pauses) and pauses[0] < 0.5 and max(pauses) <= 15
 

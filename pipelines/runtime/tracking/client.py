@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
+from data_prep.retries import backing_off
 from pipelines.runtime.errors import UsageError, brief, without_password
 from pipelines.runtime.locations import ARTIFACTS, output_location
 from pipelines.runtime.tracking.databricks import experiment_name
@@ -88,18 +89,13 @@ def _probe_server(uri: str) -> None:
 
 def wait_until_reachable(uri: str, minutes: float) -> None:
     """Wait for a store that has answered before, and so is probably only down for a while."""
-    deadline = time.monotonic() + 60 * minutes
-    has_said = False
-    while True:
-        try:
-            return check_reachable(uri)
-        except UsageError as error:
-            if time.monotonic() >= deadline:
-                raise
-            if not has_said:
-                log.warning("%s; waiting for it for up to %g minutes", error, minutes)
-            has_said = True
-            time.sleep(2)
+
+    def may_pass(error: Exception, attempts: int) -> bool:
+        if attempts == 1:
+            log.warning("%s; waiting for it for up to %g minutes", error, minutes)
+        return isinstance(error, UsageError)
+
+    backing_off(lambda: check_reachable(uri), may_pass, 60 * minutes)
 
 
 def open_client(uri: str) -> "MlflowClient":

@@ -8,6 +8,7 @@ import time
 import pytest
 from mlflow import MlflowClient
 
+from data_prep import retries
 from data_prep.files import Location
 from pipelines.runtime.tracking import uploads
 from pipelines.runtime.tracking.client import experiment_id
@@ -54,7 +55,7 @@ def server(monkeypatch):
 
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
-    monkeypatch.setattr(uploads.random, "uniform", lambda low, high: 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.troubles, server.files, server.experiments = [], [], []
@@ -76,7 +77,7 @@ def test_an_upload_outlasts_a_busy_or_slow_server_and_not_a_refusal(server, tmp_
     server.troubles = [413]
     with pytest.raises(Exception, match="413"):
         uploads.upload_folder(client, "7", tmp_path)
-    monkeypatch.setattr(uploads, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
     server.troubles = [503, 503]
     with pytest.raises(Exception, match="503"):
         uploads.upload_folder(client, "7", tmp_path)
