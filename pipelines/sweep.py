@@ -3,7 +3,7 @@
 The same command again runs only what is unfinished.
 
 examples:
-  couplformer sweep heads-small --dry-run
+  couplformer sweep merges-small --dry-run
   couplformer sweep merges-small data.path=shards/cifar10
   couplformer sweep my-sweep.yaml 'seeds=[0, 1, 2]' 'grid.train.lr=[1e-3, 3e-3]'
 """

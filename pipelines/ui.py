@@ -14,14 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from pydantic import PositiveInt
 
 from pipelines.runtime.console.options import TrackingOptions, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError, without_password
-from pipelines.runtime.tracking import front_page
 
 log = logging.getLogger("pipelines.ui")
 
@@ -62,12 +60,9 @@ def run(options: Options) -> Output:
 
 def _serve(uri: str, host: str, port: int, url: str) -> None:
     command = [sys.executable, "-m", "mlflow", "server", "--host", host, "--port", str(port), "--workers", "1"]
-    command += ["--app-name", front_page.APP]
     # One worker and no job runner need a sixth of the memory. The URI may hold a password, so it is not an argument.
     variables = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri}
-    variables[front_page.PAGE_VARIABLE] = url[url.index("#") :]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
-        front_page.announce_app(Path(scratch))
         server = subprocess.Popen(
             command, cwd=scratch, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
         )
@@ -75,7 +70,7 @@ def _serve(uri: str, host: str, port: int, url: str) -> None:
             while server.poll() is None and not _answers(host, port):
                 time.sleep(0.2)
             if server.poll() is None:
-                log.info("The MLflow UI is at %s (Ctrl-C stops it)", url)
+                log.info("The training runs are at %s (Ctrl-C stops the UI)", url)
             server.wait()
             output.seek(0)
             raise RunFailedError(f"the MLflow server stopped:\n{output.read()[-2000:]}")

@@ -26,8 +26,8 @@ def test_each_function_returns_what_its_command_prints(finished_run, photos, sha
     keys = {"data": {"path": shards, "image_size": (8, 16)}, "train.lr": np.float64(1e-5), "name": "007"}
     words = [f"data.path={shards}", "data.image_size=[8,16]", "train.lr=1e-5", "name=007"]
     assert api.train(keys=keys, dry_run=True) == printed("train", *words, "--dry-run")
-    assert api.sweep("heads-small", {"seeds": range(2)}, dry_run=True) == printed(
-        "sweep", "heads-small", "seeds=[0,1]", "--dry-run"
+    assert api.sweep("merges-small", {"seeds": range(2)}, dry_run=True) == printed(
+        "sweep", "merges-small", "seeds=[0,1]", "--dry-run"
     )
     assert api.workflow("quickstart", dry_run=True) == printed("workflow", "quickstart", "--dry-run")
 

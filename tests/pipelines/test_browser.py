@@ -73,11 +73,10 @@ def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos)
             page = browser.new_page(viewport={"width": 1500, "height": 900})
             page.set_default_timeout(90_000)
 
-            page.goto(f"http://127.0.0.1:{port}")
+            page.goto(re.search(r"http://\S+", printed)[0])
             score = page.locator('.ag-cell[col-id*="best/eval_loss"]')
             expect(score).to_be_in_viewport(ratio=1)
             assert float(score.inner_text()) == pytest.approx(best, abs=1e-3)
-            assert page.url.startswith(re.search(r"http://[^?]+", printed)[0])
             for parent, child in itertools.pairwise(re.compile(f"^{name}") for name in ("mine$", "study-", trials[0])):
                 cell = page.locator(".ag-cell", has=page.get_by_role("link", name=parent))
                 expect(cell).to_be_visible()

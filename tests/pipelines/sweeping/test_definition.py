@@ -12,11 +12,9 @@ COUNTS = {
     "fast-ablation": 8,
     "fast-peers": 3,
     "heads": 72,
-    "heads-small": 6,
     "merges-small": 12,
     "locality-small": 20,
     "augmentation": 48,
-    "augmentation-small": 16,
     "protocols": 36,
     "protocols-small": 12,
 }

@@ -44,7 +44,7 @@ def test_means_spreads_effects_and_published_figures(tmp_path):
         cutmix = recipe.augment.cutmix * (3 if recipe.model.arguments["attention"] == "full" else 1)
         return 50 + cutmix + 2 * recipe.seed
 
-    sweep = load_sweep("augmentation-small", ["seeds=[0, 1]"])
+    sweep = load_sweep("augmentation", ["seeds=[0, 1]"])
     result = report.write_report(sweep, made_up_outcomes(sweep, score), tmp_path)
     rows = {(row["condition"], row["model.attention"]): row for row in result["results"]}
     modern = rows["modern", "full"]

@@ -43,9 +43,9 @@ def test_ordinary_aliases_still_work():
         ("train " + "a." * 2000 + "b=1", "32 levels"),
         ("train name=my\u00a0run", "U+00A0 (no-break space)"),
         ("train train.lr\u00a0=1", "U+00A0 (no-break space)"),
-        ("sweep heads-small name=my\u00a0run", "U+00A0 (no-break space)"),
+        ("sweep merges-small name=my\u00a0run", "U+00A0 (no-break space)"),
         ("workflow quickstart name=my\u00a0run", "U+00A0 (no-break space)"),
-        ("sweep heads-small samples=1e20", "10,000 trials"),
+        ("sweep merges-small samples=1e20", "10,000 trials"),
     ],
     ids=lambda text: text[:40],
 )
