@@ -2,11 +2,11 @@
 
 import json
 import math
-import statistics
 from typing import Any
 
 from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.console.tables import Row
+from pipelines.runtime.storage.seeds import SeedResult, mean_over_seeds
 from pipelines.sweeping.trials import Trial
 
 NOT_ON_TEST = "`best` chooses between trials, which must not be done on test; set data.holdout"
@@ -24,8 +24,11 @@ def best_trial(trials: list[Trial], rows: list[Row], metric: str) -> Trial | Non
     settings: dict[str, list[Row]] = {}
     for row in [row for row in scored if row["status"] == "finished"] or scored:
         settings.setdefault(json.dumps(by_name[row["trial"]].axes), []).append(row)
-    choose = min if metric_named(metric).lower_is_better else max
-    best = choose(settings.values(), key=lambda seeds: statistics.mean(row[metric] for row in seeds))
+
+    def mean(seeds: list[Row]) -> float:
+        return mean_over_seeds((SeedResult(row["trial"], row["status"], row) for row in seeds), metric)[0] or 0
+
+    best = (min if metric_named(metric).lower_is_better else max)(settings.values(), key=mean)
     return by_name[best[0]["trial"]]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipelines.runtime.storage.records import run_status
+from pipelines.runtime.storage.seeds import SeedResult, counted_seeds, mean_and_spread, mean_over_seeds
 from pipelines.sweeping.definition import PublishedFigure, Sweep
 from pipelines.sweeping.trials import Trial
 
@@ -38,23 +39,23 @@ class Cell:
     outcomes: list[Outcome]
     published: dict[str, float | str]
 
-    def values(self, metric: str) -> list[float]:
-        """List the seeds' scores. A trial that was stopped early counts only if none finished: it had fewer steps."""
-        return [outcome.result[metric] for outcome in self._counted if outcome.result and metric in outcome.result]
+    def mean(self, metric: str) -> tuple[float | None, float | None]:
+        """Return the mean and the spread over the seeds."""
+        return mean_over_seeds(self._seeds, metric)
 
-    def curve(self, metric: str) -> dict[float, list[float]]:
-        """List the seeds' scores at each epoch that all of them were evaluated at, so that the means compare."""
-        scored = [outcome for outcome in self._counted if outcome.result]
+    def curve(self, metric: str) -> dict[float, tuple[float | None, float | None]]:
+        """Return the mean and the spread at each epoch that all seeds were evaluated at, so that the means compare."""
+        seeds = {result.seed for result in counted_seeds(self._seeds)}
         by_epoch: dict[float, list[float]] = {}
-        for outcome in scored:
+        for outcome in self.outcomes:
             for scores in outcome.evaluations:
-                if metric in scores:
+                if outcome.trial.recipe.seed in seeds and metric in scores:
                     by_epoch.setdefault(scores["epoch"], []).append(scores[metric])
-        return {epoch: values for epoch, values in by_epoch.items() if len(values) == len(scored)}
+        return {epoch: mean_and_spread(values) for epoch, values in by_epoch.items() if len(values) == len(seeds)}
 
     @property
-    def _counted(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.status == "finished"] or self.outcomes
+    def _seeds(self) -> list[SeedResult]:
+        return [SeedResult(one.trial.recipe.seed, one.status, one.result or {}) for one in self.outcomes]
 
     @property
     def status(self) -> str:

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from couplformer.analysis.figures import WIDTH, plain
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import metric_named
-from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.sweeping.outcomes import Cell
 from pipelines.sweeping.trials import short_keys
 
@@ -114,10 +113,10 @@ def _as_dots(cells: list[Cell], metrics: list[str], varying: list[str]) -> Figur
     return figure
 
 
-def _draw_curve(axes: Any, curve: dict[float, list[float]], colour: str, label: str) -> None:
+def _draw_curve(axes: Any, curve: dict[float, Any], colour: str, label: str) -> None:
     if not curve:
         return
-    means, spreads = np.array([mean_and_spread(values) for values in curve.values()], dtype=float).T
+    means, spreads = np.array(list(curve.values()), dtype=float).T
     axes.plot(list(curve), means, color=colour, marker=".", label=label)
     axes.fill_between(list(curve), means - spreads, means + spreads, color=colour, alpha=0.15, linewidth=0)
 
@@ -145,7 +144,7 @@ def _draw(axes: Any, cells: list[tuple[float, Cell]], metric: str, number: int, 
     ours: list[Point] = []
     published: list[Point] = []
     for position, cell in sorted(cells, key=lambda pair: pair[0]):
-        mean, spread = mean_and_spread(cell.values(metric))
+        mean, spread = cell.mean(metric)
         if mean is not None:
             ours.append((position, mean, spread or 0))
         if isinstance(value := cell.published.get(metric), float):

@@ -7,7 +7,8 @@ from typing import Any
 
 from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console import tables
-from pipelines.runtime.console.tables import Row, mean_and_spread
+from pipelines.runtime.console.tables import Row
+from pipelines.runtime.storage.seeds import mean_and_spread
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.sweeping import latex, presentation
 from pipelines.sweeping.choice import best_trial
@@ -114,7 +115,7 @@ def _result_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
     for cell in cells:
         row = dict(cell.axes)
         for metric in metrics:
-            row[metric], row[f"{metric}_std"] = mean_and_spread(cell.values(metric))
+            row[metric], row[f"{metric}_std"] = cell.mean(metric)
             if any(metric in other.published for other in cells):
                 row[f"{metric}_published"] = cell.published.get(metric)
         row |= cell.outcomes[0].costs
@@ -127,8 +128,7 @@ def _curve_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
     rows = []
     for cell in cells:
         for metric in metrics:
-            for epoch, values in cell.curve(metric).items():
-                mean, spread = mean_and_spread(values)
+            for epoch, (mean, spread) in cell.curve(metric).items():
                 rows.append(cell.axes | {"metric": metric, "epoch": epoch, "mean": mean, "std": spread})
     return rows
 

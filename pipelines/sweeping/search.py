@@ -7,13 +7,13 @@ anew for each proposal, and a continued sweep knows all that the last command kn
 import hashlib
 import json
 import math
-import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from data_prep.files import Location
 from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.storage.seeds import SeedResult, mean_over_seeds
 from pipelines.sweeping.definition import Distribution, Sweep
 from pipelines.sweeping.trials import Sample, Trial, random_samples, rounded, trial_count, trials_of_sample
 
@@ -126,19 +126,16 @@ class Search:
 
     def _score(self, names: list[list[str]]) -> float | None:
         """Return the best setting's mean over its finished seeds, by which the sweep also chooses its best trial."""
-        means = []
-        for seeds in names:
-            scores = [score for score in map(self._final_score, seeds) if math.isfinite(score)]
-            if scores:
-                means.append(statistics.mean(scores))
-        return (min if self.metric.lower_is_better else max)(means, default=None)
+        means = [mean_over_seeds(self._finished(seeds), self.metric.name)[0] for seeds in names]
+        finite = [mean for mean in means if mean is not None and math.isfinite(mean)]
+        return (min if self.metric.lower_is_better else max)(finite, default=None)
 
-    def _final_score(self, name: str) -> float:
-        if name not in self.results and (result := RunFolder(self.folder / name).result()):
-            self.results[name] = result
-        if name not in self.results or self.results[name]["stopped_early"]:
-            return math.nan
-        return self.results[name].get(self.metric.name, math.nan)
+    def _finished(self, names: list[str]) -> Iterator[SeedResult]:
+        for name in names:
+            if name not in self.results and (result := RunFolder(self.folder / name).result()):
+                self.results[name] = result
+            if name in self.results and not self.results[name]["stopped_early"]:
+                yield SeedResult(name, "finished", self.results[name])
 
 
 def with_samples(sweep: Sweep, listed: list[Trial], samples: list[Sample]) -> list[Trial]:

@@ -6,10 +6,11 @@ from data_prep.files import Location
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import METRICS
 from pipelines.runtime.config.recipe import is_operational
-from pipelines.runtime.console.tables import Row, mean_and_spread
+from pipelines.runtime.console.tables import Row
 from pipelines.runtime.storage.inventory import varying_keys
 from pipelines.runtime.storage.model_folders import names_folder
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.storage.seeds import SeedResult, counted_seeds, mean_over_seeds
 from pipelines.workflows.work import DoneStage
 
 DATA = "data (fingerprint)"
@@ -61,21 +62,20 @@ def _settings(run: RunFolder) -> dict[str, Any]:
 
 def scores_over_seeds(stages: list[DoneStage]) -> list[Row]:
     """Average the `evaluate` stages that differ only in the seed of their model."""
-    groups: dict[str, dict[Any, DoneStage]] = {}
+    groups: dict[str, list[SeedResult]] = {}
     for stage in stages:
         run = run_of(stage.models[0])
         settings = _settings(run) if run else {"model": stage.models[0]}
         seed = settings.pop("seed", None)
         is_last = Location(stage.models[0]).name == "last"
-        seeds = groups.setdefault(as_text([settings, is_last, stage.conditions, stage.value["split"]]), {})
-        seeds.setdefault(seed, stage)  # a repeat of a seed is no further sample
+        key = as_text([settings, is_last, stage.conditions, stage.value["split"]])
+        groups.setdefault(key, []).append(SeedResult(seed, "finished", stage.value | {"stage": stage.name}))
     rows = []
-    for seeds in groups.values():
-        group = list(seeds.values())
-        first = group[0].value
-        row = {"stages": ", ".join(stage.name for stage in group), "split": first["split"], "seeds": len(group)}
+    for seeds in map(counted_seeds, groups.values()):
+        names = ", ".join(result.scores["stage"] for result in seeds)
+        row = {"stages": names, "split": seeds[0].scores["split"], "seeds": len(seeds)}
         for metric in METRICS:
-            if all(isinstance(stage.value.get(metric), int | float) for stage in group):
-                row[metric], row[f"{metric}_std"] = mean_and_spread([stage.value[metric] for stage in group])
+            if all(isinstance(result.scores.get(metric), int | float) for result in seeds):
+                row[metric], row[f"{metric}_std"] = mean_over_seeds(seeds, metric)
         rows.append(row)
     return rows

@@ -2,9 +2,7 @@
 
 import csv
 import io
-import math
 import re
-import statistics
 from typing import Any
 
 from pipelines.runtime.console.output import printable
@@ -48,8 +46,3 @@ def as_csv(rows: list[Row]) -> str:
     writer.writerow(map(_inert, headings))
     writer.writerows([_inert(row.get(key)) for key in headings] for row in rows)
     return text.getvalue()
-
-
-def mean_and_spread(values: list[float]) -> tuple[float | None, float | None]:
-    has_spread = len(values) > 1 and all(map(math.isfinite, values))
-    return statistics.mean(values) if values else None, statistics.stdev(values) if has_spread else None

@@ -13,10 +13,10 @@ from data_prep.files import Location
 from pipelines.runtime.config.keys import as_text, flatten
 from pipelines.runtime.config.loading import stored_recipe
 from pipelines.runtime.config.recipe import DEFAULTS, is_operational
-from pipelines.runtime.console.tables import mean_and_spread
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.records import LEASE, RECIPE, RESULT, read_record, run_status, runs_under
+from pipelines.runtime.storage.seeds import SeedResult, counted_seeds, mean_over_seeds
 
 log = logging.getLogger(__name__)
 
@@ -85,23 +85,20 @@ def _compared_within(key: str, run: Row) -> str:
 
 
 def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
-    """Average the runs that differ only in their seed. Runs that stopped early count only if none finished."""
+    """Average the runs that differ only in their seed."""
     groups: dict[str, list[Row]] = {}
     for run in runs:
         groups.setdefault(as_text([run["data_fingerprint"], *map(run["settings"].get, keys)]), []).append(run)
     for group in groups.values():
-        scored = [run for run in group if run["status"] == "finished"] or [run for run in group if run["scores"]]
-        scored = list({run["seed"]: run for run in scored}.values())  # a repeat of a seed is no further sample
-        scores = {}
-        for metric in dict.fromkeys(metric for run in scored for metric in run["scores"]):
-            values = [run["scores"][metric] for run in scored if metric in run["scores"]]
-            scores[metric] = dict(zip(("mean", "std"), mean_and_spread(values), strict=True))
+        seeds = counted_seeds(SeedResult(run["seed"], run["status"], run["scores"]) for run in group)
+        metrics = dict.fromkeys(metric for seed in seeds for metric in seed.scores)
+        scores = {metric: dict(zip(("mean", "std"), mean_over_seeds(seeds, metric), strict=True)) for metric in metrics}
         yield {
             "runs": [run["name"] for run in group],
-            "seeds": sorted(run["seed"] for run in scored),
+            "seeds": sorted(result.seed for result in seeds),
             "status": dict(Counter(run["status"] for run in group)),
             "data_fingerprint": group[0]["data_fingerprint"],
-            "split": scored[0]["split"] if scored else None,
+            "split": next((run["split"] for run in group if run["scores"]), None),
             "scores": scores,
             "bytes": sum(run["bytes"] for run in group),
             "settings": {key: group[0]["settings"][key] for key in keys if key in group[0]["settings"]},
