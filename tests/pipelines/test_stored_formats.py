@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+import yaml
 from making import ROOT, picture, read_back, train_here, weights
 
 import couplformer
@@ -69,6 +70,9 @@ def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
     (run / "result.json").unlink()
     for folder in (run / "model", run / "last", max((run / "checkpoints").iterdir())):
         shutil.rmtree(folder)
+    recipe = yaml.safe_load((run / "recipe.yaml").read_text())
+    if "backend" in recipe["train"]:  # what 0.2.0 stored for train.backend=native
+        (run / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"train": recipe["train"] | {"backend": "native"}}))
     first_report = (segment := min((run / "journal").iterdir())).read_text()
     train_here(
         load_recipe(str(run / "recipe.yaml"), ["name=run", f"storage={run.parent}", f"data.path={stored / 'shards'}"])
