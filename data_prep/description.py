@@ -70,8 +70,8 @@ def write_description(
         depth=depth.kind if depth else None,
         class_shares=listing.class_shares,
     )
-    if listing.mask_values:
-        manifest = replace(manifest, category_ids=listing.mask_values.values, has_255=listing.mask_values.has_255)
+    if masks := listing.mask_values:
+        manifest = replace(manifest, category_ids=masks.values, has_255=masks.has_255, mask_reading=masks.reading)
     for doubt in doubts([part.pixels for part in parts], manifest):
         log.warning(doubt)
     if objects := listing.objects:

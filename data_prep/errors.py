@@ -9,5 +9,9 @@ class UnreachableError(DataError):
     """A remote store did not answer, or refused. Trying again later may succeed."""
 
 
+class UnclearMasksError(DataError):
+    """It is not clear what a source's masks mean. A model that brings its own reading can still use them."""
+
+
 class OneClassError(DataError):
     """A source has one class folder. A command that does not learn from labels can still use it."""

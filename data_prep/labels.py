@@ -7,8 +7,8 @@ look as if its data had changed.
 import io
 import json
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,14 @@ if TYPE_CHECKING:
 class NamedBox(NamedTuple):
     name: str
     box: tuple[float, ...]  # x, y, width and height, as shares of the image's size
+
+
+class MaskReading(TypedDict):
+    """How a source's masks were read. A model keeps it, to read other masks in the same way."""
+
+    layout: str
+    list: str | None  # a digest of the class list, if the names came from one
+    keys: Sequence[Sequence[str]]  # for each class, what stands for it in the source, such as `255` and `#ffffff`
 
 
 class LabelCodec:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.errors import DataError
-from data_prep.labels import CLASS_LABELS, LabelCodec
+from data_prep.labels import CLASS_LABELS, LabelCodec, MaskReading
 from data_prep.names import is_clutter, printable
 from data_prep.tree import Tree
 
@@ -42,6 +42,7 @@ class MaskValues(NamedTuple):
 
     values: list[int]  # each class's value in the stored masks; never 255
     has_255: bool  # whether 255 occurs in them, which is unlabelled unless a recipe ignores another value
+    reading: MaskReading | None = None
 
 
 @dataclass

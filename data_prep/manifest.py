@@ -7,7 +7,7 @@ import pyarrow as pa
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.holdout import CONTENT, STRATIFIED, Draw
-from data_prep.labels import LabelCodec, codec_for
+from data_prep.labels import LabelCodec, MaskReading, codec_for
 
 FORMAT = "couplformer-shards"
 FORMAT_VERSION = 2  # a set without any of `VERSION_2_FIELDS` is written as version 1
@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
 SPLITS = ("train", "val", "test")
-VERSION_2_FIELDS = ("class_shares", "has_255", "depth", "draw")
+VERSION_2_FIELDS = ("class_shares", "has_255", "depth", "draw", "mask_reading")
 
 # `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
 INDEX_SCHEMA = pa.schema(
@@ -59,6 +59,7 @@ class Manifest:
     has_255: bool = False  # whether that value, which is not among the classes, occurs in the masks
     depth: str | None = None  # the kind of values in a set that is kept at full depth, which has a `mean` per channel
     draw: Draw | None = None  # `content`, if hold-outs from this set are drawn that way
+    mask_reading: MaskReading | None = None
 
     @property
     def holdout_draw(self) -> Draw:

@@ -14,11 +14,12 @@ from PIL import Image, ImageOps
 from pycocotools import mask as rle
 
 from data_prep.errors import DataError
-from data_prep.images import UnreadableImageError, open_image
+from data_prep.images import UnreadableImageError, band_suffix, is_cut, is_deep, open_image, read_bands
 from data_prep.names import printable
 
 UNLABELLED = 255
 MOST_CLASSES = 255
+WHITE_16_BITS = 65535
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class MaskNote:
     changes: list[tuple[int, int]] | None = None  # (code in the file, stored value), where they differ
     shapes: list[tuple[int, str]] | None = None  # instead of a file: (value, COCO's RLE), painted in this order
     problem: str | None = None  # why the image has no usable mask
+    tones: list[tuple[int, int]] | None = None  # for soft edges: two (colour, stored value); a pixel takes the nearer
+    overlays: list[str] | None = None  # the notes of further masks, which cover this one wherever they are not 0
 
     def to_json(self) -> str:
         return json.dumps({key: value for key, value in asdict(self).items() if value}, separators=(",", ":"))
@@ -43,8 +46,7 @@ class MaskNote:
 def open_mask(data: bytes) -> Image.Image:
     """Decode a mask, upright and without alpha. It is RGB only if it has a colour that is not grey."""
     mask = open_image(data)
-    if mask.format in ("JPEG", "MPO"):
-        raise UnreadableImageError("it is a JPEG file, which blurs a mask's values; export the masks again as PNG")
+    _refuse_further_bands(data, mask)
     with contextlib.suppress(Exception):  # broken metadata does not make the pixels unusable
         ImageOps.exif_transpose(mask, in_place=True)
     if mask.mode in ("1", "L", "P", "F") or mask.mode.startswith("I"):
@@ -52,6 +54,30 @@ def open_mask(data: bytes) -> Image.Image:
     mask = _without_alpha(mask.convert("RGBA")) if mask.has_transparency_data else mask.convert("RGB")
     red, green, blue = (band.tobytes() for band in mask.split())
     return mask.getchannel("R") if red == green == blue else mask
+
+
+def is_lossy(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8")
+
+
+def _refuse_further_bands(data: bytes, mask: Image.Image) -> None:
+    """Pillow would give the first band or page, and the upper 8 bits of colour, as if they were the whole mask."""
+    bands = len(mask.getbands())
+    if band_suffix(data) == "tif" and mask.mode != "P":
+        bands = read_bands(data).shape[2]
+    elif mask.format != "MPO" and getattr(mask, "is_animated", False):
+        bands = mask.n_frames + bands - 1  # type: ignore[attr-defined]
+    if mask.mode in ("LA", "RGBA"):
+        lowest, highest = mask.getchannel("A").getextrema()
+        holds_labels = lowest != highest != 255  # true alpha is opaque somewhere
+    else:
+        holds_labels = False
+    if bands > len(mask.getbands()) or holds_labels:
+        raise UnreadableImageError(
+            f"it has {bands} bands or pages; merge them into one band that has a value for each class"
+        )
+    if mask.format == "PNG" and is_cut(data, mask) and not is_deep(mask):
+        raise UnreadableImageError("it has several bands of 16 bits; save it with one band")
 
 
 def _without_alpha(mask: Image.Image) -> Image.Image:
@@ -78,6 +104,20 @@ def codes_of(mask: Image.Image) -> np.ndarray:
     return pixels.astype(np.uint8 if mask.mode in ("1", "L", "P") else np.int32)
 
 
+def distances_to(colours: list[int], mask: Image.Image) -> list[np.ndarray]:
+    """Measure how far each pixel is from each colour, from 0 to 255, in the band where they differ most."""
+    if mask.mode == "L" or is_deep(mask):
+        levels = codes_of(mask)
+        pixels = (levels // 257 if levels.max() > 255 else levels).astype(np.int16)[None]
+    else:
+        pixels = np.moveaxis(np.asarray(mask.convert("RGB")), 2, 0).astype(np.int16, order="C")
+    distances = []
+    for colour in colours:
+        bands = np.array(list(colour.to_bytes(3)), np.int16)
+        distances.append(np.abs(pixels - bands[:, None, None]).max(0))
+    return distances
+
+
 def painted(shapes: list[tuple[int, str]], size: tuple[int, int]) -> np.ndarray:
     width, height = size
     values = np.zeros((height, width), dtype=np.uint8, order="F")  # pycocotools' order, which halves the time
@@ -88,13 +128,13 @@ def painted(shapes: list[tuple[int, str]], size: tuple[int, int]) -> np.ndarray:
 
 
 def stored_png(note: MaskNote, image_path: str) -> bytes:
-    values = painted(note.shapes or [], note.size) if note.file is None else _values_in_file(note, image_path)
+    values = painted(note.shapes or [], note.size) if note.file is None else values_in_file(note, image_path)
     buffer = io.BytesIO()
     Image.fromarray(np.ascontiguousarray(values)).save(buffer, "PNG")
     return buffer.getvalue()
 
 
-def _values_in_file(note: MaskNote, image_path: str) -> np.ndarray:
+def values_in_file(note: MaskNote, image_path: str) -> np.ndarray:
     path = os.path.normpath(os.path.join(os.path.dirname(image_path), str(note.file)))
     try:
         data = Path(path).read_bytes()
@@ -102,8 +142,17 @@ def _values_in_file(note: MaskNote, image_path: str) -> np.ndarray:
         raise DataError(f"the mask {printable(path)} can no longer be read: {error.strerror}") from error
     if zlib.crc32(data) != note.crc32:
         raise DataError(f"the mask {printable(path)} changed while the source was being prepared; run it again")
-    codes = codes_of(open_mask(data))
-    values = codes.astype(np.uint8)
-    for code, value in note.changes or []:
-        values[codes == code] = value
+    mask = open_mask(data)
+    if note.tones:
+        (first, first_value), (second, second_value) = note.tones
+        to_first, to_second = distances_to([first, second], mask)
+        values = np.where(to_second < to_first, np.uint8(second_value), np.uint8(first_value))
+    else:
+        codes = codes_of(mask)
+        values = codes.astype(np.uint8)
+        for code, value in note.changes or []:
+            values[codes == code] = value
+    for overlay in note.overlays or []:
+        above = values_in_file(MaskNote.from_json(overlay), image_path)
+        np.copyto(values, above, where=above != 0)
     return values

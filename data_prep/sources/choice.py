@@ -26,7 +26,7 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
     paired = pairs.find(survey.root)
     mask_files = pairs.certain_masks(paired, survey.root)
     if layout == "folders":
-        return folders.read(survey, arrangement, set(mask_files))
+        return _without_masks(survey, arrangement, mask_files)
 
     tables = FoundTables(survey, options)
     if not arrangement.doubts and len(mask_files) <= LEAST_MASKS * survey.root.image_count:
@@ -53,6 +53,14 @@ def read(survey: Survey, root: Folder, layout: str | None, options: TableOptions
         remedy = "; for that, pass --layout csv" if tables.labelled else ""
         listing.warnings.append(f"{taken} were taken from the folders, and not from {names}{remedy}")
     return tables.account_for(listing)
+
+
+def _without_masks(survey: Survey, arrangement: Arrangement, mask_files: list[str]) -> Listing:
+    listing = folders.read(survey, arrangement, set(mask_files))
+    if left_out := sorted(set(mask_files).difference(item.path for item in listing.items)):
+        listing.warnings.append(f"Left out {survey.counted(left_out, 'image(s) that are masks')}")
+        listing.explained.update(left_out)
+    return listing
 
 
 def _from_tables(survey: Survey, tables: FoundTables) -> Listing:

@@ -55,21 +55,55 @@ def is_class_list(file: str) -> bool:
 
 
 def find(root: Folder) -> ClassList | None:
-    """Read the source's class list. Of several, take one with colours, or else the one nearest to the top."""
+    return chosen_from(all_in(root))
+
+
+def all_in(root: Folder) -> list[ClassList]:
     files = [file for file in root.all_others if is_class_list(file) and os.path.isfile(file)]
     found = [ClassList(file, entries) for file in files if (entries := _entries_in(file))]
     # A `labels.csv` may also be about the images.
-    found = [one for one in found if not re.search(r"\.(jpe?g|png|tiff?|bmp|npy)\b", one.entries[-1].name.lower())]
-    if not found:
+    return [one for one in found if not re.search(r"\.(jpe?g|png|tiff?|bmp|npy)\b", one.entries[-1].name.lower())]
+
+
+def chosen_from(lists: list[ClassList]) -> ClassList | None:
+    """Of lists that agree, take one with colours, or else the one nearest to the top, or its longest copy."""
+    if not lists:
         return None
-    chosen = min(found, key=lambda one: (one.entries[0].colour is None, one.file.count("/")))
-    for other in found:
-        is_a_copy = os.path.basename(other.file) == os.path.basename(chosen.file)
-        if is_a_copy and any(first != second for first, second in zip(chosen.entries, other.entries, strict=False)):
-            raise DataError(f"{chosen.file} and {other.file} list different classes; make them the same")
-        if is_a_copy and len(other.entries) > len(chosen.entries):
-            chosen = other
-    return chosen
+    if rivals := contradiction(lists):
+        raise DataError(f"{rivals[0].file} and {rivals[1].file} list different classes; correct or remove one")
+    return _preferred(lists)
+
+
+def _preferred(lists: list[ClassList]) -> ClassList:
+    first = min(lists, key=lambda one: (one.entries[0].colour is None, one.file.count("/")))
+    copies = [one for one in lists if os.path.basename(one.file) == os.path.basename(first.file)]
+    return max([first, *copies], key=lambda one: len(one.entries))
+
+
+def contradiction(lists: list[ClassList]) -> tuple[ClassList, ClassList] | None:
+    chosen = _preferred(lists)
+    return next(((chosen, other) for other in lists if not _agree(chosen, other)), None)
+
+
+def _agree(first: ClassList, second: ClassList) -> bool:
+    """Tell whether no colour and no value has two names. A list may be the shorter, or leave out the background."""
+    one, other = first.entries[0], second.entries[0]
+    if one.colour is not None and other.colour is not None:
+        names = {entry.colour: text.plain(entry.name) for entry in first.entries}
+        colours = {text.plain(entry.name): entry.colour for entry in first.entries}
+        for entry in second.entries:
+            name = text.plain(entry.name)
+            if names.get(entry.colour, name) != name or (entry.colour not in names and name in colours):
+                return False
+        return True
+    ours, theirs = (
+        {value: text.plain(name) for value, name in listed.names_by_value().items()} for listed in (first, second)
+    )
+    if all(theirs.get(value, name) == name for value, name in ours.items()):
+        return True
+    in_order = [[name for _, name in sorted(names.items()) if name != "background"] for names in (ours, theirs)]
+    is_a_copy = os.path.basename(first.file) == os.path.basename(second.file)
+    return in_order[0] == in_order[1] and None in (one.value, other.value) and not is_a_copy
 
 
 def load_yaml(file: str) -> Any:

@@ -1,22 +1,22 @@
 """Masks and files of boxes: whether they are a source's labels, and which of them to read."""
 
-from data_prep.errors import DataError
+from data_prep.errors import DataError, UnclearMasksError
 from data_prep.listing import Listing
 from data_prep.names import is_image_name
 from data_prep.sources import class_lists, folders, label_files
 from data_prep.sources.detection import voc, yolo
 from data_prep.sources.folders import Arrangement
 from data_prep.sources.label_files import LabelFiles
-from data_prep.sources.segmentation import pairs, reading
+from data_prep.sources.segmentation import classes, pairs, reading
 from data_prep.sources.survey import Survey
 from data_prep.sources.tables.table import Table
 
-LAYOUTS = ("masks", "voc", "yolo")
+LAYOUTS = (*classes.LAYOUTS, "voc", "yolo")
 
 
 def read_as(layout: str, survey: Survey) -> Listing:
-    if layout == "masks":
-        return reading.read(survey, pairs.find(survey.root, is_asked_for=True))
+    if layout in classes.LAYOUTS:
+        return reading.read(survey, pairs.find(survey.root, is_asked_for=True), layout)
     return voc.read(survey) if layout == "voc" else yolo.read(survey)
 
 
@@ -39,7 +39,9 @@ def read(
     try:
         listing = reading.read(survey, paired) if layouts[0] == "masks" else read_as(layouts[0], survey)
     except DataError as error:
-        raise DataError(str(error) if arrangement.doubts else f"{error}\n{folders.ANYWAY}") from None
+        if arrangement.doubts or isinstance(error, UnclearMasksError):
+            raise
+        raise DataError(f"{error}\n{folders.ANYWAY}") from None
     for other in layouts[1:]:
         what = "masks" if other == "masks" else "boxes"
         listing.warnings.append(
@@ -48,8 +50,9 @@ def read(
         )
         listing.explained.update(found[other])
     class_of = {} if arrangement.doubts else arrangement.class_by_image()
-    if len({class_of[item.path] for item in listing.items if item.path in class_of}) > 1:
-        listing.warnings.append(f"This is read for {listing.codec.task}. {folders.ANYWAY}")
+    with_items = {class_of[item.path] for item in listing.items if item.path in class_of}
+    if 1 < len(with_items) < len(listing.items) or (with_items and not paired.are_named):
+        listing.warnings.insert(0, f"This is read for {listing.codec.task}. {folders.ANYWAY}")
     return listing
 
 

@@ -15,6 +15,8 @@ _ROLES = re.compile(
     r"segmentations?(class)?|trimaps?|xmls?|(?<![a-z])(gt|segs?|ann|dir)(?![a-z])",
     re.IGNORECASE,
 )
+FEW_PLACES = 64
+MOST_PLACES = 1024
 
 
 class Place(NamedTuple):
@@ -49,11 +51,34 @@ def pair(
             elsewhere.append(file)
 
     taken = set(paired)
+    free: dict[str, _Places] = {}
     for file in elsewhere:
-        free = {place: found for place, found in namesakes[key(file)].items() if found[0] not in taken}
-        for image in _nearest(_place_of(file, root), free):
+        if (stem := key(file)) not in free:
+            free[stem] = _Places({place: found for place, found in namesakes[stem].items() if found[0] not in taken})
+        place = _place_of(file, root)
+        for image in _nearest(place, free[stem].near(place)):
             paired.setdefault(image, []).append(file)
     return paired
+
+
+class _Places:
+    """The images of one name, by place. With a folder for each case, there are as many places as images."""
+
+    def __init__(self, images: dict[Place, list[str]]) -> None:
+        self.images = images
+        self.with_word: dict[str, list[Place]] = {}
+        if len(images) > FEW_PLACES:
+            for place in images:
+                for word in place.words:
+                    self.with_word.setdefault(word, []).append(place)
+
+    def near(self, place: Place) -> dict[Place, list[str]]:
+        """Among many places, only those that share a rare word with this one are worth a comparison."""
+        if len(self.images) <= FEW_PLACES:
+            return self.images
+        sharing = [self.with_word[word] for word in place.words if word in self.with_word]
+        most = min(MOST_PLACES, max(FEW_PLACES, min(map(len, sharing), default=0)))
+        return {other: self.images[other] for places in sharing if len(places) <= most for other in places}
 
 
 def _nearest(place: Place, namesakes: dict[Place, list[str]]) -> list[str]:

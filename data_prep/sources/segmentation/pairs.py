@@ -1,35 +1,39 @@
-"""Which of a source's images are masks, by their names, and which image each belongs to."""
+"""Which of a source's images are masks, by their names or their content, and which image each belongs to."""
 
 import os
 import re
+from collections.abc import Iterable, Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
-from data_prep.images import UnreadableImageError, open_image
 from data_prep.names import stem_of, suffix_of, words_in
 from data_prep.sources import label_files, pairing, structure
+from data_prep.sources.segmentation import looks
 from data_prep.sources.survey import Folder
 
 _WORDS = r"masks?|annot|annotations?|labels?|labelids|gt|gtfine|ground[ _-]?truths?|segs?|segmentations?|trimaps?"
 _ROLES = rf"{_WORDS}|labeltrainids|instanceids|gtcoarse"
 _MASK_FOLDER = re.compile(
-    rf"(?<![a-z])(train|val|test)?({_WORDS}|anns?|gts|gtcoarse)(class|object)?(?![a-z])", re.IGNORECASE
+    rf"(?<![a-z])(train|val|test)?({_WORDS}|anns?|gts|gtcoarse)(class|object)?(png)?(?![a-z])", re.IGNORECASE
 )
 _MASK_ENDING = re.compile(rf"((?<!^)[ _.-]({_ROLES})([_-]colou?r)?)+((?<=mask)_\d)?$", re.IGNORECASE)
-_MASK_BEGINNING = re.compile(rf"({_ROLES})[ _.-]?\d", re.IGNORECASE)
+_MASK_BEGINNING = re.compile(rf"({_ROLES})([ _.-]?\d|$)", re.IGNORECASE)
 # These are dropped when stems are compared, but do not show that a file is a mask.
 _OTHER_ENDING = re.compile(r"(?<!^)[ _.-](leftimg8bit|image|img|sat|rgb|l|m|p|lab|manual1|training|test)$")
 _BEGINNING = re.compile(rf"^({_ROLES}|image|img)[ _.-]?(?=\d)")
 _OVERLAYS = {"visualization", "visualizations", "visualisation", "viz", "overlay", "overlays"}
+_OVERLAY = re.compile(rf"({_WORDS})(class|object)?[ _-]?({'|'.join(_OVERLAYS)})(/|$)", re.IGNORECASE)
+_OBJECTS = {"object", "objects", "instance", "instances", "inst", "panoptic"}
 # Some sets have several renderings of each mask. Those named so are passed over if there is another, in this order.
 _LESS_USEFUL = (
-    {"object", "objects", "instance", "instances", "inst", "panoptic"},
+    _OBJECTS,
     _OVERLAYS,
     {"color", "colour", "colored", "coloured", "rgb"},
     {"coarse"},
 )
 MASKS_OPENED = 3
-MOST_LEVELS = 64  # a grey photograph has more
+SHARES_OF_MASKS = (1 / 4, 2 / 3)  # of all images, in a folder whose name does not say that it holds masks
 
 
 class Pairs(NamedTuple):
@@ -37,18 +41,53 @@ class Pairs(NamedTuple):
     masks_of: dict[str, list[str]]  # for the images that have any
     strays: list[str]  # masks that have no image
     unused: list[str]  # other renderings of the masks
+    are_named: bool = True  # or else only their content shows that they are masks
 
 
 NO_PAIRS = Pairs([], {}, [], [])
 
 
 def find(root: Folder, is_asked_for: bool = False) -> Pairs:
-    """Try each way in which masks are named, and keep the one that pairs the most images."""
+    """Try each way in which masks are set apart from their images, and keep the one that pairs the most."""
     ways = [_in_mask_folders(root, innermost=False), _in_mask_folders(root, innermost=True), _named_as_masks(root)]
-    if is_asked_for:
-        ways.append(_beside_jpegs(root))
     found = [_pairs(list(named), root) for named in dict.fromkeys(map(tuple, ways)) if named]
+    if not any(2 * len(pairs.masks_of) > len(pairs.images) for pairs in found):
+        found += _by_content(root, is_asked_for)
     return max(found, key=lambda pairs: len(pairs.masks_of), default=NO_PAIRS)
+
+
+def _by_content(root: Folder, is_asked_for: bool) -> Iterator[Pairs]:
+    """Try the files of each suffix, and of each folder's name. They must look like masks, and their namesakes not."""
+    for files in _unnamed_ways(root):
+        is_usual = is_asked_for and suffix_of(files[0]) == ".png"
+        if is_usual or _most(map(looks.like_a_mask, label_files.spread(files, MASKS_OPENED))):
+            pairs = _pairs(files, root)._replace(are_named=False)
+            opened = label_files.spread([(masks[0], image) for image, masks in pairs.masks_of.items()], MASKS_OPENED)
+            if is_usual or (len(pairs.strays) < len(pairs.masks_of) and _most(starmap(looks.belong, opened))):
+                yield pairs
+
+
+def _unnamed_ways(root: Folder) -> Iterator[list[str]]:
+    fewest, most = (share * root.image_count for share in SHARES_OF_MASKS)
+    by_suffix: dict[str, list[str]] = {}
+    by_name: dict[str, list[Folder]] = {}
+    for folder in root.walk():
+        by_name.setdefault(folder.name, []).append(folder)
+        for image in folder.images:
+            by_suffix.setdefault(image.rpartition(".")[2].lower(), []).append(image)
+    for suffix, files in by_suffix.items():
+        if fewest / 4 <= len(files) <= most:  # perhaps only the images with a defect have masks
+            stems = {pairing.plain_stem(image) for other in by_suffix.keys() - {suffix} for image in by_suffix[other]}
+            if namesakes := [file for file in files if pairing.plain_stem(file) in stems]:
+                yield namesakes
+    for folders in by_name.values():
+        if fewest <= sum(folder.image_count for folder in folders) <= most:
+            yield list(dict.fromkeys(image for folder in folders for image in folder.all_images))
+
+
+def _most(answers: Iterable[bool]) -> bool:
+    answers = list(answers)
+    return 2 * sum(answers) > len(answers)
 
 
 def certain_masks(pairs: Pairs, root: Folder) -> list[str]:
@@ -58,17 +97,21 @@ def certain_masks(pairs: Pairs, root: Folder) -> list[str]:
         if namesakes := [image for image in root.images_named(_without_mask_ending(stray)) if image != stray]:
             image_of[stray] = namesakes[0]
     opened = label_files.spread(list(image_of), MASKS_OPENED)
-    alike = sum(_looks_like_a_mask(mask, image_of[mask]) for mask in opened)
-    return [*image_of, *pairs.unused] if 2 * alike > len(opened) else []
+    return [*image_of, *pairs.unused] if _most(_looks_like_a_mask(mask, image_of[mask]) for mask in opened) else []
 
 
 def _looks_like_a_mask(mask: str, image: str) -> bool:
-    if suffix_of(mask) in (".jpg", ".jpeg"):  # JPEG blurs a mask's few values into many, so only the names can tell
-        return structure.is_storage(Path(image).parent.name) or _MASK_ENDING.search(stem_of(mask)) is not None
-    try:
-        return open_image(Path(mask).read_bytes()).convert("RGB").getcolors(MOST_LEVELS) is not None
-    except (OSError, UnreadableImageError):
-        return False
+    # JPEG blurs a mask's few colours into many, so for most of them only the names can tell.
+    is_named_so = structure.is_storage(Path(image).parent.name) or _MASK_ENDING.search(stem_of(mask)) is not None
+    return (is_named_so and suffix_of(mask) in (".jpg", ".jpeg")) or looks.like_a_mask(mask)
+
+
+def only_says_mask(folder_name: str) -> bool:
+    return _MASK_FOLDER.fullmatch(folder_name) is not None
+
+
+def is_named_for_objects(mask: str, root: Folder) -> bool:
+    return not _OBJECTS.isdisjoint(words_in(_kind_of(mask, root)))
 
 
 def _pairs(named: list[str], root: Folder) -> Pairs:
@@ -85,8 +128,22 @@ def _pairs(named: list[str], root: Folder) -> Pairs:
         rest = [mask for mask in useful if mask not in used]
         if rest:
             masks_of |= pairing.pair(rest, [image for image in images if image not in masks_of], root, key)
+    masks_of |= _alone_in_a_folder(useful, images)
     used = {mask for found in masks_of.values() for mask in found}
     return Pairs(images, masks_of, [mask for mask in useful if mask not in used], sorted(unused))
+
+
+def _alone_in_a_folder(masks: list[str], images: list[str]) -> dict[str, list[str]]:
+    """Give a file that is called just `mask` or `label` to the image beside it, if there is only one."""
+    nameless = [mask for mask in masks if re.fullmatch(_ROLES, stem_of(mask), re.IGNORECASE)]
+    beside: dict[str, list[str]] = {os.path.dirname(mask): [] for mask in nameless}
+    for image in images if nameless else []:
+        beside.get(os.path.dirname(image), []).append(image)
+    masks_of: dict[str, list[str]] = {}
+    for mask in nameless:
+        if len(found := beside[os.path.dirname(mask)]) == 1:
+            masks_of.setdefault(found[0], []).append(mask)
+    return masks_of
 
 
 def _in_mask_folders(root: Folder, innermost: bool) -> list[str]:
@@ -124,13 +181,9 @@ def _may_hold_masks(folder: Folder) -> bool:
 
 
 def _is_overlay(image: str) -> bool:
-    return os.path.basename(os.path.dirname(image)).lower() in _OVERLAYS
-
-
-def _beside_jpegs(root: Folder) -> list[str]:
-    """List each PNG file that has the stem of a JPEG file."""
-    jpegs = {pairing.plain_stem(image) for image in root.all_images if image.lower().endswith((".jpg", ".jpeg"))}
-    return [one for one in root.all_images if one.lower().endswith(".png") and pairing.plain_stem(one) in jpegs]
+    """Know `overlays/a.jpg`, and LabelMe's `SegmentationClassVisualization/a.jpg` and `label_viz.png`."""
+    folder = os.path.basename(os.path.dirname(image))
+    return folder.lower() in _OVERLAYS or _OVERLAY.search(f"{folder}/{stem_of(image)}") is not None
 
 
 def _most_useful(named: list[str], root: Folder) -> list[str]:

@@ -1,26 +1,30 @@
 """Images beside masks, read as a set for segmentation."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from data_prep.errors import DataError
 from data_prep.listing import Item, Listing, file_item
-from data_prep.mask_files import MOST_CLASSES, UNLABELLED, MaskNote
+from data_prep.mask_files import UNLABELLED, MaskNote, values_in_file
 from data_prep.names import some_of
 from data_prep.sources import class_lists, split_lists, structure
-from data_prep.sources.class_lists import ClassList
-from data_prep.sources.segmentation import known_sets, numbering, summary
-from data_prep.sources.segmentation.numbering import Numbering
+from data_prep.sources.segmentation import classes, known_sets, scanning, summary
+from data_prep.sources.segmentation.classes import Classes
 from data_prep.sources.segmentation.pairs import Pairs
-from data_prep.sources.segmentation.scanning import Scan, always_thin, scan_all
+from data_prep.sources.segmentation.scanning import Scan
 from data_prep.sources.split_lists import Splits
 from data_prep.sources.survey import Survey
 
 NAMES_SHOWN = 20
-_ALONG_EDGES = "lie only in lines and specks, as after JPEG, anti-aliasing or smooth resizing"
+_BY_FOLDER = f"pass --layout {classes.BY_FOLDER}"
 
 
-def read(survey: Survey, pairs: Pairs) -> Listing:
+def read(survey: Survey, pairs: Pairs, layout: str = classes.USUAL) -> Listing:
     if not pairs.masks_of:
         raise DataError(
             f"{survey.root.path} has no masks that match its images. Put them in `images/` and `masks/` with the same "
@@ -29,35 +33,36 @@ def read(survey: Survey, pairs: Pairs) -> Listing:
     if survey.denied:  # masks would go missing
         raise survey.denied[0]
     splits = _splits(survey, pairs)
-    listed = class_lists.find(survey.root)
-    mask_of = {image: found[0] for image in splits.of_image if len(found := pairs.masks_of.get(image, [])) == 1}
-    scans = _scan(survey, mask_of, listed)
-    problems = {image: why for image in splits.of_image if (why := _problem(survey, pairs, image, scans.get(image)))}
-    usable = {image: scan for image, scan in scans.items() if image not in problems}
-    if not usable:
+    masks_of = {image: pairs.masks_of.get(image, []) for image in splits.of_image}
+    wanted = [mask for masks in masks_of.values() if len(masks) == 1 or layout == classes.BY_FOLDER for mask in masks]
+    scans = {scan.path: scan for scan in scanning.in_threads(scanning.scan, list(dict.fromkeys(wanted)))}
+    found = classes.decide([scan for scan in scans.values() if not scan.problem], survey, layout)
+    problems = {image: why for image, masks in masks_of.items() if (why := _problem(survey, masks, scans))}
+    if found is None or len(problems) == len(masks_of):
         raise _refusal(survey, problems)
+    summary.refuse_too_many(len(found.names), survey.root.path)
 
-    classes = numbering.number(list(usable.values()), listed, mask_of[next(iter(usable))])
-    summary.refuse_too_many(len(classes.names), survey.root.path)
-    _leave_out_blank_tests(splits, usable, classes)
+    notes = {}
+    counts = {}
+    for image, masks in masks_of.items():
+        if image in problems:  # it is refused with the unreadable images, so that --skip-unreadable can leave it out
+            notes[image] = MaskNote(problem=problems[image])
+        else:
+            notes[image], counts[image] = _joined(image, [scans[mask] for mask in masks], found)
+    _leave_out_blank_tests(splits, counts)
     pixels = summary.PixelCounts()
     items: list[Item] = []
     for image, split in splits.of_image.items():
-        if image in problems:  # it is refused with the unreadable images, so that --skip-unreadable can leave it out
-            note = MaskNote(problem=problems[image])
-        else:
-            note = _note(image, mask_of[image], usable[image], classes)
-            for code, count in usable[image].counts.items():
-                pixels.add(classes.value_of(code, usable[image]), count, split)
+        for value, count in counts.get(image, {}).items():
+            pixels.add(value, count, split)
         item = file_item(image, os.path.relpath(image, survey.root.path), 0, split)
-        items.append(item._replace(annotation=note.to_json()))
+        items.append(item._replace(annotation=notes[image].to_json()))
 
-    listing = summary.listing_of(items, classes.names, pixels)
-    listing.layout = "masks"
-    listing.warnings += [*splits.warnings, *classes.warnings, *_warnings(survey, pairs, problems)]
-    thin = always_thin(list(usable.values())) - {UNLABELLED, known_sets.VOC_OUTLINE}
-    if thin and (not listed or classes.warnings):  # a class list that explains every value vouches for them
-        listing.warnings.append(f"The masks may be blurred: {len(thin)} of their values {_ALONG_EDGES}")
+    listing = summary.listing_of(items, found.names, pixels, found.reading)
+    listing.layout = layout
+    if layout == classes.USUAL and len(found.names) == 2:
+        listing.warnings[:0] = _folders_as_classes(survey, list(scans))
+    listing.warnings += [*splits.warnings, *found.warnings, *_warnings(survey, pairs, problems)]
     listing.explained.update(survey.root.all_images, splits.files, _companions(survey))
     return listing
 
@@ -67,7 +72,8 @@ def _splits(survey: Survey, pairs: Pairs) -> Splits:
     root = survey.root
     with_masks = {os.path.dirname(image) for image in pairs.masks_of}
     folders = {os.path.dirname(image) for image in pairs.images}
-    extras = {folder for folder in folders - with_masks if _is_extra(folder, with_masks, root.path)}
+    above = {str(parent) for folder in with_masks for parent in Path(folder).parents}
+    extras = {folder for folder in folders - with_masks if folder in above or _is_extra(folder, root.path)}
     wanted = [image for image in pairs.images if os.path.dirname(image) not in extras]
     splits = split_lists.read(split_lists.find(root, "segmentation"), wanted, root)
     if others := [survey.name_of(image) for image in pairs.images if os.path.dirname(image) in extras]:
@@ -79,17 +85,15 @@ def _splits(survey: Survey, pairs: Pairs) -> Splits:
     return splits
 
 
-def _is_extra(folder: str, with_masks: set[str], root: str) -> bool:
-    """Tell whether a folder holds only such images as a cover or a manual's figures."""
-    is_above = any(other.startswith(f"{folder}/") for other in with_masks)
-    return is_above or any(map(structure.is_extra, folder[len(root) :].split("/")))
+def _is_extra(folder: str, root: str) -> bool:
+    """Tell whether a folder holds only such images as a manual's figures."""
+    return any(map(structure.is_extra, folder[len(root) :].split("/")))
 
 
-def _leave_out_blank_tests(splits: Splits, scans: dict[str, Scan], classes: Numbering) -> None:
+def _leave_out_blank_tests(splits: Splits, counts: dict[str, Counter[int]]) -> None:
     """Cityscapes publishes masks for its test split, in which every pixel is unlabelled."""
-    tests = [scan for image, scan in scans.items() if splits.of_image[image] == "test"]
-    values = {classes.value_of(code, scan) for scan in tests for code in scan.counts}
-    if values == {UNLABELLED} and len(tests) < len(scans):
+    tests = [values for image, values in counts.items() if splits.of_image[image] == "test"]
+    if set().union(*tests) == {UNLABELLED} and len(tests) < len(counts):
         _leave_out_tests(splits, "have masks with no labelled pixel")
 
 
@@ -99,40 +103,18 @@ def _leave_out_tests(splits: Splits, why: str) -> None:
     splits.of_image = kept
 
 
-def _scan(survey: Survey, mask_of: dict[str, str], listed: ClassList | None) -> dict[str, Scan]:
-    """Scan each image's mask, and stop as soon as there are too many classes."""
-    values = set(listed.names_by_value()) if listed else set()
-    colours = {entry.colour for entry in listed.entries if entry.colour is not None} if listed else set()
-    summary.refuse_too_many(len(values - {UNLABELLED, -1}), listed.file if listed else "")
-    scans = {}
-    suspects = []
-    seen: dict[bool, set[int]] = {True: set(), False: set()}  # the colours and the values
-    for (image, mask), scan in zip(mask_of.items(), scan_all(list(mask_of.values())), strict=True):
-        scans[image] = scan
-        is_colour = scan.mode == "RGB"
-        if scan.is_blurred(colours if is_colour else values):
-            suspects.append(scan)
-        elif not scan.problem:
-            seen[is_colour].update(scan.counts.keys() - {UNLABELLED, known_sets.VOC_OUTLINE})
-        if len(seen[is_colour]) > MOST_CLASSES:
-            raise DataError(
-                f"the masks up to {survey.name_of(mask)} have {len(seen[is_colour])} different values; segmentation "
-                f"takes at most {MOST_CLASSES} classes. They may number single objects, or be blurred."
-            )
-    for scan in suspects:
-        # A sharp mask of small objects looks blurred too, but the other masks have its values.
-        if not set(scan.thin) - {UNLABELLED, known_sets.VOC_OUTLINE} <= seen[scan.mode == "RGB"]:
-            scan.problem = f"it is blurred: {len(scan.thin)} of its {len(scan.counts)} values {_ALONG_EDGES}"
-    return scans
-
-
-def _problem(survey: Survey, pairs: Pairs, image: str, scan: Scan | None) -> str | None:
-    masks = pairs.masks_of.get(image, [])
+def _problem(survey: Survey, masks: list[str], scans: dict[str, Scan]) -> str | None:
     if not masks:
         return "its mask is missing"
-    if scan is None:
-        return f"it has several masks, {some_of([survey.name_of(mask) for mask in masks])}; merge them, or keep one"
-    return scan.problem and f"its mask {survey.name_of(masks[0])} cannot be used: {scan.problem}"
+    several = some_of([survey.name_of(mask) for mask in masks]) if len(masks) > 1 else ""
+    if not all(mask in scans for mask in masks):
+        are_apart = len({os.path.dirname(mask) for mask in masks}) > 1
+        remedy = f"if their folders are their classes, {_BY_FOLDER}" if are_apart else "merge them, or keep one"
+        return f"it has several masks, {several}; {remedy}"
+    for mask in masks:
+        if scans[mask].problem:
+            return f"its mask {survey.name_of(mask)} cannot be used: {scans[mask].problem}"
+    return f"its masks {several} differ in size" if len({scans[mask].size for mask in masks}) > 1 else None
 
 
 def _refusal(survey: Survey, problems: dict[str, str]) -> DataError:
@@ -140,9 +122,36 @@ def _refusal(survey: Survey, problems: dict[str, str]) -> DataError:
     return DataError(f"none of the {len(problems)} image(s) in {survey.root.path} has a usable mask:{lines}")
 
 
-def _note(image: str, mask: str, scan: Scan, classes: Numbering) -> MaskNote:
-    changes = [(code, value) for code in scan.counts if (value := classes.value_of(code, scan)) != code]
-    return MaskNote(scan.size, os.path.relpath(mask, os.path.dirname(image)), scan.crc32, changes)
+def _joined(image: str, scans: list[Scan], found: Classes) -> tuple[MaskNote, Counter[int]]:
+    """Return the note of an image's masks, and the pixels of each value. A small mask lies in front of a large one."""
+    scans = sorted(scans, key=lambda scan: scan.pixels[0])
+    note, *overlays = (_note(image, scan, found) for scan in scans)
+    counts = Counter[int]()
+    if overlays:
+        note = replace(note, overlays=[overlay.to_json() for overlay in overlays])
+        counts.update(dict(enumerate(np.bincount(values_in_file(note, image).ravel()).tolist())))
+    else:
+        for key, count in scans[0].pixels.items():
+            counts[found.value_of(key, scans[0])] += count
+    return note, +counts
+
+
+def _note(image: str, scan: Scan, found: Classes) -> MaskNote:
+    note = MaskNote(scan.size, os.path.relpath(scan.path, os.path.dirname(image)), scan.crc32)
+    if scan.tones:
+        return replace(note, tones=[(colour, found.value_of(key, scan)) for colour, key in scan.tones])
+    values = {code: found.value_of(scan.keys[code], scan) for code in scan.counts}
+    return replace(note, changes=[(code, value) for code, value in values.items() if value != code])
+
+
+def _folders_as_classes(survey: Survey, masks: list[str]) -> Iterator[str]:
+    """Say how to use the folders of masks that mark only one thing. They may as well be patients or places."""
+    names = sorted(set(classes.folder_names(masks, survey).values()))
+    if 1 < len(names) <= len(masks) // 2:
+        yield (
+            f"The masks give one class and the background. To take each mask's class from its folder "
+            f"({some_of(names)}), {_BY_FOLDER} to `couplformer prepare`."
+        )
 
 
 def _warnings(survey: Survey, pairs: Pairs, problems: dict[str, str]) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from data_prep.errors import DataError
-from data_prep.labels import MASK_LABELS
+from data_prep.labels import MASK_LABELS, MaskReading
 from data_prep.listing import Item, Listing, MaskValues
 from data_prep.mask_files import MOST_CLASSES, UNLABELLED
 from data_prep.names import look_alike_warnings, some_of
@@ -32,17 +32,20 @@ def refuse_too_many(count: int, where: str) -> None:
         raise DataError(f"{where} has {count} classes or more; segmentation takes at most {MOST_CLASSES}")
 
 
-def listing_of(items: list[Item], names: dict[int, str], pixels: PixelCounts) -> Listing:
+def listing_of(
+    items: list[Item], names: dict[int, str], pixels: PixelCounts, reading: MaskReading | None = None
+) -> Listing:
     """`names` gives each class by its stored value, in rising order."""
     uses = Counter(names.values())
     classes = [name if uses[name] == 1 else f"{name} ({value})" for value, name in names.items()]
     counted = pixels.in_training or pixels.in_all
+    white_is_a_class = reading is not None and any(str(UNLABELLED) in keys for keys in reading["keys"])
     return Listing(
         classes,
         items,
         warnings=[*look_alike_warnings(classes), *_warnings(names, pixels)],
         codec=MASK_LABELS,
-        mask_values=MaskValues(list(names), pixels.in_all[UNLABELLED] > 0),
+        mask_values=MaskValues(list(names), pixels.in_all[UNLABELLED] > 0 and not white_is_a_class, reading),
         class_shares=[counted[value] / counted.total() for value in names],
     )
 

@@ -108,7 +108,7 @@ def test_each_image_gets_its_own_mask_and_split(tmp_path, image, mask):
 def test_kinds_of_mask(tmp_path, mask, classes, values):
     listing = read(tmp_path, beside(mask))
     assert (listing.classes, stored(listing.items[0])) == (classes, values)
-    assert listing.mask_values == (sorted(set(values) - {255}), 255 in values)
+    assert listing.mask_values[:2] == (sorted(set(values) - {255}), 255 in values)
 
 
 def test_colours_count_where_each_file_has_its_own_palette_or_none(tmp_path):
@@ -226,8 +226,9 @@ def test_only_a_test_split_may_have_no_masks(tmp_path):
 
 
 def disc():
-    rows, columns = np.mgrid[:48, :48]
-    return Image.fromarray(np.uint8(255) * (np.hypot(rows - 24, columns - 24) < 15))
+    """A white disc, and below it a grey bar."""
+    rows, columns = np.mgrid[:64, :48]
+    return Image.fromarray(np.uint8(255) * (np.hypot(rows - 24, columns - 24) < 15) + np.uint8(128) * (rows > 50))
 
 
 @pytest.mark.parametrize(
@@ -238,7 +239,7 @@ def disc():
         (encoded(Image.new("L", (6, 4))), "12 x 8 pixels, but .* 6 x 4"),
         (encoded(disc(), "JPEG"), "masks/1.png cannot be used: it is a JPEG"),
         (encoded(Image.open(io.BytesIO(encoded(disc(), "JPEG")))), "masks/1.png cannot be used: it is blurred"),
-        (encoded(disc().resize((96, 96), Image.Resampling.BILINEAR)), "it is blurred"),
+        (encoded(disc().resize((96, 128), Image.Resampling.BILINEAR)), "it is blurred"),
         (encoded(picture(size=(32, 32))), "more than 255 values"),
         (png(0, 0.5, dtype=np.float32, kind="TIFF"), "not whole numbers"),
     ],
@@ -260,22 +261,18 @@ def test_specks_are_no_blur_if_other_masks_have_their_values_and_else_get_a_warn
     assert "may be blurred: 3 of their values" in read(tmp_path / "b", beside(small_values)).warnings[0]
 
 
-def test_two_ways_to_save_one_class_get_a_warning(tmp_path):
-    assert "save all masks in one way" in "".join(read(tmp_path, beside(png(0, 1), png(0, 255))).warnings)
-
-
 def test_the_message_about_a_size_names_the_mask(tmp_path):
     item = read(tmp_path, beside(png(0, 1))).items[0]
     assert MASK_LABELS.wrong_size(item, (6, 4)) == "it is 6 x 4 pixels, but its mask masks/0.png is 12 x 8"
 
 
-def test_a_source_with_only_bad_masks_or_too_many_classes_is_refused_at_once(tmp_path):
+def test_a_source_with_only_bad_masks_or_too_many_classes_is_refused(tmp_path):
     with pytest.raises(DataError, match="(?s)none of the 1 image.*it is a JPEG"):
         read(tmp_path / "a", beside(encoded(disc(), "JPEG")))
     with pytest.raises(DataError, match="several masks, '0_mask.png', '0_mask_1.png'"):
         read(tmp_path / "b", {"0.jpg": PHOTO, "0_mask.png": png(0, 1), "0_mask_1.png": png(1, 0)})
     numbered = [np.arange(start, start + 96, dtype=np.uint16).reshape(8, 12) for start in (0, 96, 192, 288)]
-    with pytest.raises(DataError, match="up to masks/2.png have 287 different values"):
+    with pytest.raises(DataError, match="the masks have 383 different values"):
         read(tmp_path / "c", beside(*(encoded(Image.fromarray(values)) for values in numbered)))
 
 
@@ -327,6 +324,6 @@ def test_coco_is_painted_on_request_with_small_objects_in_front(tmp_path):
     files = {"1.jpg": PHOTO, "2.jpg": PHOTO, "coco.json": json.dumps(content)}
     assert read(tmp_path, files).codec.task == "detection"
     listing = read(tmp_path, {}, "coco-masks")
-    assert (listing.classes, listing.mask_values) == (["background", "cat", "sofa"], ([0, 1, 2], True))
+    assert (listing.classes, listing.mask_values[:2]) == (["background", "cat", "sofa"], ([0, 1, 2], True))
     assert [stored(item) for item in listing.items] == [[0, 1, 2, 255], [0]]
     assert (listing.class_shares, listing.warnings) == ([5 / 8, 1 / 8, 1 / 8], [])
