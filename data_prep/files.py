@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
 from pyarrow import fs as arrow
@@ -23,6 +23,14 @@ T = TypeVar("T")
 SCHEMES = ("s3", "gs", "http", "https")
 TIMEOUT_SECONDS = 30
 PARTIAL_NAME = r"\.[0-9a-f]{32}\.partial"  # what a killed `write` leaves behind
+
+
+class Stamp(NamedTuple):
+    """What shows, without reading a file, that it has changed."""
+
+    size: int
+    modified: int  # in nanoseconds, or 0 on the web
+    version: str = ""  # as a store names it; its times are only exact to the second
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,21 @@ class Location:
             except FileNotFoundError:
                 return None
         return self._retry(lambda: self._store.get_file_info(self._key)).size
+
+    def stamp(self) -> Stamp | None:
+        """Return None if there is no such file."""
+        try:
+            if self.is_local:
+                status = os.stat(self.uri) if os.path.exists(self.uri) else None
+                return None if status is None else Stamp(status.st_size, status.st_mtime_ns)
+            if self.is_http:
+                headers = self._retry(lambda: _http().info(self.uri))
+                return Stamp(headers["size"] or 0, 0, f"{headers.get('ETag')} {headers.get('Last-Modified')}")
+            info = self._retry(lambda: self._store.get_file_info(self._key))
+            facts = self._retry(lambda: self._store.open_input_file(self._key).metadata())
+        except FileNotFoundError:
+            return None
+        return Stamp(info.size, info.mtime_ns or 0, str(facts.get("ETag") or facts.get("generation")))
 
     def is_file(self) -> bool:
         return self.size() is not None

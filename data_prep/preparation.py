@@ -8,7 +8,7 @@ import logging
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from data_prep.labels import OBJECT_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
+from data_prep.selection import Selection
 from data_prep.sources.tables.options import TableOptions
 from data_prep.splitting import hold_out, lopsided_classes, with_splits
 from data_prep.writer import Part, ShardJob, read_part, run_job, some_files
@@ -56,6 +57,8 @@ class PrepareOptions:
     table: TableOptions = TableOptions()
     pixel_range: tuple[float, float] | None = None  # of deep images; by default it is found from all of them
     depth: str = "auto"  # `full` keeps every channel and bit, `8` makes 8-bit RGB, and `auto` goes by the images
+    include: Sequence[str] = ()  # patterns of the images to read
+    exclude: Sequence[str] = ()  # patterns of the files to leave out
     draw: Draw | None = None  # of hold-outs; by default that of the set which is replaced, or else by content
 
     def __post_init__(self) -> None:
@@ -67,6 +70,9 @@ class PrepareOptions:
             raise DataError(f"the depth must be one of {', '.join(CHOICES)}, not {self.depth!r}")
         if self.seed < 0 or self.shard_samples < 1 or (self.resize is not None and self.resize < 1):
             raise DataError("the seed must not be negative, and the shard size and the resize must be positive")
+
+    def selection(self) -> Selection:
+        return Selection(self.include, self.exclude)
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,9 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
     """Read a source as `prepare` does, without decoding its images. Only a temporary folder is written to."""
     source = sources.resolve(source)
     with tempfile.TemporaryDirectory(prefix="couplformer-") as work:
-        listing = sources.read(source, Path(work), options.layout, options.table, keep_downloads=False)
+        listing = sources.read(
+            source, Path(work), options.layout, options.table, keep_downloads=False, selection=options.selection()
+        )
         has_own_val = any(item.split == "val" for item in listing.items)
         items = with_splits(listing)
         draw = options.draw or CONTENT
@@ -141,7 +149,7 @@ def prepare(
     if source == out.uri or source.startswith(f"{out}/"):
         raise DataError(f"the source lies in the output folder {out}; choose another one")
     with _work_folder(out) as work:
-        listing = sources.read(source, work / "source", options.layout, options.table)
+        listing = sources.read(source, work / "source", options.layout, options.table, selection=options.selection())
         has_own_val = any(item.split == "val" for item in listing.items)
         items = with_splits(listing)
         replaced = Manifest.read(out) if is_prepared(out) else None

@@ -14,12 +14,14 @@ logging.getLogger("bs4.dammit").disabled = True  # it warns of an empty file, an
 class Decoded(NamedTuple):
     text: str
     encoding: str
+    is_guessed: bool  # whether it is neither Unicode nor the encoding that the file names
 
 
 def decode(content: bytes) -> Decoded:
     stated = EncodingDetector.find_declared_encoding(content)  # in an XML file's first line
     found = UnicodeDammit(content, known_definite_encodings=[stated] if stated else [], user_encodings=ENCODINGS)
-    return Decoded(found.unicode_markup or "", found.original_encoding or "")
+    encoding = found.original_encoding or ""
+    return Decoded(found.unicode_markup or "", encoding, encoding != stated and not encoding.startswith("utf"))
 
 
 def read_text(file: str | Path) -> str:

@@ -7,15 +7,15 @@ examples:
   couplformer prepare labels.csv --out s3://bucket/inspection --resize 512
   couplformer prepare cifar10 --out shards/cifar10   # also cifar100, mnist, fashion-mnist, digits
 
-A table's COLUMN is a heading, or a number from 1.
+A table's COLUMN is a heading, or a number from 1. Put quotes round a PATTERN, and repeat its flag for several.
 """
 
 import logging
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console.options import REQUIRED, CommandOptions, flag, positional
+from pipelines.runtime.console.options import AS_LIST, REQUIRED, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output, counted, first_names, printable
 from pipelines.runtime.errors import UsageError
 
@@ -35,6 +35,12 @@ class Options(CommandOptions):
         None,
         "cifar, idx, tiny-imagenet, imagenet, coco, voc, yolo, masks, webdataset, parquet, csv or folders "
         "(default: detected); coco-masks, for COCO's polygons as masks; or unlabelled, for distillation",
+    )
+    include: Annotated[list[str], AS_LIST] = flag(
+        [], "read only the images whose name, folder or path matches, such as '*.jpg'", "PATTERN", action="append"
+    )
+    exclude: Annotated[list[str], AS_LIST] = flag(
+        [], "leave out the files whose name, folder or path matches, such as docs", "PATTERN", action="append"
     )
     holdout: float = flag(0.1, "share kept as val if there is no val or test")
     draw: Literal["content", "stratified"] | None = flag(
@@ -74,8 +80,9 @@ def run(options: Options) -> Output:
 
     from data_prep.dataset import PreparedSet
     from pipelines.runtime.inputs.data import prepare_with_progress
-    from pipelines.runtime.inputs.sample_picture import PICTURE, write_picture
+    from pipelines.runtime.inputs.sample_picture import write_picture
     from pipelines.runtime.locations import input_text, output_location
+    from pipelines.runtime.storage.prepared_sources import PICTURE
 
     out = output_location(options.out)
     manifest = prepare_with_progress(input_text(options.source), out, _prepare_options(options), options.workers)

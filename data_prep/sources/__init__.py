@@ -1,18 +1,17 @@
 """Readers for the layouts that users' data comes in, and the choice between them."""
 
-import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import Listing, entries, files_under
+from data_prep.listing import Listing, entries
 from data_prep.manifest import is_prepared
-from data_prep.names import SPLIT_NAMES, is_image_name, some_of
+from data_prep.names import SPLIT_NAMES, some_of
+from data_prep.selection import EVERYTHING, Selection
 from data_prep.sources import (
     archives,
     choice,
@@ -30,6 +29,8 @@ from data_prep.sources import (
     tiny_imagenet,
 )
 from data_prep.sources.segmentation import coco_masks
+from data_prep.sources.states import last_change as last_change
+from data_prep.sources.states import signature as signature
 from data_prep.sources.survey import Folder, Survey
 from data_prep.sources.tables import discovery, reading, text
 from data_prep.sources.tables.options import TableOptions
@@ -50,6 +51,8 @@ LAYOUTS = {
 }
 # These could take almost any folder, so they are chosen from a survey of it. `unlabelled` has to be asked for.
 OPEN_LAYOUTS = ("csv", "folders", *other_tasks.LAYOUTS, "unlabelled")
+# These choose their own files, and so take a selection too. The other layouts of a survey see only what it keeps.
+SELECTING = ("coco", "coco-masks", "webdataset", "parquet")
 # The ImageNets account for their own files, as a task's own reader does. What these leave unread gets a warning.
 CHECKED_FOR_LEFTOVERS = ("cifar", "idx", "coco", "coco-masks", "webdataset", "parquet", *OPEN_LAYOUTS)
 
@@ -82,6 +85,10 @@ def resolve(source: str | Path) -> str:
     if str(source) in NAMED and not os.path.exists(source):
         return str(source)
     location = Location.of(source)
+    if foreign_shards.is_pattern(location):
+        if missing := next((shard for shard in foreign_shards.shards_at(location) if not shard.is_file()), None):
+            raise DataError(f"{missing} does not exist; it is one of the shards of {location}")
+        return location.uri
     if location.is_local and not location.path.exists():
         raise DataError(f"{location} does not exist (data sets known by name: {', '.join(NAMED)})")
     if not location.is_local and not (location.is_file() or (not location.is_http and location.children())):
@@ -97,31 +104,51 @@ def read(
     layout: str | None = None,
     table: TableOptions = TableOptions(),
     keep_downloads: bool = True,
+    selection: Selection = EVERYTHING,
 ) -> Listing:
     """List a resolved source. `work` is scratch space that must last until the shards are written."""
     if layout is not None and layout not in layout_names():
         raise DataError(f"there is no layout {layout!r}; choose from {', '.join(layout_names())}")
-    is_remote = source not in NAMED and not Location.of(source).is_local
+    are_shards = source not in NAMED and _can_only_be_shards(Location.of(source))
+    if are_shards and layout not in (None, "webdataset"):
+        raise DataError(f"{source} can only be read as WebDataset shards, and not in the {layout} layout")
     if table != TableOptions():
-        if layout not in (None, "csv", "parquet") or source in NAMED or is_remote:
+        if layout not in (None, "csv", "parquet") or source in NAMED or are_shards:
             raise DataError(f"the options for a table's columns do not apply to {layout or source}")
         layout = layout or ("parquet" if source.lower().endswith(".parquet") else "csv")
+    if selection and source in NAMED:
+        raise DataError(f"--include and --exclude do not apply to {source}")
     if source == "digits":
         return digits.read(work)
-    if is_remote:
-        listing = foreign_shards.read(Location.of(source), work)
+    if are_shards:
+        selection.root = foreign_shards.folder_of(Location.of(source)).uri
+        listing = foreign_shards.read(Location.of(source), work, selection)
         listing.warnings += findings.about_classes(listing)
-        return listing
-    path = downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source)
-    place = _locate(path, work, layout)
+    else:
+        path = downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source)
+        listing = _read_local(source, _locate(path, work, layout, selection), work, table, selection)
+    if selection:
+        selection.require_effect(source)
+        log.info("Left out %d file(s) by the include and exclude patterns", len(selection.left_out))
+    return listing
 
+
+def _can_only_be_shards(source: Location) -> bool:
+    return not source.is_local or foreign_shards.is_pattern(source)
+
+
+def _read_local(source: str, place: _Place, work: Path, table: TableOptions, selection: Selection) -> Listing:
     def as_given(message: str) -> str:
         """Speak of the archive, not of where it was unpacked."""
         return message.replace(str(place.unpacked), source) if place.unpacked else message
 
+    if selection and place.layout in LAYOUTS and place.layout not in ("coco", "webdataset", "parquet"):
+        raise DataError(f"--include and --exclude do not apply to the {place.layout} layout")
     try:
-        listing = _read_at(place, work, table)
+        listing = _read_at(place, work, table, selection)
     except DataError as error:
+        if selection and place.survey:  # a misspelt pattern is the likelier cause
+            selection.require_effect(source)
         error.args = (as_given("\n".join([str(error), *place.warnings])),)
         raise
     if listing.in_place and place.unpacked:
@@ -131,9 +158,11 @@ def read(
     return listing
 
 
-def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
+def _read_at(place: _Place, work: Path, table: TableOptions, selection: Selection) -> Listing:
     if place.layout == "parquet":
-        listing = parquet.read(place.path, work, table)
+        listing = parquet.read(place.path, work, table, selection)
+    elif place.layout in SELECTING and selection:
+        listing = LAYOUTS[place.layout].read(place.path, work, selection)
     elif place.layout in LAYOUTS:
         listing = LAYOUTS[place.layout].read(place.path, work)
     elif place.survey is None or place.folder is None:
@@ -143,7 +172,7 @@ def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
             raise DataError(
                 f"{place.path} is not a folder, an archive, or a CSV, Parquet or COCO file of labelled images"
             )
-        listing = reading.read([discovery.open_file(place.path, table)], str(place.path.parent))
+        listing = reading.read([discovery.open_file(place.path, table, selection)], str(place.path.parent))
     elif place.layout == "unlabelled":
         listing = folders.read_unlabelled(place.folder)
     elif place.layout in other_tasks.LAYOUTS:
@@ -151,30 +180,32 @@ def _read_at(place: _Place, work: Path, table: TableOptions) -> Listing:
     else:
         listing = choice.read(place.survey, place.folder, place.layout, table)
     listing.layout = place.layout or listing.layout
-    listing.warnings += findings.about_classes(listing)
+    listing.warnings += [*findings.about_encodings(listing), *findings.about_classes(listing)]
     if listing.layout in CHECKED_FOR_LEFTOVERS and place.path.is_dir():
-        listing.warnings += findings.about_leftovers(place.survey or Survey(place.path), listing)
+        listing.warnings += findings.about_leftovers(place.survey or Survey(place.path, selection), listing)
     return listing
 
 
-def _locate(path: Path, work: Path, asked: str | None) -> _Place:
+def _locate(path: Path, work: Path, asked: str | None, selection: Selection) -> _Place:
     """Look through an archive and wrapper folders, until a layout's own files are met or the content branches."""
     place = _Place(path, asked)
     candidates = [name for name in LAYOUTS if asked in (None, name)]
+    selection.root = str(path if path.is_dir() else coco.root_of(path))
     while True:
-        if layout := next((name for name in candidates if LAYOUTS[name].matches(place.path)), None):
+        if layout := next((name for name in candidates if _matches(name, place, selection)), None):
             place.layout = layout
             return place
         if archives.is_archive(place.path) and not place.unpacked:
             log.info("Unpacking %s", place.path)
             unpacked = archives.unpack(place.path, work)
+            selection.root = str(unpacked.folder)
             place = _Place(
                 unpacked.folder, asked, unpacked=unpacked.folder, warnings=place.warnings + unpacked.warnings
             )
             continue
         if not place.path.is_dir():
             return place
-        place.survey = place.survey or Survey(place.path)
+        place.survey = place.survey or Survey(place.path, selection)
         place.folder = place.folder or place.survey.root
         if asked == "unlabelled":
             return place
@@ -185,6 +216,14 @@ def _locate(path: Path, work: Path, asked: str | None) -> _Place:
             place = _Place(archive, asked, warnings=_tables_beside(archive))
         else:
             return place
+
+
+def _matches(layout: str, place: _Place, selection: Selection) -> bool:
+    if layout == place.layout == "webdataset":  # it was asked for, so a tar is no archive, whatever it holds
+        return bool(foreign_shards.shards_at(Location.of(place.path)))
+    return (
+        LAYOUTS[layout].matches(place.path, selection) if layout in SELECTING else LAYOUTS[layout].matches(place.path)
+    )
 
 
 def _only_folder(folder: Folder) -> Folder | None:
@@ -205,35 +244,3 @@ def _tables_beside(archive: Path) -> list[str]:
     """Return a warning if an archive has tables next to it, which cannot refer to its members."""
     names = [file.name for file in entries(archive.parent) if file.suffix.lower() in (".csv", ".tsv")]
     return [f"Did not use {some_of(names)}; if that labels the images, unpack {archive} beside it"] if names else []
-
-
-def signature(source: str, out: Location) -> str:
-    """Hash the names, sizes and times of the source's files. `out` is left out, in case it lies inside the source."""
-    digest = hashlib.sha256(os.fsencode(source))
-    for path, size, modified in _file_states(source, out):
-        digest.update(os.fsencode(f"{path}\0{size}\0{modified}\n"))
-    return digest.hexdigest()[:12]
-
-
-def last_change(source: str, out: Location) -> int:
-    """Return the time, in nanoseconds, at which a file of the source was last modified."""
-    return max((modified for _, _, modified in _file_states(source, out)), default=0)
-
-
-def _file_states(source: str, out: Location) -> Iterator[tuple[str, int, int]]:
-    if source in NAMED:
-        return
-    if not (location := Location.of(source)).is_local:
-        yield from ((shard.uri, shard.size() or 0, 0) for shard in foreign_shards.shards_at(location))
-        return
-    paths: Iterable[str] = files_under(source) if location.path.is_dir() else [source]
-    if text.is_table_file(location.path):
-        paths = [source, *discovery.files_named_in(location.path)]
-    elif location.path.is_file() and coco.matches(location.path):
-        paths = [source, *filter(is_image_name, files_under(coco.root_of(location.path)))]
-    source_is_in_out = source.startswith(f"{out}/")
-    for path in paths:
-        is_own_output = path.startswith(f"{out}/") and not source_is_in_out
-        if not is_own_output and os.path.exists(path):
-            status = os.stat(path)
-            yield path, status.st_size, status.st_mtime_ns

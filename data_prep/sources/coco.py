@@ -12,7 +12,8 @@ from data_prep.annotations import is_crowd
 from data_prep.box_checks import BoxChecks
 from data_prep.errors import DataError
 from data_prep.listing import Listing, entries, subfolders
-from data_prep.names import split_in_name
+from data_prep.names import some_of, split_in_name
+from data_prep.selection import EVERYTHING, Selection
 from data_prep.sources.coco_categories import Categories
 from data_prep.sources.detection.boxes import Annotated, Collector, size_of
 from data_prep.sources.survey import MOST_FILES
@@ -21,8 +22,8 @@ from data_prep.text import read_text
 OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
 
 
-def matches(path: Path) -> bool:
-    return bool(_annotation_files(path))
+def matches(path: Path, selection: Selection = EVERYTHING) -> bool:
+    return bool(_annotation_files(path, selection))
 
 
 def root_of(path: Path) -> Path:
@@ -30,9 +31,9 @@ def root_of(path: Path) -> Path:
     return folder.parent if folder.name.lower() == "annotations" else folder
 
 
-def read(path: Path, work: Path, for_masks: bool = False) -> Listing:
+def read(path: Path, work: Path, selection: Selection = EVERYTHING, *, for_masks: bool = False) -> Listing:
     """Read a set for detection. `for_masks` leaves out the warnings about what a detector does without masks."""
-    if not (files := _annotation_files(path)):
+    if not (files := _annotation_files(path, selection)):
         raise DataError(f"{path} has no JSON file with COCO's images, annotations and categories")
     root = root_of(path)
     by_split: dict[str | None, Path] = {}
@@ -51,17 +52,19 @@ def read(path: Path, work: Path, for_masks: bool = False) -> Listing:
     for split, file in by_split.items():
         try:
             images = _images(contents.pop(file), file, root, split, categories.labels_in(file), collector.warnings)
-            collector.add(images, BoxChecks(str(file)))
+            collector.add((one for one in images if selection.keeps(one.image)), BoxChecks(str(file)))
         except (KeyError, TypeError, AttributeError) as error:
             problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
             raise DataError(f"{file} is not in COCO's format: {problem}") from None
     listing = collector.listing(categories.classes, categories.ids, for_masks)
     others = [other for file in files for task in OTHER_TASKS for other in file.parent.glob(f"{task}*.json")]
+    if others := [other for other in sorted(set(others)) if selection.keeps(other, holds_images=False)]:
+        listing.warnings.append(f"Did not use {some_of([other.name for other in others])}, which serve other tasks")
     listing.explained = set(map(str, files + others))
     return listing
 
 
-def _annotation_files(path: Path) -> list[Path]:
+def _annotation_files(path: Path, selection: Selection) -> list[Path]:
     if not path.is_dir():
         return [path] if path.suffix.lower() == ".json" and _is_coco(path) else []
     splits = [folder for folder in subfolders(path) if split_in_name(folder.name)]
@@ -71,7 +74,7 @@ def _annotation_files(path: Path) -> list[Path]:
             candidates = [file for file in entries(folder) if file.suffix.lower() == ".json"]
             if len(candidates) <= MOST_FILES:
                 found += [file for file in candidates if not file.name.startswith(OTHER_TASKS) and _is_coco(file)]
-    return list(dict.fromkeys(found))
+    return [file for file in dict.fromkeys(found) if selection.keeps(file, holds_images=False)]
 
 
 def _is_coco(file: Path) -> bool:
@@ -135,6 +138,7 @@ def _images(
                 place = f"{file}, annotation {annotation.get('id')} of {image['file_name']}"
                 raise DataError(f"{place}: its category {category!r} is not listed")
             annotation["label"] = labels[str(category)]
+            annotation["unused"] = [key for key in ("keypoints", "caption", "score") if annotation.get(key)]
         size = size_of(path, image.get("width"), image.get("height"))
         yield Annotated(path, image["id"], split, size, str(file), annotations)
 

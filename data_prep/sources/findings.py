@@ -1,12 +1,18 @@
 """The warnings that every reader shares: about a source's classes, and about the files that were not used."""
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from data_prep.labels import CLASS_LABELS, MULTI_LABELS
 from data_prep.listing import Listing
-from data_prep.names import look_alike_warnings
-from data_prep.sources import archives, label_files
+from data_prep.names import look_alike_warnings, printable, some_of, suffix_of
+from data_prep.sources import archives, class_lists, label_files
 from data_prep.sources.survey import Survey
+from data_prep.sources.tables.class_names import read_class_list
+from data_prep.text import Decoded, decode
+
+_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xml", ".json", ".yaml", ".yml", ".names", ".labels")
 
 
 def about_classes(listing: Listing) -> Iterator[str]:
@@ -23,12 +29,32 @@ def about_classes(listing: Listing) -> Iterator[str]:
         yield f"{len(unseen)} class(es) have no training images, such as {unseen[0]}"
 
 
+def about_encodings(listing: Listing) -> Iterator[str]:
+    """Warn where a class's name rests on a guess. Any bytes are valid Windows-1252, whatever they were meant as."""
+    unusual = [name for name in listing.classes if not name.isascii()]
+    files = sorted(file for file in listing.explained if suffix_of(file) in _TEXT_SUFFIXES and os.path.isfile(file))
+    guessed: dict[str, Decoded] = {}
+    for file in files if unusual else []:
+        if (decoded := decode(Path(file).read_bytes())).is_guessed:
+            guessed[file] = decoded
+    if names := [name for name in unusual if any(name in decoded.text for decoded in guessed.values())]:
+        file, decoded = next(iter(guessed.items()))
+        yield (
+            f"{len(guessed)} file(s), such as {printable(file)}, are not UTF-8, so their encoding was guessed to be "
+            f"{decoded.encoding}. That gives the class(es) {some_of(names)}; if wrong, save the files as UTF-8"
+        )
+
+
 def about_leftovers(survey: Survey, listing: Listing) -> Iterator[str]:
     used = listing.explained | {item.path for item in listing.items}
     if images := [image for folder in survey.root.walk() for image in folder.images if image not in used]:
         yield f"Left out {survey.counted(images, 'image(s) that have no label')}"
     for found in label_files.find(survey.root, used):
         yield f"Did not use {survey.counted(found.files, found.kind)}"
+    lists = [file for file in survey.root.all_others if class_lists.is_class_list(file) and file not in used]
+    for listed in filter(None, map(read_class_list, filter(os.path.isfile, lists))):
+        if not set(listing.classes) <= {entry.name for entry in listed.entries}:
+            yield f"Did not use the class names in {survey.name_of(listed.file)}"
     packed = [file for file in survey.root.all_others if file.lower().endswith(archives.SUFFIXES) and file not in used]
     if packed and listing.layout not in ("cifar", "idx", "webdataset", "parquet", "unlabelled"):
         yield f"Did not unpack {survey.counted(packed, 'archive(s)')}"

@@ -1,46 +1,74 @@
-"""WebDataset shards that someone else made: an image and a `.cls` per sample. They are indexed where they lie.
+"""WebDataset shards that someone else made: an image and a label per sample. They are indexed where they lie.
 
 Only tar headers, images and labels are read. No other member is decoded, so none can be unpickled.
 """
 
 import io
 import itertools
+import math
+import os
+import re
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from braceexpand import braceexpand
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.listing import Item, Listing, numbered_classes
+from data_prep.listing import Item, Listing
 from data_prep.manifest import is_output
-from data_prep.names import is_clutter, is_image_name, printable, split_in_name
+from data_prep.names import is_clutter, is_image_name, printable, some_of, split_in_name
+from data_prep.selection import EVERYTHING, Selection
+from data_prep.sources import shard_labels
 from data_prep.sources.archives import naming_damage, tar_members
+from data_prep.sources.shard_labels import Label
 from data_prep.text import decode
 
 CLASS_NAMES = ("classes.txt", "classnames.txt")
 MEMBERS_SAMPLED = 32
+MOST_SHARDS = 1_000_000
+LARGEST_LABEL_BYTES = 1 << 20
 
 
-def matches(path: Path) -> bool:
-    shards = shards_at(Location.of(path))
+def matches(path: Path, selection: Selection = EVERYTHING) -> bool:
+    """Tell shards from archives, in which a text or JSON file beside an image may hold its boxes or its caption."""
+    shards = [shard for shard in shards_at(Location.of(path)) if selection.keeps(shard.uri)]
     try:
         with tarfile.open(shards[0].path, "r:") as tar:
-            return any(member.name.lower().endswith(".cls") for member in itertools.islice(tar, MEMBERS_SAMPLED))
-    except (IndexError, tarfile.TarError):
+            members = [member for member in itertools.islice(tar, MEMBERS_SAMPLED) if _is_content(member)]
+            if any(member.name.lower().endswith(".cls") for member in members):
+                return True
+            samples = [list(group) for _, group in itertools.groupby(members, key=_key)]
+            labelled = [one for one in samples if len(one) > 1 and any(is_image_name(member.name) for member in one)]
+            if not labelled or len(shards) > 1:
+                return bool(labelled)
+            label, member = _label_of(labelled[0], tar.fileobj, shards[0])  # type: ignore[arg-type]
+    except (IndexError, tarfile.TarError, DataError):
         return False
+    # Inside folders, which may be the classes, a short text is more likely a remark than the label.
+    return _suffix(member) == "json" or label.number is not None or "/" not in member.name.removeprefix("./")
 
 
-def read(path: Path | Location, work: Path) -> Listing:
-    root = Location.of(path)
-    items: list[Item] = []
-    for shard in shards_at(root):
-        name = shard.name if shard == root else shard.uri.removeprefix(f"{root}/")
-        items += _samples(shard, name)
-    if not items:
-        raise DataError(f"{root} holds no uncompressed .tar shards with an image and a .cls member per sample")
-    listing = Listing(numbered_classes(items, _class_names(root)), items, in_place=True, layout="webdataset")
+def read(path: Path | Location, work: Path, selection: Selection = EVERYTHING) -> Listing:
+    source = Location.of(path)
+    folder = folder_of(source)
+    unused: set[str] = set()
+    samples = []
+    for shard in shards_at(source):
+        if selection.keeps(shard.uri):
+            samples += _samples(shard, shard.uri.removeprefix(f"{folder}/"), unused)
+    if not samples:
+        raise DataError(f"{source} holds no uncompressed .tar shards with an image and a label per sample")
+    class_list = class_list_of(source)
+    names = [line.strip() for line in decode(class_list.read()).text.strip().splitlines()] if class_list else None
+    classes, items = shard_labels.numbered(samples, names, str(source))
+    listing = Listing(classes, items, in_place=True, layout="webdataset")
+    listing.explained = {class_list.uri} if class_list else set()
+    if unused:
+        listing.warnings.append(f"Did not use the samples' {some_of(sorted(unused))} members")
     if _is_sorted_by_class(np.array([item.label for item in items if item.split in (None, "train")])):
         listing.warnings.append(
             "These shards are sorted by class. Global batches are still mixed, but each worker, and so mixup and "
@@ -49,8 +77,15 @@ def read(path: Path | Location, work: Path) -> Listing:
     return listing
 
 
+def is_pattern(source: Location) -> bool:
+    """Tell whether a source is one such as `train-{000..099}.tar`. A file that has braces in its name is not."""
+    return source.uri.endswith(".tar") and bool(re.search(r"\{.*(,|\.\.).*\}", source.uri)) and not source.is_file()
+
+
 def shards_at(root: Location) -> list[Location]:
-    """List the tars at `root`: the file itself, or those in the folder and in its folders named as splits."""
+    """List the tars at `root`: the file, those of a pattern, or those in the folder and in its splits' folders."""
+    if is_pattern(root):
+        return _expanded(root)
     if root.name.endswith(".tar") and root.is_file():
         return [root]
     names = [name for name in root.children() if not is_clutter(name)]
@@ -61,27 +96,70 @@ def shards_at(root: Location) -> list[Location]:
     return found
 
 
-def _samples(shard: Location, name: str) -> Iterator[Item]:
+def folder_of(source: Location) -> Location:
+    """Return the folder from which the shards' names start."""
+    if is_pattern(source):
+        return Location(os.path.commonprefix([shard.uri for shard in _expanded(source)])).parent
+    return source.parent if source.name.endswith(".tar") and source.is_file() else source
+
+
+def class_list_of(source: Location) -> Location | None:
+    folder = folder_of(source)
+    return next((folder / name for name in CLASS_NAMES if (folder / name).is_file()), None)
+
+
+def _expanded(pattern: Location) -> list[Location]:
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern.uri)
+    uris: list[str] = []
+    # The library holds each range in memory, so their sizes are checked first.
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) <= MOST_SHARDS:
+        try:
+            uris = list(itertools.islice(braceexpand(pattern.uri, escape=False), MOST_SHARDS + 1))
+        except ValueError:
+            raise DataError(f"{pattern} does not exist, and its braces do not match") from None
+    if not 0 < len(uris) <= MOST_SHARDS:
+        raise DataError(f"{pattern} stands for more than {MOST_SHARDS:,} shards")
+    return list(map(Location, dict.fromkeys(uris)))
+
+
+def _samples(shard: Location, name: str, unused: set[str]) -> Iterator[tuple[Item, Label]]:
+    """Yield each sample's image and label, and add the suffixes of its other members to `unused`."""
     stream = open(shard.path, "rb") if shard.is_local else io.BytesIO(shard.read())  # noqa: SIM115
     split = split_in_name(name)
     with stream, naming_damage(shard), tarfile.open(fileobj=stream, mode="r:") as tar:
-        files = (m for m in tar_members(tar, shard) if m.isfile() and not is_clutter(m.name.rsplit("/", 1)[-1]))
-        for key, group in itertools.groupby(files, key=_key):
+        for key, group in itertools.groupby(filter(_is_content, tar_members(tar, shard)), key=_key):
             members = list(group)
             images = [member for member in members if is_image_name(member.name)]
             if len(images) > 1:  # `0.png` and not `0.mask.png`
-                images = [member for member in images if "." not in member.name[len(key) + 1 :]]
-            labels = [member for member in members if member.name.lower().endswith(".cls")]
-            if not images and not labels:
+                images = [member for member in images if "." not in _suffix(member)] or images
+            if not images and not any(member.name.lower().endswith(".cls") for member in members):
                 continue
-            if len(images) != 1 or len(labels) != 1:
-                raise DataError(f"{shard}: the sample {key!r} needs one image and one .cls member, next to each other")
-            stream.seek(labels[0].offset_data)
-            label = stream.read(min(labels[0].size, 32)).strip()
-            if not label.isdigit():
-                raise DataError(f"{shard}: {labels[0].name} should hold a class number, not {label!r}")
+            if len(images) != 1:
+                raise DataError(f"{shard}: the sample {key!r} needs one image and its label, next to each other")
             image = images[0]
-            yield Item(printable(f"{name}:{image.name}"), int(label), split, shard.uri, image.offset_data, image.size)
+            label, used = _label_of(members, stream, shard)
+            unused.update(f".{printable(_suffix(member))}" for member in members if member not in (image, used))
+            yield Item(printable(f"{name}:{image.name}"), 0, split, shard.uri, image.offset_data, image.size), label
+
+
+def _label_of(members: list[tarfile.TarInfo], stream: IO[bytes], shard: Location) -> tuple[Label, tarfile.TarInfo]:
+    """Read a sample's label from the first of its members that holds one."""
+    problems = []
+    for suffix in shard_labels.SUFFIXES:
+        for member in (member for member in members if _suffix(member).rpartition(".")[2] == suffix):
+            stream.seek(member.offset_data)
+            try:
+                return shard_labels.label_in(stream.read(min(member.size, LARGEST_LABEL_BYTES)), suffix), member
+            except ValueError as error:
+                problems.append(f"{printable(member.name)} {error}")
+        if problems and suffix == "cls":
+            break
+    seen = "; ".join(problems) or "it needs a .cls, .json or .txt member next to its image"
+    raise DataError(f"{shard}: the sample {_key(members[0])!r} has no label: {seen}")
+
+
+def _is_content(member: tarfile.TarInfo) -> bool:
+    return member.isfile() and not is_clutter(member.name.rsplit("/", 1)[-1])
 
 
 def _key(member: tarfile.TarInfo) -> str:
@@ -90,12 +168,8 @@ def _key(member: tarfile.TarInfo) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def _class_names(root: Location) -> list[str] | None:
-    folder = root.parent if root.name.endswith(".tar") else root
-    file = next((folder / name for name in CLASS_NAMES if (folder / name).is_file()), None)
-    if file is None:
-        return None
-    return [line.strip() for line in decode(file.read()).text.strip().splitlines()]
+def _suffix(member: tarfile.TarInfo) -> str:
+    return member.name.rpartition("/")[2].partition(".")[2].lower()
 
 
 def _is_sorted_by_class(labels: np.ndarray) -> bool:

@@ -26,7 +26,12 @@ class BoxFormat(NamedTuple):
 
 _BOX_FORMATS = (
     BoxFormat("Pascal VOC XML", re.compile("<bndbox>"), re.compile(r"<object>.*?<name>(.*?)</name>", re.DOTALL), "voc"),
-    BoxFormat("YOLO", re.compile(r"\A\s*\d+([ \t]+[-\d.e]+){4,}"), re.compile(r"^\s*(\d+)\s", re.MULTILINE), "yolo"),
+    BoxFormat(
+        "YOLO",
+        re.compile(r"\A\s*\d+([.,]0+)?,?([ \t]+[-\d.,eE]+){4,}"),
+        re.compile(r"^\s*(\d+)[\s.,]", re.MULTILINE),
+        "yolo",
+    ),
     BoxFormat("LabelMe", re.compile(r'"shapes"\s*:'), re.compile(r'"label"\s*:\s*"(.*?)"')),
 )
 
@@ -65,6 +70,11 @@ def find(root: Folder, explained: set[str]) -> list[LabelFiles]:
     return found
 
 
+def box_format(file: str) -> BoxFormat | None:
+    start = _start_of(file)
+    return next((boxes for boxes in _BOX_FORMATS if boxes.mark.search(start)), None)
+
+
 def box_labels(file: str, found: LabelFiles) -> set[str]:
     return set(found.boxes.label.findall(_start_of(file))) if found.boxes else set()
 
@@ -84,9 +94,9 @@ def spread(files: list[str], count: int = FILES_OPENED) -> list[str]:
 def _per_image_kind(files: list[str]) -> LabelFiles:
     # The files of background images are empty, and may be most of them.
     filled = [file for file in files if os.path.isfile(file) and os.path.getsize(file)]
-    starts = [_start_of(file) for file in spread(filled)]
+    formats = set(map(box_format, spread(filled)))
     for boxes in _BOX_FORMATS:
-        if any(map(boxes.mark.search, starts)):
+        if boxes in formats:
             remedy = f"to train a detector, pass --layout {boxes.layout}" if boxes.layout else _CONVERT_BOXES
             return LabelFiles(f"{boxes.name} file(s) of boxes", files, remedy, boxes)
     return LabelFiles("file(s) that describe one image each", files, _SAVE_AS_TABLE)

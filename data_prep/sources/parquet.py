@@ -13,32 +13,38 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.listing import Item, Listing, file_item, files_under, numbered_classes, subfolders
 from data_prep.manifest import is_output
-from data_prep.names import split_in_name
+from data_prep.names import SPLIT_NAMES, some_of, split_in_name
+from data_prep.selection import EVERYTHING, Selection
 from data_prep.sources import parquet_labels
 from data_prep.sources.archives import check_expansion
 from data_prep.sources.tables.class_names import numbered
+from data_prep.sources.tables.label_columns import speaks_of_labels
 from data_prep.sources.tables.options import TableOptions
+from data_prep.sources.tables.text import plain, usual_columns
 
 ROWS_AT_A_TIME = 64
+_ANNOTATION_COLUMNS = {"objects", "bbox", "bboxes", "boxes", "keypoints", "segmentation", "annotations"}
 
 
-def matches(path: Path) -> bool:
+def matches(path: Path, selection: Selection = EVERYTHING) -> bool:
     if path.is_file():
         return _is_parquet(path.name)
     folders = [folder for folder in (path, *subfolders(path)) if not is_output(Location.of(folder))]
-    return any(_is_parquet(name) and name != "index.parquet" for folder in folders for name in os.listdir(folder))
+    files = (folder / name for folder in folders for name in os.listdir(folder) if name != "index.parquet")
+    return any(_is_parquet(file.name) and selection.keeps(file) for file in files)
 
 
-def read(path: Path, work: Path, options: TableOptions = TableOptions()) -> Listing:
+def read(path: Path, work: Path, options: TableOptions = TableOptions(), selection: Selection = EVERYTHING) -> Listing:
     if options.image_column or options.split_column or options.group_column or options.image_folder:
         raise DataError("of the options for a table's columns, only those for its labels apply to Parquet")
     root = path if path.is_dir() else path.parent
     files = [Path(file) for file in files_under(root) if _is_parquet(file)] if path.is_dir() else [path]
-    files = [file for file in files if not is_output(Location.of(file.parent))]
+    files = [file for file in files if not is_output(Location.of(file.parent)) and selection.keeps(file)]
     if len({_set_folder(file) for file in files}) > 1:
         raise DataError(f"{root} has Parquet files in several folders, which may be different sets; give one of them")
     labelled: list[tuple[Any, Item]] = []
     names: list[str] | None = None
+    unused: set[str] = set()
     with open(work / "parquet.images", "wb") as spool:
         for file in files:
             try:
@@ -47,12 +53,13 @@ def read(path: Path, work: Path, options: TableOptions = TableOptions()) -> List
                     file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups))
                 )
                 image_column = _image_column(table.schema_arrow, file)
-                labels, own_names = parquet_labels.read(table, file, options)
+                labels, own_names, label_columns = parquet_labels.read(table, file, options)
+                unused.update(_unused(table.schema_arrow, [image_column, *label_columns], options))
                 if names and own_names and own_names != names:
                     raise DataError(f"{file} has other class names than {files[0]}")
                 names = names or own_names
                 items = _spool(table, image_column, file, str(file.relative_to(root)), spool)
-                labelled += zip(labels, items, strict=True)
+                labelled += zip(labels, _placed(list(items), table, file), strict=True)
             except (pa.ArrowException, OSError) as error:
                 raise DataError(f"{file} cannot be read as Parquet: {error}") from error
 
@@ -62,7 +69,36 @@ def read(path: Path, work: Path, options: TableOptions = TableOptions()) -> List
         listing = _from_classes(labelled, names, path)
     if left_out := len(labelled) - len(listing.items):
         listing.warnings.append(f"Left out {left_out} image(s) without a label")
+    if unused:
+        listing.warnings.append(f"Did not use the column(s) {some_of(sorted(unused), most=12)}")
     return listing
+
+
+def _unused(schema: pa.Schema, used: list[str], options: TableOptions) -> list[str]:
+    """List the other columns that hold images, boxes or labels."""
+    taken = set(used)
+    others = [field for field in schema if field.name not in taken]
+    labels = [] if options.label_column else [field.name for field in others if speaks_of_labels(field.name)]
+    return labels + [one.name for one in others if _holds_bytes(one.type) or plain(one.name) in _ANNOTATION_COLUMNS]
+
+
+def _placed(items: list[Item], table: pq.ParquetFile, file: Path) -> list[Item]:
+    """Give the items the splits and the groups of the file's columns, if it has such columns."""
+    names = table.schema_arrow.names
+    columns = {role: names[column] for role, column in usual_columns(names).items()}
+    if "split" in columns and items:
+        written = list(map(str, table.read([columns["split"]])[0].to_pylist()))
+        if unknown := sorted({value for value in written if value.lower() not in SPLIT_NAMES}):
+            if len(unknown) < len(set(written)):  # or else the column is about something else
+                raise DataError(f"{file}: the split {unknown[0]!r} is none of train, val and test")
+        elif len(set(written)) > 1 or not items[0].split:
+            items = [item._replace(split=SPLIT_NAMES[one.lower()]) for item, one in zip(items, written, strict=True)]
+    if "group" in columns:
+        groups = table.read([columns["group"]])[0].to_pylist()
+        items = [
+            item._replace(group=None if one is None else str(one)) for item, one in zip(items, groups, strict=True)
+        ]
+    return items
 
 
 def _from_classes(labelled: list[tuple[Any, Item]], names: list[str] | None, path: Path) -> Listing:
@@ -118,13 +154,12 @@ def _is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet") and not name.startswith(".")
 
 
-def _image_column(schema: pa.Schema, file: Path) -> str:
-    def holds_bytes(kind: pa.DataType) -> bool:
-        return kind in (pa.binary(), pa.large_binary()) or (
-            pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
-        )
+def _holds_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary()) or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
 
-    images = [field.name for field in schema if holds_bytes(field.type)]
+
+def _image_column(schema: pa.Schema, file: Path) -> str:
+    images = [field.name for field in schema if _holds_bytes(field.type)]
     if not images:
         raise DataError(
             f"{file} needs a column of image bytes and one of labels; it has {', '.join(schema.names)}. "

@@ -21,8 +21,8 @@ LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 LIST_COLUMNS = (*LABEL_COLUMNS, "classes", "targets", "tags", "categories", "label_ids", "label_names")
 
 
-def read(table: pq.ParquetFile, file: Path, options: TableOptions) -> tuple[list[Any], list[str] | None]:
-    """Return each row's label or list of labels, and the class names if the metadata has them."""
+def read(table: pq.ParquetFile, file: Path, options: TableOptions) -> tuple[list[Any], list[str] | None, list[str]]:
+    """Return each row's label or list of labels, the class names if the metadata has them, and the columns read."""
     schema = table.schema_arrow
     if options.label_column:
         columns = [schema.names[column] for column in columns_named(file, schema.names, options.label_column)]
@@ -31,7 +31,7 @@ def read(table: pq.ParquetFile, file: Path, options: TableOptions) -> tuple[list
     log.debug("%s: labels in %s", file.name, some_of(columns, most=12))
     if len(columns) > 1:
         rows = list(zip(*_as_text(table, columns).values(), strict=True))
-        return flags.marked(rows, dict(enumerate(columns)), lambda number: f"{file}, row {number}"), None
+        return flags.marked(rows, dict(enumerate(columns)), lambda number: f"{file}, row {number}"), None, columns
     kind = schema.field(columns[0]).type
     if pa.types.is_nested(kind) and not _is_flat_list(kind):
         raise DataError(f"{file} has neither classes nor lists of them in {columns[0]!r}")
@@ -40,7 +40,7 @@ def read(table: pq.ParquetFile, file: Path, options: TableOptions) -> tuple[list
         values = _cleaned(values, f"{file}, column {columns[0]!r}")
     elif options.multi_label:
         values = _as_lists(values)
-    return values, _class_names(schema, columns[0])
+    return values, _class_names(schema, columns[0]), columns
 
 
 def _is_flat_list(kind: pa.DataType) -> bool:
@@ -80,8 +80,12 @@ def _flag_columns(table: pq.ParquetFile, file: Path) -> list[str]:
 
 
 def _as_text(table: pq.ParquetFile, columns: list[str]) -> dict[str, list[str]]:
-    values = table.read(columns).to_pydict()
-    return {name: ["" if value is None else str(value) for value in values[name]] for name in columns}
+    cells = {}
+    for name, column in zip(columns, table.read(columns).columns, strict=True):
+        values = column.to_pylist()
+        written = {value: "" if value is None else str(value) for value in set(values)}  # a string for each value
+        cells[name] = list(map(written.__getitem__, values))
+    return cells
 
 
 def _cleaned(rows: list[list[Any] | None], place: str) -> list[list[Any] | None]:

@@ -12,6 +12,7 @@ from data_prep.files import Location
 from data_prep.images import FORMATS, SUFFIXES
 from data_prep.manifest import MANIFEST, WORK, is_output
 from data_prep.names import arrays_are_images, printable, stem_of, suffix_of
+from data_prep.selection import EVERYTHING, Selection
 from data_prep.tree import Node, Tree, in_walking_order
 
 # The formats that cannot be decoded count as images too, so that such files are reported.
@@ -23,17 +24,16 @@ _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".csv")
 class Folder:
     """A folder of the source. What `prepare` itself wrote is left out."""
 
-    def __init__(self, node: Node, takes_arrays: bool) -> None:
+    def __init__(self, node: Node, takes_arrays: bool, selection: Selection = EVERYTHING) -> None:
         self.path = node.path
         self.name = printable(os.path.basename(node.path))
         self.images: list[str] = []
         self.others: list[str] = []
         for file in node.files:
-            if _is_image(file) and (takes_arrays or not file.lower().endswith(".npy")):
-                self.images.append(file)
-            else:
-                self.others.append(file)
-        self.folders = [Folder(inner, takes_arrays) for inner in node.folders if not _is_output(inner)]
+            is_image = _is_image(file) and (takes_arrays or not file.lower().endswith(".npy"))
+            if selection.keeps(file, holds_images=is_image):
+                (self.images if is_image else self.others).append(file)
+        self.folders = [Folder(inner, takes_arrays, selection) for inner in node.folders if not _is_output(inner)]
         self.image_folders: list[Folder] = [folder for folder in self.folders if folder.image_count]
         self.image_count: int = len(self.images) + sum(folder.image_count for folder in self.folders)
 
@@ -84,11 +84,13 @@ class Folder:
 
 
 class Survey:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, selection: Selection = EVERYTHING) -> None:
         tree = Tree(str(path))
-        self.root = Folder(tree.root, arrays_are_images(tree.files()))
-        self.unfollowed_links = tree.unfollowed_links
-        self.denied = tree.denied
+        files = [file for file in tree.files() if selection.keeps(file, holds_images=False)]
+        self.selection = selection
+        self.root = Folder(tree.root, arrays_are_images(files), selection)
+        self.unfollowed_links = [link for link in tree.unfollowed_links if selection.keeps(link, holds_images=False)]
+        self.denied = [error for error in tree.denied if selection.keeps(error.filename, holds_images=False)]
 
     def counted(self, paths: list[str], what: str) -> str:
         """Count some files for a message, and name the first."""

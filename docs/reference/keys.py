@@ -37,7 +37,7 @@ def page() -> str:
 def _default(field: FieldInfo, traits: Traits) -> str:
     if field.is_required():
         return "required"
-    if field.default in (None, {}):
+    if field.default in (None, {}, ()):
         return traits.unset or "none"
     if isinstance(field.default, str | bool):
         return "`" + json.dumps(field.default).strip('"') + "`"

@@ -8,6 +8,7 @@ from typing import Any
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
 from data_prep.holdout import Draw
+from data_prep.selection import Patterns
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
@@ -166,7 +167,7 @@ class _Planner:
         self.sweep = sweep
         self.folder = folder
         self.plans: dict[str, Plan] = {}
-        self.data: dict[tuple[str, Holdout, Draw | None, bool], PreparedSet] = {}
+        self.data: dict[tuple[str, Holdout, Draw | None, bool, Patterns], PreparedSet] = {}
         # New trials must be scored on the same images as those that the sweep already has.
         self.usual_draw = next(filter(None, (RunFolder(folder / name).draw() for name in folder.children())), None)
 
@@ -196,10 +197,10 @@ class _Planner:
         path, holdout = recipe.data.path, recipe.data.holdout
         draw = recipe.data.draw or self.usual_draw
         one_class = not recipe.distill.labels
-        key = path, holdout, draw, one_class
+        key = path, holdout, draw, one_class, recipe.data.patterns
         if key not in self.data:
             data = open_data(
-                path, self.folder.parent, holdout, recipe.ray.address, allow_one_class=one_class, draw=draw
+                path, self.folder.parent, holdout, recipe.ray.address, one_class, draw, patterns=recipe.data.patterns
             )
             shared_paths.check_data(data)
             self.data[key] = data

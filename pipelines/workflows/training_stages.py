@@ -126,10 +126,11 @@ class Sweep(Work):
 
     def run(self, context: StageContext) -> Value:
         trials = [Trial(trial.name, trial.axes, changed(trial.recipe, context.links)) for trial in self.trials]
-        for path, holdout in {(trial.recipe.data.path, trial.recipe.data.holdout) for trial in trials}:
+        settings = [trial.recipe.data for trial in trials]
+        for path, holdout, patterns in {(data.path, data.holdout, data.patterns) for data in settings}:
             if "best" in self.parts:
                 # Only the splits matter here. The sweep checks the classes for each trial.
-                data = open_data(path, context.folder.parent, holdout, allow_one_class=True)
+                data = open_data(path, context.folder.parent, holdout, allow_one_class=True, patterns=patterns)
                 if data.scored_split != "val":
                     raise UsageError(NOT_ON_TEST)
         wait_until_reachable(context.tracking_uri, trials[0].recipe.ray.wait_minutes)

@@ -12,6 +12,7 @@ from data_prep.sources.survey import Survey
 from data_prep.text import read_text
 
 CONVENTION = "VOC's boxes are corners in pixels, counted from 1"
+_USUAL_TAGS = ("bndbox", "attributes")  # of an object's elements that hold further elements
 
 
 class _TreeWithoutEntities(ElementTree.TreeBuilder):
@@ -36,7 +37,7 @@ def read(survey: Survey) -> Listing:
             annotation["label"] = label_of[annotation["name"]]
     listing = boxes.listing_of(survey, images, dict(enumerate(names, 1)), CONVENTION)
     listing.layout = "voc"
-    listing.warnings += splits.warnings
+    listing.warnings += splits.warnings + boxes.orphans(survey, list(file_of.values()))
     listing.explained.update(file_of.values(), splits.files, splits.unlisted)
     return listing
 
@@ -62,18 +63,24 @@ def _annotation(element: ElementTree.Element) -> dict[str, Any]:
     if not name:
         raise ValueError("an object has no name")
     left, top, right, bottom = (_number(element, f"bndbox/{corner}") for corner in ("xmin", "ymin", "xmax", "ymax"))
-    # Both corners lie inside the box. Some tools write 0 at the image's edge all the same.
-    x = max(left - 1, 0)
-    y = max(top - 1, 0)
+    (x, width), (y, height) = _extent(left, right), _extent(top, bottom)
     is_difficult = (element.findtext("difficult") or "").strip().lower() in ("1", "true")
     annotation = {
         "name": name,
-        "bbox": [round(value, 2) for value in (x, y, right - x, bottom - y)],
+        "bbox": [round(value, 2) for value in (x, y, width, height)],
         "iscrowd": int(is_difficult),
+        "unused": sorted({f"<{child.tag}>" for child in element if child.tag not in _USUAL_TAGS and len(child)}),
     }
     for attribute in element.findall("attributes/attribute[name='rotation']"):  # CVAT's
         annotation["rotation"] = _number(attribute, "value")
     return annotation
+
+
+def _extent(first: float, second: float) -> tuple[float, float]:
+    """Return the start and the length of a box's side. The length is negative if the corners are swapped."""
+    # Both corners lie inside the box. Some tools write 0 at the image's edge all the same.
+    start, end = max(min(first, second) - 1, 0), max(first, second)
+    return (start, end - start) if first <= second else (end, start - end)
 
 
 def _number(element: ElementTree.Element, path: str) -> float:

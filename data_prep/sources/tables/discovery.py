@@ -3,13 +3,16 @@
 import json
 import logging
 import os
+import re
 from pathlib import Path
 
 from data_prep.errors import DataError
 from data_prep.listing import Listing
 from data_prep.names import SPLIT_NAMES, is_image_name, some_of, split_in_words, stem_of, suffix_of, words_in
+from data_prep.selection import EVERYTHING, Selection
 from data_prep.sources.survey import MOST_FILES, Folder, Survey
 from data_prep.sources.tables import entries, label_columns, lists, reading, text
+from data_prep.sources.tables.class_names import lists_beside
 from data_prep.sources.tables.finder import ImageFinder
 from data_prep.sources.tables.options import TableOptions
 from data_prep.sources.tables.table import NoImagesError, Table, open_table
@@ -20,21 +23,24 @@ log = logging.getLogger(__name__)
 _TABLE_FOLDERS = {"annotations", "annotation", "labels", "meta", "metadata", "splits", "lists", "csv", "tables"}
 
 
-def open_file(file: Path, options: TableOptions) -> Table:
+def open_file(file: Path, options: TableOptions, selection: Selection = EVERYTHING) -> Table:
     """Open a table that was given as the source."""
     above = file.parent.parent if file.parent.name.lower() in _TABLE_FOLDERS else file.parent
-    return open_table(file, _finder(file, above, options), options)
+    return open_table(file, _finder(file, above, options, selection), options)
 
 
 def files_named_in(file: Path) -> list[str]:
-    """List the images that a table may refer to, whichever options it is read with."""
+    """List the images that a table may refer to, whichever options it is read with, and its class lists."""
     try:
         table = open_file(file, TableOptions())
     except NoImagesError:
         return []
     if len(table.image_columns) > 1:
         return table.finder.scope.all_images
-    return [image for images in table.images for image in images]
+    has_numbers = not table.has_flags and any(
+        re.fullmatch(r"[\d\W]+", "".join(table.distinct[column])) for column in table.label_columns
+    )
+    return [image for images in table.images for image in images] + (lists_beside(file) if has_numbers else [])
 
 
 class FoundTables:
@@ -45,13 +51,13 @@ class FoundTables:
         self.all: list[Table] = []
         self.errors: dict[Path, str] = {}  # why other files that look like tables were not taken
         for file, scope in _table_files(survey.root, survey.root):
-            self._open(file, _finder(file, scope, options), options)
+            self._open(file, _finder(file, scope, options, survey.selection), options)
         self.labelled = list(filter(_has_labels, self.all))
         self.files = {str(file) for file in (*self.errors, *(table.file for table in self.all))}
 
     def account_for(self, listing: Listing) -> Listing:
         """Count the tables as explained, with a warning about those that could not be opened."""
-        if names := [self.survey.name_of(file) for file in self.errors]:
+        if names := [self.survey.name_of(file) for file in self.errors if str(file) not in listing.explained]:
             listing.warnings.append(f"Did not use {some_of(names)}; give such a table as the source to see why")
         listing.explained |= self.files
         return listing
@@ -178,14 +184,14 @@ def _lists_classes(table: Table) -> bool:
     return len(labels) == len(table.named_rows) and are_numbers and not lists.punctuated_list(sorted(labels))
 
 
-def _finder(file: Path, scope: Folder | Path, options: TableOptions) -> ImageFinder:
+def _finder(file: Path, scope: Folder | Path, options: TableOptions, selection: Selection) -> ImageFinder:
     if options.image_folder is None:
-        return ImageFinder(str(file.parent), scope)
+        return ImageFinder(str(file.parent), scope, selection)
     places = (os.path.abspath(file.parent / options.image_folder), os.path.abspath(options.image_folder))
     folder = next(filter(os.path.isdir, places), None)
     if folder is None:
         raise DataError(f"--image-folder: there is no folder {places[0]}")
-    return ImageFinder(folder, Path(folder))
+    return ImageFinder(folder, Path(folder), selection)
 
 
 def _table_files(folder: Folder, scope: Folder) -> list[tuple[Path, Folder]]:

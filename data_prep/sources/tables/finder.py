@@ -1,20 +1,28 @@
 """Finding the image that a table's cell names: by its path, or else by its file name."""
 
 import os
+import re
 import unicodedata
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from data_prep.names import split_in_words
+from data_prep.selection import EVERYTHING, Selection
 from data_prep.sources.survey import Folder, Survey, folded
+
+# Label Studio names an image by the address that serves it, and puts eight digits before an uploaded file's name.
+_LABEL_STUDIO_URL = re.compile(r"/data/(?:local-files/\?d=|upload/(?:\d+/)?(?:[0-9a-f]{8}-)?)(.+)")
 
 
 class ImageFinder:
     """Paths start from `base`. Other names are looked for in `scope`, which is surveyed only if one is met."""
 
-    def __init__(self, base: str, scope: Folder | Path) -> None:
+    def __init__(self, base: str, scope: Folder | Path, selection: Selection = EVERYTHING) -> None:
         self.base = base
-        self._scope = scope
+        self.selection = selection
+        # An image that is left out must still be found, or its row would count as one whose image is missing.
+        self._scope = Path(scope.path) if selection and isinstance(scope, Folder) else scope
 
     @cached_property
     def scope(self) -> Folder:
@@ -35,7 +43,10 @@ class ImageFinder:
 
     def anywhere(self, name: str) -> list[str]:
         """List the images that a name may mean."""
-        return self.at_path(name) or self._by_file_name(name)
+        images = self.at_path(name) or self._by_file_name(name)
+        if not images and (served := _LABEL_STUDIO_URL.search(name)):
+            return self.anywhere(unquote(served[1]))
+        return list(filter(self.selection.keeps, images)) or images
 
     def near_path(self, name: str) -> list[str]:
         """List the images that differ from a path only in their letter case or by a suffix."""

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 FEW_ROWS = 8  # in so short a table, every label may occur only once
 _LABEL_WORDS = frozenset(
-    "label labels class classes classid category categories target tag tags dx diagnosis species breed".split()  # noqa: SIM905
+    """label labels class classes classid category categories target tag tags dx diagnosis species breed choice
+    choices""".split()  # noqa: SIM905
 )
 _OTHER_WORDS = frozenset(
     """width height size bytes channels format date time timestamp url link source license licence author photographer
@@ -66,13 +67,17 @@ def require_clear_columns(table: "Table") -> None:
 
 
 def passed_over(table: "Table") -> list[int]:
-    """List the columns that could be labels too: 0/1 columns, and beside those that are read, columns of classes."""
+    """List the columns that could be labels too: further 0/1 columns, and further columns of classes."""
     marks = set(table.mark_columns)
     others = sorted(set(table.free_columns).difference(table.label_columns))
     if table.has_flags:
         return [column for column in others if column in marks or _holds_classes(table, column)]
     unused = [column for column in others if column in marks and flags.may_be_a_label(table.header[column])]
-    return unused if len(unused) + (table.label_columns[0] in marks) > 1 else []
+    if len(unused) + (table.label_columns[0] in marks) < 2:
+        unused = []
+    chosen = table.label_columns[0]
+    worded = [one for one in others if speaks_of_labels(table.header[one]) and not _are_synonyms(table, chosen, one)]
+    return sorted({*unused, *worded})
 
 
 def has_boxes(header: list[str]) -> bool:
@@ -122,7 +127,10 @@ def _without_synonyms(table: "Table", columns: list[int]) -> list[int]:
     """Of a class's number and its name in two columns, keep the name."""
     if len(columns) != 2:
         return columns
-    first, second = map(table.values, columns)
-    are_synonyms = len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))
     in_words = [column for column in columns if not all(map(str.isdecimal, table.distinct[column]))]
-    return in_words if are_synonyms and len(in_words) == 1 else columns
+    return in_words if len(in_words) == 1 and _are_synonyms(table, *columns) else columns
+
+
+def _are_synonyms(table: "Table", first: int, second: int) -> bool:
+    pairs = set(zip(table.values(first), table.values(second), strict=True))
+    return len(pairs) == len(table.distinct[first]) == len(table.distinct[second])

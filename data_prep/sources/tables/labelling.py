@@ -15,6 +15,7 @@ from data_prep.sources.tables.text import plain
 LEAST_IMAGES = 3
 LEAST_SHARE = 0.05
 _PLURALS = {"labels", "tags", "classes", "categories", "ids"}
+_ANNOTATOR_HEADINGS = {"annotator", "annotatorid", "rater", "labeler", "labeller", "workerid"}
 _PRESENCE_HEADINGS = {"confidence", "present", "presence", "value"}
 
 
@@ -26,10 +27,13 @@ class Labelling(NamedTuple):
 
 def gather(entries: list[Entry], tables: list[Table]) -> Labelling:
     options = tables[0].options
+    has_records = _read_records(entries)
     images = _by_image(entries)
     differing = [rows for rows in images if len({tuple(entry.labels) for entry in rows if entry.labels}) > 1]
     has_row_per_label = _are_many(len(differing), len(images)) or (options.multi_label and bool(differing))
-    if not options.single_label:
+    if has_row_per_label and not options.multi_label:
+        _refuse_second_opinions(differing)
+    if not (options.single_label or has_records):
         _split_lists(entries, has_row_per_label)
     several = next((entry for entry in entries if len(entry.labels) > 1), None)
     if options.single_label and several:
@@ -69,6 +73,37 @@ def _by_image(entries: list[Entry]) -> list[list[Entry]]:
 def _repeat(first: Entry, again: Entry) -> str:
     other_table = "" if first.table is again.table else f" of {first.table.file.name}"
     return f"{again.place}: {again.item.name} is also on line {first.row.line}{other_table}"
+
+
+def _read_records(entries: list[Entry]) -> bool:
+    """Replace each JSON cell by its choices, and tell whether there are any. Beside them, other cells are one name."""
+    has_records = False
+    for entry in (entry for entry in entries if entry.labels and not entry.table.has_flags):
+        try:
+            choices = lists.choices_in(entry.labels[0])
+        except ValueError as error:
+            raise DataError(
+                f"{entry.place}: the label is {error}. Of Label Studio's CSV only choices are read; export boxes and "
+                "polygons in COCO's format, or name another column with --label-column."
+            ) from None
+        if choices is not None:
+            entry.labels[:] = sorted(set(choices))
+            has_records = True
+    return has_records
+
+
+def _refuse_second_opinions(differing: list[list[Entry]]) -> None:
+    """Refuse rows that differ because several people labelled an image, and not because it has several labels."""
+    first, *others = differing[0]
+    table = first.table
+    for column in (column for column in table.free_columns if plain(table.header[column]) in _ANNOTATOR_HEADINGS):
+        for again in others:
+            is_another = again.table is table and again.row.cells[column] != first.row.cells[column]
+            if is_another and again.labels != first.labels:
+                raise DataError(
+                    f"{_repeat(first, again)}, with another label and another {table.header[column]!r}. Keep one row "
+                    "for each image, or pass --multi-label to give an image the labels of all its rows."
+                )
 
 
 def _split_lists(entries: list[Entry], has_row_per_label: bool) -> None:

@@ -3,8 +3,11 @@
 import ast
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+
+from data_prep.names import some_of
 
 PUNCTUATION = r"\s*[,;|]\s*"
 # Class names have these too (`T-shirt/top`, `hot dog`), so they take more evidence.
@@ -48,6 +51,35 @@ def split_cells(cells: set[str], separator: str) -> dict[str, list[str]]:
     if are_vectors(list(lists.values())):
         return {cell: list(map(str, ones_in(vector))) for cell, vector in lists.items()}
     return lists
+
+
+def have_label_numbers(rows: list[list[str]]) -> bool:
+    """Tell whether rows are such as `a.jpg 3` and `b.jpg 0 7`. Rows of boxes never have just one number."""
+    lists = [list(filter(None, row[1:])) for row in rows]
+    lengths = set(map(len, lists))
+    are_labels = all(len(set(found)) == len(found) and all(map(str.isdecimal, found)) for found in lists)
+    return are_labels and 1 in lengths and max(lengths) > 1
+
+
+def choices_in(cell: str) -> list[str] | None:
+    """Read a cell such as Label Studio's `{"choices": ["a", "b"]}`. Return None if the cell holds no JSON object.
+
+    Raise a ValueError that names the keys of any other object.
+    """
+    if not re.match(r'\[?\s*\{\s*"[^"]*"\s*:', cell):
+        return None
+    try:
+        content = json.loads(cell)
+    except (ValueError, RecursionError):
+        raise ValueError("JSON that is not valid") from None
+    labels = []
+    for record in content if isinstance(content, list) else [content]:
+        keys = list(record) if isinstance(record, dict) else []
+        found = record[keys[0]] if keys in (["choices"], ["labels"], ["taxonomy"]) else None
+        if not isinstance(found, list):
+            raise ValueError(f"JSON with the keys {some_of(keys, most=12)}")
+        labels += ["/".join(map(str, one)) if isinstance(one, list) else str(one) for one in found]
+    return [unicodedata.normalize("NFC", label.strip()) for label in labels]
 
 
 def are_vectors(lists: Sequence[Sequence[object]]) -> bool:

@@ -10,12 +10,13 @@ from data_prep.errors import DataError
 from data_prep.listing import Item, Listing
 from data_prep.names import printable, some_of, split_in_words
 from data_prep.sources.tables import flags, label_columns, labelling
-from data_prep.sources.tables.class_names import numbered, whole_number
+from data_prep.sources.tables.class_names import lists_beside, names_of_numbers, numbered, whole_number
 from data_prep.sources.tables.entries import entries_of
 from data_prep.sources.tables.table import Table
 from data_prep.sources.tables.text import plain
 
 _MISSING_VALUES = {"NA", "N/A", "NaN", "nan", "NULL", "null"}  # as R, pandas and databases write them
+_SUBJECT = re.compile(r"(patient|subject|lesion|case|study|video)(id)?")
 _FRACTION = re.compile(r"-?\d+[.,]\d+")
 
 
@@ -34,8 +35,21 @@ def read(tables: list[Table], root: str) -> Listing:
         warnings += _about_columns(table, listing.classes)
     listing.warnings = list(dict.fromkeys(warnings))
     listing.explained = {str(table.file) for table in tables}
+    if all(map(str.isdecimal, listing.classes)):
+        _name_the_numbers(listing, tables[0])
     listing.layout = "csv"
     return listing
+
+
+def _name_the_numbers(listing: Listing, table: Table) -> None:
+    files = [file for file in lists_beside(table.file) if table.finder.selection.keeps(file, holds_images=False)]
+    files = [file for file in files if file not in listing.explained]
+    if named := names_of_numbers(listing.classes, files):
+        listing.classes = named
+    elif files:
+        name = os.path.basename(files[0])
+        listing.warnings.append(f"Did not use {name}: it does not show one name for each of the labels' numbers")
+    listing.explained.update(files)
 
 
 def _with_one_class(images: dict[Item, set[str]], root: str) -> Listing:
@@ -91,6 +105,13 @@ def _about_columns(table: Table, classes: list[str]) -> Iterator[str]:
     splits = [heading for heading in table.header if plain(heading) in flags.SPLIT_FLAGS]
     if splits and table.split_column is None:
         yield f"The column {splits[0]!r} is not used; to give the splits, write train, val or test in a `split` column"
+    if table.group_column is None and table.split_column is None and table.split is None:
+        for column in (column for column in table.free_columns if _SUBJECT.fullmatch(plain(table.header[column]))):
+            if 1 < len(table.distinct[column]) < len(table.named_rows):
+                yield (
+                    f"The column {table.header[column]!r} is not used; to keep each one's images on one side of the "
+                    "hold-out, name it with --group-column"
+                )
     unused = [] if table.options.label_column else label_columns.passed_over(table)
     if unused:
         yield f"Did not take {table.headings(unused)} as labels; to choose the columns, pass --label-column"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from data_prep.errors import DataError
 from data_prep.names import SPLIT_NAMES, is_clutter, is_image_name, some_of, split_in_words, words_in
-from data_prep.sources.tables import flags, label_columns, text
+from data_prep.sources.tables import flags, label_columns, lists, text
 from data_prep.sources.tables.finder import ImageFinder
 from data_prep.sources.tables.options import TableOptions, column_named, columns_named
 from data_prep.sources.tables.text import Row, Shape
@@ -140,7 +140,15 @@ def open_table(file: Path, finder: ImageFinder, options: TableOptions) -> Table:
             "If the images lie elsewhere, pass --image-folder."
         )
     rows = [row for row in rows if not _is_aside(row, columns[0])]
-    return Table(file, shape, rows, columns, finder, options)
+    if not shape.has_header and columns == [0] and lists.have_label_numbers([row.cells for row in rows]):
+        shape = shape._replace(header=["1", "2"])
+        rows = [Row(line, [cells[0], str(list(filter(None, cells[1:])))]) for line, cells in rows]
+    table = Table(file, shape, rows, columns, finder, options)
+    if not finder.selection:
+        return table
+    meant = zip(rows, table.images, table.paths, strict=True)
+    kept = [row for row, images, path in meant if any(map(finder.selection.keeps, images or [path]))]
+    return Table(file, shape, kept, columns, finder, options)
 
 
 def _image_columns(file: Path, shape: Shape, rows: list[Row], finder: ImageFinder, options: TableOptions) -> list[int]:

@@ -10,6 +10,8 @@ from pipelines.runtime.config.recipe import TEXT_KEYS
 from pipelines.runtime.config.yaml_files import MAX_DEPTH, parse_yaml
 from pipelines.runtime.errors import UsageError
 
+PATTERN_KEYS = ("data.include", "data.exclude", "include", "exclude")  # to YAML, `*.png` would be an alias
+
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     """Read each value as YAML, except those of names, paths and tags, which stay text."""
@@ -19,7 +21,8 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         if not equals or not key:
             raise UsageError(f"{override!r} is not of the form key=value")
         is_text = _is_text(key) and (text != "null" or key.startswith("mlflow.tags."))
-        parsed[key] = text if is_text else parse_yaml(text, override[:80])
+        is_one_pattern = _own_key(key) in PATTERN_KEYS and text != "null" and not text.startswith("[")
+        parsed[key] = text if is_text or is_one_pattern else parse_yaml(text, override[:80])
     return parsed
 
 

@@ -4,7 +4,7 @@ import re
 import warnings
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PositiveFloat, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator, model_validator
 
 from couplformer_settings.keys import (
     CLASSIFICATION,
@@ -25,16 +25,20 @@ from couplformer_settings.training import (
     TrainSettings,
 )
 from data_prep.cache import DEFAULT_LIMIT
+from data_prep.selection import Patterns
 from pipelines.runtime.config.keys import flatten, unseen_character
 from pipelines.runtime.locations import ARTIFACTS
 
 DEFAULT_TASK = CLASSIFICATION
 AUTO = "auto"  # as `model.name`: whatever `model.init` is
 Side = Annotated[int, Field(ge=1, le=8192)]
+Words = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given or ())]
 
 
 class DataSettings(Settings):
     path: str = key(..., "A prepared dataset, or a source to prepare once under `<storage>/.data`.", min_length=1)
+    include: Words = key((), "Of a source, read only the images whose name, folder or path matches, such as `'*.jpg'`.")
+    exclude: Words = key((), "Of a source, leave out the files whose name, folder or path matches.")
     image_size: Side | tuple[Side, Side] | None = key(
         None,
         "A side or `[H, W]`, up to 8,192. For detection, the short side and the limit of the long side. "
@@ -80,6 +84,10 @@ class DataSettings(Settings):
     cache_gb: float | None = key(
         None, "Disk space per node for remote shards.", unset="half of the free disk", operational=True, ge=0
     )
+
+    @property
+    def patterns(self) -> Patterns:
+        return Patterns(self.include, self.exclude)
 
     @property
     def cache_bytes(self) -> int:

@@ -1,11 +1,13 @@
 """Preparing data from a command: in parallel when it is large, and only once for a recipe's `data.path`."""
 
+import hashlib
 import logging
 import os
 import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from data_prep import sources
@@ -16,6 +18,8 @@ from data_prep.holdout import CONTENT, STRATIFIED, Draw
 from data_prep.images import PixelRange, range_holding
 from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, preview, run_here
+from data_prep.rereading import is_read_the_same
+from data_prep.selection import WHOLE_SOURCE, Patterns
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.environment import Portable
@@ -24,10 +28,13 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.prepared_sources import (
     PREPARED_SOURCES,
+    READING,
+    copy_with,
     is_checked,
     mark_checked,
     mark_in_use,
     note_source,
+    patterns_for,
     source_of,
 )
 
@@ -74,18 +81,25 @@ def open_data(
     draw: Draw | None = None,
     pixel_range: PixelRange | OwnRange | None = None,
     depth: str = "auto",
+    patterns: Patterns = WHOLE_SOURCE,
+    fingerprint: str | None = None,
 ) -> PreparedSet:
     """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
 
     `allow_one_class` is for callers that do not learn from the labels. `draw` is the rule of the hold-out; by default
-    that of the set. `pixel_range` and `depth` say how a source's deep grey or RGB images must be read.
+    that of the set. `pixel_range` and `depth` say how a source's deep grey or RGB images must be read. `fingerprint` is
+    that of a run's or a model's own data, which it keeps even if the source is read differently today.
     """
     path = input_text(path)
     location = Location.of(path)
-    if not is_prepared(location) or (source_of(location) and not _is_whole(location)):
-        location = _prepared_once(source_of(location) or path, storage, address, allow_one_class, draw)
+    chosen = patterns_for(location, patterns)
+    options = PrepareOptions(draw=draw, include=chosen.include, exclude=chosen.exclude)
+    source = source_of(location)
+    if not is_prepared(location) or (source and (not _is_whole(location) or chosen != patterns_for(location))):
+        location = _prepared_once(source or path, storage, address, allow_one_class, options, fingerprint)
     if (source := source_of(location)) and (other := _other_reading(Manifest.read(location), pixel_range, depth)):
-        location = _prepared_once(source, storage, address, allow_one_class, draw, *other)
+        options = replace(options, pixel_range=other[0], depth=other[1])
+        location = _prepared_once(source, storage, address, allow_one_class, options, fingerprint)
     data = PreparedSet(location, holdout, draw)
     mark_in_use(location, data)
     return data
@@ -94,11 +108,12 @@ def open_data(
 def open_for_model(path: str, storage: Location, config: "ModelConfig") -> PreparedSet:
     """Open data to show to a trained model. A source is read and split as the model's own was."""
     draw = STRATIFIED if config.is_from_first_release or config.data_draw == STRATIFIED else None
+    opened = partial(open_data, path, storage, allow_one_class=True, draw=draw, fingerprint=config.data_fingerprint)
     if config.preprocessing.depth:
-        return open_data(path, storage, allow_one_class=True, draw=draw, depth="full")
+        return opened(depth="full")
     own = config.preprocessing.pixel_range
     pixel_range = OWN_RANGE if config.is_from_first_release and not own else own
-    data = open_data(path, storage, allow_one_class=True, draw=draw, pixel_range=pixel_range, depth="8")
+    data = opened(pixel_range=pixel_range, depth="8")
     check_pixel_range(data.manifest, config, data.folder.uri)
     return data
 
@@ -136,32 +151,41 @@ def _prepared_once(
     storage: Location,
     address: str | None,
     allow_one_class: bool,
-    draw: Draw | None,
-    pixel_range: PixelRange | None = None,
-    depth: str = "auto",
+    options: PrepareOptions,
+    fingerprint: str | None,
 ) -> Location:
     source = sources.resolve(path)
+    patterns = Patterns(tuple(options.include), tuple(options.exclude))
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
-    if pixel_range:
-        stem += "-{}_{}".format(*pixel_range)
-    if depth != "auto":
-        stem += f"-{depth}"
+    if options.pixel_range:
+        stem += "-{}_{}".format(*options.pixel_range)
+    if options.depth != "auto":
+        stem += f"-{options.depth}"
+    if any(patterns):
+        stem += f"-part{hashlib.sha256(ascii(tuple(patterns)).encode()).hexdigest()[:8]}"
     signature = sources.signature(source, storage)
+    if fingerprint and (own := copy_with(fingerprint, storage, signature)) and _is_whole(own):
+        note_source(own, source, patterns)
+        return own
+    if options.draw and not _serves(storage / PREPARED_SOURCES / f"{stem}-{signature}", options.draw):
+        stem += f"-{options.draw}"
     cached = storage / PREPARED_SOURCES / f"{stem}-{signature}"
-    if draw and not _serves(cached, draw):
-        cached = cached.parent / f"{stem}-{draw}-{signature}"
+    # A set that an earlier version read differently stays, for the runs and the models that were trained on it.
+    reread = cached.parent / f"{stem}-reading{READING}-{signature}"
+    if is_prepared(reread):
+        cached = reread
     if is_prepared(cached):
-        draw = Manifest.read(cached).holdout_draw
-    options = PrepareOptions(overwrite=is_prepared(cached), pixel_range=pixel_range, depth=depth, draw=draw)
+        options = replace(options, draw=Manifest.read(cached).holdout_draw)
     try:
-        _bring_up_to_date(cached, source, options, address)
-        mark_checked(cached)
+        cached = _up_to_date(cached, reread, source, options, address)
     except OneClassError:
         if not allow_one_class:
             raise
-        # The set stays unmarked, so that training on the same source is still refused.
-        _bring_up_to_date(cached, source, replace(options, layout="folders"), address)
-    note_source(cached, source)
+        cached = _up_to_date(cached, reread, source, replace(options, layout="folders"), address)
+    mark_checked(cached)
+    note_source(cached, source, patterns)
+    if not allow_one_class and len(Manifest.read(cached).classes) == 1:
+        preview(source, options)  # it refuses a single class folder, which was prepared to be scored
     return cached
 
 
@@ -173,15 +197,20 @@ def _serves(usual: Location, draw: Draw) -> bool:
     return not manifest.holdout or manifest.holdout_draw == draw
 
 
-def _bring_up_to_date(cached: Location, source: str, options: PrepareOptions, address: str | None) -> None:
-    """Prepare a source, unless `cached` is whole and holds what the source is read as today."""
+def _up_to_date(
+    cached: Location, reread: Location, source: str, options: PrepareOptions, address: str | None
+) -> Location:
+    """Return a whole set that holds what the source is read as today: `cached`, or `reread` if that one does not."""
     if is_prepared(cached) and _is_whole(cached):
         is_local = os.path.exists(source)  # names and remote shards leave nothing to guess
-        if is_checked(cached) or not is_local or preview(source, options).plan == Manifest.read(cached).plan:
-            return
-        log.warning("An earlier version read %s differently; it is prepared again", source)
+        if is_checked(cached) or cached == reread or not is_local or is_read_the_same(source, cached, options):
+            return cached
+        log.warning("An earlier version may have read %s differently; it is prepared again", source)
+        note_source(cached, source, WHOLE_SOURCE)
+        cached = reread
     log.info("Preparing %s into %s", source, cached)
-    prepare_with_progress(source, cached, options, address=address)
+    prepare_with_progress(source, cached, replace(options, overwrite=is_prepared(cached)), address=address)
+    return cached
 
 
 def _is_whole(folder: Location) -> bool:

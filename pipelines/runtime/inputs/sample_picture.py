@@ -11,8 +11,8 @@ from data_prep.mask_files import UNLABELLED
 from data_prep.reader import ShardReader
 from pipelines.runtime.console import sheets
 from pipelines.runtime.console.output import printable
+from pipelines.runtime.storage.prepared_sources import PICTURE
 
-PICTURE = "samples.png"
 MOST_SAMPLES = 24
 SIDE = 192
 BOX_COLOUR = (255, 255, 0)

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 
 from data_prep.files import Location
 from data_prep.manifest import Manifest, is_prepared
+from data_prep.selection import WHOLE_SOURCE, Patterns
 from pipelines.runtime.errors import UsageError
 
 PREPARED_SOURCES = ".data"
-CHECKED = "reading-checked"  # version 0.1.0 guessed at layouts, and its sets lack this file
+PICTURE = "samples.png"
+CHECKED = "reading-checked"  # it holds the `READING` by which the set was prepared, or with which it was compared
+READING = "3"  # raise it when a release reads some source differently
 FORMAT_VERSION = 1
 
 
@@ -29,26 +32,38 @@ def source_of(folder: Location) -> str | None:
     return note["source"]
 
 
-def copy_with(fingerprint: str, storage: Location) -> Location | None:
-    """Find the prepared source that holds this data."""
-    folders = (storage / PREPARED_SOURCES / name for name in (storage / PREPARED_SOURCES).children())
+def patterns_for(folder: Location, asked: Patterns = WHOLE_SOURCE) -> Patterns:
+    """Return the patterns that apply to a path. A prepared source keeps its own, and other sets take none."""
+    if source_of(folder) and not any(asked):
+        note = note_of(folder).read_json()
+        return Patterns(tuple(note.get("include", ())), tuple(note.get("exclude", ())))
+    if any(asked) and not source_of(folder) and is_prepared(folder):
+        raise UsageError(f"{folder} is already a prepared set, so data.include and data.exclude cannot apply")
+    return asked
+
+
+def copy_with(fingerprint: str, storage: Location, signature: str = "") -> Location | None:
+    """Find the prepared source that holds this data, and whose source had this signature."""
+    home = storage / PREPARED_SOURCES
+    folders = (home / name for name in home.children() if name.endswith(signature))
     return next((one for one in folders if is_prepared(one) and Manifest.read(one).fingerprint == fingerprint), None)
 
 
-def note_source(folder: Location, source: str) -> None:
+def note_source(folder: Location, source: str, patterns: Patterns) -> None:
     if not note_of(folder).is_file():
+        chosen = patterns._asdict() if any(patterns) else {}
         with contextlib.suppress(OSError, UnicodeError):  # without a note, `clean` only leaves the set alone
-            note_of(folder).write_json({"format_version": FORMAT_VERSION, "source": source})
+            note_of(folder).write_json({"format_version": FORMAT_VERSION, "source": source} | chosen)
 
 
 def is_checked(folder: Location) -> bool:
-    return (folder / CHECKED).is_file()
+    return (folder / CHECKED).is_file() and (folder / CHECKED).read() == READING.encode()
 
 
 def mark_checked(folder: Location) -> None:
     if not is_checked(folder):
         with contextlib.suppress(OSError):  # on read-only storage, the source is only listed again
-            (folder / CHECKED).write(b"")
+            (folder / CHECKED).write(READING.encode())
 
 
 def mark_in_use(folder: Location, user: object) -> None:

@@ -9,11 +9,12 @@ from data_prep.files import Location
 from data_prep.holdout import USUAL_HOLDOUT
 from data_prep.manifest import is_prepared
 from data_prep.preparation import PrepareOptions, Reading, preview
+from data_prep.selection import Patterns
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text, storage_location
-from pipelines.runtime.storage.prepared_sources import source_of
+from pipelines.runtime.storage.prepared_sources import patterns_for, source_of
 from pipelines.runtime.training.plan import ANY_DATA, check_model, count_steps, outline
 
 
@@ -21,13 +22,14 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     check_model(recipe)
     location = Location.of(input_text(recipe.data.path))
     warnings: list[str] = []
-    if is_prepared(location):
+    patterns = patterns_for(location, recipe.data.patterns)
+    if is_prepared(location) and patterns == patterns_for(location):
         data = PreparedSet(location, recipe.data.holdout, recipe.data.draw)
         layout = "prepared"
         manifest = data.manifest
         splits = data.counts
     else:
-        reading = _reading(source_of(location) or input_text(recipe.data.path), recipe)
+        reading = _reading(source_of(location) or input_text(recipe.data.path), recipe, patterns)
         layout = reading.layout
         warnings = list(reading.warnings)
         manifest = replace(ANY_DATA, task=reading.task, classes=reading.classes, category_ids=reading.mask_values)
@@ -53,13 +55,14 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _reading(source: str, recipe: Recipe) -> Reading:
+def _reading(source: str, recipe: Recipe, patterns: Patterns) -> Reading:
+    options = PrepareOptions(draw=recipe.data.draw, include=patterns.include, exclude=patterns.exclude)
     try:
-        return preview(source, PrepareOptions(draw=recipe.data.draw))
+        return preview(source, options)
     except OneClassError:
         if recipe.distill.labels:
             raise
-        return preview(source, PrepareOptions(layout="folders", draw=recipe.data.draw))
+        return preview(source, replace(options, layout="folders"))
 
 
 def _with_holdout(splits: dict[str, int], recipe: Recipe) -> dict[str, int]:

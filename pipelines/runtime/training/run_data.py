@@ -1,5 +1,6 @@
 """Opening a run's data, so that a source is read as it was when the run, or the one that it goes on from, began."""
 
+import contextlib
 import logging
 
 from data_prep.dataset import PreparedSet
@@ -8,9 +9,10 @@ from data_prep.images import PixelRange
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.inputs.models import absolute
+from pipelines.runtime.inputs.sample_picture import write_picture
 from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.model_folders import names_folder
-from pipelines.runtime.storage.prepared_sources import source_of
+from pipelines.runtime.storage.prepared_sources import PICTURE, source_of
 from pipelines.runtime.storage.run_folder import OwnRange, RunFolder
 
 log = logging.getLogger(__name__)
@@ -25,10 +27,21 @@ def open_for_run(recipe: Recipe, run: RunFolder, storage: Location) -> PreparedS
         allow_one_class=not recipe.distill.labels,
         draw=recipe.data.draw or run.draw(),
         pixel_range=_earlier_range(recipe, run),
+        patterns=recipe.data.patterns,
+        fingerprint=run.record()["data_fingerprint"] if run.exists() else None,
     )
+    if source_of(data.folder) and not run.exists():
+        _leave_picture(data.folder)
     if recipe.distill.labels and (warning := data.holdout_warning()):
         log.warning(warning)
     return data
+
+
+def _leave_picture(folder: Location) -> None:
+    with contextlib.suppress(OSError):  # the storage's sets may be read-only
+        if not (folder / PICTURE).is_file():
+            write_picture(folder)
+        log.info("To check the labels, look at %s", folder / PICTURE)
 
 
 def how_it_was_read(data: PreparedSet) -> dict[str, object]:

@@ -114,7 +114,7 @@ def test_yolo_measures_the_upright_image(tmp_path):
 def test_voc_takes_its_splits_from_the_lists_and_ignores_difficult_objects(tmp_path):
     hand = voc_object("hand", (1, 1, 2, 2)).replace("object>", "part>")
     files = {f"JPEGImages/{stem}.jpg": PHOTO for stem in "abcd"} | {
-        "Annotations/a.xml": voc(voc_object(more=hand), voc_object(corners=(9, 9, 3, 3)), size=(0, 0)),
+        "Annotations/a.xml": voc(voc_object(more=hand), voc_object(corners=(49, 9, 53, 13)), size=(0, 0)),
         "Annotations/b.xml": voc(voc_object("café", more="<difficult>1</difficult>")).encode("cp1252"),
         "Annotations/c.xml": voc(voc_object("unlisted")),
         "ImageSets/Main/trainval.txt": "a\nb",
