@@ -42,7 +42,7 @@ def matches(path: Path, selection: Selection = EVERYTHING) -> bool:
             if any(member.name.lower().endswith(".cls") for member in members):
                 return True
             samples = [list(group) for _, group in itertools.groupby(members, key=_key)]
-            labelled = [one for one in samples if len(one) > 1 and any(is_image_name(member.name) for member in one)]
+            labelled = list(filter(_may_be_a_sample, samples))
             if not labelled or len(shards) > 1:
                 return bool(labelled)
             label, member = _label_of(labelled[0], tar.fileobj, shards[0])  # type: ignore[arg-type]
@@ -156,6 +156,11 @@ def _label_of(members: list[tarfile.TarInfo], stream: IO[bytes], shard: Location
             break
     seen = "; ".join(problems) or "it needs a .cls, .json or .txt member next to its image"
     raise DataError(f"{shard}: the sample {_key(members[0])!r} has no label: {seen}")
+
+
+def _may_be_a_sample(members: list[tarfile.TarInfo]) -> bool:
+    names = [member.name.lower() for member in members]
+    return any(map(is_image_name, names)) and any(name.endswith((".json", ".txt")) for name in names)
 
 
 def _is_content(member: tarfile.TarInfo) -> bool:

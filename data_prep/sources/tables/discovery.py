@@ -37,9 +37,8 @@ def files_named_in(file: Path) -> list[str]:
         return []
     if len(table.image_columns) > 1:
         return table.finder.scope.all_images
-    has_numbers = not table.has_flags and any(
-        re.fullmatch(r"[\d\W]+", "".join(table.distinct[column])) for column in table.label_columns
-    )
+    labels = [{table.header[column]} if table.has_flags else table.distinct[column] for column in table.label_columns]
+    has_numbers = any(re.fullmatch(r"[\d\W]+", "".join(written)) for written in labels)
     return [image for images in table.images for image in images] + (lists_beside(file) if has_numbers else [])
 
 
