@@ -142,7 +142,7 @@ def _read_local(source: str, place: _Place, work: Path, table: TableOptions, sel
         """Speak of the archive, not of where it was unpacked."""
         return message.replace(str(place.unpacked), source) if place.unpacked else message
 
-    if selection and place.layout in LAYOUTS and place.layout not in ("coco", "webdataset", "parquet"):
+    if selection and place.layout in LAYOUTS and place.layout not in SELECTING:
         raise DataError(f"--include and --exclude do not apply to the {place.layout} layout")
     try:
         listing = _read_at(place, work, table, selection)
@@ -161,7 +161,7 @@ def _read_local(source: str, place: _Place, work: Path, table: TableOptions, sel
 def _read_at(place: _Place, work: Path, table: TableOptions, selection: Selection) -> Listing:
     if place.layout == "parquet":
         listing = parquet.read(place.path, work, table, selection)
-    elif place.layout in SELECTING and selection:
+    elif place.layout in SELECTING:
         listing = LAYOUTS[place.layout].read(place.path, work, selection)
     elif place.layout in LAYOUTS:
         listing = LAYOUTS[place.layout].read(place.path, work)
@@ -221,9 +221,9 @@ def _locate(path: Path, work: Path, asked: str | None, selection: Selection) -> 
 def _matches(layout: str, place: _Place, selection: Selection) -> bool:
     if layout == place.layout == "webdataset":  # it was asked for, so a tar is no archive, whatever it holds
         return bool(foreign_shards.shards_at(Location.of(place.path)))
-    return (
-        LAYOUTS[layout].matches(place.path, selection) if layout in SELECTING else LAYOUTS[layout].matches(place.path)
-    )
+    if layout in SELECTING:
+        return LAYOUTS[layout].matches(place.path, selection)
+    return LAYOUTS[layout].matches(place.path)
 
 
 def _only_folder(folder: Folder) -> Folder | None:

@@ -64,9 +64,8 @@ def _without_masks(survey: Survey, arrangement: Arrangement, mask_files: list[st
 
 
 def _from_tables(survey: Survey, tables: FoundTables) -> Listing:
-    chosen = tables.to_read()
-    listing = reading.read(chosen, survey.root.path)
-    if unused := [survey.name_of(table.file) for table in tables.all if table not in chosen]:
+    listing = reading.read(tables.to_read(), survey.root.path)
+    if unused := [survey.name_of(table.file) for table in tables.all if str(table.file) not in listing.explained]:
         listing.warnings.append(f"Did not take labels or splits from {some_of(unused)}")
     return tables.account_for(listing)
 

@@ -59,7 +59,12 @@ def find(root: Folder) -> ClassList | None:
 
 
 def all_in(root: Folder) -> list[ClassList]:
-    files = [file for file in root.all_others if is_class_list(file) and os.path.isfile(file)]
+    return among(root.all_others)
+
+
+def among(files: list[str]) -> list[ClassList]:
+    """Read those of the files that are class lists."""
+    files = [file for file in files if is_class_list(file) and os.path.isfile(file)]
     found = [ClassList(file, entries) for file in files if (entries := _entries_in(file))]
     # A `labels.csv` may also be about the images.
     return [one for one in found if not re.search(r"\.(jpe?g|png|tiff?|bmp|npy)\b", one.entries[-1].name.lower())]

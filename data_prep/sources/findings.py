@@ -9,7 +9,6 @@ from data_prep.listing import Listing
 from data_prep.names import look_alike_warnings, printable, some_of, suffix_of
 from data_prep.sources import archives, class_lists, label_files
 from data_prep.sources.survey import Survey
-from data_prep.sources.tables.class_names import read_class_list
 from data_prep.text import Decoded, decode
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xml", ".json", ".yaml", ".yml", ".names", ".labels")
@@ -51,8 +50,7 @@ def about_leftovers(survey: Survey, listing: Listing) -> Iterator[str]:
         yield f"Left out {survey.counted(images, 'image(s) that have no label')}"
     for found in label_files.find(survey.root, used):
         yield f"Did not use {survey.counted(found.files, found.kind)}"
-    lists = [file for file in survey.root.all_others if class_lists.is_class_list(file) and file not in used]
-    for listed in filter(None, map(read_class_list, filter(os.path.isfile, lists))):
+    for listed in class_lists.among([file for file in survey.root.all_others if file not in used]):
         if not set(listing.classes) <= {entry.name for entry in listed.entries}:
             yield f"Did not use the class names in {survey.name_of(listed.file)}"
     packed = [file for file in survey.root.all_others if file.lower().endswith(archives.SUFFIXES) and file not in used]

@@ -45,11 +45,14 @@ def matches(path: Path, selection: Selection = EVERYTHING) -> bool:
             labelled = list(filter(_may_be_a_sample, samples))
             if not labelled or len(shards) > 1:
                 return bool(labelled)
-            label, member = _label_of(labelled[0], tar.fileobj, shards[0])  # type: ignore[arg-type]
+            found = [_label_of(one, tar.fileobj, shards[0]) for one in labelled]  # type: ignore[arg-type]
     except (IndexError, tarfile.TarError, DataError):
         return False
-    # Inside folders, which may be the classes, a short text is more likely a remark than the label.
-    return _suffix(member) == "json" or label.number is not None or "/" not in member.name.removeprefix("./")
+    label, member = found[0]
+    is_in_a_folder = "/" in member.name.removeprefix("./")
+    # In folders, which may be the classes, words are labels only if they vary and repeat as classes do.
+    are_like_classes = 1 < len({label for label, _ in found}) <= len(found) / 2
+    return _suffix(member) == "json" or label.number is not None or not is_in_a_folder or are_like_classes
 
 
 def read(path: Path | Location, work: Path, selection: Selection = EVERYTHING) -> Listing:

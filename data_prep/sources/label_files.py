@@ -28,8 +28,8 @@ _BOX_FORMATS = (
     BoxFormat("Pascal VOC XML", re.compile("<bndbox>"), re.compile(r"<object>.*?<name>(.*?)</name>", re.DOTALL), "voc"),
     BoxFormat(
         "YOLO",
-        re.compile(r"\A\s*\d+([.,]0+)?,?([ \t]+[-\d.,eE]+){4,}"),
-        re.compile(r"^\s*(\d+)[\s.,]", re.MULTILINE),
+        re.compile(r"\A\s*\d+(\.0+)?([ \t,;]+[-\d.eE]+){4,}"),
+        re.compile(r"^\s*(\d+)[\s.,;]", re.MULTILINE),
         "yolo",
     ),
     BoxFormat("LabelMe", re.compile(r'"shapes"\s*:'), re.compile(r'"label"\s*:\s*"(.*?)"')),
@@ -72,7 +72,8 @@ def find(root: Folder, explained: set[str]) -> list[LabelFiles]:
 
 def box_format(file: str) -> BoxFormat | None:
     start = _start_of(file)
-    return next((boxes for boxes in _BOX_FORMATS if boxes.mark.search(start)), None)
+    possible = [boxes for boxes in _BOX_FORMATS if boxes.layout != "yolo" or suffix_of(file) == ".txt"]
+    return next((boxes for boxes in possible if boxes.mark.search(start)), None)
 
 
 def box_labels(file: str, found: LabelFiles) -> set[str]:
@@ -104,6 +105,7 @@ def _per_image_kind(files: list[str]) -> LabelFiles:
 
 def _names_images(file: str, root: Folder) -> bool:
     names = re.findall(r"""[^\s"'<>/\\,:\[\]{}]+""", _start_of(file))
+    names = [re.sub(r"^[0-9a-f]{8}-(?=.+\.)", "", name) for name in names] + names  # Label Studio's uploads
     return any(root.images_named(name) for name in names if len(name) > 4)  # a short number matches by chance
 
 

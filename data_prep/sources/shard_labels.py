@@ -13,7 +13,9 @@ from data_prep.text import decode
 
 SUFFIXES = ("cls", "json", "txt")  # in order of preference
 # A JSON object's keys, in order of preference. The first group that it has gives a number, a name or both.
-_KEYS = [re.compile(rf"{word}(id|idx|index|name|text|str)?") for word in ("label", "(class|cls)", "target", "category")]
+_KEYS = [
+    re.compile(rf"{word}(id|idx|index|name|text|str)?") for word in ("labels?", "(class|cls)", "target", "category")
+]
 LONGEST_NAME = 200
 FEW_SAMPLES = 8  # among so few, every class may occur only once
 

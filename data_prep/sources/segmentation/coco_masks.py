@@ -9,14 +9,15 @@ import numpy as np
 from data_prep.errors import DataError
 from data_prep.listing import Listing
 from data_prep.mask_files import UNLABELLED, MaskNote, painted
+from data_prep.selection import Selection
 from data_prep.sources import coco
 from data_prep.sources.segmentation import summary
 
 matches = coco.matches
 
 
-def read(path: Path, work: Path) -> Listing:
-    objects = coco.read(path, work, for_masks=True)
+def read(path: Path, work: Path, selection: Selection) -> Listing:
+    objects = coco.read(path, work, selection, for_masks=True)
     names = list(objects.classes)
     has_background = names[0].strip("_").lower() == "background"
     if not has_background:

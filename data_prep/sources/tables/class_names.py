@@ -28,11 +28,6 @@ def class_names(labels: set[str]) -> dict[str, str]:
     return dict(sorted(((label, str(number)) for label, number in numbers.items()), key=lambda p: (int(p[1]), p[1])))
 
 
-def read_class_list(file: str) -> class_lists.ClassList | None:
-    entries = class_lists._entries_in(file)
-    return class_lists.ClassList(file, entries) if entries else None
-
-
 def lists_beside(table: Path) -> list[str]:
     """Find the files in a table's folder that are named as class lists."""
     files = (str(table.parent / name) for name in sorted(os.listdir(table.parent)) if name != table.name)
@@ -46,7 +41,7 @@ def names_of_numbers(classes: list[str], files: list[str]) -> list[str] | None:
     """
     numbers = list(map(int, classes))
     found = {}
-    for listed in filter(None, map(read_class_list, files)):
+    for listed in class_lists.among(files):
         names = listed.names_by_value()
         if listed.entries[0].value is None and 0 not in numbers:
             names = {number + 1: name for number, name in names.items()} if len(names) in numbers else {}

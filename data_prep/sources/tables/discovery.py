@@ -211,7 +211,10 @@ def _table_files(folder: Folder, scope: Folder) -> list[tuple[Path, Folder]]:
 def _lists_images(table: Table) -> bool:
     """Tell a table from prose that mentions an image, and from numbers that match file names by chance."""
     found = sum(map(bool, table.images))
-    if suffix_of(table.file.name) == ".txt" and any(any(row.cells[len(table.header) :]) for row in table.rows):
+    long_rows = (row for row in table.rows if any(row.cells[len(table.header) :]))
+    if suffix_of(table.file.name) == ".txt" and (long_row := next(long_rows, None)):
+        if found == len(table.rows) and is_image_name(long_row.cells[table.image_column]):
+            raise DataError(f"{table.file}, line {long_row.line} has more cells than others; save it as a CSV table")
         return False
     return 2 * found > len(table.rows) or (found > 1 and any(map(is_image_name, table.distinct[table.image_column])))
 

@@ -13,6 +13,7 @@ PUNCTUATION = r"\s*[,;|]\s*"
 # Class names have these too (`T-shirt/top`, `hot dog`), so they take more evidence.
 JOINERS = r"\s*[+/&]\s*"
 SPACES = r"\s+"
+NUMBERS = " +"  # between numbers, a space needs no further evidence
 _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _STRINGS = re.compile(r"""\[\s*['"].*\]""")
 _BRACKETED = re.compile(r"""\[.*\]|\{.*\}|\(\s*(['"].*|[\d\s,]*)\)""")
@@ -21,6 +22,10 @@ _BRACKETED = re.compile(r"""\[.*\]|\{.*\}|\(\s*(['"].*|[\d\s,]*)\)""")
 def evident_list(labels: set[str]) -> tuple[str, str] | None:
     """Find a label that is a list of other labels, as `red,blue` is and `tench, Tinca` is not, after its separator."""
     ordered = sorted(labels)
+    if all(re.fullmatch(r"\d+( +\d+)*", label) for label in ordered):
+        numbers = [label.split() for label in ordered]
+        if have_label_numbers([["", *found] for found in numbers]):
+            return NUMBERS, " ".join(max(numbers, key=len))
     for separator in (PUNCTUATION, JOINERS, SPACES):
         if label := punctuated_list(ordered) if separator == PUNCTUATION else _list_of_words(ordered, separator):
             return separator, label
@@ -29,6 +34,8 @@ def evident_list(labels: set[str]) -> tuple[str, str] | None:
 
 def words_combine_freely(labels: set[str], separator: str) -> bool:
     """Tell whether words are combined in too many ways to be names. `hot`, `dog` and `hot dog` are not."""
+    if separator == NUMBERS:
+        return True
     parts = [_parts(label, separator) for label in labels]
     lists = [found for found in parts if len(found) > 1]
     made_of_labels = sum(found <= labels for found in lists)
@@ -54,11 +61,12 @@ def split_cells(cells: set[str], separator: str) -> dict[str, list[str]]:
 
 
 def have_label_numbers(rows: list[list[str]]) -> bool:
-    """Tell whether rows are such as `a.jpg 3` and `b.jpg 0 7`. Rows of boxes never have just one number."""
+    """Tell whether rows are such as `a.jpg 3` and `b.jpg 0 7`. Rows of boxes have at least four numbers."""
     lists = [list(filter(None, row[1:])) for row in rows]
-    lengths = set(map(len, lists))
+    lengths = set(map(len, lists)) - {0}
     are_labels = all(len(set(found)) == len(found) and all(map(str.isdecimal, found)) for found in lists)
-    return are_labels and 1 in lengths and max(lengths) > 1
+    have_no_gaps = all(row[1 : 1 + len(found)] == found for row, found in zip(rows, lists, strict=True))
+    return are_labels and have_no_gaps and len(lengths) > 1 and min(lengths) < 4
 
 
 def choices_in(cell: str) -> list[str] | None:
@@ -66,11 +74,11 @@ def choices_in(cell: str) -> list[str] | None:
 
     Raise a ValueError that names the keys of any other object.
     """
-    if not re.match(r'\[?\s*\{\s*"[^"]*"\s*:', cell):
+    if not re.match(r"""\[?\s*\{\s*["']\w*["']\s*:""", cell):
         return None
     try:
-        content = json.loads(cell)
-    except (ValueError, RecursionError):
+        content = ast.literal_eval(cell) if re.match(r"[\[{\s]*'", cell) else json.loads(cell)  # pandas writes Python
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise ValueError("JSON that is not valid") from None
     labels = []
     for record in content if isinstance(content, list) else [content]:

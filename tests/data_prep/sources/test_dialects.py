@@ -54,6 +54,8 @@ def label_sets(listing):
         ({"a.txt": f"{BOX} 0.93"}, "confidence"),
         ({"a.txt": BOX.replace(".", ",")}, ""),
         ({"a.txt": BOX.replace(" ", ", ")}, ""),
+        ({"a.txt": BOX.replace(" ", ",")}, ""),
+        ({"a.txt": BOX.replace(" ", ";").replace(".", ",")}, ""),
         ({"a.txt": "0.0 2.5E-1 0.5 0.3 0.6"}, ""),
         ({"a.txt": "0 0.25 0.5 -0.3 0.6"}, "swapped corners of 1 box(es), such as {}/a.txt"),
         ({"a.txt": BOX, "lost.txt": BOX}, "1 file(s) of boxes that have no image, such as lost.txt"),
@@ -110,7 +112,7 @@ def test_an_encoding_is_either_stated_or_said_to_be_guessed(read):
     "address", ["images/{}.jpg", "/data/upload/3/0a1b2c3d-{}.jpg", "/data/local-files/?d=set%2Fimages%2F{}.jpg"]
 )
 def test_label_studios_choices(read, address):
-    cells = ["sea", '"{""choices"": [""sea"", ""sun, low""]}"', '"sun, low"', '"{""choices"": [""tree"", ""sea""]}"']
+    cells = ["sea", '"{""choices"": [""sea"", ""sun, low""]}"', '"sun, low"', "\"{'choices': ['tree', 'sea']}\""]
     rows = [f"{n + 1},1,{cell},{n + 1},{address.format(n)},2.{n}\n" for n, cell in enumerate(cells)]
     listing, _ = read(IMAGES | {"export.csv": "annotation_id,annotator,choice,id,image,lead_time\n" + "".join(rows)})
     assert label_sets(listing) == ["sea", "sea+sun, low", "sun, low", "sea+tree"]
@@ -129,10 +131,10 @@ def test_label_studios_boxes_and_second_opinions_are_refused(read, table, cause)
 
 
 @pytest.mark.parametrize("source", ["", "train_list.txt"])
-@pytest.mark.parametrize("first", [0, 1])
-def test_numbers_after_the_path_are_labels_that_a_list_names(read, source, first):
+@pytest.mark.parametrize(("first", "gap"), [(0, " "), (1, " "), (0, "\t")])
+def test_numbers_after_the_path_are_labels_that_a_list_names(read, source, first, gap):
     lists = ([0], [1, 2], [2], [2, 0])
-    rows = [f"images\\{n}.jpg {' '.join(str(first + one) for one in found)}\n" for n, found in enumerate(lists)]
+    rows = [f"images\\{n}.jpg{gap}{' '.join(str(first + one) for one in found)}\n" for n, found in enumerate(lists)]
     listing, warnings = read(IMAGES | {"train_list.txt": "".join(rows), "labels.txt": "sea\nsun\ntree"}, source)
     assert label_sets(listing) == ["sea", "sun+tree", "tree", "sea+tree"] and "Did not use" not in warnings
 
@@ -158,6 +160,11 @@ def test_parquets_splits_are_used_and_its_other_labels_are_named(read, tmp_path)
     listing, warnings = read({})
     assert [item.split for item in listing.items] == ["train", "train", "test", "test"]
     assert "Did not use the column(s) 'coarse_label', 'mask'" in warnings
+
+
+def test_a_list_whose_rows_cannot_be_read_is_named_in_the_refusal(read):
+    listing, error = read(IMAGES | {"list.txt": "images/0.jpg a\nimages/1.jpg b\nimages/2.jpg a b\n"})
+    assert listing is None and "list.txt, line 3 has more cells" in error
 
 
 def test_thousands_of_label_columns(read):

@@ -69,6 +69,7 @@ def shard_of(suffix, labels):
         ("txt", ["1\n", "0\n"], ["1", "0"]),
         ("txt", ["hot dog", "café"], ["hot dog", "café"]),
         ("cls", ["dog", "cat"], ["dog", "cat"]),
+        ("json", ['{"labels": [1]}', '{"labels": [0]}'], ["1", "0"]),
         ("json", ["1", "0"], ["1", "0"]),
         ("json", ['{"label": 1, "width": 9}', '{"label": "0"}'], ["1", "0"]),
         ("json", ['{"Class": "dog"}', '{"Class": ["cat"]}'], ["dog", "cat"]),
@@ -100,6 +101,8 @@ def test_a_member_without_a_class_is_refused_by_name(cli, tmp_path, suffix, labe
 def test_a_tar_of_boxes_or_of_class_folders_with_remarks_is_an_archive(tmp_path):
     remarks = {"ox/0.png": encoded(picture()), "ox/0.txt": b"ok", "cat/0.png": encoded(picture(seed=1))}
     write(tmp_path, {"boxes.tar": shard_of("txt", ["0 .5 .5 .2 .2"]), "folders.tar": tar_bytes(remarks)})
+    named = {f"d/{n}.{suffix}": data for n in range(8) for suffix, data in (("png", b"x"), ("txt", b"ab"[n % 2 :]))}
+    assert preview(write(tmp_path, {"shard.tar": tar_bytes(named)}) / "shard.tar").classes == ["ab", "b"]
     assert [preview(tmp_path / name).layout for name in ("boxes.tar", "folders.tar")] == ["yolo", "folders"]
 
 
