@@ -59,7 +59,7 @@ def read(path: Path | Location, work: Path, selection: Selection = EVERYTHING) -
     source = Location.of(path)
     folder = folder_of(source)
     unused: set[str] = set()
-    samples = []
+    samples: list[tuple[Item, Label]] = []
     for shard in shards_at(source):
         if selection.keeps(shard.uri):
             samples += _samples(shard, shard.uri.removeprefix(f"{folder}/"), unused)

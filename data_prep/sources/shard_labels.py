@@ -70,7 +70,7 @@ def numbered(samples: list[tuple[Item, Label]], listed: list[str] | None, source
     if all(label.number is not None for label in labels):
         items = [item._replace(label=label.number or 0) for item, label in samples]
         classes = list(numbered_classes(items, listed))
-        stated = {}
+        stated: dict[int, str] = {}
         for number, name in sorted((label.number or 0, label.name) for label in labels if label.name):
             if stated.setdefault(number, name) != name:
                 raise DataError(f"{source} calls the class {number} both {stated[number]!r} and {name!r}")

@@ -40,7 +40,7 @@ def read(survey: Survey) -> Listing:
 
     label_of = {number: label for label, number in enumerate(names)}
     has_keypoints = _have_keypoints({file_of[image]: rows for image, rows in rows_of.items()}, settings)
-    images = []
+    images: list[boxes.Annotated] = []
     for image, split in splits.of_image.items():
         size = boxes.size_of(image)
         annotations = []

@@ -25,7 +25,7 @@ def evident_list(labels: set[str]) -> tuple[str, str] | None:
     if all(re.fullmatch(r"\d+( +\d+)*", label) for label in ordered):
         numbers = [label.split() for label in ordered]
         if have_label_numbers([["", *found] for found in numbers]):
-            return NUMBERS, " ".join(max(numbers, key=len))
+            return NUMBERS, max(ordered, key=lambda label: label.count(" "))
     for separator in (PUNCTUATION, JOINERS, SPACES):
         if label := punctuated_list(ordered) if separator == PUNCTUATION else _list_of_words(ordered, separator):
             return separator, label
