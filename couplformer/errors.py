@@ -8,6 +8,13 @@ class CouplformerError(ValueError):
     """A wrong argument or an unusable saved model. The message names the cause."""
 
 
+class NotFiniteError(CouplformerError):
+    """A model's outputs hold NaN or infinity, from which any answer would be made up."""
+
+    def __str__(self) -> str:
+        return "the model's outputs are not finite; if its training diverged, repeat that with a lower train.lr"
+
+
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)

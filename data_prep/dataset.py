@@ -23,12 +23,13 @@ from data_prep.holdout import (
     one_sided_classes,
 )
 from data_prep.images import Picture, decoder
+from data_prep.index import ORIGINAL_SIZE, upgraded_index
 from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.manifest import INDEX, Manifest
 
 Holdout = float | Literal["auto"]
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
-NUMBER_COLUMNS = ("offset", "size", "crc32", "adler32", "label", "width", "height")
+NUMBER_COLUMNS = ("offset", "size", "crc32", "adler32", "label", "width", "height", *ORIGINAL_SIZE)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Samples:
     label: np.ndarray
     width: np.ndarray
     height: np.ndarray
+    original_width: np.ndarray  # before `prepare --resize`; 0 where it is not known
+    original_height: np.ndarray
     source: pa.ChunkedArray
     split: pa.ChunkedArray
     codec: LabelCodec
@@ -78,7 +81,7 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} is missing; prepare the set again") from None
         if hashlib.sha256(stored).hexdigest() != self.manifest.index_sha256:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
-        self.index = _upgraded(pq.ParquetFile(pa.BufferReader(stored)).read())
+        self.index = upgraded_index(pq.ParquetFile(pa.BufferReader(stored)).read())
         self.counts = dict(self.manifest.splits)
         self.decode = decoder(bands=len(self.manifest.mean), depth=self.manifest.depth)
         if holdout == "auto":
@@ -154,10 +157,3 @@ class PreparedSet:
         if foreign.is_local and not self.folder.is_local:
             raise DataError(f"{self.folder} is remote but its index points at a local file, {name}")
         return Shard(foreign, self.manifest.shards[name])
-
-
-def _upgraded(index: pa.Table) -> pa.Table:
-    """Give an index of version 0.1.0 the column that it lacks."""
-    if "adler32" in index.column_names:
-        return index
-    return index.append_column("adler32", pa.array(np.zeros(len(index), np.uint32)))

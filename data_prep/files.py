@@ -118,15 +118,19 @@ class Location:
     def file_sizes(self) -> dict[str, int]:
         """Map the relative path of every file under this folder to its size. Links are not followed."""
         if not self.is_local:
-            selector = arrow.FileSelector(self._key, allow_not_found=True, recursive=True)
-            found = self._retry(lambda: self._store.get_file_info(selector))
-            return {info.path.removeprefix(f"{self._key}/"): info.size for info in found if info.is_file}
+            return {name: stamp.size for name, stamp in self.remote_stamps().items()}
         sizes = {}
         for folder, _, names in os.walk(self.uri):
             for path in (f"{folder}/{name}" for name in names):
                 with contextlib.suppress(FileNotFoundError):
                     sizes[path.removeprefix(f"{self.uri}/")] = os.lstat(path).st_size
         return sizes
+
+    def remote_stamps(self) -> dict[str, Stamp]:
+        """Map the relative path of every file under this remote folder to its size and time, from one listing."""
+        selector = arrow.FileSelector(self._key, allow_not_found=True, recursive=True)
+        files = (info for info in self._retry(lambda: self._store.get_file_info(selector)) if info.is_file)
+        return {info.path.removeprefix(f"{self._key}/"): Stamp(info.size, info.mtime_ns or 0) for info in files}
 
     def read(self) -> bytes:
         if self.is_local:

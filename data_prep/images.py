@@ -151,7 +151,8 @@ def _channel_axis(shape: tuple[int, ...], known: int | None) -> int:
     """Check an image's shape. Where a file does not say, the channels are the shorter of the first and last axes."""
     if len(shape) not in (2, 3) or 0 in shape:
         raise UnreadableImageError(f"its shape is {shape}; an image has a height, a width and perhaps channels")
-    axis = known if known is not None else 0 if shape[0] < shape[-1] else 2
+    is_rgb = shape[-1] == 3  # even if it is only one or two pixels high
+    axis = known if known is not None else 0 if shape[0] < shape[-1] and not is_rgb else 2
     channels = shape[axis] if len(shape) == 3 else 1
     if channels > MAX_CHANNELS:
         raise UnreadableImageError(f"its shape is {shape}, past the limit of {MAX_CHANNELS} channels")

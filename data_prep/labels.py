@@ -56,6 +56,10 @@ class LabelCodec:
         """Return the width and height that the image must have, if the label refers to its pixels."""
         return None
 
+    def size_in(self, label: Any) -> tuple[int, int] | None:
+        """Return the same from a decoded label."""
+        return None
+
     def wrong_size(self, item: "Item", size: tuple[int, int]) -> str:
         """Say that an image has `size` instead of its `labelled_size`."""
         return "it is {} x {} pixels, but annotated as {} x {}".format(*size, *self.labelled_size(item) or ())
@@ -129,7 +133,10 @@ class ObjectLabels(LabelCodec):
 
     def labelled_size(self, item: "Item") -> tuple[int, int]:
         annotation = json.loads(str(item.annotation))
-        return annotation["width"], annotation["height"]
+        return self.size_in(annotation)
+
+    def size_in(self, label: Any) -> tuple[int, int]:
+        return label["width"], label["height"]
 
     def describe(self, manifest: "Manifest") -> str:
         return "boxes and masks" if manifest.masks else "boxes"
@@ -196,6 +203,9 @@ class MaskLabels(LabelCodec):
 
     def caption(self, label: Any, classes: list[str]) -> str:
         return f"{len(np.unique(label))} value(s)"
+
+    def size_in(self, label: Any) -> tuple[int, int]:
+        return label.shape[1], label.shape[0]
 
     def mask(self, label: Any) -> np.ndarray:
         return label

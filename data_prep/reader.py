@@ -43,6 +43,18 @@ class ShardReader:
 
         return self.samples.codec.decode(self.samples.label[rows], read_members)
 
+    def original_sizes(self) -> dict[int, tuple[int, int]]:
+        """Map the rows that `prepare --resize` may have shrunk to their width and height before that."""
+        samples = self.samples
+        short_sides = np.minimum(samples.width, samples.height)
+        sizes = {}
+        for row in np.flatnonzero(short_sides == short_sides.max()).tolist():
+            if samples.original_width[row]:
+                sizes[row] = int(samples.original_width[row]), int(samples.original_height[row])
+            elif size := samples.codec.size_in(self.labels([row])[0]):  # an earlier version noted it only there
+                sizes[row] = size
+        return sizes
+
     def _read_all(self, rows: Sequence[int], *places: np.ndarray) -> list[bytes]:
         columns = [rows, *(column.tolist() for column in places)]
         if not self.is_remote:

@@ -19,9 +19,9 @@ from PIL import ExifTags, Image
 from data_prep.depth import Depth, stored_bands
 from data_prep.files import Location
 from data_prep.images import PixelRange, UnreadableImageError, is_cut, is_deep, open_image, upright_rgb, usual_range
+from data_prep.index import INDEX_SCHEMA, upgraded_index
 from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.listing import Item
-from data_prep.manifest import INDEX_SCHEMA
 from data_prep.pixels import PixelFacts
 
 MAX_IMAGE_BYTES = 512 << 20
@@ -60,7 +60,7 @@ def run_job(job: ShardJob) -> int:
     read = _foreign_reader(job.shard) if tar is None else _read_file
     for number, item in enumerate(job.items, job.first_key):
         try:
-            data, suffix, size = _stored(read(item), item, job, pixels, histogram)
+            data, suffix, size, original_size = _stored(read(item), item, job, pixels, histogram)
         except UnreadableImageError as error:
             unreadable.append(f"{item.name}: {error}")
             continue
@@ -85,6 +85,8 @@ def run_job(job: ShardJob) -> int:
             "source": item.name,
             "group": item.group,
             "adler32": zlib.adler32(data),
+            "original_width": original_size[0],
+            "original_height": original_size[1],
         }
         rows.append(row | label_place)
 
@@ -108,7 +110,9 @@ def read_part(path: Path) -> Part:
     facts = json.loads(table.schema.metadata[b"facts"])
     histogram = np.array(facts["histogram"]).reshape(3, 256)
     pixels = PixelFacts(**facts.get("pixels", {}))
-    return Part(table.replace_schema_metadata(), facts["shard_bytes"], histogram, facts["unreadable"], pixels)
+    return Part(
+        upgraded_index(table.replace_schema_metadata()), facts["shard_bytes"], histogram, facts["unreadable"], pixels
+    )
 
 
 def parquet_bytes(table: pa.Table) -> bytes:
@@ -184,21 +188,23 @@ def some_files(items: list[Item], count: int) -> Iterator[bytes]:
 
 def _stored(
     data: bytes, item: Item, job: ShardJob, facts: PixelFacts, histogram: np.ndarray
-) -> tuple[bytes, str, tuple[int, int]]:
-    """Return the bytes to store, their suffix and the image's size, and add its pixels to the statistics."""
+) -> tuple[bytes, str, tuple[int, int], tuple[int, int]]:
+    """Return the bytes to store, their suffix, and the sizes after and before resizing. Count the pixels too."""
     if job.depth is None:
-        data, suffix, picture = _stored_form(data, item, job, facts)
+        data, suffix, picture, size = _stored_form(data, item, job, facts)
         histogram += picture.histogram()
-        return data, suffix, picture.size
+        return data, suffix, picture.size, size
     data, suffix, bands, size = stored_bands(data, job.depth, job.resize)
     if job.codec.labelled_size(item) not in (None, size):
         raise UnreadableImageError(job.codec.wrong_size(item, size))
     facts.add_bands(bands)
-    return data, suffix, (bands.shape[1], bands.shape[0])
+    return data, suffix, (bands.shape[1], bands.shape[0]), size
 
 
-def _stored_form(data: bytes, item: Item, job: ShardJob, facts: PixelFacts) -> tuple[bytes, str, Image.Image]:
-    """Return the bytes to store, their suffix, and the picture that they decode to."""
+def _stored_form(
+    data: bytes, item: Item, job: ShardJob, facts: PixelFacts
+) -> tuple[bytes, str, Image.Image, tuple[int, int]]:
+    """Return the bytes to store, their suffix, the picture that they decode to, and its size before resizing."""
     if item.raw_shape is None:
         image = open_image(data)
         suffix = _KEPT_AS.get(image.format or "")
@@ -219,11 +225,12 @@ def _stored_form(data: bytes, item: Item, job: ShardJob, facts: PixelFacts) -> t
         pixels = np.frombuffer(data, dtype=np.uint8).reshape(item.raw_shape)
         suffix = None
         picture = Image.fromarray(np.moveaxis(pixels, 0, -1) if pixels.ndim == 3 else pixels)
+    size = picture.size
     if job.resize and min(picture.size) > job.resize:
         width, height = (max(1, round(side * job.resize / min(picture.size))) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
-        return _encode(picture, "jpg" if suffix == "jpg" else "png")
-    return (data, suffix, picture) if suffix else _encode(picture, "png")
+        return *_encode(picture, "jpg" if suffix == "jpg" else "png"), size
+    return (data, suffix, picture, size) if suffix else (*_encode(picture, "png"), size)
 
 
 def _encode(picture: Image.Image, suffix: str) -> tuple[bytes, str, Image.Image]:

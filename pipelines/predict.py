@@ -10,8 +10,6 @@ examples:
   couplformer predict runs/my-run s3://bucket/shards --out s3://bucket/answers.parquet --workers 16
 """
 
-import tempfile
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
@@ -34,6 +32,9 @@ class Options(InferenceOptions):
     tile: Annotated[int, Field(ge=64)] | None = flag(
         None, "a segmenter's largest pass (default: the model's own)", "SIDE"
     )
+    pixel_range: tuple[float, float] | None = flag(
+        None, "for images of more than 8 bits (default: the model's own)", ("BLACK", "WHITE")
+    )
     embeddings: str | None = flag(None, "write each image's embedding to this .parquet file", "FILE")
     explain: bool = flag(False, "draw a heat map of what decided each answer")
     split: str | None = flag(None, "of a prepared set (default: all of it)")
@@ -52,33 +53,36 @@ def run(options: Options) -> Output:
     if options.embeddings and not to_parquet:
         embeddings = output_file(options.embeddings, options.overwrite, ".parquet", "--embeddings")
 
+    from pipelines.predicting.listing import find_sources
+
+    sources = find_sources(options.images)
+
     from couplformer.hardware import choose_device
+    from couplformer.saved import config_of
     from pipelines.predicting import execution
     from pipelines.predicting.answering import Request
     from pipelines.predicting.in_process import Destinations, predict_here
-    from pipelines.predicting.listing import Source
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.locations import output_location
 
-    request = Request(options.batch_size, options.top, options.min_score, options.tile, bool(options.embeddings))
+    request = Request(
+        options.batch_size, options.top, options.min_score, options.tile, options.pixel_range, bool(options.embeddings)
+    )
     model = open_given(options, options.model)
+    execution.check_sources(sources, config_of(model), options.split)
+    request.predictor(model)  # refuses now an option that does not fit the model
     if options.out and to_parquet:
-        choices = execution.Choices(options.images, options.split, options.workers, options.device)
-        result = execution.predict_to_parquet(model, request, output_location(options.out), choices)
+        choices = execution.Choices(options.split, options.workers, options.device)
+        result = execution.predict_to_parquet(model, sources, request, output_location(options.out), choices)
         text = f"{counted(result['images'], 'image')}: {result['out']}"
         if result["unreadable"]:
-            text += f"\n{result['unreadable']} of them could not be read; the column `error` says why"
-        return Output(result, text)
+            text += f"\n{result['unreadable']} of them could not be read or answered; the column `error` says why"
+        return Output(result, text, 2 if result["unreadable"] == result["images"] else 0)
 
     predictor = request.predictor(model.to(choose_device(options.device)))
-    entries = []
-    for text in options.images:
-        source = execution.checked(Source.of(text), predictor.config, options.split)
-        with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch:
-            entries += source.file_entries() if source.files else source.entries(options.split, Path(scratch))
     drawings = OutputLocation(output_location(options.draw).uri, options.overwrite)
     destinations = Destinations(table, embeddings, drawings, options.explain)
-    return predict_here(predictor, entries, destinations)
+    return predict_here(predictor, list(sources), options.split, destinations)
 
 
 def _check(options: Options, to_parquet: bool) -> None:

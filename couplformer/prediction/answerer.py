@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from couplformer.errors import NotFiniteError
 from couplformer.models.backbone import STRIDES
 from couplformer.preprocessing import Picture, Preprocessing
 from couplformer.saved import ModelConfig
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 SURE_LOGIT = 100.0
+
+
+class Input(NamedTuple):
+    prepared: Any
+    size: tuple[int, int]  # the width and height to which boxes and masks refer
 
 
 class Answerer(ABC):
@@ -31,11 +37,11 @@ class Answerer(ABC):
         """Do what needs no model. Several threads call this at once."""
 
     @abstractmethod
-    def answers(self, predictor: "Predictor", inputs: list[Any]) -> list[Any]:
-        """Answer for a batch of what `prepare` returned."""
+    def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Any]:
+        """Answer for a batch. Outputs that are not finite raise `NotFiniteError`."""
 
     @abstractmethod
-    def embeddings(self, predictor: "Predictor", inputs: list[Any]) -> Tensor:
+    def embeddings(self, predictor: "Predictor", inputs: list[Input]) -> Tensor:
         """Give each image of such a batch a row."""
 
     @abstractmethod
@@ -69,12 +75,14 @@ class WholeImageAnswerer(Answerer):
     def prepare(self, picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
         return preprocessing(picture)
 
-    def answers(self, predictor: "Predictor", inputs: list[np.ndarray]) -> list[Any]:
-        outputs = predictor.model(torch.from_numpy(np.stack(inputs)).to(predictor.device)).cpu()
+    def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Any]:
+        outputs = predictor.model(_stacked(inputs, predictor.device)).cpu()
+        if not outputs.isfinite().all():
+            raise NotFiniteError
         return [self.from_outputs(row, predictor.config, predictor.top) for row in outputs]
 
-    def embeddings(self, predictor: "Predictor", inputs: list[np.ndarray]) -> Tensor:
-        features = predictor.model.forward_features(torch.from_numpy(np.stack(inputs)).to(predictor.device))
+    def embeddings(self, predictor: "Predictor", inputs: list[Input]) -> Tensor:
+        features = predictor.model.forward_features(_stacked(inputs, predictor.device))
         return predictor.model.forward_head(features, pre_logits=True)
 
     def example(self, config: ModelConfig) -> Any:
@@ -101,10 +109,14 @@ class OnBackboneAnswerer(Answerer):
     def prepare(self, picture: Picture, preprocessing: Preprocessing) -> Picture:
         return picture
 
-    def embeddings(self, predictor: "Predictor", inputs: list[Picture]) -> Tensor:
+    def embeddings(self, predictor: "Predictor", inputs: list[Input]) -> Tensor:
         """A segmenter would take a huge image whole, so each image is brought to the size that training saw."""
-        [picture] = inputs
+        [(picture, _)] = inputs
         preprocessing = replace(predictor.config.preprocessing, fit="within")
         image = torch.from_numpy(preprocessing(picture)).to(predictor.device)[None]
         image = F.pad(image, (0, -image.shape[3] % STRIDES[-1], 0, -image.shape[2] % STRIDES[-1]))
         return predictor.model.backbone.levels(image)[-1].mean((2, 3))
+
+
+def _stacked(inputs: list[Input], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.stack([one.prepared for one in inputs])).to(device)

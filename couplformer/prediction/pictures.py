@@ -1,5 +1,6 @@
 """From whatever a caller calls an image to the picture that a model's preprocessing takes."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,8 @@ from couplformer.preprocessing import Picture, Preprocessing
 from data_prep import images
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | Image.Image | np.ndarray | torch.Tensor
+NEARLY_BLACK = 65  # an image of 14 bits stays below this level when it is read as one of 16
+USUAL_WHITES = (255, 1023, 4095, 16383)
 
 
 def is_one_image(given: Any) -> bool:
@@ -24,22 +27,23 @@ def is_one_image(given: Any) -> bool:
     return hasattr(given, "read") or isinstance(given, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
 
 
-def picture_of(image: ImageLike, preprocessing: Preprocessing) -> Picture:
-    """Decode an image as training decoded the model's own: to upright RGB, or at full depth to an array."""
+def picture_of(image: ImageLike, preprocessing: Preprocessing, pixel_range: images.PixelRange | None = None) -> Picture:
+    """Do as `decoded` does, and name the image in the error."""
     try:
-        return _decoded(image, preprocessing)
+        return decoded(image, preprocessing, pixel_range)
     except (images.UnreadableImageError, OSError) as error:
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"an image given as {type(image).__name__}"
         raise CouplformerError(f"{name} cannot be read: {error}") from error
 
 
-def _decoded(image: Any, preprocessing: Preprocessing) -> Picture:
+def decoded(image: Any, preprocessing: Preprocessing, pixel_range: images.PixelRange | None = None) -> Picture:
+    """Decode an image as training decoded the model's own: to upright RGB, or at full depth to an array."""
     if isinstance(image, str | os.PathLike):
         image = Path(image).read_bytes()
     elif hasattr(image, "read"):
         image = image.read()
     if isinstance(image, bytes | bytearray | memoryview):
-        return images.decoder(preprocessing.pixel_range, preprocessing.bands, preprocessing.depth)(bytes(image))
+        return _of_a_file(bytes(image), preprocessing, pixel_range)
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
     if not isinstance(image, Image.Image | np.ndarray):
@@ -49,17 +53,63 @@ def _decoded(image: Any, preprocessing: Preprocessing) -> Picture:
         if isinstance(image, Image.Image):
             bands = images.as_bands(np.asarray(image.convert("RGB") if image.mode == "P" else image), channel_axis=2)
         else:
-            bands = images.as_bands(image)
+            bands = _as_bands(image, (preprocessing.bands,))
         return images.checked_bands(bands, preprocessing.bands, preprocessing.depth)
     if isinstance(image, np.ndarray):
-        image = _as_pillow(images.as_bands(image))
-    return images.upright_rgb(image, preprocessing.pixel_range)
+        image = _as_pillow(_as_bands(image, (3, 4, 1)), pixel_range)
+    pixel_range = pixel_range or preprocessing.pixel_range
+    picture = images.upright_rgb(image, pixel_range)
+    if not pixel_range and images.is_deep(image) and _is_nearly_black(picture):
+        _refuse_unknown_range(images.deep_values(image))
+    return picture
 
 
-def _as_pillow(bands: np.ndarray) -> Image.Image:
+def _of_a_file(data: bytes, preprocessing: Preprocessing, pixel_range: images.PixelRange | None) -> Picture:
+    if pixel_range and _is_deep_colour(data):
+        return images.upright_rgb(_as_pillow(images.read_bands(data)[..., :3], pixel_range))
+    pixel_range = pixel_range or preprocessing.pixel_range
+    picture = images.decoder(pixel_range, preprocessing.bands, preprocessing.depth)(data)
+    if not pixel_range and isinstance(picture, Image.Image) and images.band_suffix(data) and _is_nearly_black(picture):
+        values = images.read_bands(data)[..., :3]
+        if images.kind_of(values) != "8-bit":
+            _refuse_unknown_range(values)
+    return picture
+
+
+def _is_deep_colour(data: bytes) -> bool:
+    """Pillow would keep only the upper 8 bits of such a file, whatever its range."""
+    if not images.band_suffix(data):
+        return False
+    values = images.read_bands(data)
+    return values.shape[2] in (3, 4) and images.kind_of(values) != "8-bit"
+
+
+def _is_nearly_black(picture: Image.Image) -> bool:
+    return not np.reshape(picture.histogram(), (3, 256))[:, NEARLY_BLACK:].any()
+
+
+def _refuse_unknown_range(values: np.ndarray) -> None:
+    """A file does not say whether it is a dark image of 16 bits, or an ordinary one of 10, 12 or 14."""
+    if (peak := math.ceil(values.max())) > 1:
+        white = next((limit for limit in USUAL_WHITES if peak <= limit), peak)
+        raise images.UnreadableImageError(
+            f"it has more than 8 bits, and its values reach only {peak}, so it would look nearly black. Say which "
+            f"value is white, as in --pixel-range 0 {white} (in Python, pixel_range=(0, {white}))"
+        )
+
+
+def _as_bands(values: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
+    """Take as the channels the end of the shape that has as many as the model takes, so a thin image stays upright."""
+    ends = (axis for count in counts for axis in (2, 0) if values.ndim == 3 and values.shape[axis] == count)
+    return images.as_bands(values, next(ends, None))
+
+
+def _as_pillow(bands: np.ndarray, pixel_range: images.PixelRange | None) -> Image.Image:
     channels = bands.shape[2]
     if channels == 1:
         return images.as_image(bands)
+    if pixel_range and bands.dtype != np.uint8:
+        bands = np.rint(np.interp(bands, pixel_range, (0, 255))).astype(np.uint8)
     if channels > 4 or bands.dtype != np.uint8:
         # Floats may run to 1 or to 255, or be normalised already, and a wrong guess would give a wrong answer.
         raise images.UnreadableImageError(

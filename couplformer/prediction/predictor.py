@@ -1,6 +1,7 @@
 """A trained model with everything around it: images of any kind in, answers out."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,9 +15,9 @@ from couplformer.errors import CouplformerError, nearest
 from couplformer.hardware import choose_device
 from couplformer.precision import without_tf32
 from couplformer.prediction import occlusion
-from couplformer.prediction.answerer import LabelAnswerer
+from couplformer.prediction.answerer import Input, LabelAnswerer
 from couplformer.prediction.pictures import ImageLike, is_one_image, picture_of
-from couplformer.preprocessing import Picture
+from couplformer.preprocessing import Picture, size_of
 from couplformer.pretrained import is_pretrained_name, load_pretrained
 from couplformer.tasks.registry import definition_named
 
@@ -36,6 +37,7 @@ class Predictor:
         top: how many of a classifier's likeliest classes to list.
         min_score: of a detector's objects.
         tile: the side of a segmenter's largest pass; by default the model's own.
+        pixel_range: the values that are black and white in images of more than 8 bits; by default the model's own.
         trust_code: let the model import the attention class that it names.
     """
 
@@ -48,6 +50,7 @@ class Predictor:
         top: int = 5,
         min_score: float = 0.5,
         tile: int | None = None,
+        pixel_range: tuple[float, float] | None = None,
         trust_code: bool = False,
     ) -> None:
         if batch_size < 1 or top < 1 or (tile is not None and tile < SMALLEST_TILE):
@@ -64,6 +67,11 @@ class Predictor:
         self.top = top
         self.min_score = min_score
         self.tile = tile
+        self.pixel_range = pixel_range
+        if pixel_range and self.config.preprocessing.depth:
+            raise CouplformerError("a pixel range does not apply, since this model takes images at their full depth")
+        if pixel_range and not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
+            raise CouplformerError("a pixel range is two numbers: black, and then a higher one for white")
 
     def __call__(self, images: Images) -> Any:
         """Return one image's answer, or a list of answers for several images. A task's `answers.py` has the fields."""
@@ -83,7 +91,7 @@ class Predictor:
         config = self.config
         if label is not None and label not in config.classes:
             raise CouplformerError(f"the model has no class {label!r}.{nearest(str(label), config.classes)}")
-        framed = config.preprocessing.frame(picture_of(image, config.preprocessing))
+        framed = config.preprocessing.frame(picture_of(image, config.preprocessing, self.pixel_range))
         pixels = torch.from_numpy(config.preprocessing.normalised(framed)).permute(2, 0, 1).to(self.device)
         logits = self.model(pixels[None]).float()
         number = answerer.main_label(logits[0], config) if label is None else config.classes.index(label)
@@ -104,23 +112,25 @@ class Predictor:
 
     # The steps of a call. The commands take them one by one, to prepare images in threads and pass over broken ones.
 
-    def prepare(self, picture: Picture) -> Any:
-        return self.answerer.prepare(picture, self.config.preprocessing)
+    def prepare(self, picture: Picture, size: tuple[int, int] | None = None) -> Input:
+        """`size` is the width and height of the original, if the picture is a shrunken copy."""
+        return Input(self.answerer.prepare(picture, self.config.preprocessing), size or size_of(picture))
 
     @without_tf32()
     @torch.inference_mode()
-    def answers(self, inputs: list[Any]) -> list[Any]:
+    def answers(self, inputs: list[Input]) -> list[Any]:
         """Answer for at most `batch_size` of what `prepare` returned."""
         return self.answerer.answers(self, inputs)
 
     @without_tf32()
     @torch.inference_mode()
-    def embeddings(self, inputs: list[Any]) -> np.ndarray:
+    def embeddings(self, inputs: list[Input]) -> np.ndarray:
         return self.answerer.embeddings(self, inputs).float().cpu().numpy()
 
-    def _batches(self, images: Any) -> Iterator[list[Any]]:
+    def _batches(self, images: Any) -> Iterator[list[Input]]:
         is_one = is_one_image(images) or not isinstance(images, Iterable)
-        # One at a time, so that large originals do not pile up.
-        inputs = (self.prepare(picture_of(one, self.config.preprocessing)) for one in ([images] if is_one else images))
+        given = [images] if is_one else images
+        pictures = (picture_of(image, self.config.preprocessing, self.pixel_range) for image in given)
+        inputs = map(self.prepare, pictures)  # one at a time, so that large originals do not pile up
         while batch := list(itertools.islice(inputs, self.batch_size)):
             yield batch

@@ -74,6 +74,19 @@ def read(path: Path, work: Path, options: TableOptions = TableOptions(), selecti
     return listing
 
 
+def images_in(file: Path, work: Path) -> list[Item]:
+    """List one file's images, whatever its labels. A file without a column of bytes has none."""
+    try:
+        table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        if not any(_holds_bytes(field.type) for field in table.schema_arrow):
+            return []
+        check_expansion(file, sum(table.metadata.row_group(n).total_byte_size for n in range(table.num_row_groups)))
+        with open(work / "parquet.images", "wb") as spool:
+            return list(_spool(table, _image_column(table.schema_arrow, file), file, file.name, spool))
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{file} cannot be read as Parquet: {error}") from error
+
+
 def _unused(schema: pa.Schema, used: list[str], options: TableOptions) -> list[str]:
     """List the other columns that hold images, boxes or labels."""
     taken = set(used)

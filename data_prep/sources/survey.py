@@ -16,9 +16,9 @@ from data_prep.selection import EVERYTHING, Selection
 from data_prep.tree import Node, Tree, in_walking_order
 
 # The formats that cannot be decoded count as images too, so that such files are reported.
-_IMAGE_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+IMAGE_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 MOST_FILES = 30  # more text files than this in a folder describe one image each
-_TEXT_SUFFIXES = (".txt", ".xml", ".json", ".csv")
+TEXT_SUFFIXES = (".txt", ".xml", ".json", ".csv")
 
 
 class Folder:
@@ -113,9 +113,9 @@ def _is_output(node: Node) -> bool:
 
 def _is_image(path: str) -> bool:
     """Recognise an image by its name, so that a damaged one is reported, or else by its content."""
-    if path.lower().endswith(_IMAGE_SUFFIXES):
+    if path.lower().endswith(IMAGE_SUFFIXES):
         return True
-    if suffix_of(path) in _TEXT_SUFFIXES or not os.path.isfile(path):
+    if suffix_of(path) in TEXT_SUFFIXES or not os.path.isfile(path):
         return False
     try:
         Image.open(path, formats=FORMATS).close()

@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import nn
 
+from couplformer.errors import NotFiniteError
 from couplformer.hardware import is_out_of_memory
-from couplformer.prediction.answerer import Row
+from couplformer.prediction.answerer import Input, Row
+from couplformer.prediction.pictures import decoded
 from couplformer.prediction.predictor import Predictor
 from data_prep.images import UnreadableImageError, decoder
 from data_prep.names import printable
 from pipelines.predicting import reading
-from pipelines.predicting.listing import Entry
+from pipelines.predicting.entries import Entry
 from pipelines.runtime.errors import UsageError
 
 
@@ -26,31 +27,42 @@ class Request:
     top: int
     min_score: float
     tile: int | None
+    pixel_range: tuple[float, float] | None
     with_embeddings: bool
 
     def predictor(self, model: nn.Module) -> Predictor:
-        return Predictor(model, batch_size=self.batch_size, top=self.top, min_score=self.min_score, tile=self.tile)
+        return Predictor(
+            model,
+            batch_size=self.batch_size,
+            top=self.top,
+            min_score=self.min_score,
+            tile=self.tile,
+            pixel_range=self.pixel_range,
+        )
 
 
 @dataclass
 class Result:
     row: Row  # its `image`, and either the answer or an `error`
     content: reading.Content
-    prepared: Any = None  # what the predictor was given
+    given: Input | None = None  # to the predictor
     embedding: np.ndarray | None = None
 
 
 def results(predictor: Predictor, entries: list[Entry], with_embeddings: bool, threads: int) -> Iterator[Result]:
     """Yield each entry's result, in their order. An image that cannot be read does not stop the others."""
     preprocessing = predictor.config.preprocessing
-    decode = decoder(preprocessing.pixel_range, preprocessing.bands, preprocessing.depth)
+    as_prepared = decoder(predictor.pixel_range or preprocessing.pixel_range, preprocessing.bands, preprocessing.depth)
 
     def prepare(pair: tuple[Entry, reading.Content]) -> Result:
         entry, content = pair
         try:
             if isinstance(content, UnreadableImageError):
                 raise content
-            return Result({"image": entry.name}, content, predictor.prepare(decode(content)))
+            # `prepare` has settled the range of a set's images.
+            is_prepared = entry.crc32 is not None
+            picture = as_prepared(content) if is_prepared else decoded(content, preprocessing, predictor.pixel_range)
+            return Result({"image": entry.name}, content, predictor.prepare(picture, entry.original_size))
         except UnreadableImageError as error:
             return Result({"image": entry.name, "error": printable(str(error))}, content)
 
@@ -63,10 +75,17 @@ def results(predictor: Predictor, entries: list[Entry], with_embeddings: bool, t
 
 
 def _answer(predictor: Predictor, batch: list[Result], with_embeddings: bool) -> None:
-    inputs = [result.prepared for result in batch]
+    inputs = [result.given for result in batch if result.given]
     try:
         answers = predictor.answers(inputs)
         embeddings = predictor.embeddings(inputs) if with_embeddings else [None] * len(batch)
+    except NotFiniteError as error:
+        if len(batch) == 1:
+            batch[0].row["error"] = str(error)
+        else:  # the fault may be one image's
+            for result in batch:
+                _answer(predictor, [result], with_embeddings)
+        return
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise UsageError("out of memory. Lower --batch-size and repeat the command.") from None

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch import nn
 from couplformer.hardware import choose_device
 from couplformer.saved import ModelConfig, config_of, model_files
 from data_prep.files import Location
+from data_prep.manifest import Manifest
 from pipelines.predicting.answering import Request
 from pipelines.predicting.folder import PredictionFolder
-from pipelines.predicting.listing import Source
+from pipelines.predicting.listing import Kind, Source
 from pipelines.predicting.worker import PartWorker, PredictionJob
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
@@ -43,25 +44,27 @@ ANY_BATCH = 1 << 20  # workers share no batch here, so its size does not limit t
 class Choices:
     """The command's flags, beyond those of a `Request`."""
 
-    images: list[str]
     split: str | None
     workers: int | None
     device: str
 
 
-def predict_to_parquet(model: nn.Module, request: Request, out: Location, choices: Choices) -> dict[str, Any]:
-    """Give each image of `choices.images` a row in `out`. The same call continues after an interruption."""
+def predict_to_parquet(
+    model: nn.Module, sources: dict[Source, str], request: Request, out: Location, choices: Choices
+) -> dict[str, Any]:
+    """Give each of the sources' images a row in `out`. The same call continues after an interruption."""
     folder = PredictionFolder(out)
     folder.check_is_free()
-    task = task_of(model)
     config = config_of(model)
-    part_size = PART_SIZE if task.definition.answerer.takes_batches else SMALL_PART_SIZE
+    takes_batches = task_of(model).definition.answerer.takes_batches
+    part_size = PART_SIZE if takes_batches else SMALL_PART_SIZE
     files = model_files(model, config)
     settings = {
         "the model's fingerprint": hashlib.sha256(b"".join(files.values())).hexdigest()[:16],
         "--top": request.top,
         "--min-score": request.min_score,
         "--tile": request.tile,
+        "--pixel-range": list(request.pixel_range or ()) or None,
         "--split": choices.split,
         "--embeddings": request.with_embeddings,
     }
@@ -72,11 +75,10 @@ def predict_to_parquet(model: nn.Module, request: Request, out: Location, choice
             placement = _placement(choices)
         else:
             device = choose_device(choices.device)
-        sources = [checked(Source.of(text), config, choices.split) for text in choices.images]
         lease.wait_for_expiry(folder.plan)
         held.enter_context(lease.hold(folder.plan))
-        folder.add(sources, settings, part_size)
-        del sources  # with the list of all files, which need not stay in memory
+        folder.add(sources, settings, part_size, with_sizes=not takes_batches)
+        sources.clear()  # the list of all files, which need not stay in memory
 
         counts = folder.record()["parts"]
         if left := folder.parts_left():
@@ -107,18 +109,22 @@ def _placement(choices: Choices) -> Placement:
         raise UsageError(text.replace("ray.gpu=true", "--device is cuda")) from None
 
 
-def checked(source: Source, config: ModelConfig, split: str | None) -> Source:
-    if split and not source.manifest:
-        raise UsageError(f"--split needs a prepared set, and {source.text} is not one")
-    if source.manifest and source.manifest.depth:  # its images are stored unscaled
-        check_depth(source.manifest, config.preprocessing, source.text)
-        if source.manifest.depth != "8-bit" and not (config.preprocessing.depth or config.preprocessing.pixel_range):
+def check_sources(sources: Iterable[Source], config: ModelConfig, split: str | None) -> None:
+    """Refuse a prepared set whose values the model would misread, and a `split` of anything else."""
+    for source in sources:
+        if source.kind is not Kind.PREPARED:
+            if split:
+                raise UsageError(f"--split needs a prepared set, and {source.name} is not one")
+            continue
+        manifest = Manifest.read(Location(source.uri))
+        if not manifest.depth:
+            check_pixel_range(manifest, config, source.name)
+            continue
+        check_depth(manifest, config.preprocessing, source.name)  # its images are stored unscaled
+        if manifest.depth != "8-bit" and not (config.preprocessing.depth or config.preprocessing.pixel_range):
             raise UsageError(
-                f"the model has no pixel range to scale {source.text} by; prepare its source with --depth 8"
+                f"the model has no pixel range to scale {source.name} by; prepare its source with --depth 8"
             )
-    elif source.manifest:
-        check_pixel_range(source.manifest, config, source.text)
-    return source
 
 
 def _on_ray(job: PredictionJob, placement: Placement, on_done: Callable[[int], None]) -> None:

@@ -4,40 +4,48 @@ Each image is given to one numbered part before any is looked at. A part's answe
 So each image has exactly one row, however often a part is begun or repeated.
 """
 
-import itertools
 import json
 import os
 import re
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_prep.files import PARTIAL_NAME, Location
-from data_prep.writer import parquet_bytes
-from pipelines.predicting.listing import Entry, Source
+from data_prep.writer import MAX_IMAGE_BYTES, parquet_bytes
+from pipelines.predicting import changes
+from pipelines.predicting.entries import Entry, Lister
+from pipelines.predicting.listing import PLAN, RECORD, Kind, Source
 from pipelines.runtime.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PART = re.compile(r"part-(\d+)\.parquet")
 LARGEST_COPY_BYTES = 256 << 20
+SHA256_DIGITS = 64
 ENTRY_COLUMNS = {
     "name": pa.string(),
     "path": pa.binary(),
     "offset": pa.int64(),
     "size": pa.int64(),
     "crc32": pa.int64(),
+    "original_size": pa.list_(pa.int64()),
+    "source": pa.struct({"name": pa.string(), "uri": pa.binary(), "kind": pa.string(), "stamp": pa.string()}),
 }
+
+Planned = tuple[Source, Entry]
 
 
 class PredictionFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.plan = location / "_plan"  # readers of Parquet skip the names that start with an underscore
-        self.record_file = self.plan / "prediction.json"
+        self.plan = location / PLAN
+        self.record_file = location / RECORD
         self.success = location / "_SUCCESS"
 
     def check_is_free(self) -> None:
@@ -47,27 +55,36 @@ class PredictionFolder:
         if others and not self.record_file.is_file():
             raise UsageError(f"{self.location} holds other files; choose another --out")
 
-    def add(self, sources: list[Source], settings: dict[str, Any], part_size: int) -> None:
-        """Plan parts for the images that no part has yet. `settings` are all that decides an answer."""
+    def add(self, sources: dict[Source, str], settings: dict[str, Any], part_size: int, with_sizes: bool) -> None:
+        """Plan parts for the sources that are new, or were changed or moved. `settings` decide an answer."""
         record = self._record_for(settings)
-        before = len(record["parts"])
-        if loose := [source for source in sources if source.files]:
-            self._add_parts(record, self._new_files(record, loose), part_size)
-            record["disks"] += [source.root for source in loose]
-        for source in (source for source in sources if not source.files):
-            signature = source.signature(self.location)
-            if source.uri not in record["sources"]:
-                with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch:
-                    if self._add_parts(record, source.entries(settings["--split"], Path(scratch)), part_size):
-                        record["disks"].append(source.root)
-                record["sources"][source.uri] = signature
-            elif record["sources"][source.uri] != signature:
-                raise UsageError(f"{source.text} has changed since {self.location} was begun; choose another --out")
-        record["disks"] = sorted({root for root in record["disks"] if root.startswith("/")})
-        if len(record["parts"]) > before:
+        parts_of: dict[Source, set[int]] = defaultdict(set)
+        names: Counter[str] = Counter()
+        for number in range(len(record["parts"])):
+            planned = self._planned_in(number)
+            record["parts"][number] = len(planned)
+            for source, entry in planned:
+                parts_of[source].add(number)
+                names[entry.name] += 1
+        new, outdated = changes.compare(list(sources), list(parts_of))
+        for number in sorted({number for source in outdated for number in parts_of[source]}):
+            for name in self._take_out(outdated, number, record):
+                names[name] -= 1
+
+        kept = [source.uri for source in parts_of if source not in outdated]
+        disks = {disk for disk in record["disks"] if any(uri.startswith(disk) for uri in kept)}
+        lister = Lister(settings["--split"], with_sizes, len(new) == 1 and not kept, names)
+        places = {source.uri: place for source, place in sources.items()}
+        for part in _in_parts(_listed(new, lister), part_size):
             self.success.remove()
+            self._write_entries(len(record["parts"]), part)
+            record["parts"].append(len(part))
+            in_place = {places[source.uri] for source, entry in part if entry.path.startswith("/")}
+            disks |= {place if os.path.isdir(place) else os.path.dirname(place) for place in in_place}
+        if not any(record["parts"]):
+            raise UsageError(f"there are no images to predict in {', '.join(dict.fromkeys(sources.values()))}")
         # Only now do the new parts count. The text is ASCII, since a path may not be valid Unicode.
-        self.record_file.write(json.dumps(record).encode())
+        self.record_file.write(json.dumps(record | {"disks": sorted(disks)}).encode())
 
     def record(self) -> dict[str, Any]:
         return self.record_file.read_json()
@@ -79,19 +96,18 @@ class PredictionFolder:
     def parts_left(self) -> dict[int, int]:
         """Map the number of each part that has no answers yet to its count of images."""
         done = {int(found[1]) for found in map(PART.fullmatch, self.location.children()) if found}
-        return {number: count for number, count in enumerate(self.record()["parts"]) if number not in done}
+        return {number: count for number, count in enumerate(self.record()["parts"]) if count and number not in done}
 
     def entries(self, number: int) -> list[Entry]:
-        table = pq.ParquetFile(pa.BufferReader(self._planned(number, "entries").read())).read()
         copy = self._planned(number, "images").uri
-        return [Entry(**row | {"path": os.fsdecode(row["path"]) or copy}) for row in table.to_pylist()]
+        return [entry._replace(path=entry.path or copy) for _, entry in self._planned_in(number)]
 
     def write_answers(self, number: int, table: pa.Table) -> None:
         if unreadable := len(table) - table["error"].null_count:
             self._planned(number, "unreadable").write_json(unreadable)  # so that the sum needs no part to be read
         else:
             self._planned(number, "unreadable").remove()
-        (self.location / f"part-{number:06d}.parquet").write(parquet_bytes(table))
+        self._answers(number).write(parquet_bytes(table))
 
     def finish(self) -> int:
         """Mark the folder as complete, remove what only a continuation needed, and count the unreadable images."""
@@ -109,54 +125,98 @@ class PredictionFolder:
 
     def _record_for(self, settings: dict[str, Any]) -> dict[str, Any]:
         if not self.record_file.is_file():
-            return {"format_version": FORMAT_VERSION, "settings": settings, "sources": {}, "disks": [], "parts": []}
+            return {"format_version": FORMAT_VERSION, "settings": settings, "disks": [], "parts": []}
         record = self.record()
-        if (version := record["format_version"]) != FORMAT_VERSION:
+        if (version := record["format_version"]) > FORMAT_VERSION:
             raise UsageError(f"{self.location} has prediction format {version}; this version reads {FORMAT_VERSION}")
-        if changes := [key for key in settings if record["settings"].get(key) != settings[key]]:
-            lines = "".join(f"\n  {key}: {record['settings'].get(key)} -> {settings[key]}" for key in changes)
+        if differing := [key for key in settings if record["settings"].get(key) != settings[key]]:
+            lines = "".join(f"\n  {key}: {record['settings'].get(key)} -> {settings[key]}" for key in differing)
             raise UsageError(f"{self.location} holds predictions with other settings:{lines}\nChoose another --out.")
-        return record
+        return record | {"format_version": FORMAT_VERSION}
 
-    def _new_files(self, record: dict[str, Any], loose: list[Source]) -> Iterator[Entry]:
-        planned = itertools.chain.from_iterable(map(self.entries, range(len(record["parts"]))))
-        known = {entry.path for entry in planned if entry.size is None}
-        for entry in itertools.chain.from_iterable(source.file_entries() for source in loose):
-            if entry.path not in known:
-                known.add(entry.path)
-                yield entry
+    def _planned_in(self, number: int) -> list[Planned]:
+        rows = _table_in(self._planned(number, "entries")).to_pylist()
+        if rows and "source" not in rows[0]:
+            signatures = self.record()["sources"]
+            rows = [row | {"source": _source_in_format_1(row, signatures), "original_size": None} for row in rows]
+        planned = []
+        for row in rows:
+            stored = row.pop("source")
+            source = Source(stored["name"], os.fsdecode(stored["uri"]), Kind(stored["kind"]), stored["stamp"])
+            size = tuple(row["original_size"] or ()) or None
+            planned.append((source, Entry(**row | {"path": os.fsdecode(row["path"]), "original_size": size})))
+        return planned
 
-    def _add_parts(self, record: dict[str, Any], entries: Iterator[Entry], part_size: int) -> bool:
-        """Plan the entries, and tell whether any of them is read where it lies."""
-        is_in_place = False
-        for part in _in_parts(entries, part_size):
-            self._write_entries(len(record["parts"]), part)
-            record["parts"].append(len(part))
-            is_in_place |= any(entry.content is None for entry in part)
-        return is_in_place
+    def _take_out(self, outdated: set[Source], number: int, record: dict[str, Any]) -> list[str]:
+        """Remove some sources' images from a part, and return their names. After a kill it can be done again."""
+        planned = self._planned_in(number)
+        names = [entry.name for source, entry in planned if source in outdated]
+        self.success.remove()
+        if self._answers(number).is_file():
+            answers = _table_in(self._answers(number))
+            self.write_answers(number, answers.filter(pc.invert(pc.is_in(answers["image"], pa.array(names)))))
+        self._write_entries(number, [(source, entry) for source, entry in planned if source not in outdated])
+        record["parts"][number] -= len(names)
+        return names
 
-    def _write_entries(self, number: int, entries: list[Entry]) -> None:
+    def _write_entries(self, number: int, part: list[Planned]) -> None:
         """Store a part's list. Images that only this process can get at are copied beside it."""
         copy = bytearray()
         rows = []
-        for entry in entries:
+        for source, entry in part:
             if entry.content is not None:
-                copy += entry.content
-                entry = Entry(entry.name, "", len(copy) - len(entry.content), len(entry.content))
-            rows.append(entry._asdict() | {"path": os.fsencode(entry.path)})
-        if any(entry.content is not None for entry in entries):
+                entry = entry._replace(offset=len(copy), size=len(entry.content))
+                copy += entry.content or b""
+            stored = source._asdict() | {"uri": os.fsencode(source.uri)}
+            rows.append(entry._asdict() | {"path": os.fsencode(entry.path), "source": stored})
+        if copy:
             self._planned(number, "images").write(bytes(copy))
         self._planned(number, "entries").write(parquet_bytes(pa.Table.from_pylist(rows, pa.schema(ENTRY_COLUMNS))))
 
     def _planned(self, number: int, suffix: str) -> Location:
         return self.plan / f"{number:06d}.{suffix}"
 
+    def _answers(self, number: int) -> Location:
+        return self.location / f"part-{number:06d}.parquet"
 
-def _in_parts(entries: Iterator[Entry], most: int) -> Iterator[list[Entry]]:
-    part: list[Entry] = []
+
+def _table_in(file: Location) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(file.read())).read()
+
+
+def _source_in_format_1(row: dict[str, Any], signatures: dict[str, str]) -> dict[str, Any]:
+    """Upgrade an entry. Only a prepared set's signature is a stamp; other sources count as changed."""
+    path = os.fsdecode(row["path"])
+    if row["size"] is None:
+        return {"name": row["name"], "uri": path, "kind": Kind.IMAGE, "stamp": ""}
+    if path and row["crc32"] is None:
+        return {"name": path, "uri": path, "kind": Kind.ARCHIVE, "stamp": ""}
+    is_prepared = bool(path)
+    possible = [uri for uri, signature in signatures.items() if (len(signature) == SHA256_DIGITS) == is_prepared]
+    uri = next((uri for uri in possible if path.startswith(f"{uri}/")), possible[0])
+    return {"name": uri, "uri": uri, "kind": Kind.PREPARED if is_prepared else Kind.ARCHIVE, "stamp": signatures[uri]}
+
+
+def _listed(sources: list[Source], lister: Lister) -> Iterator[Planned]:
+    """List the sources' images. Those that had to be unpacked come with their content, since the workers lack them."""
+    with tempfile.TemporaryDirectory(prefix="couplformer-") as scratch:
+        for source in sources:
+            for entry in lister.entries(source, Path(scratch)):
+                if entry.path.startswith(f"{scratch}/"):
+                    size = MAX_IMAGE_BYTES + 1 if entry.size is None else entry.size
+                    size = min(size, os.path.getsize(entry.path))
+                    entry = entry._replace(path="", content=Location(entry.path).read_range(entry.offset, size))
+                yield source, entry
+            if source.kind is not Kind.IMAGE:
+                for name in os.listdir(scratch):
+                    Location.of(Path(scratch, name)).remove()
+
+
+def _in_parts(planned: Iterator[Planned], most: int) -> Iterator[list[Planned]]:
+    part: list[Planned] = []
     held = 0
-    for entry in entries:
-        part.append(entry)
+    for source, entry in planned:
+        part.append((source, entry))
         held += len(entry.content or b"")
         if len(part) == most or held >= LARGEST_COPY_BYTES:
             yield part

@@ -10,7 +10,7 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.images import UnreadableImageError
 from data_prep.writer import MAX_IMAGE_BYTES
-from pipelines.predicting.listing import Entry
+from pipelines.predicting.entries import Entry
 
 A = TypeVar("A")
 B = TypeVar("B")

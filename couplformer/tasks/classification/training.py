@@ -15,6 +15,8 @@ from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.world import World
 
+FIXED_COLUMNS = 5  # of `_rows`, before the log-odds
+
 
 class Classification:
     """A classifier with its loss and its scores.
@@ -72,28 +74,39 @@ class Classification:
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         """Score all ranks' images. Only the first rank gets the scores."""
-        mine = []
+        # One buffer, since a small array kept from each batch stops the allocator from reusing that batch's logits.
+        mine = bytearray()
         outputs = 0
         for batch in batches:
             logits = self.logits(batch["images"])
-            mine.append([column.cpu().numpy() for column in _answers(logits, batch["labels"])])
+            mine += _rows(logits, batch["labels"]).cpu().numpy().tobytes()
             outputs = logits.shape[1]
         parts = world.gather((outputs, mine))
         if world.rank:
             return {}
-        columns = zip(*(batch for _, part in parts for batch in part), strict=True)
-        answers = scores.Answers(*map(np.concatenate, columns))  # type: ignore[arg-type]
+        outputs = max(count for count, _ in parts)
+        answers = _answers(bytearray().join(rows for _, rows in parts), outputs)
         if self.threshold:
             answers = answers.at_threshold(scores.best_threshold(answers) if self.threshold is True else self.threshold)
         self.answers = answers
-        return scores.summary(answers, self.classes or [str(label) for label in range(max(n for n, _ in parts))])
+        return scores.summary(answers, self.classes or [str(label) for label in range(outputs)])
 
 
-def _answers(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+def _rows(logits: Tensor, labels: Tensor) -> Tensor:
+    """Put all that the scores need into a float32 row for each image."""
     in_top5 = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]).any(1)
-    log_odds = logits[:, :0]
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    columns = [labels, logits.argmax(1), in_top5, losses, logits.softmax(1).amax(1)]
     if logits.shape[1] <= scores.RANKED_CLASSES:  # probabilities would tie at 1 for all that the model is sure of
         own = torch.eye(logits.shape[1], dtype=torch.bool, device=logits.device)
-        log_odds = logits - logits[:, None].masked_fill(own, -torch.inf).logsumexp(2)
-    losses = F.cross_entropy(logits, labels, reduction="none")
-    return labels, logits.argmax(1), in_top5, losses, log_odds, logits.softmax(1).amax(1)
+        columns.append(logits - logits[:, None].masked_fill(own, -torch.inf).logsumexp(2))
+    return torch.column_stack([column.float() for column in columns])
+
+
+def _answers(rows: bytearray, outputs: int) -> scores.Answers:
+    """Read the rows back."""
+    ranked = outputs if outputs <= scores.RANKED_CLASSES else 0
+    table = np.frombuffer(rows, np.float32).reshape(-1, FIXED_COLUMNS + ranked)
+    labels, predicted, in_top5, losses, top_scores = table[:, :FIXED_COLUMNS].T
+    log_odds = table[:, FIXED_COLUMNS:]
+    return scores.Answers(labels.astype(int), predicted.astype(int), in_top5 > 0, losses, log_odds, top_scores)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from couplformer.prediction.answerer import OnBackboneAnswerer, Row
+from couplformer.prediction.answerer import Input, OnBackboneAnswerer, Row
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig
 from couplformer.tasks.detection.average_precision import encoded_mask
@@ -32,18 +32,18 @@ class Detected:
 class ObjectAnswerer(OnBackboneAnswerer):
     served_options = ("min_score",)
 
-    def answers(self, predictor: "Predictor", inputs: list[Any]) -> list[Detected]:
-        [picture] = inputs
+    def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Detected]:
+        [(picture, size)] = inputs
         config = predictor.config
         objects = [
             FoundObject(
                 config.classes[one["label"]],
                 one["score"],
                 one["box"],
-                encoded_mask(one, *picture.size) if "mask" in one else None,
+                encoded_mask(one, *size) if "mask" in one else None,
                 config.category_ids[one["label"]] if config.category_ids else None,
             )
-            for one in Detection(predictor.model, config.preprocessing).detect(picture)
+            for one in Detection(predictor.model, config.preprocessing).detect(picture, size)
             if one["score"] >= predictor.min_score
         ]
         return [Detected(objects)]

@@ -12,6 +12,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
+from couplformer.errors import NotFiniteError
 from couplformer.models.backbone import STRIDES, Backbone, OnBackbone, Sizes
 from couplformer.saved import ModelConfig
 
@@ -85,6 +86,8 @@ class Detector(OnBackbone):
         sizes = [(images.shape[2], images.shape[3])] * len(images) if sizes is None else list(sizes)
         images = F.pad(images, (0, -images.shape[3] % PADDED_TO, 0, -images.shape[2] % PADDED_TO))
         pyramid = self.backbone(images, sizes)
+        if not (self.training or torch.jit.is_tracing() or pyramid["0"].isfinite().all()):
+            raise NotFiniteError  # the heads would pass over such scores, and find nothing
         # Anchors take the features' type, and 16 bits would move them by several pixels.
         with torch.autocast(images.device.type, enabled=False):
             pyramid = {name: level.float() for name, level in pyramid.items()}

@@ -48,10 +48,10 @@ class Detection:
         total = torch.stack(list(means.values())).sum() * len(targets)
         return Loss(total, {name.removeprefix("loss_"): mean * len(targets) for name, mean in means.items()})
 
-    def detect(self, picture: Image.Image) -> list[Found]:
-        """Find a picture's objects, in its own pixels, the surest first."""
+    def detect(self, picture: Image.Image, size: tuple[int, int] | None = None) -> list[Found]:
+        """Find a picture's objects, the surest first: in its own pixels, or in those of a width and height."""
         image = torch.from_numpy(np.array(self.preprocessing.frame(picture)))
-        return self._detect(image.to(next(self.model.parameters()).device), picture.width, picture.height)
+        return self._detect(image.to(next(self.model.parameters()).device), *size or picture.size)
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         """Compute pycocotools' AP, from 0 to 1, over all ranks' images. Only the first rank gets the scores."""

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from couplformer.prediction.answerer import OnBackboneAnswerer, Row
-from couplformer.preprocessing import Picture
+from couplformer.prediction.answerer import Input, OnBackboneAnswerer, Row
 from couplformer.saved import ModelConfig
 from couplformer.tasks.segmentation import masks, tiles
 
@@ -29,11 +28,11 @@ class Segmented:
 
 
 class MaskAnswerer(OnBackboneAnswerer):
-    def answers(self, predictor: "Predictor", inputs: list[Picture]) -> list[Segmented]:
-        [picture] = inputs
+    def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Segmented]:
+        [(picture, size)] = inputs
         config = predictor.config
         tile = predictor.tile or (config.segmenter or {})["tile"]
-        return [_segmented(tiles.segment(predictor.model, config.preprocessing, picture, tile), config)]
+        return [_segmented(tiles.segment(predictor.model, config.preprocessing, picture, tile, size), config)]
 
     def example(self, config: ModelConfig) -> Segmented:
         return _segmented(np.zeros((1, 1), np.uint8), config)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from couplformer.errors import NotFiniteError
 from couplformer.models.backbone import STRIDES
 from couplformer.preprocessing import Picture, Preprocessing, part_of, size_of
 
@@ -70,10 +71,15 @@ def _places(span: Span, length: int, wanted_length: int, device: torch.device) -
     return first, (2 * (centres - span.start) / (span.stop - span.start) - 1).float().to(device)
 
 
-def segment(model: nn.Module, preprocessing: Preprocessing, picture: Picture, tile: int) -> np.ndarray:
-    """Return each pixel's class number, at the picture's own size."""
-    size = size_of(picture)
+def segment(
+    model: nn.Module, preprocessing: Preprocessing, picture: Picture, tile: int, size: tuple[int, int] | None = None
+) -> np.ndarray:
+    """Return each pixel's class number, at the picture's own size or at another width and height."""
+    size = size or size_of(picture)
     labels = np.empty(size[::-1], dtype=np.uint8)
     for rows, columns, logits in pieces(model, preprocessing, preprocessing.frame(picture), size, tile):
-        labels[rows, columns] = logits.max(0).indices.byte().cpu().numpy()  # `argmax` is far slower on this axis
+        largest, numbers = logits.max(0)  # `argmax` is far slower on this axis
+        if not largest.isfinite().all():
+            raise NotFiniteError
+        labels[rows, columns] = numbers.byte().cpu().numpy()
     return labels

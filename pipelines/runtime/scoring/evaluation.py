@@ -2,12 +2,14 @@
 
 import copy
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from couplformer.errors import NotFiniteError
 from couplformer.precision import without_tf32
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
@@ -30,6 +32,7 @@ from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
 from pipelines.runtime.tasks.registry import task_of
+from pipelines.runtime.tasks.specification import TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,8 @@ def evaluate_model(
     scoring = task.scoring(model.to(device), manifest, data.split(split))
     batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
+    if not are_finite(scores, task):
+        raise NotFiniteError
     if seen := count_seen(scoring.samples, config.trained_on):
         scores[SEEN] = seen
     if review:
@@ -66,6 +71,11 @@ def evaluate_model(
     if task.results_name:
         scores[RESULTS] = task.results(scoring.task, manifest)
     return scores
+
+
+def are_finite(scores: dict[str, Any], task: TaskSpec) -> bool:
+    """Accuracy is a number even where the outputs are NaN, and the loss is not."""
+    return all(math.isfinite(scores.get(name, 0)) for name in ("eval_loss", task.main_metric))
 
 
 def evaluate_share(

@@ -10,19 +10,24 @@ import safetensors.torch
 import torch
 
 from couplformer.analysis.capture import summary
+from couplformer.errors import NotFiniteError
 from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
-from couplformer.saved import build, model_files
+from couplformer.prediction.predictor import Predictor
+from couplformer.saved import attach_config, build, model_files
 from couplformer.training.loop import BatchSource, Probe, Trainer
+from couplformer.training.meter import DivergedError
 from couplformer.training.world import World
 from couplformer_settings.training import TrainSettings
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.loader import EvaluationBatches
 from data_prep.manifest import MANIFEST
+from data_prep.reader import ShardReader
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.seen_images import SEEN, count_seen
+from pipelines.runtime.scoring.evaluation import are_finite
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
@@ -84,10 +89,23 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
         if trainer.best.weights and trainer.best.step != trainer.step:
             model.load_state_dict(trainer.best.weights)
             scores = trainer.evaluate(scored)
+    if world.rank == 0 and not (are_finite(scores, plan.task) if scored is not None else _answers(model, plan, data)):
+        raise DivergedError("the model's outputs", trainer.step)
     _write_model(run.model, trainer, plan, scores)
     if scored is not None:
         plan.task.write_review(run.review, parts.task, plan.config, scored.reader.samples, cache)
     return scores | outcome
+
+
+def _answers(model: torch.nn.Module, plan: Plan, data: PreparedSet) -> bool:
+    """Try a model that nothing has scored on one image. Finite weights can still give outputs that are not."""
+    predictor = Predictor(attach_config(model, plan.config))
+    picture = next(ShardReader(data.split("train"), plan.recipe.data.cache_bytes).pictures([0]))
+    try:
+        predictor.answers([predictor.prepare(picture)])
+    except NotFiniteError:
+        return False
+    return True
 
 
 def _with_best_mode(settings: TrainSettings) -> TrainSettings:

@@ -55,7 +55,7 @@ def test_it_gives_predicts_answer_for_each_kind_of_input(kind, tmp_path, cli):
     np.testing.assert_allclose(embeddings, [stored["embedding"]] * len(forms), atol=1e-5)
     if hasattr(predictor.model, "get_classifier"):
         logits = predictor.model.get_classifier()(torch.from_numpy(embeddings))
-        pixels = predictor.prepare(picture_of(file, predictor.config.preprocessing))
+        pixels = predictor.prepare(picture_of(file, predictor.config.preprocessing)).prepared
         torch.testing.assert_close(logits[:1], predictor.model(torch.from_numpy(pixels)[None]))
 
 

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -59,3 +61,19 @@ def test_class_names_become_legal_and_distinct_metric_names():
 def test_a_rare_classs_mistakes_are_not_crowded_out():
     _, answers = judged([[0, 9], [0, 8], [0, 7], [1, 0], [5, 0]], [0, 0, 0, 1, 0])
     assert scores.worst_mistakes(answers) == [0, 3, 1, 2]
+
+
+def test_scoring_many_classes_keeps_no_batchs_logits():
+    classes = scores.RANKED_CLASSES + 1
+    alive = []
+
+    class Logits(torch.nn.Module):
+        def forward(self, images):
+            logits = np.zeros((len(images), classes), np.float32)
+            alive.append(weakref.ref(logits))
+            assert sum(one() is not None for one in alive) <= 2  # this batch's, and the one before
+            return torch.from_numpy(logits)
+
+    task = Classification(Logits(), Preprocessing((1, 1), (0.5,) * 3, (0.25,) * 3))
+    batch = {"images": torch.zeros(4, 1, 1, 3), "labels": torch.zeros(4, dtype=torch.long)}
+    assert task.evaluate([batch] * 5, World.current("cpu"))["count"] == 20
