@@ -11,7 +11,7 @@ from PIL import Image
 from couplformer.errors import CouplformerError
 
 LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, for a model with one channel
-VERSION_2_KEYS = ("depth", "bands", "short_side")
+OPTIONAL_KEYS = ("depth", "bands", "short_side")
 SHOWN_SPREAD = 2.5  # a picture of an image at full depth shows this many standard deviations around the mean
 
 Picture = Image.Image | np.ndarray  # 8-bit RGB, or at full depth a (height, width, channels) array
@@ -50,8 +50,8 @@ class Preprocessing:
         return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()})  # type: ignore[arg-type]
 
     def as_dict(self) -> dict[str, Any]:
-        """The stored form. It leaves out the unused ones of the keys that format version 1 lacks."""
-        return {key: value for key, value in asdict(self).items() if value or key not in VERSION_2_KEYS}
+        """The stored form, without the optional keys that are not used."""
+        return {key: value for key, value in asdict(self).items() if value or key not in OPTIONAL_KEYS}
 
     @property
     def resampling(self) -> Image.Resampling:

@@ -16,8 +16,8 @@ from couplformer.models.custom import names_code
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.registry import definition_named
 
-FORMAT_VERSION = 2  # a model that uses no key of version 2 is written as version 1
-VERSION_2_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on")
+FORMAT_VERSION = 2
+OPTIONAL_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on", "scales_by_type")  # stored only if used
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -43,6 +43,7 @@ class ModelConfig:
     segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
     data_draw: str | None = None  # how `val` was taken from the training images, if it was
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
+    scales_by_type: bool = False  # its deep images were scaled by the range of their type, such as 0 to 65535
 
     @property
     def head_settings(self) -> dict[str, Any] | None:
@@ -54,8 +55,8 @@ class ModelConfig:
         return "content" if self.data_draw == "content" else "stratified"
 
     @property
-    def is_from_first_release(self) -> bool:
-        """Tell whether version 0.1.0 trained it, which drew stratified hold-outs and did not list the images."""
+    def has_unlisted_images(self) -> bool:
+        """Tell whether it was trained here, on images that `trained_on` does not list."""
         return bool(self.data_fingerprint and not self.trained_on)
 
     @property
@@ -76,10 +77,9 @@ class ModelConfig:
         return logits > logits.new_tensor(list(map(margin_of, self.thresholds or ())))
 
     def to_json(self) -> bytes:
-        stored = {key: value for key, value in asdict(self).items() if value or key not in VERSION_2_KEYS}
+        stored = {key: value for key, value in asdict(self).items() if value or key not in OPTIONAL_KEYS}
         stored["preprocessing"] = self.preprocessing.as_dict()
-        version = FORMAT_VERSION if self.preprocessing.depth or stored.keys() & set(VERSION_2_KEYS) else 1
-        return json.dumps({"format_version": version, **stored}, indent=2, ensure_ascii=False).encode()
+        return json.dumps({"format_version": FORMAT_VERSION, **stored}, indent=2, ensure_ascii=False).encode()
 
     @classmethod
     def read(cls, file: Path) -> "ModelConfig":
@@ -91,10 +91,17 @@ class ModelConfig:
             stored = json.loads(content)
             version = stored.pop("format_version")
             if version in range(1, FORMAT_VERSION + 1):
-                return cls(**stored | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
+                return cls(**_upgraded(stored) | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CouplformerError(f"{file} is not the configuration of a saved model: {error!r}") from error
         raise CouplformerError(f"{file} has model format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
+
+
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Complete the configuration of a model that version 0.1.0 trained, which had only one way to read data."""
+    if not stored.get("data_fingerprint") or stored.get("trained_on"):
+        return stored
+    return {"data_draw": "stratified", "scales_by_type": not stored["preprocessing"].get("pixel_range")} | stored
 
 
 def build(config: ModelConfig) -> nn.Module:

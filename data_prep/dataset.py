@@ -89,9 +89,9 @@ class PreparedSet:
         self.holdout = holdout
         self.draw: Draw | None = None  # how `val` was taken from `train`, if it was
         if self.manifest.holdout:
-            self.draw = self.manifest.holdout_draw
+            self.draw = self.manifest.draw
         if self.holdout:
-            self.draw = draw or self.manifest.holdout_draw
+            self.draw = draw or self.manifest.draw
             self._hold_out(self.holdout)
 
     def _hold_out(self, fraction: float) -> None:

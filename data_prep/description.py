@@ -59,7 +59,7 @@ def write_description(
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
         holdout="val" in counts and draw is not None,
-        draw=CONTENT if draw == CONTENT else None,
+        draw=draw or CONTENT,
         mean=mean.tolist(),
         std=std.tolist(),
         fingerprint=_fingerprint(listing, index, pixel_range if depth else None),

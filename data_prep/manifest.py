@@ -1,6 +1,7 @@
 """The two files that describe a prepared set: `index.parquet` and `manifest.json`."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -10,12 +11,11 @@ from data_prep.holdout import CONTENT, STRATIFIED, Draw
 from data_prep.labels import LabelCodec, MaskReading, codec_for
 
 FORMAT = "couplformer-shards"
-FORMAT_VERSION = 2  # a set without any of `VERSION_2_FIELDS` is written as version 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
 SPLITS = ("train", "val", "test")
-VERSION_2_FIELDS = ("class_shares", "has_255", "depth", "draw", "mask_reading")
 
 # `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
 INDEX_SCHEMA = pa.schema(
@@ -58,13 +58,8 @@ class Manifest:
     class_shares: list[float] | None = None
     has_255: bool = False  # whether that value, which is not among the classes, occurs in the masks
     depth: str | None = None  # the kind of values in a set that is kept at full depth, which has a `mean` per channel
-    draw: Draw | None = None  # `content`, if hold-outs from this set are drawn that way
+    draw: Draw = CONTENT  # how hold-outs from this set are drawn
     mask_reading: MaskReading | None = None
-
-    @property
-    def holdout_draw(self) -> Draw:
-        has_own_val = "val" in self.splits and not self.holdout
-        return self.draw or (CONTENT if has_own_val else STRATIFIED)
 
     @property
     def codec(self) -> LabelCodec:
@@ -77,12 +72,7 @@ class Manifest:
         return {key: getattr(self, key) for key in keys} | full_depth
 
     def write(self, folder: Location) -> None:
-        version = FORMAT_VERSION if any(getattr(self, key) for key in VERSION_2_FIELDS) else 1
-        stored = {"format": FORMAT, "format_version": version, **asdict(self)}
-        for key in ("pixel_range", *VERSION_2_FIELDS):  # left out, so that earlier versions still read the set
-            if not stored[key]:
-                del stored[key]
-        (folder / MANIFEST).write_json(stored)
+        (folder / MANIFEST).write_json({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
@@ -95,9 +85,15 @@ class Manifest:
         if (version := stored.pop("format_version", None)) not in range(1, FORMAT_VERSION + 1):
             raise DataError(f"{folder} has shard format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
         try:
-            return cls(**stored)
-        except TypeError as error:
+            return cls(**_upgraded(stored))
+        except (TypeError, KeyError) as error:
             raise DataError(f"{folder / MANIFEST} is damaged: {error}") from error
+
+
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Complete a manifest of version 0.1.0 or 0.2.0, which left the stratified draw unnamed."""
+    has_own_val = "val" in stored["splits"] and not stored["holdout"]
+    return {"draw": CONTENT if has_own_val else STRATIFIED} | stored
 
 
 def is_prepared(folder: Location) -> bool:

@@ -153,7 +153,7 @@ def prepare(
         has_own_val = any(item.split == "val" for item in listing.items)
         items = with_splits(listing)
         replaced = Manifest.read(out) if is_prepared(out) else None
-        draw = options.draw or (replaced.holdout_draw if replaced else CONTENT)
+        draw = options.draw or (replaced.draw if replaced else CONTENT)
         plan = _planned(listing, items, options, draw)
         for warning in listing.warnings:
             log.warning(warning)

@@ -1,7 +1,6 @@
 """One prediction into Parquet: list the images, answer for the parts that are left, and count."""
 
 import contextlib
-import hashlib
 import logging
 import time
 from collections import deque
@@ -16,7 +15,7 @@ from couplformer.saved import ModelConfig, config_of, model_files
 from data_prep.files import Location
 from data_prep.manifest import Manifest
 from pipelines.predicting.answering import Request
-from pipelines.predicting.folder import PredictionFolder
+from pipelines.predicting.folder import FINGERPRINT, PredictionFolder
 from pipelines.predicting.listing import Kind, Source
 from pipelines.predicting.worker import PartWorker, PredictionJob
 from pipelines.runtime.cluster import connection, shared_paths
@@ -60,7 +59,7 @@ def predict_to_parquet(
     part_size = PART_SIZE if takes_batches else SMALL_PART_SIZE
     files = model_files(model, config)
     settings = {
-        "the model's fingerprint": hashlib.sha256(b"".join(files.values())).hexdigest()[:16],
+        FINGERPRINT: folder.fingerprint_of(files),
         "--top": request.top,
         "--min-score": request.min_score,
         "--tile": request.tile,

@@ -4,6 +4,7 @@ Each image is given to one numbered part before any is looked at. A part's answe
 So each image has exactly one row, however often a part is begun or repeated.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -17,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from couplformer.saved import CONFIG
 from data_prep.files import PARTIAL_NAME, Location
 from data_prep.writer import MAX_IMAGE_BYTES, parquet_bytes
 from pipelines.predicting import changes
@@ -25,6 +27,7 @@ from pipelines.predicting.listing import PLAN, RECORD, Kind, Source
 from pipelines.runtime.errors import UsageError
 
 FORMAT_VERSION = 2
+FINGERPRINT = "the model's fingerprint"
 PART = re.compile(r"part-(\d+)\.parquet")
 LARGEST_COPY_BYTES = 256 << 20
 SHA256_DIGITS = 64
@@ -88,6 +91,14 @@ class PredictionFolder:
 
     def record(self) -> dict[str, Any]:
         return self.record_file.read_json()
+
+    def fingerprint_of(self, model_files: dict[str, bytes]) -> str:
+        """Identify a model by its files. A folder that knows it by its configuration in format 1 keeps that name."""
+        stored = self.record()["settings"][FINGERPRINT] if self.record_file.is_file() else None
+        config = json.loads(model_files[CONFIG]) | {"format_version": 1}
+        config = {key: value for key, value in config.items() if key not in ("data_draw", "scales_by_type")}
+        as_it_was = model_files | {CONFIG: json.dumps(config, indent=2, ensure_ascii=False).encode()}
+        return stored if stored and stored == _digest(as_it_was) else _digest(model_files)
 
     def disks(self) -> list[Location]:
         """List the local folders that the parts still read from, and that every worker must therefore see."""
@@ -224,3 +235,7 @@ def _in_parts(planned: Iterator[Planned], most: int) -> Iterator[list[Planned]]:
             held = 0
     if part:
         yield part
+
+
+def _digest(files: dict[str, bytes]) -> str:
+    return hashlib.sha256(b"".join(files.values())).hexdigest()[:16]

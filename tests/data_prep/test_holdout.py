@@ -1,5 +1,6 @@
 """The hold-out by content: what it promises as a folder grows, and that earlier sets keep their own draw."""
 
+import json
 import shutil
 
 import numpy as np
@@ -81,7 +82,9 @@ def test_a_copy_of_each_file_lies_beside_its_original(tmp_path):
 def test_a_stratified_set_keeps_its_draw_when_it_is_prepared_again(tmp_path):
     source = class_folders(tmp_path / "photos", per_class=20)
     first = prepare(source, tmp_path / "set", PrepareOptions(draw="stratified"))
-    assert "draw" not in (tmp_path / "set/manifest.json").read_text()  # as version 0.1.0 wrote it
+    stored = json.loads((file := tmp_path / "set/manifest.json").read_text())
+    assert stored.pop("draw") == "stratified"
+    file.write_text(json.dumps(stored | {"format_version": 1}))  # as version 0.1.0 wrote it
     assert (
         prepare(source, tmp_path / "set") == prepare(source, tmp_path / "set", PrepareOptions(overwrite=True)) == first
     )

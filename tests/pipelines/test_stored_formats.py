@@ -103,6 +103,17 @@ def test_the_folder_of_predictions_takes_more_images(stored, cli):
 
 
 @SINCE_0_2
+def test_a_folder_of_predictions_knows_a_model_of_the_first_format(stored, cli):
+    record = json.loads((file := stored / "predictions.parquet/_plan/prediction.json").read_text())
+    record["settings"]["the model's fingerprint"] = "a3cdc8ddbd557745"  # what 0.2.0 stored for this model
+    file.write_text(json.dumps(record))
+    picture().save(stored / "new.png")
+    words = [stored / "new.png", "--out", stored / "predictions.parquet"]
+    assert "other settings" in cli("predict", stored / "runs/run", *words)[2]
+    assert cli("predict", ROOT / "tests/fixtures/0.1.0/runs/run", *words)[0] == 0
+
+
+@SINCE_0_2
 def test_a_search_goes_on_from_its_proposals(stored, cli, monkeypatch):
     monkeypatch.chdir(stored)
     status, out, error = cli("sweep", "search.yaml", "data.path=shards", "--dry-run", "--json")

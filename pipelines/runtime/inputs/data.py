@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
@@ -37,6 +37,7 @@ from pipelines.runtime.storage.prepared_sources import (
     patterns_for,
     source_of,
 )
+from pipelines.runtime.storage.run_folder import OWN_RANGE, OwnRange
 
 if TYPE_CHECKING:  # `prepare` starts without torch
     from couplformer.saved import ModelConfig
@@ -46,9 +47,6 @@ log = logging.getLogger(__name__)
 # Below both of these, starting Ray costs more than it saves.
 PARALLEL_IMAGES = 100_000
 PARALLEL_BYTES = 1 << 30
-
-OwnRange = Literal["own"]
-OWN_RANGE: OwnRange = "own"  # that of the files' type, such as 0 to 65535, by which version 0.1.0 scaled all images
 
 
 def prepare_with_progress(
@@ -107,13 +105,11 @@ def open_data(
 
 def open_for_model(path: str, storage: Location, config: "ModelConfig") -> PreparedSet:
     """Open data to show to a trained model. A source is read and split as the model's own was."""
-    draw = STRATIFIED if config.is_from_first_release or config.data_draw == STRATIFIED else None
+    draw = STRATIFIED if config.data_draw == STRATIFIED else None
     opened = partial(open_data, path, storage, allow_one_class=True, draw=draw, fingerprint=config.data_fingerprint)
     if config.preprocessing.depth:
         return opened(depth="full")
-    own = config.preprocessing.pixel_range
-    pixel_range = OWN_RANGE if config.is_from_first_release and not own else own
-    data = opened(pixel_range=pixel_range, depth="8")
+    data = opened(pixel_range=OWN_RANGE if config.scales_by_type else config.preprocessing.pixel_range, depth="8")
     check_pixel_range(data.manifest, config, data.folder.uri)
     return data
 
@@ -175,7 +171,7 @@ def _prepared_once(
     if is_prepared(reread):
         cached = reread
     if is_prepared(cached):
-        options = replace(options, draw=Manifest.read(cached).holdout_draw)
+        options = replace(options, draw=Manifest.read(cached).draw)
     try:
         cached = _up_to_date(cached, reread, source, options, address)
     except OneClassError:
@@ -194,7 +190,7 @@ def _serves(usual: Location, draw: Draw) -> bool:
     if not is_prepared(usual):
         return draw == CONTENT
     manifest = Manifest.read(usual)
-    return not manifest.holdout or manifest.holdout_draw == draw
+    return not manifest.holdout or manifest.draw == draw
 
 
 def _up_to_date(

@@ -116,8 +116,8 @@ def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tu
         data = _held_out_as_in_training(config, data)
     elif data.manifest.holdout and data.folder.parent.name == PREPARED_SOURCES:
         split = split or "all"
-        if config.is_from_first_release:
-            log.warning("Version 0.1.0 did not record a model's images; any that it was trained on are scored too")
+        if config.has_unlisted_images:
+            log.warning("This model does not list its images; any that it was trained on are scored too")
     return _as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
 
 

@@ -38,12 +38,12 @@ def warn_of_seen_images(run: RunFolder, data: PreparedSet) -> None:
     if seen := seen_images.count_seen(scored, trained_on(run, data)):
         log.warning(seen_images.seen_sentence(seen, len(scored)).replace("were trained on", "are trained on"))
     elif data.draw and any(_may_have_seen_val(one, data) for one in ancestors(run)):
-        log.warning("Version 0.1.0 did not record a model's images, so it may have trained on some that are now in val")
+        log.warning("The earlier model does not list its images, so it may have trained on some that are now in val")
 
 
 def _may_have_seen_val(config: ModelConfig, data: PreparedSet) -> bool:
     as_trained = (config.data_fingerprint, config.data_holdout, config.holdout_draw)
-    return config.is_from_first_release and as_trained != (data.manifest.fingerprint, data.holdout, data.draw)
+    return config.has_unlisted_images and as_trained != (data.manifest.fingerprint, data.holdout, data.draw)
 
 
 def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], config: ModelConfig) -> str:

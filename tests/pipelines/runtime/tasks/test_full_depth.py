@@ -93,7 +93,7 @@ def test_photographs_stay_8_bit_and_nothing_is_cut_in_silence(tmp_path, caplog):
     (tmp_path / "source/no/1.png").write_bytes(encoded(Image.new("RGB", (9, 9))))  # between those that are tried
     assert prepare(tmp_path / "source", tmp_path / "out").depth is None
     assert "59 of the 60 images, such as" in caplog.text and "are cut to that" in caplog.text
-    assert "depth" not in json.loads((tmp_path / "out/manifest.json").read_text())
+    assert json.loads((tmp_path / "out/manifest.json").read_text())["depth"] is None
     with pytest.raises(DataError, match=r"no/1.png: it has another depth.*3 channel\(s\) of 8-bit values"):
         prepare(tmp_path / "source", tmp_path / "full", PrepareOptions(depth="full"))
 
