@@ -8,12 +8,18 @@ examples:
   couplformer clean --storage /data/runs --yes
 """
 
+import contextlib
 import logging
 import sys
+from typing import TYPE_CHECKING
 
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.options import StorageOptions, flag
 from pipelines.runtime.console.output import Output, size_text
+from pipelines.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from data_prep.files import Location
 
 log = logging.getLogger("pipelines.clean")
 
@@ -26,6 +32,7 @@ class Options(StorageOptions):
 def run(options: Options) -> Output:
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.cleaning import find_waste
+    from pipelines.runtime.storage.records import CHECKPOINTS
 
     storage = storage_location(options.storage)
     found = {waste.folder.uri: waste for waste in find_waste(storage)}
@@ -48,7 +55,22 @@ def run(options: Options) -> Output:
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             return Output(value, "Nothing was removed.")
     freed = sum(waste.remove() for waste in found.values())
+    _tell_mlflow([waste.folder.parent for waste in found.values() if waste.folder.name == CHECKPOINTS], storage)
     return Output(value | {"freed": freed}, f"Freed {size_text(freed)}.")
+
+
+def _tell_mlflow(runs: list["Location"], storage: "Location") -> None:
+    """Take the removed checkpoints out of the runs' tags, in whichever store each run has."""
+    from pipelines.runtime.storage.run_folder import RunFolder
+    from pipelines.runtime.tracking.checkpoint_tags import correct_checkpoint_tags
+    from pipelines.runtime.tracking.client import tracking_uri
+
+    by_store: dict[str, list[Location]] = {}
+    for run in runs:
+        with contextlib.suppress(UsageError):  # it has no store that can be found
+            by_store.setdefault(tracking_uri(RunFolder(run).recipe().mlflow.uri, storage), []).append(run)
+    for uri, folders in by_store.items():
+        correct_checkpoint_tags(uri, folders, storage)
 
 
 if __name__ == "__main__":

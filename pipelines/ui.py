@@ -31,6 +31,7 @@ class Options(TrackingOptions):
 
 def run(options: Options) -> Output:
     from pipelines.runtime.locations import storage_location
+    from pipelines.runtime.storage.records import runs_under
     from pipelines.runtime.tracking.checkpoint_tags import correct_checkpoint_tags
     from pipelines.runtime.tracking.client import database_file, is_server, open_client, tracking_uri
     from pipelines.runtime.tracking.links import FOR_TRAINING, runs_page
@@ -52,7 +53,7 @@ def run(options: Options) -> Output:
     log.info("Starting the MLflow UI")
     client = open_client(uri)
     correct_statuses(client, storage)
-    correct_checkpoint_tags(client, storage)
+    correct_checkpoint_tags(uri, runs_under(storage), storage)
     url = f"http://{options.host}:{options.port}/{runs_page(client)}"
     _serve(uri, options.host, options.port, url)
     return Output({"url": url}, "The MLflow UI has stopped.")

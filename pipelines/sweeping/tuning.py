@@ -132,7 +132,7 @@ def _run_trial(job: Job, with_test: bool) -> None:
         except Exception as error:  # reported, not raised: Tune is to repeat only what a new process may get past
             fault = for_the_driver(error)
             report_warnings()
-            tune.report({"error": describe(fault)})
+            tune.report({"error": describe(fault).partition("\nTraceback")[0]})  # it goes into tables
             if isinstance(fault, WorkerLostError):
                 raise
             return

@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 from making import files_in, small_recipe, train_here, weights
+from mlflow import MlflowClient
 from run_variants import variant
+from servers import free_port
 
 import couplformer
 from data_prep.files import Location
@@ -62,6 +64,22 @@ def test_clean_removes_a_prepared_source_only_if_it_is_idle_and_can_be_made_agai
     (storage / "unfinished").remove()
     assert freed() > 0 and not folder.exists()
     assert open_data(str(folder), storage).manifest.fingerprint == fingerprint  # as a sweep's trial names it
+
+
+def test_clean_and_ui_leave_no_tag_that_names_a_removed_checkpoint(cli, finished_run, tmp_path, monkeypatch):
+    run = shutil.copytree(finished_run.parent, tmp_path / "runs") / "done"
+    client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
+
+    def tags():
+        found = client.get_run(json.loads((run / "run.json").read_text())["mlflow_run_id"]).data.tags
+        return {key: value for key, value in found.items() if key.startswith("checkpoint.")}
+
+    shutil.rmtree(run / "checkpoints/step-000000024")
+    monkeypatch.setattr("pipelines.ui._serve", lambda *_: None)
+    assert cli("ui", "--port", free_port())[0] == 0
+    left = [f"{run}/checkpoints/step-0000000{step}" for step in (12, 18)]
+    assert (json.loads(tags()["checkpoint.kept"]), tags()["checkpoint.latest"]) == (left, left[-1])
+    assert cli("clean", "--yes")[0] == 0 and tags() == {}
 
 
 def test_clean_asks_on_a_terminal(cli, finished_run, tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
 """The tags that say where a run's checkpoints are, kept true as checkpoints are removed."""
 
 import logging
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from data_prep.files import Location
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.errors import brief
 from pipelines.runtime.storage.run_folder import RunFolder
-from pipelines.runtime.tracking.client import database_file, open_client, tracking_uri
+from pipelines.runtime.tracking.client import database_file, find_run, open_client
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -31,34 +32,17 @@ def send_checkpoint_tags(client: "MlflowClient", run_id: str, run: RunFolder, se
             del sent[key]
 
 
-def after_cleaning(folder: Location, storage: Location) -> None:
-    """Correct the tags of a run that has lost checkpoints. A store that fails costs only a warning."""
-    run = RunFolder(folder)
+def correct_checkpoint_tags(uri: str, folders: Iterable[Location], storage: Location) -> None:
+    """Correct the tags of runs that may have lost checkpoints. A store that fails costs only a warning."""
+    if (database := database_file(uri)) and not database.is_file():
+        return
     try:
-        if not (run_id := run.record().get("mlflow_run_id")):
-            return
-        uri = tracking_uri(run.recipe().mlflow.uri, storage)
-        if (database := database_file(uri)) and not database.is_file():
-            return
         client = open_client(uri)
-        tags = dict(client.get_run(run_id).data.tags)
-        # A copy of a run may share the original's store, whose tags are still true.
-        if tags.get("run_folder") == folder.uri or (database and database.parent == storage):
-            send_checkpoint_tags(client, run_id, run, tags)
+        for run in map(RunFolder, folders):
+            if found := find_run(client, run.record().get("mlflow_run_id")):
+                tags = dict(found.data.tags)
+                # A copy of a run may share the original's store, whose tags are still true.
+                if tags.get("run_folder") == run.location.uri or (database and database.parent == storage):
+                    send_checkpoint_tags(client, found.info.run_id, run, tags)
     except Exception as error:
-        log.warning("MLflow may still name the removed checkpoints of %s: %s", folder, brief(error))
-
-
-def correct_checkpoint_tags(client: "MlflowClient", storage: Location) -> None:
-    """Correct the tags of the storage's runs, whose checkpoints a user may have deleted."""
-    try:
-        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-        for found in client.search_runs(experiments, f"tags.{LATEST} != '' and attributes.status != 'RUNNING'"):
-            tags = dict(found.data.tags)
-            run = RunFolder(Location(tags.get("run_folder", "")))
-            is_inside = run.location.uri.startswith(f"{storage}/")
-            # Another machine that shares the store may use the same path for a run of its own.
-            if is_inside and run.record().get("mlflow_run_id") == found.info.run_id:
-                send_checkpoint_tags(client, found.info.run_id, run, tags)
-    except Exception as error:  # this tidying must not stop the command that does it
-        log.debug("Checkpoint tags were not checked: %s", brief(error))
+        log.warning("MLflow may still name checkpoints that were removed: %s", brief(error))

@@ -10,7 +10,7 @@ import sqlite3
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
@@ -178,17 +178,22 @@ def _artifact_root(uri: str, storage: Location) -> str | None:
     return root.path.as_uri() if root.is_local else root.uri
 
 
-def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: str) -> str:
-    """Return `run_id` if this store still has that run, and otherwise the id of a new one."""
+def find_run(client: "MlflowClient", run_id: str | None) -> Any:
+    """Return the run, unless this store lacks it or it was deleted."""
     from mlflow.exceptions import MlflowException
 
     try:
-        if run_id and client.get_run(run_id).info.lifecycle_stage == "active":
-            return run_id
+        if run_id and (run := client.get_run(run_id)).info.lifecycle_stage == "active":
+            return run
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-    return client.create_run(experiment, run_name=name).info.run_id
+    return None
+
+
+def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: str) -> str:
+    """Return `run_id` if this store still has that run, and otherwise the id of a new one."""
+    return (find_run(client, run_id) or client.create_run(experiment, run_name=name)).info.run_id
 
 
 def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], step: int = 0) -> None:

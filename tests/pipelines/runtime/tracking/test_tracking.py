@@ -8,11 +8,7 @@ import yaml
 from making import small_recipe, train_here
 from mlflow import MlflowClient
 
-from data_prep.files import Location
 from pipelines.runtime.inputs.models import model_and_modes, with_pinned_models
-from pipelines.runtime.storage.cleaning import find_waste
-from pipelines.runtime.tracking import checkpoint_tags
-from pipelines.runtime.tracking.client import open_client
 from pipelines.runtime.tracking.links import run_link
 from pipelines.runtime.tracking.results import benchmark_metrics
 from pipelines.workflows.definition import load_workflow
@@ -72,23 +68,6 @@ def test_an_alias_is_not_a_benchmarks_mode():
     assert model_and_modes("models:/a@champion") == ("models:/a@champion", "")
     assert model_and_modes("models:/a@champion@eager,onnx") == ("models:/a@champion", "@eager,onnx")
     assert model_and_modes("models:/a/3@eager") == ("models:/a/3", "@eager")
-
-
-def test_tags_name_no_checkpoint_that_has_been_removed(finished_run, tmp_path):
-    storage = Location.of(shutil.copytree(finished_run.parent, tmp_path / "runs"))
-    run = storage / "done"
-    client = open_client(f"sqlite:///{storage}/mlflow.db")
-    client.set_tag(run_id := run_id_of(run.path), "run_folder", run.uri)
-
-    shutil.rmtree(run.path / "checkpoints/step-000000024")
-    checkpoint_tags.correct_checkpoint_tags(client, storage)
-    tags = client.get_run(run_id).data.tags
-    left = [f"{run}/checkpoints/step-0000000{step}" for step in (12, 18)]
-    assert (json.loads(tags["checkpoint.kept"]), tags["checkpoint.latest"]) == (left, left[-1])
-
-    next(waste for waste in find_waste(storage) if waste.folder.parent == run).remove()
-    checkpoint_tags.after_cleaning(run, storage)
-    assert not [key for key in client.get_run(run_id).data.tags if key.startswith("checkpoint.")]
 
 
 def test_metric_names_hold_no_paths():
