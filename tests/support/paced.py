@@ -19,6 +19,24 @@ class Paced(CoupledAttention):
         return super().forward(x, mask)
 
 
+class Telling(Paced):
+    """Warns of the settings that its process's libraries have taken from the environment."""
+
+    def forward(self, x, mask=None):
+        if x.requires_grad:
+            import huggingface_hub
+            from torch._inductor import config
+
+            seen = [
+                huggingface_hub.constants.HF_HUB_CACHE,
+                len(huggingface_hub.get_token() or ""),
+                config.compile_threads,
+            ]
+            seen += [os.environ.get(name) for name in ("TRITON_PRINT_AUTOTUNING", "TORCH_CUDNN_V8_API_DEBUG")]
+            warnings.warn(f"it sees {seen} in process {os.getpid()}", stacklevel=1)
+        return super().forward(x, mask)
+
+
 class Greedy(CoupledAttention):
     """Runs out of memory. But first, if it can remove the file named by $COUPLFORMER_HANG, the second rank hangs."""
 

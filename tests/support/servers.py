@@ -1,5 +1,6 @@
 """Real servers on loopback, each ended by its own process id."""
 
+import base64
 import contextlib
 import http.server
 import itertools
@@ -94,20 +95,23 @@ def noting_lookups(file):
         "            print(arguments[0], file=notes)\n"
         "sys.addaudithook(note)\n"
     )
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
 
 
 class Watcher:
-    """Notes every process that a command starts, and every address that they connect to."""
+    """Notes every process that a command starts, and every address that they connect to or listen on."""
 
     def __init__(self, process):
         self.process, self.family, self.peers = process, set(), set()
+        self.listening = set()
 
     def look(self):
         with contextlib.suppress(psutil.Error):
             self.family |= {self.process, *self.process.children(recursive=True)}
         ids = {member.pid for member in self.family}
-        remote = [link.raddr for link in psutil.net_connections() if link.pid in ids and link.raddr]
+        links = [link for link in psutil.net_connections() if link.pid in ids]
+        self.listening |= {link.laddr for link in links if link.status == psutil.CONN_LISTEN}
+        remote = [link.raddr for link in links if link.raddr]
         # A name lookup is too brief to be seen reliably here: `noting_lookups` is for those.
         self.peers |= {address.ip for address in remote if address.port != 53}
 
@@ -129,12 +133,14 @@ class Watcher:
 
 
 @contextlib.contextmanager
-def web_server(root, ranges=True):
+def web_server(root, ranges=True, login=None):
     """Serves a folder. It notes the bytes that it sends, counts HEADs, and fails the next `failures` requests."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             file = root / urllib.parse.unquote(self.path).lstrip("/")
+            if login and self.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
+                return self.send_error(401)
             if server.failures > 0:
                 server.failures -= 1
                 return self.send_error(503)

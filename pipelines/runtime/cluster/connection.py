@@ -63,6 +63,11 @@ def is_private(asked: str | None) -> bool:
     return not is_connected() and cluster_address(asked) is None
 
 
+def is_in_private() -> bool:
+    """Tell whether this process has started a private cluster, or is part of one."""
+    return USERS_HOME in os.environ
+
+
 def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
@@ -98,7 +103,7 @@ def connected(address: str | None) -> Iterator[None]:
             if address:
                 _join(address)
             else:
-                cleanup.enter_context(with_variables(_private_token()))
+                cleanup.enter_context(with_variables(_private_token() | {USERS_HOME: str(Path.home())}))
                 _start_private(Path(scratch))
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits without marking the run as stopped
@@ -156,7 +161,7 @@ def _start_private(scratch: Path) -> None:
     # Only this file in HOME stops Ray from asking cloud metadata addresses which cloud it is on.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     gpus, only_those = usable_gpus()
-    with with_variables({"HOME": str(scratch), USERS_HOME: str(Path.home())} | only_those):
+    with with_variables({"HOME": str(scratch)} | only_those):
         ray.init(
             "local",
             num_cpus=local_cpus(),

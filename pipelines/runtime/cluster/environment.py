@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ USERS_HOME = "COUPLFORMER_USERS_HOME"
 READ_AT_START = (
     "NCCL_",
     "TORCH_NCCL_",
+    "TORCH_CUDNN_",
     "FI_",  # libfabric, for AWS's EFA
     "PYTORCH_CUDA_ALLOC_CONF",
     "PYTORCH_ALLOC_CONF",
@@ -23,10 +25,14 @@ READ_AT_START = (
     "CUBLAS_WORKSPACE_CONFIG",
 )
 # These describe one machine, so a node that has a value of its own keeps it.
-PER_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "COUPLFORMER_CACHE")
+CACHES = ("COUPLFORMER_CACHE", "HF_HOME", "HF_HUB_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TRITON_HOME")
+PER_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", *CACHES)
 CARRIED = (
     *READ_AT_START,
     "COUPLFORMER_",
+    "TRITON_",
+    "TORCHINDUCTOR_",
+    "HF_",
     "MLFLOW_",
     "AWS_ENDPOINT_URL",
     "AWS_REGION",
@@ -48,9 +54,7 @@ class Portable(Generic[T]):
     """
 
     def __init__(self, function: Callable[..., T]) -> None:
-        self.variables = {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
-        if cache := self.variables.get("COUPLFORMER_CACHE"):  # a worker runs in another folder
-            self.variables["COUPLFORMER_CACHE"] = os.path.abspath(cache)
+        self.variables = _carried_variables()
         self.pickled = cloudpickle.dumps(function)
 
     def __call__(self, *arguments: Any) -> T:
@@ -60,6 +64,16 @@ class Portable(Generic[T]):
         if home := os.environ.get(USERS_HOME):  # a private cluster's processes were started with a scratch one
             os.environ["HOME"] = home
         return pickle.loads(self.pickled)(*arguments)
+
+
+def _carried_variables() -> dict[str, str]:
+    carried = {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
+    for name in filter(carried.get, CACHES):
+        carried[name] = os.path.abspath(os.path.expanduser(carried[name]))  # a worker runs in another folder
+        # PyTorch puts its default into the environment, and another node may have another temporary folder.
+        if carried[name].startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):
+            del carried[name]
+    return carried
 
 
 def start_variables() -> dict[str, str]:

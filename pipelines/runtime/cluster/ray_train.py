@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from pipelines.runtime.cluster import faults, heartbeat
+from pipelines.runtime.cluster import connection, faults, heartbeat
 from pipelines.runtime.cluster.capacity import cluster_capacity
 from pipelines.runtime.cluster.environment import Portable, start_variables
 from pipelines.runtime.cluster.faults import WorkerLostError
@@ -36,7 +36,7 @@ def on_workers(
     import ray.train
     from ray.train.torch import TorchConfig, TorchTrainer
 
-    from pipelines.runtime.cluster import mailbox
+    from pipelines.runtime.cluster import file_rendezvous, mailbox
 
     _wait_for_room(placement, wait_minutes)
     scaling = ray.train.ScalingConfig(
@@ -49,8 +49,11 @@ def on_workers(
     no_retries = ray.train.FailureConfig(max_failures=0, max_preemption_failures=0, controller_failure_limit=0)
     watchdog = Watchdog(hang_minutes)
     # A collective's own timeout would blame the ranks that wait, so the watchdog must come first.
-    collectives = TorchConfig(timeout_s=round(60 * (max(hang_minutes or 0, START_MINUTES) + 10)))
+    timeout = round(60 * (max(hang_minutes or 0, START_MINUTES) + 10))
     with tempfile.TemporaryDirectory(prefix="couplformer-", ignore_cleanup_errors=True) as scratch:
+        collectives = TorchConfig(timeout_s=timeout)
+        if connection.is_in_private():
+            collectives = file_rendezvous.Config(init_method=f"file://{scratch}/rendezvous", timeout_s=timeout)
         config = ray.train.RunConfig(
             name=re.sub(r"[^\w=+-]", "_", name),  # Ray makes folders of this name
             storage_path=scratch,

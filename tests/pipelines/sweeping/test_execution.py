@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import subprocess
 
@@ -34,7 +35,10 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
     """The user's attention lies in a folder that workers do not import from, and fails until it is mended."""
     mine = tmp_path / "mine.py"
     broken = "\n\nclass Mine(RowAttention):\n    def forward(self, x, mask):\n"
-    broken += "        assert not x.requires_grad, 'not mended'\n"
+    broken += "        from huggingface_hub.constants import HF_HUB_CACHE\n"
+    broken += "        assert not x.requires_grad, f'not mended, with {HF_HUB_CACHE}'\n"
+    for name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
     mine.write_text(
         (ROOT / "examples/row_attention.py").read_text() + broken + "        return super().forward(x, mask)\n"
     )
@@ -43,7 +47,8 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
     file = write(conditions=conditions, set={"ray.gpu": False}, report=shown)
     done, trials = sweep_command(file, cwd=tmp_path)
     assert done.returncode == 1 and [row["status"] for row in trials.values()] == ["finished", "failed", "finished"]
-    assert "not mended" in trials["theirs-seed=0"]["error"] and "Traceback" not in done.stderr
+    users_cache = os.path.expanduser("~/.cache/huggingface/hub")  # a private Ray's own home folder is a scratch one
+    assert f"not mended, with {users_cache}" in trials["theirs-seed=0"]["error"] and "Traceback" not in done.stderr
     assert mlflow_family(tmp_path, done) == (
         "FAILED",
         [("last-seed=0", "FINISHED"), ("ours-seed=0", "FINISHED"), ("theirs-seed=0", "FAILED")],

@@ -1,5 +1,8 @@
 """The environment that Ray and its workers get."""
 
+import os
+import tempfile
+
 from pipelines.runtime.cluster import cards, connection
 from pipelines.runtime.cluster.environment import Portable, start_variables
 
@@ -14,6 +17,16 @@ def test_variables_reach_the_workers_but_a_node_keeps_its_own_interface(monkeypa
         monkeypatch.setattr("os.environ", node := own | {"NCCL_DEBUG": "WARN"})
         carried()
         assert node == ours | own
+
+
+def test_a_node_keeps_its_own_caches_and_is_not_sent_pytorchs_default(monkeypatch):
+    default = os.path.join(tempfile.gettempdir(), "torchinductor_me")
+    monkeypatch.setattr("os.environ", {"HF_HOME": "/head", "HF_TOKEN": "secret", "TORCHINDUCTOR_CACHE_DIR": default})
+    carried = Portable(dict)
+    assert start_variables() == {}
+    monkeypatch.setattr("os.environ", node := {"HF_HOME": "/node"})
+    carried()
+    assert node == {"HF_HOME": "/node", "HF_TOKEN": "secret"}
 
 
 def test_on_macos_ray_gets_lo0_and_no_gpu(monkeypatch):

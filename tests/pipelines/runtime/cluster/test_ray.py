@@ -1,18 +1,27 @@
 """The commands as users type them, on real Ray."""
 
+import dataclasses
 import ipaddress
 import json
 import os
+import re
 import select
+import shutil
 import socket
 import subprocess
 import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
+import ranks
 import torch
 from making import BIN, ROOT, SMALL, files_in, small_recipe, train_here, weights
 from servers import Watcher, free_port, noting_lookups, ray_environment, running, wait_until
+
+from data_prep.files import Location
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.training.driver import run_training
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +52,8 @@ def test_two_workers_match_one_in_a_folder_that_shadows_our_packages(shards, tmp
     assert process.returncode == 0, log
     assert "on 2 workers" in log and "images/s" in log and "\x1b" not in log
     assert len(watcher.family) > 5 and watcher.survivors() == []
-    assert watcher.peers and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in watcher.peers)
+    for ips in (watcher.peers, {address.ip for address in watcher.listening}):
+        assert ips and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in ips), ips
     assert set((tmp_path / "lookups").read_text().split()) <= {"127.0.0.1", "localhost", socket.gethostname()}
     assert list(home.iterdir()) == []
 
@@ -78,11 +88,12 @@ def test_a_run_on_the_triton_kernels_says_so_and_has_the_eager_losses(shards, tm
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    """A head started in the checkout; yields a function that submits jobs, and the head's folder."""
+    """A head started in the checkout; yields a function that submits jobs, its folder, and a shell's variables."""
     folder, port, dashboard = tmp_path_factory.mktemp("head"), free_port(), free_port()
     # A job joins the cluster that last started a node under Ray's temporary folder, so this head has one of its own.
     scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)  # short, for the sockets' paths
     environment = ray_environment(folder / "home") | {"RAY_TMPDIR": scratch.name}
+    environment["PACE"] = str(folder / "pace")
     # Jobs without a working directory run where the head started, so give it a checkout with empty storage.
     (folder / "pipelines").symlink_to(ROOT / "pipelines")
     command = [BIN / "ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0", "--disable-usage-stats"]
@@ -97,12 +108,12 @@ def head(tmp_path_factory):
     log = folder / "log"
     with scratch, open(log, "w") as output, running(command, dashboard, cwd=folder, env=environment, stdout=output):
         wait_until(lambda: "Ray runtime started" in log.read_text())
-        yield submit, folder
+        yield submit, folder, environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
 
 
 @pytest.mark.e2e
 def test_the_main_job_as_typed(head):
-    submit, folder = head
+    submit, folder, _ = head
     job = submit("--", "python", "pipelines/train.py")
     assert job.returncode == 0, job.stdout + job.stderr
     result = json.loads((folder / "runs/quickstart/result.json").read_text())
@@ -112,7 +123,7 @@ def test_the_main_job_as_typed(head):
 
 @pytest.mark.e2e
 def test_results_never_land_in_rays_copy_of_the_job(head, shards):
-    submit, folder = head
+    submit, folder, _ = head
     job = submit(
         "--working-dir",
         ".",
@@ -128,6 +139,58 @@ def test_results_never_land_in_rays_copy_of_the_job(head, shards):
     storage = folder / "home/couplformer/runs"
     assert (storage / "x/model/model.safetensors").is_file() and (storage / "mlflow.db").is_file()
     assert f"Run folder: {storage}/x" in job.stdout
+
+
+@pytest.mark.e2e
+def test_a_run_outlives_a_killed_worker_and_a_killed_driver_and_stores_no_token(head, shards, tmp_path):
+    _, folder, environment = head
+    (pace := folder / "pace").touch()
+    shutil.copy(ROOT / "tests/support/paced.py", tmp_path)
+    token = "hf_" + "k" * 34
+    only_the_commands = {"HF_TOKEN": token, "HF_HOME": "hub", "TORCHINDUCTOR_COMPILE_THREADS": "7"}
+    only_the_commands |= {"TRITON_PRINT_AUTOTUNING": "1", "TORCH_CUDNN_V8_API_DEBUG": "0"}
+    keys = ["model.attention=paced:Telling", "model.depths=1", "model.drop_rate=0.2", "train.epochs=10"]
+    keys += ["train.checkpoint_minutes=0", "train.log_every=1", "data.loader_workers=0"]
+    command = [BIN / "couplformer", "train", f"data.path={shards}", "name=run", *SMALL, *keys, "ray.workers=2"]
+    run, log = RunFolder(Location.of(tmp_path / "runs/run")), tmp_path / "log"
+
+    def wait_for(condition):
+        wait_until(lambda: driver.poll() is not None or condition(), 200)
+        assert driver.poll() is None, log.read_text()
+
+    def saved():
+        return max(run.checkpoints.steps(), default=0)
+
+    with open(log, "w") as output:
+        driver = psutil.Popen(command, cwd=tmp_path, env=environment | only_the_commands, stderr=output)
+    try:
+        wait_for(lambda: saved() and "it sees" in log.read_text())
+        psutil.Process(int(re.search(r"in process (\d+)", log.read_text())[1])).kill()
+        wait_for(lambda: "Continuing from step" in log.read_text())
+        reached = saved()
+        wait_for(lambda: saved() > reached)
+    finally:
+        driver.kill()
+        driver.wait()
+    assert "was lost; starting again (1 of 3)" in log.read_text()
+    assert f"it sees {[str(tmp_path / 'hub/hub'), len(token), 7, '1', '0']}" in log.read_text()
+    written = files_in(tmp_path) | files_in(Path(environment["RAY_TMPDIR"]))
+    assert [name for name, content in written.items() if token.encode() in content] == []
+
+    pace.unlink()
+    straight = RunFolder(Location.of(tmp_path / "straight"))
+
+    def finish_both(plan, step):
+        """Two plain processes, which cost a fraction of two more commands on the cluster."""
+        assert reached < step < plan.steps
+        straight.start(plan.recipe, plan.fingerprint)
+        plans = [plan, dataclasses.replace(plan, run=straight.location)]
+        torch.multiprocessing.spawn(ranks.train_and_score, (2, plans, tmp_path, [step, 0]), nprocs=2)
+        return torch.load(tmp_path / "scores")[0]
+
+    first_id = run.record()["mlflow_run_id"]
+    assert run_training(small_recipe(shards, tmp_path / "runs", *keys), finish_both)["mlflow_run_id"] == first_id
+    torch.testing.assert_close(weights(run.location.path), weights(straight.location.path), rtol=0, atol=0)
 
 
 @pytest.mark.e2e
