@@ -68,8 +68,13 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         print(f"error: {for_terminal(without_password(str(error)))}", file=sys.stderr)
         return 1 if isinstance(error, RunFailedError) else 2
-    print(json.dumps(output.value, indent=2) if words.json else for_terminal(output.text))
+    print(_as_json(output.value) if words.json else for_terminal(output.text))
     return output.status
+
+
+def _as_json(value: object) -> str:
+    """Write `null` for NaN and the infinities. Python has words for them, which JSON lacks."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
 
 
 def run_as_script(file: str) -> None:

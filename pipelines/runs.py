@@ -45,7 +45,7 @@ def run(options: Options) -> Output:
     if options.sort and options.sort not in known:
         raise UsageError(f"no run has the metric {options.sort!r}; there are {', '.join(known) or 'none yet'}")
     usual = [metric.name for metric in metrics_shown(Shown.RUNS)]
-    metrics = [metric for metric in dict.fromkeys([options.sort, *usual]) if metric in known]
+    metrics = [metric for metric in dict.fromkeys([options.sort, *usual]) if metric and metric in known]
     # Scores on other images do not compare, so each data set, hold-out and split is ranked by itself.
     ranked_by = metrics[:1] if options.sort else metrics
     groups.sort(key=lambda group: (inventory.scored_images(group), _rank(group, ranked_by)))

@@ -1,11 +1,13 @@
 """What all commands share: their errors, their help and their packaging."""
 
+import json
 import subprocess
 import sys
 import zipfile
 
 import pytest
 from making import ROOT
+from run_variants import variant
 
 from pipelines.cli import COMMANDS
 
@@ -39,7 +41,8 @@ from pipelines.cli import COMMANDS
         ("ui", "no runs yet"),
     ],
 )
-def test_a_mistake_ends_with_its_cause_and_leaves_nothing(cli, tmp_path, arguments, cause):
+def test_a_mistake_ends_with_its_cause_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")  # in case a mistake is found too late
     (tmp_path / "empty").mkdir()
     status, out, error = cli(*arguments.split())
     assert (status, out) == (2, "") and cause in error and "Starting Ray" not in error
@@ -79,3 +82,9 @@ def test_the_wheel_holds_the_recipes(tmp_path):
         *source.glob("couplformer/conversion/fitted/*"),
     ]
     assert {str(file.relative_to(source)) for file in wanted} <= names and "pipelines/recipes/quickstart.yaml" in names
+
+
+def test_json_has_null_for_what_is_no_number(cli, finished_run, tmp_path):
+    variant(finished_run, tmp_path / "runs/a", float("nan"))
+    status, out, _ = cli("runs", "--json")
+    assert status == 0 and json.loads(out, parse_constant=pytest.fail)[0]["scores"]["top1"]["mean"] is None
