@@ -1,6 +1,7 @@
 """The stages that are a command with its options as keys: prepare, evaluate, analyze, benchmark and export."""
 
 import argparse
+import os
 import re
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from couplformer.benchmark.arguments import fill_defaults
 from couplformer.benchmark.cases import Subject
 from couplformer.errors import nearest
 from couplformer.saved import CONFIG
+from data_prep import sources
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
 from pipelines import analyze, benchmark, evaluate, export, prepare
@@ -70,6 +72,7 @@ class Prepare(Work):
         self.options = parse_options(prepare.Options, settings)
         self.options.source = inputs.resolve_data(self.options.source)
         self.storage = workflow.folder.parent
+        self.images = self._image_folder()
         self.is_prepared = is_prepared(Location.of(self.options.source))  # then it is used where it lies
         if self.is_prepared:
             self.marker = "source.json"
@@ -77,7 +80,24 @@ class Prepare(Work):
                 raise UsageError(f"{self.options.source} is already a prepared set, so {min(unusable)} cannot apply")
 
     def identity(self) -> Any:
-        return _deciding_options(self.options) | {"source": inputs.data_fingerprint(self.options.source, self.storage)}
+        source = self.options.source
+        identity = _deciding_options(self.options) | {"source": inputs.data_fingerprint(source, self.storage)}
+        if self.images and not self.images.startswith(f"{source}/"):
+            identity["images"] = sources.signature(self.images, self.storage)
+        return identity
+
+    def _image_folder(self) -> str | None:
+        """Find a table's images as `prepare` does: beside the table, or else from the current folder."""
+        source, folder = self.options.source, self.options.image_folder
+        if folder is None:
+            return None
+        beside = os.path.join(source if os.path.isdir(source) else os.path.dirname(source), folder)
+        if os.path.isdir(beside):
+            return os.path.abspath(beside)
+        if not os.path.isdir(folder):
+            return None
+        self.options.image_folder = os.path.abspath(folder)  # the stage runs in another folder
+        return self.options.image_folder
 
     def demand(self, capacity: Capacity) -> Demand:
         return NOTHING  # the source lies on the workflow's node, which may offer Ray no cores

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from making import class_folders, files_in
+from making import class_folders, files_in, picture
 from workflow_parts import SCORE, TRAIN
 
 from pipelines.workflows.definition import load_workflow
@@ -31,6 +31,19 @@ def test_only_what_changed_runs_again(write, run_here, tmp_path, cli):
     (source / "red/0.png").unlink()
     assert run_here(file) == ["data", "model", "score", "report"]
     assert first in [files_in(folder) for folder in (tmp_path / "runs/mine").glob("model-*")]
+
+
+def test_a_change_in_a_tables_image_folder_prepares_the_data_again(write, run_here, tmp_path, cli):
+    images = class_folders(tmp_path / "elsewhere", 4)
+    rows = [f"{file.relative_to(images)},{file.parent.name}" for file in sorted(images.rglob("*.png"))]
+    (tmp_path / "sheet").mkdir()
+    (tmp_path / "sheet/labels.csv").write_text("\n".join(["image,label", *rows]))
+    for number, folder in enumerate((str(images), "../elsewhere", "elsewhere")):
+        file = write(data={"run": "prepare", "source": "sheet/labels.csv", "image_folder": folder})
+        run_here(file)
+        assert "cached" in cli("workflow", file, "--dry-run")[1]
+        picture(seed=number).save(images / "red/0.png")
+        assert "cached" not in cli("workflow", file, "--dry-run")[1]
 
 
 def folder_of(file, stage, *overrides):
