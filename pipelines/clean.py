@@ -1,7 +1,7 @@
 """Free the space of old checkpoints and of caches.
 
-It lists first what it would remove, and on a terminal asks. Live runs, models, the checkpoint that an unfinished run
-continues from, and files that it did not write are never touched.
+It lists first what it would remove, and asks. Without a terminal it needs --yes. Live runs, models, the checkpoint
+that an unfinished run continues from, and files that it did not write are never touched.
 
 examples:
   couplformer clean --dry-run
@@ -50,7 +50,9 @@ def run(options: Options) -> Output:
         return Output(value, listing)
 
     log.info("%s", listing)
-    if not options.yes and sys.stdin.isatty():
+    if not options.yes:
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise UsageError("nothing was removed, since there is no terminal to ask on; pass --yes")
         print("Remove all this? [y/N] ", end="", flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             return Output(value, "Nothing was removed.")
@@ -61,14 +63,13 @@ def run(options: Options) -> Output:
 
 def _tell_mlflow(runs: list["Location"], storage: "Location") -> None:
     """Take the removed checkpoints out of the runs' tags, in whichever store each run has."""
-    from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.runtime.tracking.checkpoint_tags import correct_checkpoint_tags
-    from pipelines.runtime.tracking.client import tracking_uri
+    from pipelines.runtime.tracking.client import stored_in
 
     by_store: dict[str, list[Location]] = {}
     for run in runs:
         with contextlib.suppress(UsageError):  # it has no store that can be found
-            by_store.setdefault(tracking_uri(RunFolder(run).recipe().mlflow.uri, storage), []).append(run)
+            by_store.setdefault(stored_in(run, "run", None), []).append(run)
     for uri, folders in by_store.items():
         correct_checkpoint_tags(uri, folders, storage)
 

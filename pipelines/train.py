@@ -65,7 +65,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.runtime.tasks.registry import task_named
-    from pipelines.runtime.tracking.client import tracking_uri
+    from pipelines.runtime.tracking.client import store_of
     from pipelines.runtime.tracking.links import how_to_open
     from pipelines.runtime.tracking.model_registry import registered_as
     from pipelines.runtime.training.driver import run_training
@@ -93,7 +93,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
         lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"
         lines.append(f"Last:   {folder / 'last'}")
     lines.append(f"Review: {folder / 'review'}")
-    lines.append(f"MLflow: {how_to_open(tracking_uri(recipe.mlflow.uri, storage))}")
+    lines.append(f"MLflow: {how_to_open(store_of(folder, 'run', recipe.mlflow.uri))}")
     if space := _space_line(RunFolder(folder), storage.uri):
         lines.append(space)
     if recipe.mlflow.register and (registered := registered_as(RunFolder(folder), recipe.mlflow.register)):

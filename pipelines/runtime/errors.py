@@ -4,6 +4,12 @@ import re
 
 from data_prep.errors import DataError
 
+HIDDEN = "***"
+WEB_LOGIN = re.compile(r"(https?://)[^/\s]+(?=@)", re.IGNORECASE)  # the user's name may be a token
+PASSWORD = re.compile(r"(://[^/:@\s]*:)(?!\d+(?:[/\s]|$))(?:[^/\n]*|\S*?)(?=@)")  # what has only digits is a port
+QUERY = re.compile(r"://[^\s#?]*\?[^\s#]*")
+SECRET_PARAMETER = re.compile(r"(?i)([?&;][\w.-]*(?:pass|pwd|token|secret|key|sig|cred|auth|odbc)[\w.-]*=)[^&]*")
+
 
 class UsageError(ValueError):
     """A mistake that the user can fix. The message names the cause."""
@@ -38,7 +44,10 @@ def last_line(error: BaseException) -> str:
 
 
 def without_password(text: str) -> str:
-    return re.sub(r"(?<=://)([^/:@]*):[^/]*@", r"\1:***@", text)
+    """Hide the secrets of each address in the text."""
+    for login in (WEB_LOGIN, PASSWORD):
+        text = login.sub(rf"\1{HIDDEN}", text)
+    return QUERY.sub(lambda address: SECRET_PARAMETER.sub(rf"\1{HIDDEN}", address[0]), text)
 
 
 def is_users_mistake(error: BaseException) -> bool:

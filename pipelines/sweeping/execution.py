@@ -23,7 +23,7 @@ from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.records import check_is_free_for
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tasks.checks import check_metric
-from pipelines.runtime.tracking.client import check_reachable, database_file, tracking_uri
+from pipelines.runtime.tracking.client import check_reachable, database_file, store_of
 from pipelines.runtime.tracking.links import CONDITION
 from pipelines.runtime.tracking.parent_run import ParentRun, nested_under
 from pipelines.runtime.training.job import Job
@@ -47,7 +47,7 @@ def run_sweep(sweep: Sweep, trials: list[Trial], family: str | None = None) -> d
     """Run the trials that are unfinished, and report on all of them. `extending.py` says what a `family` is."""
     folder = sweep_folder(sweep, trials)
     shared = trials[0].recipe  # for the keys that cannot vary between trials
-    uri = tracking_uri(shared.mlflow.uri, folder.parent)
+    uri = store_of(folder, "sweep", shared.mlflow.uri)
     check_is_free_for(folder, "sweep")
     log.info("Sweep folder: %s", folder)
     check_reachable(uri)

@@ -63,9 +63,9 @@ def publish(
         run = RunFolder(folder / best["trial"])
         best["run"] = run.location.uri
         parent.show_best(best["metric"], best["val"], f"{best_score(best)} ({best['trial']})")
-        if shared.mlflow.register and run.is_done() and not unfinished_trials(report):  # or a better one may follow
+        if shared.mlflow.register and not unfinished_trials(report):  # or a better one may follow
             best["registered"] = register_run(run, shared.mlflow.register, parent.client.tracking_uri)
-            parent.update_record(registered=best["registered"] and shared.mlflow.register)
+            parent.update_record(registered=shared.mlflow.register)
     return report
 
 

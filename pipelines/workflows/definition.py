@@ -17,7 +17,7 @@ from pipelines.runtime.config.yaml_files import SHIPPED, mapping, read_yaml
 from pipelines.runtime.console.options import as_list
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import storage_location
-from pipelines.runtime.tracking.client import tracking_uri
+from pipelines.runtime.tracking.client import store_of
 
 WORKFLOWS = SHIPPED / "workflows"
 COMMON_KEYS = ("name", "storage", "mlflow", "ray")
@@ -93,7 +93,7 @@ class Workflow:
 
     @property
     def tracking_uri(self) -> str:
-        return tracking_uri(self.common.mlflow.uri, self.folder.parent)
+        return store_of(self.folder, "workflow", self.common.mlflow.uri)
 
 
 def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:

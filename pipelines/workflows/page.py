@@ -4,6 +4,7 @@ Its tables of scores are also written as LaTeX.
 """
 
 import base64
+import html
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pipelines.runtime.config import metrics
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.client import shows_images
 from pipelines.sweeping import latex, presentation
 from pipelines.workflows import comparison
 from pipelines.workflows.definition import Workflow
@@ -98,6 +100,12 @@ def render(title: str, about: str, shown: list[DoneStage], curves: bytes | None)
     environment.filters |= {"cell": _cell, "headings": _headings, "base64": lambda png: base64.b64encode(png).decode()}
     sections = [section for section in sections if any(section.tables) or section.captioned]
     return environment.from_string(TEMPLATE.read_text("utf-8")).render(title=title, about=about, sections=sections)
+
+
+def without_images(page: str) -> str:
+    """Leave out the figures that show the user's images. The template gives each figure a line."""
+    ends = tuple(f"{caption}</figcaption></figure>" for name, caption in FIGURES.items() if shows_images(name))
+    return "\n".join(line for line in page.split("\n") if not html.unescape(line).endswith(ends))
 
 
 def _headings(rows: list[Value]) -> list[str]:

@@ -4,11 +4,13 @@ from typing import Any
 
 from mlflow.entities import RunTag
 
-from pipelines.runtime.tracking.client import log_files, log_metrics, reattach
+from pipelines.runtime.errors import without_password
+from pipelines.runtime.tracking.client import log_files, log_metrics, reattach, takes_images
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.runtime.tracking.results import benchmark_metrics, show_on_training_runs
 from pipelines.runtime.tracking.statuses import PARENT_TAG
 from pipelines.workflows.ledger import Entry
+from pipelines.workflows.page import without_images
 
 
 class StageRuns:
@@ -43,15 +45,19 @@ class StageRuns:
         run_id = reattach(self.client, known, self.parent.experiment, entry.folder.name)
         entry.update(mlflow_run_id=run_id)
         tags = {PARENT_TAG: self.parent.run_id, "stage": entry.stage.kind, "stage_folder": entry.folder.uri}
-        tags |= {f"stage.{key}": str(value)[:1000] for key, value in entry.stage.settings.items()}
+        tags |= {f"stage.{key}": without_password(str(value))[:1000] for key, value in entry.stage.settings.items()}
         self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
         return run_id
 
     def _log_files(self, entry: Entry, run_id: str) -> None:
         names = [entry.work.marker] if entry.stage.kind == "prepare" else entry.folder.children()
-        log_files(self.client, run_id, entry.folder, names)
-        if entry.stage.kind == "report":
-            log_files(self.client, self.parent.run_id, entry.folder, names)
+        if entry.stage.kind != "report":
+            return log_files(self.client, run_id, entry.folder, names)
+        page = (entry.folder / entry.work.marker).read().decode()
+        page = page if takes_images(self.uri) else without_images(page)
+        for shown_in in (run_id, self.parent.run_id):
+            log_files(self.client, shown_in, entry.folder, [name for name in names if name != entry.work.marker])
+            self.client.log_text(shown_in, page, entry.work.marker)
 
 
 def _metrics(kind: str, value: dict[str, Any]) -> dict[str, float]:

@@ -33,8 +33,9 @@ def test_clean_frees_space_and_loses_nothing(cli, finished_run, shards, tmp_path
     with lease.hold(Location.of(live)):
         before = files_in(tmp_path)
         planned = json.loads(cli("clean", "--dry-run", "--json")[1])
-        assert files_in(tmp_path) == before
-        status, out, listing = cli("clean", "--json")
+        status, _, error = cli("clean")
+        assert status == 2 and "pass --yes" in error and files_in(tmp_path) == before
+        status, out, listing = cli("clean", "--yes", "--json")
         gone = before.keys() - files_in(tmp_path).keys()
     assert status == 0 and "a/checkpoints" in listing
     assert json.loads(out)["freed"] == planned["bytes"] == sum(len(before[name]) for name in gone) > 0
@@ -49,7 +50,7 @@ def test_clean_frees_space_and_loses_nothing(cli, finished_run, shards, tmp_path
 
 def test_clean_removes_a_prepared_source_only_if_it_is_idle_and_can_be_made_again(cli, finished_run, photos, tmp_path):
     def freed():
-        return json.loads(cli("clean", "--json")[1])["freed"]
+        return json.loads(cli("clean", "--yes", "--json")[1])["freed"]
 
     source, storage = shutil.copytree(photos, tmp_path / "photos"), Location.of("runs")
     data = open_data("photos", storage)
@@ -98,7 +99,7 @@ def test_clean_drops_only_blocks_that_have_long_been_idle(cli):
         (blocks / name).write(b"1234")
     for name in (old, "mine.block"):
         os.utime(blocks.path / name, (0, 0))
-    assert json.loads(cli("clean", "--json")[1])["freed"] == 4 and blocks.children() == [new, "mine.block"]
+    assert json.loads(cli("clean", "--yes", "--json")[1])["freed"] == 4 and blocks.children() == [new, "mine.block"]
 
 
 @pytest.mark.slow
@@ -108,6 +109,6 @@ def test_both_work_on_s3(cli, finished_run, bucket):
     sizes = []
     for _ in range(2):
         sizes.append(json.loads(cli("runs", "--storage", bucket, "--json")[1])[0]["bytes"])
-        assert cli("clean", "--storage", bucket)[0] == 0
+        assert cli("clean", "--yes", "--storage", bucket)[0] == 0
     kept = sum(len(content) for name, content in files.items() if not name.startswith("checkpoints"))
     assert sizes == [sum(map(len, files.values())), kept]

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import logging
 import os
 import re
@@ -15,8 +16,10 @@ from urllib.parse import quote, unquote, urlsplit
 
 from data_prep.files import Location
 from data_prep.retries import backing_off
-from pipelines.runtime.errors import UsageError, brief, without_password
+from pipelines.runtime.errors import HIDDEN, UsageError, brief, without_password
 from pipelines.runtime.locations import ARTIFACTS, output_location
+from pipelines.runtime.storage.records import read_record, record_name
+from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.databricks import experiment_name
 
 if TYPE_CHECKING:
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 
 DATABASE = "mlflow.db"
 PROBE_SECONDS = 5
+SEND_IMAGES = "COUPLFORMER_SEND_IMAGES"
+CHARTS = ("confusion.png", "curves.png", "depth.png", "resolution.png", "results.png", "test.png")
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 
@@ -44,6 +49,30 @@ def tracking_uri(asked: str | None, storage: Location) -> str:
     return uri or _sqlite(storage / DATABASE)
 
 
+def store_of(folder: Location, kind: str, asked: str | None) -> str:
+    """Choose the store for a run, a sweep or a workflow to go on in. Remote storage always has to name one."""
+    return stored_in(folder, kind, asked) if folder.is_local else tracking_uri(asked, folder.parent)
+
+
+def stored_in(folder: Location, kind: str, asked: str | None) -> str:
+    """Return the store that is asked for, or else the one that the folder was last tracked in."""
+    storage = folder.parent
+    if not (asked or os.environ.get("MLFLOW_TRACKING_URI")) and (record := read_record(folder, kind)):
+        asked = record.get("mlflow_uri")
+        if "mlflow_uri" not in record and kind == "run":
+            asked = RunFolder(folder).recipe().mlflow.uri
+        if asked and (database := database_file(asked)) and not database.is_file():  # it has moved with the storage
+            asked = None
+            while any((storage / record_name(parent)).is_file() for parent in ("sweep", "workflow")):
+                storage = storage.parent
+    return tracking_uri(asked, storage)
+
+
+def noted_store(uri: str, folder: Location) -> str | None:
+    """Return what a folder's record says of its store. The storage's own needs no note, and may move with it."""
+    return None if uri == _sqlite(folder.parent / DATABASE) else without_password(uri)
+
+
 def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://", "databricks"))
 
@@ -55,6 +84,10 @@ def run_id_in(model: str) -> str:
 
 def check_reachable(uri: str) -> None:
     """Refuse a wrong address at once. MLflow itself would retry it for minutes."""
+    if HIDDEN in uri:
+        raise UsageError(
+            f"this is tracked at {uri}, whose secret is not stored. Give the whole address in MLFLOW_TRACKING_URI."
+        )
     scheme = uri.partition("://")[0].partition("+")[0]
     if scheme in ("http", "https"):
         _probe_server(uri)
@@ -193,7 +226,12 @@ def find_run(client: "MlflowClient", run_id: str | None) -> Any:
 
 def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: str) -> str:
     """Return `run_id` if this store still has that run, and otherwise the id of a new one."""
-    return (find_run(client, run_id) or client.create_run(experiment, run_name=name)).info.run_id
+    if run_id and find_run(client, run_id):
+        return run_id
+    if run_id:
+        store = without_password(client.tracking_uri)
+        log.warning("%s does not have the MLflow run that %s had before, so it gets a new one", store, name)
+    return client.create_run(experiment, run_name=name).info.run_id
 
 
 def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], step: int = 0) -> None:
@@ -206,11 +244,32 @@ def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], 
 def log_files(
     client: "MlflowClient", run_id: str, folder: Location, names: list[str], under: str | None = None
 ) -> None:
-    """Upload those of `names` that are files in `folder`, which may be remote."""
+    """Upload those of `names` that are files in `folder`, which may be remote. A server gets no picture of the data."""
+    names = [name for name in names if name[0] != "." and (folder / name).is_file()]
+    if any(map(shows_images, names)) and not takes_images(client.tracking_uri):
+        names = [name for name in names if not shows_images(name)]
     with tempfile.TemporaryDirectory() as scratch:
-        for name in (name for name in names if name[0] != "." and (folder / name).is_file()):
+        for name in names:
             Path(scratch, name).write_bytes((folder / name).read())
         client.log_artifacts(run_id, scratch, under)
+
+
+def shows_images(name: str) -> bool:
+    """Tell whether a file may show the user's images. Any picture does, unless it is known to be a chart."""
+    return name.endswith((".png", ".jpg")) and name not in CHARTS
+
+
+def takes_images(uri: str) -> bool:
+    """Tell whether a store may be sent the user's images. A database keeps its files in the user's own storage."""
+    if not is_server(uri) or os.environ.get(SEND_IMAGES) == "1":
+        return True
+    _say_that_images_stay()
+    return False
+
+
+@functools.cache
+def _say_that_images_stay() -> None:
+    log.info("Pictures of your images are not sent to the tracking server; %s=1 sends them", SEND_IMAGES)
 
 
 def database_file(uri: str) -> Location | None:

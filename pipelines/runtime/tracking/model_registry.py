@@ -4,7 +4,7 @@ import logging
 import re
 from typing import TYPE_CHECKING
 
-from pipelines.runtime.errors import UsageError, brief, without_password
+from pipelines.runtime.errors import RunFailedError, UsageError, brief, without_password
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import open_client, open_existing
 
@@ -43,8 +43,8 @@ def registered_as(run: RunFolder, asked: str) -> str | None:
     return run.record().get("registered", {}).get(asked)
 
 
-def register_run(run: RunFolder, asked: str, uri: str) -> str | None:
-    """Register a finished run's model as `NAME` or `NAME@alias`. A store that fails costs only a warning.
+def register_run(run: RunFolder, asked: str, uri: str) -> str:
+    """Register a finished run's model as `NAME` or `NAME@alias`.
 
     It happens once, so that repeating an old command does not take the alias back from a newer model.
     """
@@ -53,13 +53,17 @@ def register_run(run: RunFolder, asked: str, uri: str) -> str | None:
     name, _, alias = asked.partition("@")
     record = run.record()
     try:
+        if not run.is_done():
+            raise RunFailedError("MLflow does not have its files")
         client = open_client(uri)
         version = _version_of(client, name, record["mlflow_run_id"])
         if alias:
             client.set_registered_model_alias(name, alias, version)
     except Exception as error:
-        log.warning("The model was not registered as %s (%s); repeat the command to try again", asked, brief(error))
-        return None
+        raise RunFailedError(
+            f"the model is saved in {run.model}, but was not registered as {asked}: {brief(error)}\n"
+            "Repeat the command to try again; it does not train again."
+        ) from None
     address = f"{REGISTERED}{name}/{version}"
     run.update_record(registered=record.get("registered", {}) | {asked: address})
     log.info("Registered the model as %s%s", address, f" and {REGISTERED}{asked}" if alias else "")

@@ -8,7 +8,7 @@ from typing import Any
 from data_prep.files import Location
 from pipelines.runtime.errors import brief
 from pipelines.runtime.storage.records import KINDS, read_record, record_name
-from pipelines.runtime.tracking.client import experiment_id, log_metrics, open_client, reattach
+from pipelines.runtime.tracking.client import experiment_id, log_metrics, noted_store, open_client, reattach
 from pipelines.runtime.tracking.links import BEST, run_link
 from pipelines.runtime.tracking.statuses import PARENT_TAG, correct_statuses, end_with_children
 
@@ -30,7 +30,9 @@ class ParentRun:
         self.has_failures = False  # set by its user: a trial or a stage failed, and the others went on
         self.experiment = experiment_id(self.client, experiment, folder.parent)
         self.run_id = reattach(self.client, record.get("mlflow_run_id"), self.experiment, folder.name)
-        self.file.write_json(record | {"mlflow_run_id": self.run_id, "tracked": False})
+        self.file.write_json(
+            record | {"mlflow_run_id": self.run_id, "mlflow_uri": noted_store(uri, folder), "tracked": False}
+        )
         log.info("MLflow run: %s", run_link(uri, self.experiment, self.run_id))
         for key, value in (tags | {f"{kind}_folder": folder.uri}).items():
             self.client.set_tag(self.run_id, key, value)

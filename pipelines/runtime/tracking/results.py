@@ -1,6 +1,7 @@
 """Adding later results, such as an analysis or a benchmark, to the MLflow run behind a MODEL argument."""
 
 import logging
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipelines.runtime.tracking.client import (
     log_metrics,
     open_client,
     run_id_in,
+    stored_in,
     tracking_uri,
 )
 from pipelines.runtime.tracking.model_registry import REGISTERED, run_behind
@@ -54,8 +56,7 @@ def training_run(model: str, storage: str | None, uri: str | None = None) -> Tar
         run = RunFolder(run.location.parent)
     if not run.exists():
         return None
-    uri = tracking_uri(uri or run.recipe().mlflow.uri, run.location.parent)
-    return Target(uri, run.location.parent, run.record().get("mlflow_run_id"))
+    return Target(stored_in(run.location, "run", uri), run.location.parent, run.record().get("mlflow_run_id"))
 
 
 def attach(
@@ -66,7 +67,7 @@ def attach(
         if (target := training_run(model, storage, uri)) is None or target.run_id is None:
             return
         client = open_client(target.uri)
-        client.log_artifacts(target.run_id, str(files), folder)
+        log_files(client, target.run_id, Location.of(files), os.listdir(files), folder)
         log_metrics(client, target.run_id, metrics)
     except Exception as error:
         log.warning("The result was not logged to the MLflow run of %s: %s", model, brief(error))

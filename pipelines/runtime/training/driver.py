@@ -25,7 +25,7 @@ from pipelines.runtime.inputs.models import with_pinned_models
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
-from pipelines.runtime.tracking.client import check_reachable, tracking_uri
+from pipelines.runtime.tracking.client import check_reachable, store_of
 from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.training import ancestry, init_model, run_data
 from pipelines.runtime.training.plan import Plan, check_model, is_brief, make_plan, place_run
@@ -47,8 +47,8 @@ Watcher = Callable[[journal.Entry], None]
 def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watcher | None = None) -> dict[str, Any]:
     """Start or continue the recipe's run, with the launcher if one is given. A finished run is left as it is."""
     storage = storage_location(recipe.storage)
-    uri = tracking_uri(recipe.mlflow.uri, storage)
     run = RunFolder(storage / str(recipe.name))
+    uri = store_of(run.location, "run", recipe.mlflow.uri)
     log.info("Run folder: %s", run.location)
     recipe = with_pinned_models(recipe)
     check_model(recipe)
@@ -137,9 +137,8 @@ def _tracked(plan: Plan, uri: str, train: Callable[[Callable[[], None]], dict[st
 
 
 def _register(plan: Plan, uri: str) -> None:
-    run = RunFolder(plan.run)
-    if plan.recipe.mlflow.register and run.is_done():  # only then does MLflow have the model's files
-        register_run(run, plan.recipe.mlflow.register, uri)
+    if plan.recipe.mlflow.register:
+        register_run(RunFolder(plan.run), plan.recipe.mlflow.register, uri)
 
 
 def launch_workers(placement: Placement, alone: LoneWorker | None, plan: Plan, start_step: int) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from pipelines.runtime.tracking.client import (
     experiment_id,
     log_files,
     log_metrics,
+    noted_store,
     open_client,
     reattach,
     wait_until_reachable,
@@ -122,7 +123,7 @@ class Tracker:
         )
         known = self.run.record().get("mlflow_run_id")
         run_id = reattach(self.client, known, experiment, str(self.plan.recipe.name))
-        self.run.update_record(mlflow_run_id=run_id)
+        self.run.update_record(mlflow_run_id=run_id, mlflow_uri=noted_store(self.client.tracking_uri, self.plan.run))
         return run_id
 
     def _keep_sending(self) -> None:

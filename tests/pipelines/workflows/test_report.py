@@ -8,6 +8,7 @@ from making import COLOURS, class_folders
 from workflow_parts import SCORE, TRAIN, Page
 
 from pipelines.workflows.drawing import draw
+from pipelines.workflows.page import without_images
 
 
 def test_the_report_needs_no_other_file_and_users_text_stays_text(write, run_here, tmp_path):
@@ -28,6 +29,11 @@ def test_the_report_needs_no_other_file_and_users_text_stays_text(write, run_her
     assert all(heading in page.text for heading in ("Training", "Scores", "Attention: attention", "Speed: speed"))
     assert len(page.links) == 6
     assert all(base64.b64decode(link.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for link in page.links)
+
+    # What a tracking server gets: the curves, the confusion matrix and the locality by depth.
+    whole = next(tmp_path.glob("runs/mine/report-*/report.html")).read_text()
+    (sent := tmp_path / "sent.html").write_text(without_images(whole))
+    assert len(Page(sent).links) == 3 and "Locality by depth" in Page(sent).text and "One query" not in Page(sent).text
 
 
 @given(st.lists(st.sets(st.integers(0, 7)), min_size=1, max_size=8))

@@ -14,7 +14,7 @@ def test_the_servers_password_is_not_shown_when_it_stops_answering(monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with pytest.raises(Exception, match="secret") as failure:
         MlflowClient("http://me:secret@127.0.0.1:1").get_run("x")
-    assert "me:***@" in brief(failure.value) and "secret" not in describe(failure.value)
+    assert "http://***@" in brief(failure.value) and "secret" not in describe(failure.value)
 
 
 def test_an_address_that_is_silent_or_is_not_mlflow_is_refused(tmp_path, monkeypatch):

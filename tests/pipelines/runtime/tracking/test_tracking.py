@@ -79,4 +79,4 @@ def test_metric_names_hold_no_paths():
 
 def test_a_link_to_a_server_hides_its_password():
     link = run_link("https://me:secret@mlflow.test/", "7", "abc")
-    assert link == "https://me:***@mlflow.test/#/experiments/7/runs/abc?workflowType=machine_learning"
+    assert link == "https://***@mlflow.test/#/experiments/7/runs/abc?workflowType=machine_learning"
