@@ -1,5 +1,6 @@
 """How a task's model answers for an image, and how each writer shows that answer."""
 
+import json
 from abc import ABC, abstractmethod
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -62,7 +63,8 @@ class Answerer(ABC):
 
     def served_lines(self, row: Row) -> list[Row]:
         """Turn an answer into lines of the MLflow model's table. Its `image` is a number there."""
-        return [{key: value for key, value in row.items() if key != "image"}]
+        fields = {key: value for key, value in row.items() if key != "image"}
+        return [{key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in fields.items()}]
 
 
 class WholeImageAnswerer(Answerer):

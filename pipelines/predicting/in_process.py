@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -56,7 +57,7 @@ def predict_here(predictor: Predictor, sources: list[Source], split: str | None,
 def _answer(predictor: Predictor, entries: list[Entry], to: Destinations) -> Output:
     stems = _stems([entry.name for entry in entries])
     rows = []
-    embeddings = []
+    embeddings: list[Any] = []
     has_drawn = False
     with progress(len(entries)) if len(entries) > QUIET_IMAGES else contextlib.nullcontext() as update:
         for result in answering.results(predictor, entries, bool(to.embeddings), local_cpus()):

@@ -67,10 +67,11 @@ def find_sources(texts: list[str]) -> dict[Source, str]:
 
 def image_files(texts: list[str]) -> list[str]:
     """List the files for a command that takes only image files, and folders of them."""
-    files = [source.uri for source in find_sources(texts) if source.kind is Kind.IMAGE]
-    if texts and not files:
-        raise UsageError(f"there are no image files under {texts[0]}")
-    return files
+    found = find_sources(texts)
+    places = {place for source, place in found.items() if source.kind is Kind.IMAGE}
+    if other := next((place for place in found.values() if place not in places), None):
+        raise UsageError(f"there are no image files under {other}; unpack an archive first")
+    return [source.uri for source in found if source.kind is Kind.IMAGE]
 
 
 def kind_of(name: str, read_head: Callable[[], bytes]) -> Kind | None:
