@@ -54,15 +54,16 @@ class SegmentationSpec(OnBackboneSpec):
     def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
         settings = recipe.segmentation
         classes = mask_classes.by_value(manifest)
-        ignored_class = classes.pop(recipe.data.ignore, None) if recipe.data.ignore is not None else None
-        segmenter = settings.model_dump(include={*TRAINED_FOR, "tile"})
+        ignored = mask_classes.ignored_value(recipe.data.ignore, manifest)
+        ignored_class = None if ignored is None else classes.pop(ignored, None)
+        segmenter = settings.model_dump(include={*TRAINED_FOR, "tile"}) | mask_classes.reading_of(manifest)
         return ModelConfig(
             recipe.model.name,
             recipe.model.arguments,
             replace(preprocessing, fit="whole", interpolation="bilinear", short_side=settings.short_side),
             list(classes.values()),
             self.name,
-            segmenter=segmenter | {"ignore": recipe.data.ignore, "ignored_class": ignored_class},
+            segmenter=segmenter | {"ignore": ignored, "ignored_class": ignored_class},
             category_ids=list(classes),
         )
 
