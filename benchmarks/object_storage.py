@@ -27,6 +27,7 @@ from large_set import large_set
 from couplformer.hardware import keep_freed_memory
 from data_prep.dataset import PreparedSet
 from data_prep.loader import LoaderOptions
+from data_prep.read_ahead import fitting_window
 
 DELAY = 0.03
 OUTAGE_SECONDS = 120
@@ -150,7 +151,7 @@ def main() -> None:
     parser.add_argument("scratch", type=Path, help="a folder for the shards, the cache and object_storage.json")
     parser.add_argument("--only", choices=["epoch", "outage"])
     parser.add_argument("--shards", type=int, default=32)
-    parser.add_argument("--window", type=int, default=1024, help="data.shuffle_window; 0 for none")
+    parser.add_argument("--window", type=int, help="data.shuffle_window; 0 for none (default: as a run chooses it)")
     parser.add_argument("--pace", type=float, default=500)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
@@ -161,12 +162,15 @@ def main() -> None:
     folder = large_set(options.photographs, scratch, options.shards)
     cache_bytes = sum(file.stat().st_size for file in folder.glob("*.tar")) // 10
     with s3_server(scratch):
+        if options.window is None:
+            options.window = fitting_window(PreparedSet(f"s3://{folder.name}").split("train"), cache_bytes)
         for _ in range(options.rounds if options.only != "outage" else 0):
             local, remote = (
                 epoch(place, cache_bytes, options.window or None, options.pace)
                 for place in (folder, f"s3://{folder.name}")
             )
             measured = remote | {f"local_{name}": local[name] for name in ("images_per_second", "cpu_us")}
+            measured["window"] = options.window or 0
             measured["share_of_local_speed"] = remote["images_per_second"] / local["images_per_second"]
             print(json.dumps({name: round(value, 4) for name, value in measured.items()}), flush=True)
             (scratch / "object_storage.json").write_text(json.dumps(measured, indent=2))

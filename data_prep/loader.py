@@ -16,6 +16,7 @@ from data_prep.errors import DataError
 from data_prep.images import Picture
 from data_prep.read_ahead import Pass, ReadAhead
 from data_prep.reader import ShardReader
+from data_prep.remote_shards import Pieces
 
 Transform = Callable[[Iterable[Picture], Any, np.ndarray], Any]
 """(pictures, labels, positions) -> a batch. A position counts samples from the start of training."""
@@ -34,7 +35,7 @@ class LoaderOptions:
 
 @dataclass
 class _Numbers:
-    """The batches that a `DataLoader` is to make. It gets each number once that batch's remote bytes are cached."""
+    """The batches that a `DataLoader` is to make. It gets each number once that batch's remote bytes are at hand."""
 
     numbers: range
     ahead: ReadAhead | None = None
@@ -42,11 +43,20 @@ class _Numbers:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[tuple[int, Pieces]]:
         for number in self.numbers:
-            if self.ahead:
-                self.ahead.wait_for(number)
-            yield number
+            yield number, self.ahead.wait_for(number) if self.ahead else {}
+
+
+@dataclass
+class _WithPieces(Dataset):
+    """Makes a batch from the bytes that come with its number, as far as they go."""
+
+    batches: "_Batches"
+
+    def __getitem__(self, asked: tuple[int, Pieces]) -> Any:
+        number, self.batches.reader.remote.handed_over = asked
+        return self.batches[number]
 
 
 class _Batches(Dataset):
@@ -68,7 +78,7 @@ class _Batches(Dataset):
         # The S3 and HTTP clients keep threads, which do not survive a fork.
         start_method = "spawn" if self.reader.is_remote else "fork"
         return DataLoader(
-            copy.copy(self),  # which does not hold the loader, so its processes end once that is dropped
+            _WithPieces(copy.copy(self)),  # a copy does not hold the loader, whose processes end once it is dropped
             batch_size=None,
             sampler=numbers,
             num_workers=processes,

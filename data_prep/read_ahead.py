@@ -1,6 +1,8 @@
 """Fetching the blocks of remote shards before the loaders need them. The order says exactly when that is."""
 
 import logging
+import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,14 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_prep.dataset import Samples
-from data_prep.remote_shards import RemoteShards
+from data_prep.order import LANE_WINDOW
+from data_prep.remote_shards import Pieces, RemoteShards
 
 log = logging.getLogger(__name__)
 
 THREADS = 16
 MOST_AHEAD = 1 << 30  # bytes that one worker fetches before they are due
+MOST_IN_MEMORY = 256 << 20  # bytes of the blocks that find no room in the cache, for each worker
 WORKERS_PER_NODE = 8  # assumed, to leave the others their share of a small cache
 LEAST_USE = 1 / 16  # a block of which fewer samples are needed is not worth its bytes
+LEAST_WINDOW = 64
+MOST_SORTED = 0.25  # from 0 for shuffled samples to 1 for samples that are stored class by class
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,38 @@ class Need:
     name: str
 
 
+def fitting_window(samples: Samples, cache_bytes: int) -> int | None:
+    """Choose a shuffle window whose blocks all find room, or None if the samples need none or are sorted by class."""
+    shards = RemoteShards(samples, cache_bytes)
+    remote = [number for number, shard in enumerate(samples.shards) if not shard.location.is_local]
+    total = sum(samples.shards[number].size for number in remote)
+    if not remote or total <= max(shards.cache.limit, MOST_IN_MEMORY) or _are_sorted(samples.label):
+        return None
+    # Each lane is partway through a block at both of its ends. Half of the room is left for reading ahead.
+    for_a_sample = total / len(samples) + 2 * max(map(shards.block_size, remote)) / LANE_WINDOW
+    window = max(LEAST_WINDOW, int((shards.cache.limit + MOST_IN_MEMORY) / 2 / for_a_sample))
+    return 1 << (window.bit_length() - 1)  # so that a little more free space does not give another order
+
+
+def _are_sorted(labels: np.ndarray) -> bool:
+    """Tell whether neighbours share their class so often that a window would hold only a few classes."""
+    by_chance = np.square(np.bincount(labels) / len(labels)).sum()
+    return bool((labels[1:] == labels[:-1]).mean() - by_chance > MOST_SORTED * (1 - by_chance) > 0)
+
+
 class ReadAhead:
-    """Holds a block in the cache from before its first use until its last. What finds no room is read by sample."""
+    """Holds a block from before its first use until its last: in the cache, or else in memory.
+
+    What finds no room in either is read by sample.
+    """
 
     def __init__(self, samples: Samples, passes: Iterable[Pass], cache_bytes: int, workers: int) -> None:
         self.shards = RemoteShards(samples, cache_bytes)
-        self.most_ahead = min(MOST_AHEAD, self.shards.cache.limit // (3 * min(workers, WORKERS_PER_NODE)))
+        own_room = self.shards.cache.limit // min(workers, WORKERS_PER_NODE) + MOST_IN_MEMORY
+        self.most_ahead = min(MOST_AHEAD, own_room // 3)
+        self.in_memory: dict[Need, bytes] = {}
+        self.memory_lock = threading.Lock()
+        self.passes: deque[Pass] = deque()
         self.pool = ThreadPoolExecutor(THREADS)
         self.needs = self._all_needs(iter(passes))
         self.fetching: dict[Need, Future[bool]] = {}
@@ -49,8 +81,8 @@ class ReadAhead:
         self.has_warned = False
         self.upcoming = next(self.needs, None)
 
-    def wait_for(self, batch: int) -> None:
-        """Start further fetches, and return once this batch's blocks are cached or have found no room."""
+    def wait_for(self, batch: int) -> Pieces:
+        """Start further fetches, and wait for this batch's. Return its bytes if some are only in this process."""
         # There may be room by now. If there is, blocks that are due later must not take it.
         refused = [need for need, fetch in self.fetching.items() if fetch.done() and not fetch.result()]
         self._start(refused + self._next_needs(batch, 0 if refused else self.most_ahead))
@@ -58,6 +90,7 @@ class ReadAhead:
         if left_out := {need for need in due if not self.fetching.pop(need).result()}:
             self._hold(self.held - left_out)
             self._warn()
+        return self._hand_over(batch)
 
     def done_with(self, batch: int) -> None:
         self._hold({need for need in self.held if need.last > batch})
@@ -80,7 +113,39 @@ class ReadAhead:
     def _start(self, needs: list[Need]) -> None:
         self._hold(self.held.union(needs))
         for need in needs:
-            self.fetching[need] = self.pool.submit(self.shards.fetch, need.shard, need.block)
+            self.fetching[need] = self.pool.submit(self._fetch, need)
+
+    def _fetch(self, need: Need) -> bool:
+        if self.shards.fetch(need.shard, need.block):
+            return True
+        with self.memory_lock:
+            if need.size + sum(other.size for other in self.in_memory) > MOST_IN_MEMORY:
+                return False
+            self.in_memory[need] = b""  # takes the room before the bytes are here
+        block = self.shards.read_block(need.shard, need.block)
+        with self.memory_lock:
+            self.in_memory[need] = block
+        return True
+
+    def _hand_over(self, batch: int) -> Pieces:
+        while len(self.passes) > 1 and all(self.passes[0].batches[-1:] < batch):
+            self.passes.popleft()
+        with self.memory_lock:
+            blocks = {need.name: block for need, block in self.in_memory.items() if need.first <= batch}
+            self.in_memory = {need: block for need, block in self.in_memory.items() if need.last > batch}
+        if not blocks:
+            return {}
+        samples = self.shards.samples
+        current = self.passes[0]
+        rows = current.rows[slice(*np.searchsorted(current.batches, [batch, batch + 1]))]
+        places = [np.stack([samples.shard[rows], samples.offset[rows], samples.size[rows]], 1)]
+        if samples.label_places is not None:
+            places.append(np.column_stack([samples.shard[rows], samples.label_places[rows, :2]]))
+        pieces = {}
+        for shard, offset, size in np.concatenate(places).tolist():
+            if piece := self.shards.read_from_blocks(shard, offset, size, blocks):
+                pieces[shard, offset] = piece
+        return pieces
 
     def _hold(self, needs: set[Need]) -> None:
         if needs != self.held:
@@ -89,7 +154,7 @@ class ReadAhead:
 
     def _warn(self) -> None:
         cache = self.shards.cache
-        if cache.limit and not self.has_warned:
+        if not self.has_warned:
             self.has_warned = True
             log.warning(
                 "The cache in %s (at most %.3g GiB) has no room for all the blocks in use, so some samples cost a "
@@ -103,7 +168,10 @@ class ReadAhead:
 
         def plan() -> list[Need] | None:
             one = next(passes, None)
-            return None if one is None else self._needs(one)
+            if one is None:
+                return None
+            self.passes.append(one)
+            return self._needs(one)
 
         needs = plan()
         while needs is not None:

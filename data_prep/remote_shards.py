@@ -13,7 +13,10 @@ from data_prep.errors import DataError
 from data_prep.files import RemoteFile
 
 BLOCK = 16 << 20  # about 150 of ImageNet's files
+BLOCK_SAMPLES = 100  # of large images, a block holds this many, but is at most four times as long
 REMEDY = "If the command names a source, repeat it. Otherwise repeat `couplformer prepare` with --overwrite."
+
+Pieces = dict[tuple[int, int], bytes]  # images and labels, by shard and offset
 
 
 class RemoteShards:
@@ -26,6 +29,7 @@ class RemoteShards:
         self._files: dict[int, RemoteFile] = {}
         self._opening: dict[int, threading.Lock] = defaultdict(threading.Lock)
         self._prefixes: dict[int, str] = {}
+        self.handed_over: Pieces = {}  # of the batch that is being made
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteShards, (self.samples, self.cache.asked_limit)  # a loader process opens its own connections
@@ -39,10 +43,14 @@ class RemoteShards:
             assert shard
             raise missing(shard) from None
 
+    @functools.cached_property
+    def usual_block(self) -> int:
+        return min(max(BLOCK, BLOCK_SAMPLES * int(self.samples.size.mean())), 4 * BLOCK)
+
     def block_size(self, shard: int) -> int:
         """Cut a shard evenly, so that no request goes to a short tail. Without ranges, a block is the whole shard."""
         size = self.samples.shards[shard].size
-        return -(-size // max(1, round(size / BLOCK))) if self.serves_ranges else size
+        return -(-size // max(1, round(size / self.usual_block))) if self.serves_ranges else size
 
     def name(self, shard: int, block: int) -> str:
         if shard not in self._prefixes:
@@ -52,14 +60,21 @@ class RemoteShards:
 
     def fetch(self, shard: int, block: int) -> bool:
         """Bring a block into the cache. Returns False if there is no room for it."""
-        start = block * self.block_size(shard)
-        size = min(self.block_size(shard), self.samples.shards[shard].size - start)
-        return self.cache.fill(self.name(shard, block), size, lambda: self._read_range(shard, start, size))
+        size = self._extent(shard, block)[1]
+        return self.cache.fill(self.name(shard, block), size, lambda: self.read_block(shard, block))
+
+    def read_block(self, shard: int, block: int) -> bytes:
+        return self._read_range(shard, *self._extent(shard, block))
 
     def read_cached(self, shard: int, offset: int, size: int) -> bytes | None:
+        return self.handed_over.get((shard, offset)) or self.read_from_blocks(shard, offset, size, {})
+
+    def read_from_blocks(self, shard: int, offset: int, size: int, in_memory: dict[str, bytes]) -> bytes | None:
         pieces = []
         for block, start, length in self._pieces(shard, offset, size):
-            if (piece := self.cache.read(self.name(shard, block), start, length)) is None:
+            name = self.name(shard, block)
+            piece = in_memory[name][start : start + length] if name in in_memory else None
+            if piece is None and (piece := self.cache.read(name, start, length)) is None:
                 return None
             pieces.append(piece)
         return b"".join(pieces)
@@ -74,6 +89,10 @@ class RemoteShards:
         if not self.serves_ranges and self.fetch(shard, 0) and (data := self.read_cached(shard, offset, size)):
             return data
         return self._read_range(shard, offset, size)
+
+    def _extent(self, shard: int, block: int) -> tuple[int, int]:
+        start = block * self.block_size(shard)
+        return start, min(self.block_size(shard), self.samples.shards[shard].size - start)
 
     def _pieces(self, shard: int, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
         """Yield each block that a range touches, with the offset and the length of the range's part in it."""

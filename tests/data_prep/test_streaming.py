@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from servers import wait_until, web_server
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.augmentation import EvaluationTransform
-from data_prep import cache, order, remote_shards, retries
+from data_prep import cache, order, read_ahead, remote_shards, retries
 from data_prep.dataset import PreparedSet
 from data_prep.errors import DataError, UnreachableError
 from data_prep.files import Location, RemoteFile, cache_home
@@ -27,6 +28,8 @@ TRANSFORM = EvaluationTransform(Preprocessing((16, 16), (0.5,) * 3, (0.5,) * 3))
 @pytest.fixture(autouse=True)
 def _small_scale(monkeypatch):
     monkeypatch.setattr(remote_shards, "BLOCK", 8192)
+    monkeypatch.setattr(remote_shards, "BLOCK_SAMPLES", 1)
+    monkeypatch.setattr(read_ahead, "MOST_IN_MEMORY", 0)
     monkeypatch.setattr(retries, "FIRST_PAUSE", 0.002)
     monkeypatch.setattr(retries, "LONGEST_PAUSE", 0.01)
 
@@ -173,6 +176,26 @@ def test_with_a_window_a_small_cache_costs_one_request_a_block(many, monkeypatch
         server.heads = 0
         assert torch.equal(epochs(uri, cache_bytes=limit), epochs(many))
         assert len(server.sent) > 300 and server.heads <= 2 * 24 + 2 and "data.shuffle_window" in caplog.text
+
+
+@pytest.mark.parametrize(("share", "processes"), [(0.1, 0), pytest.param(0, 1, marks=pytest.mark.slow)])
+def test_blocks_without_room_in_the_cache_wait_in_memory(many, monkeypatch, caplog, share, processes):
+    monkeypatch.setattr(read_ahead, "MOST_IN_MEMORY", total_size(many, "*.tar") // 4)
+    limit = int(share * total_size(many, "*.tar"))
+    with as_bucket(many, monkeypatch) as (server, uri):
+        assert torch.equal(epochs(uri, 2, 20, cache_bytes=limit, processes=processes), epochs(many, 2, 20))
+        assert sum(server.sent) < 2.2 * total_size(many, "*.tar") and not caplog.text
+        assert sum(size < 4096 for size in server.sent) < 8  # the manifest, and no single samples
+    assert total_size(cache_home() / "blocks", "*-*.*") <= limit
+
+
+def test_a_window_is_chosen_only_for_shuffled_remote_samples_that_outgrow_the_cache(many):
+    size = total_size(many, "*.tar")
+    assert read_ahead.fitting_window(PreparedSet(many).split("train"), size // 10) is None
+    with web_server(many) as server:
+        samples = PreparedSet(server.url).split("train")
+        assert [read_ahead.fitting_window(samples, limit) for limit in (size, size - 1, size // 3)] == [None, 128, 64]
+        assert read_ahead.fitting_window(replace(samples, label=np.sort(samples.label)), size // 3) is None
 
 
 def test_blocks_are_fetched_before_they_are_due(many):

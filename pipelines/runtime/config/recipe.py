@@ -80,7 +80,9 @@ class DataSettings(Settings):
         operational=True,
         tasks=CLASSIFIERS,
     )
-    shuffle_window: int | None = key(None, "Shuffle only this many samples at a time, for a small cache.", ge=2)
+    shuffle_window: int | None = key(
+        None, "Shuffle only this many samples at a time.", unset="all, unless remote shards outgrow the cache", ge=2
+    )
     cache_gb: float | None = key(
         None, "Disk space per node for remote shards.", unset="half of the free disk", operational=True, ge=0
     )

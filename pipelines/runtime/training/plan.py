@@ -1,6 +1,7 @@
 """A recipe with everything resolved against its data and its model, checked before any worker starts."""
 
 import copy
+import logging
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +14,12 @@ from couplformer.models import factory
 from couplformer.saved import ModelConfig
 from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
-from data_prep.dataset import PreparedSet
+from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
 from data_prep.holdout import CONTENT
 from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
+from data_prep.read_ahead import fitting_window
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.cluster.user_code import UserCode
@@ -26,12 +28,15 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import check_pixel_range
 from pipelines.runtime.inputs.models import absolute
+from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.tasks.registry import task_named, tasks_for
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model, model_input
 from pipelines.runtime.training.model_limits import check_model_size
 from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
+
+log = logging.getLogger(__name__)
 
 BRIEF_PARAMETERS = 1_000_000
 BRIEF_PIXELS = 20_000 * 32 * 32
@@ -139,6 +144,9 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
             f"the val of {data.folder} has the {data.draw} draw; to draw it again, also set data.holdout=0.1"
         )
     config = replace(config, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout, data_draw=data.draw)
+    samples = data.split("train")
+    if recipe.data.shuffle_window is None and not all(shard.location.is_local for shard in samples.shards):
+        recipe = changed(recipe, {"data.shuffle_window": _window(recipe, storage, samples)})
     return Plan(
         recipe=_resolved(recipe, task, config, storage),
         task=task,
@@ -148,9 +156,19 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         scored_split=data.scored_split,
         config=config,
         parameters=parameters,
-        steps=count_steps(recipe, len(data.split("train"))),
+        steps=count_steps(recipe, len(samples)),
         code=UserCode.of(config.arguments.get("attention")),
     )
+
+
+def _window(recipe: Recipe, storage: Location, samples: Samples) -> int | None:
+    """Fit the shuffle to the cache. The window decides the order, so a run keeps the one that it began with."""
+    run = RunFolder(storage / str(recipe.name))
+    if run.exists():
+        return run.recipe().data.shuffle_window
+    if window := fitting_window(samples, recipe.data.cache_bytes):
+        log.info("The data is larger than the cache, so it is shuffled with data.shuffle_window=%d", window)
+    return window
 
 
 def _for_data(recipe: Recipe, manifest: Manifest) -> Recipe:
