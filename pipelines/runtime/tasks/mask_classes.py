@@ -45,7 +45,8 @@ def reading_of(manifest: Manifest) -> dict[str, Any]:
     for value, keys in _source_keys(manifest).items():
         for key in keys:
             classes[key] = None if key in classes else names[value]  # where folders give the classes, keys do not
-    if len(manifest.classes) > 2:  # among several classes, white is not just another way to save the second
+    # Among several classes, white is not just another way to save the second.
+    if len(manifest.classes) > 2 and "#ffffff" not in classes:
         classes.setdefault(WHITE, WHITE)
     reading = manifest.mask_reading
     return {"reading": {"layout": reading["layout"], "list": reading["list"], "classes": classes}}
