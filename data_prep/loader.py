@@ -61,7 +61,8 @@ class _WithPieces(Dataset):
 
 class _Batches(Dataset):
     def __init__(self, samples: Samples, transform: Transform, options: LoaderOptions) -> None:
-        self.reader = ShardReader(samples, options.cache_bytes)
+        # What was not read ahead is scattered, and the gaps would multiply the bytes of an epoch.
+        self.reader = ShardReader(samples, options.cache_bytes, largest_gap=0)
         self.transform = transform
         self.options = options
 

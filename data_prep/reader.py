@@ -14,13 +14,17 @@ from data_prep.images import Picture
 from data_prep.remote_shards import RemoteShards, check_length, missing
 
 FETCH_THREADS = 16
+LARGEST_GAP = 2 << 20  # bytes that a store sends in about the time that another request takes
+
+Member = tuple[int, int, int, int]  # an image or a label: its row, offset, size and checksum
 
 
 class ShardReader:
     """Reads by offset, so a tar's structure is never interpreted, and nothing in it can run."""
 
-    def __init__(self, samples: Samples, cache_bytes: int = DEFAULT_LIMIT) -> None:
+    def __init__(self, samples: Samples, cache_bytes: int = DEFAULT_LIMIT, largest_gap: int = LARGEST_GAP) -> None:
         self.samples = samples
+        self.largest_gap = largest_gap
         self.is_remote = any(not shard.location.is_local for shard in samples.shards)
         self.remote = RemoteShards(samples, cache_bytes)
         self._checked: set[int] = set()
@@ -58,13 +62,41 @@ class ShardReader:
     def _read_all(self, rows: Sequence[int], *places: np.ndarray) -> list[bytes]:
         columns = [rows, *(column.tolist() for column in places)]
         if not self.is_remote:
-            return list(map(self._read_one, *columns))
-        # Threads pay only for what has to come over the network.
+            return list(map(self._read_local, *columns))
         asked = list(zip(*columns, strict=True))
-        cached = [self._read_cached(*one) for one in asked]
+        found = {one: data for one in asked if (data := self._read_cached(*one)) is not None}
+        # Threads pay only for what has to come over the network.
         with ThreadPoolExecutor(FETCH_THREADS) as pool:
-            fetched = {at: pool.submit(self._read_one, *asked[at]) for at, data in enumerate(cached) if data is None}
-        return [fetched[at].result() if data is None else data for at, data in enumerate(cached)]
+            for fetched in pool.map(self._read_remote, self._neighbours(set(asked) - found.keys())):
+                found |= fetched
+        return [found[one] for one in asked]
+
+    def _neighbours(self, members: set[Member]) -> list[list[Member]]:
+        """Group the members that lie near enough to each other to share a request."""
+        groups: list[list[Member]] = []
+        shard = start = end = -1
+        for member in sorted(members, key=lambda member: (self.samples.shard[member[0]], member[1])):
+            row, offset, size, _ = member
+            is_near = offset - end <= self.largest_gap and offset - start < self.remote.usual_block
+            if self.samples.shard[row] != shard or not is_near:
+                groups.append([])
+                shard, start = self.samples.shard[row], offset
+            groups[-1].append(member)
+            end = offset + size
+        return groups
+
+    def _read_remote(self, members: list[Member]) -> dict[Member, bytes]:
+        row, start, _, _ = members[0]
+        number = int(self.samples.shard[row])
+        if self.samples.shards[number].location.is_local:
+            return {member: self._read_local(*member) for member in members}
+        data = self.remote.read(number, start, max(offset + size for _, offset, size, _ in members) - start)
+        found = {}
+        for row, offset, size, crc32 in members:
+            found[row, offset, size, crc32] = self._checked_bytes(
+                row, data[offset - start : offset - start + size], crc32
+            )
+        return found
 
     def _read_cached(self, row: int, offset: int, size: int, crc32: int) -> bytes | None:
         number = int(self.samples.shard[row])
@@ -75,20 +107,20 @@ class ShardReader:
             return data if data is not None and zlib.crc32(data) == crc32 else None
         return data
 
-    def _read_one(self, row: int, offset: int, size: int, crc32: int) -> bytes:
-        samples = self.samples
-        number = int(samples.shard[row])
-        shard = samples.shards[number]
-        if not shard.location.is_local:
-            data = self.remote.read(number, offset, size)
-        else:
-            if number not in self._checked:
-                check_length(shard, shard.location.size())
-                self._checked.add(number)
-            try:
-                data = shard.location.read_range(offset, size)
-            except FileNotFoundError:
-                raise missing(shard) from None
+    def _read_local(self, row: int, offset: int, size: int, crc32: int) -> bytes:
+        number = int(self.samples.shard[row])
+        shard = self.samples.shards[number]
+        if number not in self._checked:
+            check_length(shard, shard.location.size())
+            self._checked.add(number)
+        try:
+            return self._checked_bytes(row, shard.location.read_range(offset, size), crc32)
+        except FileNotFoundError:
+            raise missing(shard) from None
+
+    def _checked_bytes(self, row: int, data: bytes, crc32: int) -> bytes:
         if zlib.crc32(data) != crc32:
-            raise DataError(f"shard {shard.location} has been altered: {samples.source[row]} fails its checksum")
+            samples = self.samples
+            location = samples.shards[samples.shard[row]].location
+            raise DataError(f"shard {location} has been altered: {samples.source[row]} fails its checksum")
         return data

@@ -34,9 +34,11 @@ def write_augmented(
 
 
 def _classes_in_turn(labels: np.ndarray) -> np.ndarray:
-    """Shuffle the rows so that the classes take turns, and a rare one is among the first."""
-    rows = np.random.default_rng(0).permutation(len(labels))
-    by_label = rows[np.argsort(labels[rows], kind="stable")]
-    turn = np.empty_like(rows)
-    turn[by_label] = np.arange(len(rows)) - np.searchsorted(labels[by_label], labels[by_label])
-    return rows[np.argsort(turn[rows], kind="stable")]
+    """Order the rows so that the classes take turns, and a rare one is among the first.
+
+    Shards are shuffled as they are written, and their first samples can be read in one request.
+    """
+    by_label = np.argsort(labels, kind="stable")
+    turn = np.empty_like(by_label)
+    turn[by_label] = np.arange(len(labels)) - np.searchsorted(labels[by_label], labels[by_label])
+    return np.argsort(turn, kind="stable")
