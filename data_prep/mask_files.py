@@ -89,7 +89,9 @@ def _without_alpha(mask: Image.Image) -> Image.Image:
         return colours
     if colours.getbbox() is None:
         return alpha.convert("RGB")
-    colours.paste("black", mask=Image.fromarray(np.asarray(alpha) == 0))
+    opacity = np.asarray(alpha)
+    is_drawn_in_alpha = colours.getcolors(1) is not None  # its soft edges then end halfway
+    colours.paste("black", mask=Image.fromarray(opacity <= (opacity.max() // 2 if is_drawn_in_alpha else 0)))
     return colours
 
 

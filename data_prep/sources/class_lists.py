@@ -188,7 +188,7 @@ def _with_numbers(lines: list[str]) -> list[Entry]:
     # The numbers in `speed 30` and `speed 50` are part of the names.
     values = {one.value for one in entries}
     are_distinct = len(values) == len({one.name for one in entries}) == len(entries) and None not in values
-    return entries if are_distinct and (values & {0, 1} or re.search(r"[,;|:=\t]", lines[-1])) else []
+    return entries if are_distinct and (values & {0, 1, 255} or re.search(r"[,;|:=\t]", lines[-1])) else []
 
 
 def _entry_in(line: str) -> Entry | None:

@@ -2,12 +2,13 @@
 
 import os
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from data_prep.names import stem_of, suffix_of
 from data_prep.sources.survey import Folder
 from data_prep.text import decode
 
+T = TypeVar("T")
 START_BYTES = 1 << 16
 FILES_OPENED = 20  # of each suffix
 _PER_IMAGE_SUFFIXES = (".xml", ".txt", ".json", ".csv", ".mat", ".npy", ".cls", "")
@@ -87,7 +88,7 @@ def images_of(file: str, root: Folder) -> list[str]:
     return [image for image in images if os.path.basename(os.path.dirname(image)) == folder] or images
 
 
-def spread(files: list[str], count: int = FILES_OPENED) -> list[str]:
+def spread(files: list[T], count: int = FILES_OPENED) -> list[T]:
     """Choose about `count` files from all parts of a list."""
     return files[:: max(1, len(files) // count)]
 

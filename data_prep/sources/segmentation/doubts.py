@@ -32,9 +32,9 @@ def refuse_doubtful_white(scans: list[Scan], names: int, name_of: Callable[[str]
             f"{len(with_others)} mask(s) have other values, such as {name_of(with_others[0].path)} with {value}"
         )
     raise UnclearMasksError(
-        f"cannot tell whether 255 is a class or marks unlabelled pixels: {'; '.join(seen)}. If it is a class, save all "
-        "masks in one way, or give it a line such as `255 crack` in a class list. If it is unlabelled, add the line "
-        "`255 void`, or pass --layout mask-values."
+        f"cannot tell whether 255 is a class or marks unlabelled pixels: {'; '.join(seen)}. Save all masks in one way, "
+        "or write each value beside its name in a class list, as in `255 crack` or `255 void`. To take 255 as "
+        "unlabelled, you can also pass --layout mask-values."
     )
 
 

@@ -37,7 +37,7 @@ def sort_out(scans: list[Scan], listed: set[int], by_colour: bool, name_of: Call
     tones = _two_tones(meant - {NO_LABEL}, list(blurred), listed, by_colour)
     warnings = []
 
-    strays = {}
+    strays: dict[str, int] = {}
     for scan in sharp:
         for code, key in scan.keys.items():
             if key not in meant:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import starmap
 from pathlib import Path
@@ -32,7 +33,10 @@ _LESS_USEFUL = (
     {"color", "colour", "colored", "coloured", "rgb"},
     {"coarse"},
 )
+_JPEG = (".jpg", ".jpeg")
 MASKS_OPENED = 3
+FOLDERS_TRIED = 50
+KINDS_TRIED = 4
 SHARES_OF_MASKS = (1 / 4, 2 / 3)  # of all images, in a folder whose name does not say that it holds masks
 
 
@@ -57,32 +61,52 @@ def find(root: Folder, is_asked_for: bool = False) -> Pairs:
 
 
 def _by_content(root: Folder, is_asked_for: bool) -> Iterator[Pairs]:
-    """Try the files of each suffix, and of each folder's name. They must look like masks, and their namesakes not."""
-    for files in _unnamed_ways(root):
-        is_usual = is_asked_for and suffix_of(files[0]) == ".png"
-        if is_usual or _most(map(looks.like_a_mask, label_files.spread(files, MASKS_OPENED))):
-            pairs = _pairs(files, root)._replace(are_named=False)
+    """Try files whose names do not say what they are. They must look like masks, and their namesakes must not."""
+    for files, ending in [*_beside_namesakes(root), *_in_any_folder(root)]:
+        may_be_usual = is_asked_for and suffix_of(files[0]) == ".png"
+        are_alike = _most(map(looks.like_a_mask, label_files.spread(files, MASKS_OPENED)))
+        if are_alike or may_be_usual:
+            pairs = _pairs(files, root, ending)._replace(are_named=False)
             opened = label_files.spread([(masks[0], image) for image, masks in pairs.masks_of.items()], MASKS_OPENED)
-            if is_usual or (len(pairs.strays) < len(pairs.masks_of) and _most(starmap(looks.belong, opened))):
+            is_usual = may_be_usual and _most(suffix_of(image) in _JPEG for _, image in opened)
+            most_pair = len(pairs.strays) < len(pairs.masks_of)
+            if is_usual or (are_alike and most_pair and _most(starmap(looks.belong, opened))):
                 yield pairs
 
 
-def _unnamed_ways(root: Folder) -> Iterator[list[str]]:
-    fewest, most = (share * root.image_count for share in SHARES_OF_MASKS)
-    by_suffix: dict[str, list[str]] = {}
+def _beside_namesakes(root: Folder) -> Iterator[tuple[list[str], str]]:
+    """Yield the files of each kind that lies beside a namesake, such as `a.png` or `a_2.png`, and their ending."""
+    folders = [folder for folder in root.walk() if len(folder.images) > 1]
+    tried = label_files.spread(folders, FOLDERS_TRIED)
+    kinds = Counter(kind for folder in tried for kind in _kinds_in(folder).values())
+    if not kinds:
+        return
+    kind_of = {image: kind for folder in folders for image, kind in _kinds_in(folder).items()}
+    for (ending, suffix), _ in kinds.most_common(KINDS_TRIED):
+        yield [image for image, kind in kind_of.items() if kind == (ending, suffix)], ending
+
+
+def _kinds_in(folder: Folder) -> dict[str, tuple[str, str]]:
+    """Give each image that has a namesake in its folder what sets it apart: an ending, or only its suffix."""
+    names = {image: os.path.splitext(image.rpartition("/")[2].lower()) for image in folder.images}
+    stems = Counter(stem for stem, _ in names.values())
+    kinds = {}
+    for image, (stem, suffix) in names.items():
+        start = stem[: max(0, *map(stem.rfind, " _.-"))]
+        if stems[stem] > 1 or start in stems:
+            kinds[image] = ("" if stems[stem] > 1 else stem[len(start) :], suffix)
+    return kinds
+
+
+def _in_any_folder(root: Folder) -> Iterator[tuple[list[str], str]]:
+    """Yield the files under each folder name that about half of all images have."""
     by_name: dict[str, list[Folder]] = {}
     for folder in root.walk():
         by_name.setdefault(folder.name, []).append(folder)
-        for image in folder.images:
-            by_suffix.setdefault(image.rpartition(".")[2].lower(), []).append(image)
-    for suffix, files in by_suffix.items():
-        if fewest / 4 <= len(files) <= most:  # perhaps only the images with a defect have masks
-            stems = {pairing.plain_stem(image) for other in by_suffix.keys() - {suffix} for image in by_suffix[other]}
-            if namesakes := [file for file in files if pairing.plain_stem(file) in stems]:
-                yield namesakes
+    fewest, most = (share * root.image_count for share in SHARES_OF_MASKS)
     for folders in by_name.values():
-        if fewest <= sum(folder.image_count for folder in folders) <= most:
-            yield list(dict.fromkeys(image for folder in folders for image in folder.all_images))
+        if 0 < fewest <= sum(folder.image_count for folder in folders) <= most:
+            yield list(dict.fromkeys(image for folder in folders for image in folder.all_images)), ""
 
 
 def _most(answers: Iterable[bool]) -> bool:
@@ -103,7 +127,7 @@ def certain_masks(pairs: Pairs, root: Folder) -> list[str]:
 def _looks_like_a_mask(mask: str, image: str) -> bool:
     # JPEG blurs a mask's few colours into many, so for most of them only the names can tell.
     is_named_so = structure.is_storage(Path(image).parent.name) or _MASK_ENDING.search(stem_of(mask)) is not None
-    return (is_named_so and suffix_of(mask) in (".jpg", ".jpeg")) or looks.like_a_mask(mask)
+    return (is_named_so and suffix_of(mask) in _JPEG) or looks.like_a_mask(mask)
 
 
 def only_says_mask(folder_name: str) -> bool:
@@ -114,7 +138,7 @@ def is_named_for_objects(mask: str, root: Folder) -> bool:
     return not _OBJECTS.isdisjoint(words_in(_kind_of(mask, root)))
 
 
-def _pairs(named: list[str], root: Folder) -> Pairs:
+def _pairs(named: list[str], root: Folder, ending: str = "") -> Pairs:
     is_mask = set(named)
     images = [image for image in root.all_images if image not in is_mask]
     useful = _most_useful(named, root)
@@ -122,7 +146,10 @@ def _pairs(named: list[str], root: Folder) -> Pairs:
     unused = is_mask.difference(useful) | {image for image in images if _is_overlay(image)}
     images = [image for image in images if image not in unused]
 
-    masks_of = pairing.pair(useful, images, root)
+    def stem(path: str) -> str:
+        return pairing.plain_stem(path).removesuffix(ending if path in is_mask else "")
+
+    masks_of = pairing.pair(useful, images, root, stem)
     for key in (_without_mask_ending, _bare_stem):  # the looser comparisons take only what is left
         used = {mask for found in masks_of.values() for mask in found}
         rest = [mask for mask in useful if mask not in used]

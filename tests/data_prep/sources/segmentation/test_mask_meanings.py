@@ -90,8 +90,9 @@ RED = (200, 0, 0)
         (beside(squares(255)) | {"classes.txt": "0 a\n1 b"}, ("b", "a", "a"), ""),
         (beside(squares(255), squares(255).quantize(2)), ("1", "0", "0"), ""),
         (beside(squares(1, 2)) | {"classes.txt": "b\nc", "labels.txt": "0 background\n1 b\n2 c"}, None, ""),
+        (beside(squares(255)) | {"classes.txt": "255 crack"}, ("crack", "background", "background"), ""),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_what_the_values_mean(prepared, files, classes, message):
     found, messages = prepared(files)
@@ -180,6 +181,16 @@ def test_masks_beside_photographs_in_class_folders_serve_a_classifier_and_a_segm
 
     summary = json.loads(cli("prepare", tmp_path / "source", "--out", "classes", "--layout", "folders", "--json")[1])
     assert (summary["classes"], sum(summary["splits"].values())) == (["crack", "free", "hole"], 12)
+
+
+@pytest.mark.parametrize("ending", ["", "_2", "-truth"])
+def test_a_few_masks_among_photographs_never_become_photographs(cli, tmp_path, ending):
+    files = {f"{name}/{name}{number}.jpg": photo([len(name), number]) for name in ("ok", "bad") for number in range(9)}
+    source = write(tmp_path / "source", files | {f"bad/bad{number}{ending}.png": encoded(SOFT) for number in range(2)})
+    status, _, message = cli("prepare", source, "--dry-run")
+    assert status == 2 and f"2 image(s) are masks, such as bad/bad0{ending}.png" in message
+    splits = json.loads(cli("prepare", source, "--dry-run", "--layout", "folders", "--json")[1])["splits"]
+    assert sum(splits.values()) == 18
 
 
 def test_an_image_may_have_a_mask_in_each_class_folder(cli, prepared, tmp_path):
