@@ -83,7 +83,10 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
         self.index = upgraded_index(pq.ParquetFile(pa.BufferReader(stored)).read())
         self.counts = dict(self.manifest.splits)
-        self.decode = decoder(bands=len(self.manifest.mean), depth=self.manifest.depth)
+        self.decode = decoder()
+        if self.manifest.depth and self.manifest.pixel_range:
+            black, white = self.manifest.pixel_range
+            self.decode = decoder((black, white), len(self.manifest.mean), self.manifest.depth)
         if holdout == "auto":
             holdout = 0.0 if "val" in self.counts else USUAL_HOLDOUT
         self.holdout = holdout

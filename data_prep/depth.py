@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from data_prep.images import UnreadableImageError, band_suffix, decode_bands, kind_of, read_bands
+from data_prep.images import UnreadableImageError, band_suffix, bands_and_gaps, checked_bands, kind_of, read_bands
 
 CHOICES = ("auto", "full", "8")
 ALPHA_EXTREMES = 0.9  # a true alpha band is wholly clear or wholly opaque in at least this share of its pixels
@@ -68,19 +68,28 @@ def _is_cmyk(data: bytes) -> bool:
     return tifffile.TiffFile(io.BytesIO(data)).pages.first.photometric == tifffile.PHOTOMETRIC.SEPARATED
 
 
-def stored_bands(data: bytes, depth: Depth, resize: int | None) -> tuple[bytes, str, np.ndarray, tuple[int, int]]:
-    """Return the bytes to store, their suffix, the values that they hold, and the image's size before any resizing."""
-    bands = decode_bands(data, *depth)
-    height, width = bands.shape[:2]
+class StoredBands(NamedTuple):
+    data: bytes
+    suffix: str
+    bands: np.ndarray  # the values that `data` holds
+    gaps: np.ndarray | None  # a flag for each value that stands for no data
+    size: tuple[int, int]  # before any resizing
+
+
+def stored_bands(data: bytes, depth: Depth, resize: int | None) -> StoredBands:
+    bands, gaps = bands_and_gaps(data)
+    height, width = checked_bands(bands, *depth).shape[:2]
     suffix = band_suffix(data)
     if resize and min(height, width) > resize:
-        bands = _resized(bands, resize / min(height, width))
+        scale = resize / min(height, width)
+        bands = _resized(bands, scale)
+        gaps = None if gaps is None else _resized(gaps.astype(np.float32), scale) > 0
         suffix = None
     if suffix in ("npy", "png", "tif"):
-        return data, suffix, bands, (width, height)
+        return StoredBands(data, suffix, bands, gaps, (width, height))
     buffer = io.BytesIO()
     np.save(buffer, bands)
-    return buffer.getvalue(), "npy", bands, (width, height)
+    return StoredBands(buffer.getvalue(), "npy", bands, gaps, (width, height))
 
 
 def _resized(bands: np.ndarray, scale: float) -> np.ndarray:
@@ -91,15 +100,18 @@ def _resized(bands: np.ndarray, scale: float) -> np.ndarray:
     return (resized if bands.dtype.kind == "f" else np.rint(resized)).astype(bands.dtype)
 
 
-def moments(bands: np.ndarray) -> list[list[float]]:
-    """Return each channel's count of pixels, mean and variance."""
-    planes = np.moveaxis(bands, 2, 0)
-    return [[plane.size, float(plane.mean(dtype=np.float64)), float(plane.var(dtype=np.float64))] for plane in planes]
+def moments(planes: list[np.ndarray]) -> list[list[float]]:
+    """Return each channel's count of values, mean and variance."""
+    return [
+        [plane.size, float(plane.mean(dtype=np.float64)), float(plane.var(dtype=np.float64))] if plane.size else [0] * 3
+        for plane in planes
+    ]
 
 
 def pooled(all_moments: list[list[list[float]]]) -> list[list[float]]:
     """Join the `moments` of several images into those of all their pixels."""
     counts, means, variances = np.moveaxis(np.array(all_moments), 2, 0)
-    mean = np.average(means, 0, counts)
-    variance = np.average(variances + (means - mean) ** 2, 0, counts)
+    weights = np.where(counts.sum(0) > 0, counts, 1)  # a channel may have no data at all
+    mean = np.average(means, 0, weights)
+    variance = np.average(variances + (means - mean) ** 2, 0, weights)
     return np.stack([counts.sum(0), mean, variance], 1).tolist()

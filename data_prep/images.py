@@ -6,10 +6,12 @@ MLflow's models carry a copy of this file, so it imports nothing from the projec
 import contextlib
 import functools
 import io
+import logging
 import math
 import struct
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
@@ -19,6 +21,10 @@ Picture = Image.Image | np.ndarray  # 8-bit RGB, or at full depth a (height, wid
 
 MAX_PIXELS = 80_000_000
 MAX_CHANNELS = 16
+MAX_DECODED_BYTES = 1 << 30  # at four bytes a value or more, as a model gets them
+GDAL_NO_DATA = 42113  # a TIFF's tag
+USUAL_NO_DATA = (-9999, -32768, -99999, -(2**31))
+LARGEST_VALUE = 1e30  # beyond it lie the least and the greatest float, which also stand for no data
 OTHER_DEPTH = "it has another depth than the rest of the data"
 # Chosen by content, not by name. Leaving out the rest keeps Pillow from starting Ghostscript for an EPS file.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -41,6 +47,7 @@ _STARTS |= dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tif")
 _FULL_DEPTH_ONLY = "which cannot be read as a picture; only a set or a model at full depth takes it"
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these itself
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())  # we read that tag
 
 
 class UnreadableImageError(ValueError):
@@ -50,7 +57,7 @@ class UnreadableImageError(ValueError):
 def open_image(data: bytes) -> Image.Image:
     """Decode `data` as it is stored."""
     if band_suffix(data) == "npy":
-        return as_image(read_bands(data))
+        return as_image(_stored_bands(data)[0])
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -67,10 +74,11 @@ def open_image(data: bytes) -> Image.Image:
 
 def upright_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
     """Apply EXIF rotation, scale deep images to 8 bits, and lay transparent ones over white."""
-    if (turn := _TURNS.get(_orientation(image))) is not None:
-        image = image.transpose(Image.Transpose[turn])  # `exif_transpose` rewrites the metadata, and fails on odd tags
+    turn = _TURNS.get(_orientation(image))
     if is_deep(image):
         image = _to_eight_bits(image, pixel_range or usual_range(image))
+    if turn is not None:
+        image = image.transpose(Image.Transpose[turn])  # `exif_transpose` rewrites the metadata, and fails on odd tags
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -86,12 +94,12 @@ def decoder(
 ) -> Callable[[bytes], Picture]:
     """Return the function that decodes files for a model or a set. Those at full depth have `bands` and a `depth`."""
     if bands and depth:
-        return functools.partial(decode_bands, channels=bands, kind=depth)
+        return functools.partial(decode_bands, channels=bands, kind=depth, pixel_range=pixel_range)
     return functools.partial(decode, pixel_range=pixel_range)
 
 
-def decode_bands(data: bytes, channels: int, kind: str) -> np.ndarray:
-    return checked_bands(read_bands(data), channels, kind)
+def decode_bands(data: bytes, channels: int, kind: str, pixel_range: PixelRange | None = None) -> np.ndarray:
+    return checked_bands(read_bands(data, pixel_range), channels, kind)
 
 
 def checked_bands(bands: np.ndarray, channels: int, kind: str) -> np.ndarray:
@@ -114,37 +122,78 @@ def band_suffix(data: bytes) -> str | None:
     return next((suffix for start, suffix in _STARTS.items() if data.startswith(start)), None)
 
 
-def read_bands(data: bytes) -> np.ndarray:
+def read_bands(data: bytes, pixel_range: PixelRange | None = None) -> np.ndarray:
     """Decode all of an image's values, as they are stored: with no rotation, and with alpha as a channel."""
+    return bands_and_gaps(data, pixel_range)[0]
+
+
+def bands_and_gaps(data: bytes, pixel_range: PixelRange | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return an image's values, with 0 where it has no data, and a flag for each such place if there is one."""
+    return _filled(*_stored_bands(data), pixel_range)
+
+
+def as_bands(values: np.ndarray, channel_axis: int | None = None, pixel_range: PixelRange | None = None) -> np.ndarray:
+    """Arrange an array as (height, width, channels), with 0 where it has no data."""
+    return _filled(_arranged(values, channel_axis), None, pixel_range)[0]
+
+
+def _filled(values: np.ndarray, tag: Any, pixel_range: PixelRange | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """Put 0 for what is not finite, for the value in GDAL's `tag`, and for the values that programs use without one."""
+    try:
+        tagged = [float(tag.replace(",", "."))]
+    except (AttributeError, ValueError):
+        tagged = []
+    if not tagged and values.min() > max(USUAL_NO_DATA) and values.max() < LARGEST_VALUE:
+        return values, None
+    gaps = ~((values > -LARGEST_VALUE) & (values < LARGEST_VALUE))
+    for marker in (*tagged, *USUAL_NO_DATA):
+        if abs(marker) < LARGEST_VALUE:
+            gaps |= values == float(marker)
+    if pixel_range and pixel_range[0] < 0:  # a range that begins at such a value is of data that took it for real
+        gaps &= values != float(pixel_range[0])
+    return (np.where(gaps, values.dtype.type(0), values), gaps) if gaps.any() else (values, None)
+
+
+def _stored_bands(data: bytes) -> tuple[np.ndarray, Any]:
+    """Return an image's values, and its no-data tag."""
     suffix = band_suffix(data)
     try:
         if suffix == "npy":
-            return as_bands(np.load(io.BytesIO(data), allow_pickle=False))
+            return _arranged(np.load(io.BytesIO(data), allow_pickle=False), None), None
         if suffix == "tif":
             return _tiff_bands(data)
         image = open_image(data)  # which also checks a PNG's size
         if suffix == "png" and data[_PNG_BITS] == 16:
             import imagecodecs  # Pillow keeps only the upper 8 bits of colour
 
-            return as_bands(imagecodecs.png_decode(data), channel_axis=2)
-        return as_bands(np.asarray(image.convert("RGB") if image.mode == "P" else image), channel_axis=2)
+            return _arranged(imagecodecs.png_decode(data), 2), None
+        return _arranged(np.asarray(image.convert("RGB") if image.mode == "P" else image), 2), None
     except UnreadableImageError:
         raise
     except Exception as error:  # the decoders raise many types on damaged input
         raise UnreadableImageError(str(error) or type(error).__name__) from error
 
 
-def as_bands(values: np.ndarray, channel_axis: int | None = None) -> np.ndarray:
-    """Arrange an array as (height, width, channels), with 0 for the values that are not finite."""
+def _arranged(values: np.ndarray, channel_axis: int | None) -> np.ndarray:
     if values.dtype.kind not in "buif":
         raise UnreadableImageError(f"an array of {values.dtype}, not of real numbers")
     channel_axis = _channel_axis(values.shape, channel_axis)
+    _check_bytes(values.shape, values.dtype)
     values = values[..., None] if values.ndim == 2 else np.moveaxis(values, channel_axis, 2)
     if values.dtype.kind == "b":
         return values.astype(np.uint8) * 255
     if values.dtype.kind == "f":
-        return np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+        with np.errstate(over="ignore"):  # the least float64 becomes infinite, and so no data
+            return values.astype(np.float32)
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _check_bytes(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if (size := math.prod(shape) * max(4, dtype.itemsize)) > MAX_DECODED_BYTES:
+        raise UnreadableImageError(
+            f"its {' x '.join(map(str, shape))} values need {size / 2**30:.1f} GiB, past the limit of "
+            f"{MAX_DECODED_BYTES >> 30} GiB; cut it into tiles"
+        )
 
 
 def _channel_axis(shape: tuple[int, ...], known: int | None) -> int:
@@ -161,17 +210,19 @@ def _channel_axis(shape: tuple[int, ...], known: int | None) -> int:
     return axis
 
 
-def _tiff_bands(data: bytes) -> np.ndarray:
+def _tiff_bands(data: bytes) -> tuple[np.ndarray, Any]:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         if file.pages.first.photometric == tifffile.PHOTOMETRIC.PALETTE:
-            return np.asarray(decode(data))
+            return np.asarray(decode(data)), None
         series = file.series[0]
         # tifffile's own writer leaves only the array's shape, and may call any axis the samples.
         named = [] if file.is_shaped else [series.axes.index(letter) for letter in "SC" if letter in series.axes]
         axis = _channel_axis(series.shape, named[0] if named else None)
-        return as_bands(series.asarray(), axis)
+        for shape in (series.shape, series.keyframe.chunks):  # a tile may be larger than its image
+            _check_bytes(shape, series.dtype)
+        return _arranged(series.asarray(), axis), series.keyframe.tags.valueof(GDAL_NO_DATA)
 
 
 def as_image(bands: np.ndarray) -> Image.Image:
@@ -220,9 +271,10 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def deep_values(image: Image.Image) -> np.ndarray:
-    """Return a deep image's values, with 0 for those that are not finite."""
-    return np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+def deep_values(image: Image.Image, pixel_range: PixelRange | None = None) -> np.ndarray:
+    """Return a deep image's values, with 0 where it has no data."""
+    tag = image.tag_v2.get(GDAL_NO_DATA) if isinstance(image, TiffImagePlugin.TiffImageFile) else None
+    return _filled(np.asarray(image), tag, pixel_range)[0].astype(np.float32)
 
 
 def usual_range(image: Image.Image) -> PixelRange:
@@ -237,7 +289,7 @@ def range_holding(peak: float, usual: tuple[int, ...]) -> PixelRange:
 
 def _to_eight_bits(image: Image.Image, pixel_range: PixelRange) -> Image.Image:
     black, white = pixel_range
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32)).clip(black, white) - black
+    values = np.where(np.isposinf(np.asarray(image)), white, deep_values(image, pixel_range)).clip(black, white) - black
     return Image.fromarray(np.rint(values * (255 / (white - black))).astype(np.uint8))
 
 

@@ -37,11 +37,16 @@ class PixelFacts:
         elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema()[1] != 255:
             self.never_opaque.append(name)
 
-    def add_bands(self, bands: np.ndarray) -> None:
+    def add_bands(self, bands: np.ndarray, gaps: np.ndarray | None) -> None:
         """Note an image that is kept at full depth. Its set's range only gives the values a unit."""
-        self.moments = depth.pooled([depth.moments(bands), *([self.moments] if self.moments else [])])
-        peak = float(bands.max())
-        self.lowest = min(self.lowest, float(bands.min()))
+        planes = list(np.moveaxis(bands, 2, 0))
+        if gaps is not None:
+            planes = [plane[~gaps[..., channel]] for channel, plane in enumerate(planes)]
+        self.moments = depth.pooled([depth.moments(planes), *([self.moments] if self.moments else [])])
+        if not (planes := [plane for plane in planes if plane.size]):
+            return
+        peak = float(max(plane.max() for plane in planes))
+        self.lowest = min(self.lowest, *(float(plane.min()) for plane in planes))
         (self.float_peaks if bands.dtype.kind == "f" else self.integer_peaks).append(peak)
         usual = (65535,) if bands.dtype == np.uint16 else (1, 255, 65535) if bands.dtype.kind == "f" else (255, 65535)
         if (used := list(range_holding(peak, usual))) not in self.ranges_used:

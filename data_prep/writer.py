@@ -194,10 +194,10 @@ def _stored(
         data, suffix, picture, size = _stored_form(data, item, job, facts)
         histogram += picture.histogram()
         return data, suffix, picture.size, size
-    data, suffix, bands, size = stored_bands(data, job.depth, job.resize)
+    data, suffix, bands, gaps, size = stored_bands(data, job.depth, job.resize)
     if job.codec.labelled_size(item) not in (None, size):
         raise UnreadableImageError(job.codec.wrong_size(item, size))
-    facts.add_bands(bands)
+    facts.add_bands(bands, gaps)
     return data, suffix, (bands.shape[1], bands.shape[0]), size
 
 

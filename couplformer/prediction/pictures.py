@@ -51,12 +51,13 @@ def decoded(image: Any, preprocessing: Preprocessing, pixel_range: images.PixelR
 
     if preprocessing.bands and preprocessing.depth:
         if isinstance(image, Image.Image):
-            bands = images.as_bands(np.asarray(image.convert("RGB") if image.mode == "P" else image), channel_axis=2)
+            values = np.asarray(image.convert("RGB") if image.mode == "P" else image)
+            bands = images.as_bands(values, 2, preprocessing.pixel_range)
         else:
-            bands = _as_bands(image, (preprocessing.bands,))
+            bands = _as_bands(image, (preprocessing.bands,), preprocessing.pixel_range)
         return images.checked_bands(bands, preprocessing.bands, preprocessing.depth)
     if isinstance(image, np.ndarray):
-        image = _as_pillow(_as_bands(image, (3, 4, 1)), pixel_range)
+        image = _as_pillow(_as_bands(image, (3, 4, 1), preprocessing.pixel_range), pixel_range)
     pixel_range = pixel_range or preprocessing.pixel_range
     picture = images.upright_rgb(image, pixel_range)
     if not pixel_range and images.is_deep(image) and _is_nearly_black(picture):
@@ -98,10 +99,10 @@ def _refuse_unknown_range(values: np.ndarray) -> None:
         )
 
 
-def _as_bands(values: np.ndarray, counts: tuple[int, ...]) -> np.ndarray:
+def _as_bands(values: np.ndarray, counts: tuple[int, ...], pixel_range: images.PixelRange | None) -> np.ndarray:
     """Take as the channels the end of the shape that has as many as the model takes, so a thin image stays upright."""
     ends = (axis for count in counts for axis in (2, 0) if values.ndim == 3 and values.shape[axis] == count)
-    return images.as_bands(values, next(ends, None))
+    return images.as_bands(values, next(ends, None), pixel_range)
 
 
 def _as_pillow(bands: np.ndarray, pixel_range: images.PixelRange | None) -> Image.Image:
