@@ -17,6 +17,7 @@ from urllib.parse import quote, urlsplit
 from pyarrow import fs as arrow
 
 from data_prep.errors import DataError
+from data_prep.logins import take_login, with_login
 from data_prep.retries import retried
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Location:
             return cls.of(text.removeprefix("file://"))
         if scheme not in SCHEMES:
             raise DataError(f"{text}: use a local path or one of {', '.join(s + '://' for s in SCHEMES)}")
-        return cls(text.rstrip("/"))
+        return cls(take_login(text).rstrip("/"))
 
     def __str__(self) -> str:
         return self.uri
@@ -85,7 +86,7 @@ class Location:
             return self.path.stat().st_size if self.path.is_file() else None
         if self.is_http:
             try:
-                return self._retry(lambda: _http().size(self.uri))
+                return self._retry(lambda: _http().size(with_login(self.uri)))
             except FileNotFoundError:
                 return None
         return self._retry(lambda: self._store.get_file_info(self._key)).size
@@ -97,7 +98,7 @@ class Location:
                 status = os.stat(self.uri) if os.path.exists(self.uri) else None
                 return None if status is None else Stamp(status.st_size, status.st_mtime_ns)
             if self.is_http:
-                headers = self._retry(lambda: _http().info(self.uri))
+                headers = self._retry(lambda: _http().info(with_login(self.uri)))
                 return Stamp(headers["size"] or 0, 0, f"{headers.get('ETag')} {headers.get('Last-Modified')}")
             info = self._retry(lambda: self._store.get_file_info(self._key))
             facts = self._retry(lambda: self._store.open_input_file(self._key).metadata())
@@ -136,7 +137,7 @@ class Location:
         if self.is_local:
             return self.path.read_bytes()
         if self.is_http:
-            return self._retry(lambda: _http().cat_file(self.uri))
+            return self._retry(lambda: _http().cat_file(with_login(self.uri)))
         return self._retry(lambda: self._store.open_input_file(self._key).read())
 
     def read_range(self, offset: int, size: int) -> bytes:
@@ -148,7 +149,7 @@ class Location:
             finally:
                 os.close(descriptor)
         if self.is_http:
-            return self._retry(lambda: _http().cat_file(self.uri, start=offset, end=offset + size))
+            return self._retry(lambda: _http().cat_file(with_login(self.uri), start=offset, end=offset + size))
         return self._retry(lambda: self._store.open_input_file(self._key).read_at(size, offset))
 
     def serves_ranges(self) -> bool:
@@ -235,7 +236,7 @@ class RemoteFile:
         self.abandoned = abandoned
         self._opened: Any = None
         if location.is_http:
-            self.size: int = location._retry(lambda: _http().size(location.uri), abandoned)
+            self.size: int = location._retry(lambda: _http().size(with_login(location.uri)), abandoned)
         else:
             self._opened = location._retry(lambda: location._store.open_input_file(location._key), abandoned)
             self.size = self._opened.size()
@@ -244,7 +245,7 @@ class RemoteFile:
         def read() -> bytes:
             if self._opened is not None:
                 return self._opened.read_at(size, offset)
-            data = _http().cat_file(self.location.uri, start=offset, end=offset + size)
+            data = _http().cat_file(with_login(self.location.uri), start=offset, end=offset + size)
             return data[offset : offset + size] if len(data) > size else data  # the server may send the whole file
 
         return self.location._retry(read, self.abandoned)

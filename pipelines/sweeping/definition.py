@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from couplformer_settings.keys import Settings
+from data_prep.logins import take_login
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import read_recipe, run_name
 from pipelines.runtime.config.messages import checked
@@ -27,7 +28,13 @@ PRESENTATION = ("max_concurrent", "gpus_per_trial", "report")
 # Cache keys leave defaults out, so this stays the fields' default, and another task's metric is written in.
 DEFAULT_METRIC = task_named(DEFAULT_TASK).main_metric
 
-Values = Annotated[list[Any], Field(min_length=1)]
+
+def _without_logins(values: list[Any]) -> list[Any]:
+    """An axis's values go into names, tables and tags."""
+    return [take_login(value) if isinstance(value, str) else value for value in values]
+
+
+Values = Annotated[list[Any], Field(min_length=1), AfterValidator(_without_logins)]
 
 
 class Distribution(Settings):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from data_prep.logins import take_login
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.config.overrides import nest, parse_overrides
@@ -97,7 +98,7 @@ def _brief(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(_brief, value))
     # `photos`, `photos/` and `./photos` are the same run.
-    return value.removeprefix("./").rstrip("/") if isinstance(value, str) else json.dumps(value)
+    return take_login(value).removeprefix("./").rstrip("/") if isinstance(value, str) else json.dumps(value)
 
 
 def validate(tree: dict[str, Any]) -> Recipe:

@@ -25,6 +25,7 @@ from couplformer_settings.training import (
     TrainSettings,
 )
 from data_prep.cache import DEFAULT_LIMIT
+from data_prep.logins import take_login
 from data_prep.selection import Patterns
 from pipelines.runtime.config.keys import flatten, unseen_character
 from pipelines.runtime.locations import ARTIFACTS
@@ -90,6 +91,11 @@ class DataSettings(Settings):
     @property
     def patterns(self) -> Patterns:
         return Patterns(self.include, self.exclude)
+
+    @field_validator("path")
+    @classmethod
+    def _without_its_login(cls, path: str) -> str:
+        return take_login(path)
 
     @property
     def cache_bytes(self) -> int:

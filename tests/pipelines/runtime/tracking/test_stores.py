@@ -6,6 +6,7 @@ import pytest
 from clusters import TrackingServer
 from making import SMALL, files_in
 from mlflow import MlflowClient
+from servers import web_server
 
 from pipelines.runtime.errors import without_password
 from pipelines.runtime.storage.checkpoints import Checkpoints
@@ -78,6 +79,31 @@ def test_a_failed_registration_fails_the_command_and_a_repeat_only_registers(tra
     assert status == 1 and "was not registered as mine: not yours" in error
     status, out, error = train("name=a", "mlflow.register=mine")
     assert status == 0 and "already finished" in error and "Registered: models:/mine/1" in out
+
+
+@pytest.mark.parametrize("path", ["/", "/train-{000000..000003}.tar"])
+def test_the_password_of_the_data_is_used_and_never_stored(train, shards, tmp_path, monkeypatch, path):
+    monkeypatch.setenv("COUPLFORMER_LOGINS", "{}")
+    with web_server(shards, login="ada:open-sesame") as server:
+        address = server.url.replace("://", "://ada:open-sesame@") + path
+        status, out, error = train(f"data.path={address}", "--json")
+        assert status == 0, error
+    written = files_in(tmp_path) | {"output": (out + error).encode()}
+    assert [name for name, content in written.items() if "sesame" in name or b"sesame" in content] == []
+
+
+def test_a_sweep_or_a_workflow_shows_no_password_of_its_data(cli, shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("COUPLFORMER_LOGINS", "{}")
+    with web_server(shards, login="ada:open-sesame") as server:
+        address = server.url.replace("://", "://ada:open-sesame@")
+        (tmp_path / "s.yaml").write_text(json.dumps({"recipe": "quickstart", "grid": {"data.path": [address]}}))
+        for words in (
+            ["sweep", "s.yaml"],
+            ["sweep", "s.yaml", f"data.path={address}"],
+            ["workflow", "quickstart", f"data.path={address}"],
+        ):
+            status, out, error = cli(*words, "--dry-run", "--json")
+            assert status == 0 and "sesame" not in out + error, error
 
 
 @pytest.mark.slow
