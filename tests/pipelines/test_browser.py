@@ -72,6 +72,8 @@ def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos)
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
             page = browser.new_page(viewport={"width": 1500, "height": 900})
             page.set_default_timeout(90_000)
+            # On a first visit MLflow opens its assistant over the last columns, until the user closes it.
+            page.add_init_script('localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = "true"')
 
             page.goto(re.search(r"http://\S+", printed)[0])
             score = page.locator('.ag-cell[col-id*="best/eval_loss"]')
