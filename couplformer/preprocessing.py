@@ -11,7 +11,7 @@ from PIL import Image
 from couplformer.errors import CouplformerError
 
 LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, for a model with one channel
-OPTIONAL_KEYS = ("depth", "bands", "short_side")
+OPTIONAL_KEYS = ("depth", "bands", "short_side", "scales_by_type")
 SHOWN_SPREAD = 2.5  # a picture of an image at full depth shows this many standard deviations around the mean
 
 Picture = Image.Image | np.ndarray  # 8-bit RGB, or at full depth a (height, width, channels) array
@@ -44,6 +44,7 @@ class Preprocessing:
     depth: str | None = None
     bands: int | None = None
     short_side: int | None = None
+    scales_by_type: bool = False  # training scaled deep images by the range of their type, such as 0 to 65535
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":

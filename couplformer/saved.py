@@ -17,7 +17,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.registry import definition_named
 
 FORMAT_VERSION = 2
-OPTIONAL_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on", "scales_by_type")  # stored only if used
+OPTIONAL_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on")  # stored only if used
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -43,7 +43,6 @@ class ModelConfig:
     segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
     data_draw: str | None = None  # how `val` was taken from the training images, if it was
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
-    scales_by_type: bool = False  # its deep images were scaled by the range of their type, such as 0 to 65535
 
     @property
     def head_settings(self) -> dict[str, Any] | None:
@@ -91,7 +90,8 @@ class ModelConfig:
             stored = json.loads(content)
             version = stored.pop("format_version")
             if version in range(1, FORMAT_VERSION + 1):
-                return cls(**_upgraded(stored) | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
+                stored = _upgraded(stored)
+                return cls(**stored | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CouplformerError(f"{file} is not the configuration of a saved model: {error!r}") from error
         raise CouplformerError(f"{file} has model format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
@@ -101,7 +101,8 @@ def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """Complete the configuration of a model that version 0.1.0 trained, which had only one way to read data."""
     if not stored.get("data_fingerprint") or stored.get("trained_on"):
         return stored
-    return {"data_draw": "stratified", "scales_by_type": not stored["preprocessing"].get("pixel_range")} | stored
+    preprocessing = {"scales_by_type": not stored["preprocessing"].get("pixel_range")} | stored["preprocessing"]
+    return {"data_draw": "stratified"} | stored | {"preprocessing": preprocessing}
 
 
 def build(config: ModelConfig) -> nn.Module:

@@ -60,7 +60,7 @@ def decoded(image: Any, preprocessing: Preprocessing, pixel_range: images.PixelR
         image = _as_pillow(_as_bands(image, (3, 4, 1), preprocessing.pixel_range), pixel_range)
     pixel_range = pixel_range or preprocessing.pixel_range
     picture = images.upright_rgb(image, pixel_range)
-    if not pixel_range and images.is_deep(image) and _is_nearly_black(picture):
+    if not pixel_range and images.is_deep(image) and _is_too_dark(picture, preprocessing):
         _refuse_unknown_range(images.deep_values(image))
     return picture
 
@@ -70,7 +70,12 @@ def _of_a_file(data: bytes, preprocessing: Preprocessing, pixel_range: images.Pi
         return images.upright_rgb(_as_pillow(images.read_bands(data)[..., :3], pixel_range))
     pixel_range = pixel_range or preprocessing.pixel_range
     picture = images.decoder(pixel_range, preprocessing.bands, preprocessing.depth)(data)
-    if not pixel_range and isinstance(picture, Image.Image) and images.band_suffix(data) and _is_nearly_black(picture):
+    if (
+        not pixel_range
+        and isinstance(picture, Image.Image)
+        and images.band_suffix(data)
+        and _is_too_dark(picture, preprocessing)
+    ):
         values = images.read_bands(data)[..., :3]
         if images.kind_of(values) != "8-bit":
             _refuse_unknown_range(values)
@@ -85,7 +90,11 @@ def _is_deep_colour(data: bytes) -> bool:
     return values.shape[2] in (3, 4) and images.kind_of(values) != "8-bit"
 
 
-def _is_nearly_black(picture: Image.Image) -> bool:
+def _is_too_dark(picture: Image.Image, preprocessing: Preprocessing) -> bool:
+    """Tell whether a deep image came out nearly black, unless the model's own deep images did too."""
+    mean, deviation = preprocessing.levels
+    if preprocessing.scales_by_type and (mean + deviation).max() < NEARLY_BLACK:
+        return False
     return not np.reshape(picture.histogram(), (3, 256))[:, NEARLY_BLACK:].any()
 
 

@@ -96,7 +96,8 @@ class PredictionFolder:
         """Identify a model by its files. A folder that knows it by its configuration in format 1 keeps that name."""
         stored = self.record()["settings"][FINGERPRINT] if self.record_file.is_file() else None
         config = json.loads(model_files[CONFIG]) | {"format_version": 1}
-        config = {key: value for key, value in config.items() if key not in ("data_draw", "scales_by_type")}
+        config.pop("data_draw", None)
+        config["preprocessing"].pop("scales_by_type", None)
         as_it_was = model_files | {CONFIG: json.dumps(config, indent=2, ensure_ascii=False).encode()}
         return stored if stored and stored == _digest(as_it_was) else _digest(model_files)
 

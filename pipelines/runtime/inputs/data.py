@@ -109,7 +109,8 @@ def open_for_model(path: str, storage: Location, config: "ModelConfig") -> Prepa
     opened = partial(open_data, path, storage, allow_one_class=True, draw=draw, fingerprint=config.data_fingerprint)
     if config.preprocessing.depth:
         return opened(depth="full")
-    data = opened(pixel_range=OWN_RANGE if config.scales_by_type else config.preprocessing.pixel_range, depth="8")
+    pixel_range = OWN_RANGE if config.preprocessing.scales_by_type else config.preprocessing.pixel_range
+    data = opened(pixel_range=pixel_range, depth="8")
     check_pixel_range(data.manifest, config, data.folder.uri)
     return data
 
