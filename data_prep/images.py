@@ -86,7 +86,7 @@ def upright_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Im
 
 def decode(data: bytes, pixel_range: PixelRange | None = None) -> Image.Image:
     """`pixel_range` is a model's. A shard's images need none: `prepare` has scaled those that would come out wrong."""
-    return _bare_png(data) or upright_rgb(open_image(data), pixel_range)
+    return bare_png(data) or upright_rgb(open_image(data), pixel_range)
 
 
 def decoder(
@@ -242,7 +242,7 @@ def is_cut(data: bytes, image: Image.Image) -> bool:
     return is_deep(image) or (image.format == "PNG" and data[_PNG_BITS] == 16)
 
 
-def _bare_png(data: bytes) -> Image.Image | None:
+def bare_png(data: bytes) -> Image.Image | None:
     """Decode a PNG that is only a header and one block of 8-bit RGB, or return None for any other file.
 
     For small images, parsing costs more than inflating.

@@ -2,10 +2,27 @@
 
 import pyarrow as pa
 
-from data_prep import manifest
-
-ORIGINAL_SIZE = ("original_width", "original_height")  # before `prepare --resize`
-INDEX_SCHEMA = pa.schema([*manifest.INDEX_SCHEMA, *((name, pa.int32()) for name in ORIGINAL_SIZE)])
+# `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
+INDEX_SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "split": pa.string(),
+        "shard": pa.string(),
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "crc32": pa.uint32(),
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "label": pa.int32(),
+        "source": pa.string(),
+        "group": pa.string(),
+        # A PNG holds a CRC of its own, which leaves only 16 bits of the file's CRC-32 to tell images apart.
+        "adler32": pa.uint32(),
+        "original_width": pa.int32(),  # before `prepare --resize`
+        "original_height": pa.int32(),
+    }
+)
+ORIGINAL_SIZE = ("original_width", "original_height")
 
 
 def upgraded_index(index: pa.Table) -> pa.Table:

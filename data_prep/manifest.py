@@ -1,9 +1,7 @@
-"""The two files that describe a prepared set: `index.parquet` and `manifest.json`."""
+"""The manifest of a prepared set, and the names of its files."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
-
-import pyarrow as pa
 
 from data_prep.errors import DataError
 from data_prep.files import Location
@@ -16,25 +14,6 @@ MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
 SPLITS = ("train", "val", "test")
-
-# `offset`, `size` and `crc32` describe the image's bytes in its shard; `width` and `height` are the upright picture's.
-INDEX_SCHEMA = pa.schema(
-    {
-        "key": pa.string(),
-        "split": pa.string(),
-        "shard": pa.string(),
-        "offset": pa.int64(),
-        "size": pa.int64(),
-        "crc32": pa.uint32(),
-        "width": pa.int32(),
-        "height": pa.int32(),
-        "label": pa.int32(),
-        "source": pa.string(),
-        "group": pa.string(),
-        # A PNG holds a CRC of its own, which leaves only 16 bits of the file's CRC-32 to tell images apart.
-        "adler32": pa.uint32(),
-    }
-)
 
 
 @dataclass(frozen=True)

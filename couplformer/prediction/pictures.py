@@ -55,39 +55,60 @@ def decoded(image: Any, preprocessing: Preprocessing, pixel_range: images.PixelR
             bands = images.as_bands(values, 2, preprocessing.pixel_range)
         else:
             bands = _as_bands(image, (preprocessing.bands,), preprocessing.pixel_range)
-        return images.checked_bands(bands, preprocessing.bands, preprocessing.depth)
+        _check_not_too_bright(images.checked_bands(bands, preprocessing.bands, preprocessing.depth), preprocessing)
+        return bands
     if isinstance(image, np.ndarray):
         image = _as_pillow(_as_bands(image, (3, 4, 1), preprocessing.pixel_range), pixel_range)
-    pixel_range = pixel_range or preprocessing.pixel_range
-    picture = images.upright_rgb(image, pixel_range)
-    if not pixel_range and images.is_deep(image) and _is_too_dark(picture, preprocessing):
-        _refuse_unknown_range(images.deep_values(image))
+    return _upright(image, preprocessing, pixel_range)
+
+
+def _upright(image: Image.Image, preprocessing: Preprocessing, pixel_range: images.PixelRange | None) -> Image.Image:
+    picture = images.upright_rgb(image, pixel_range or preprocessing.pixel_range)
+    if images.is_deep(image) and not pixel_range:
+        _check_not_too_bright(images.deep_values(image), preprocessing)
+        if not preprocessing.pixel_range and _is_too_dark(picture, preprocessing):
+            _refuse_unknown_range(images.deep_values(image))
     return picture
 
 
 def _of_a_file(data: bytes, preprocessing: Preprocessing, pixel_range: images.PixelRange | None) -> Picture:
-    if pixel_range and _is_deep_colour(data):
-        return images.upright_rgb(_as_pillow(images.read_bands(data)[..., :3], pixel_range))
-    pixel_range = pixel_range or preprocessing.pixel_range
-    picture = images.decoder(pixel_range, preprocessing.bands, preprocessing.depth)(data)
-    if (
-        not pixel_range
-        and isinstance(picture, Image.Image)
-        and images.band_suffix(data)
-        and _is_too_dark(picture, preprocessing)
-    ):
-        values = images.read_bands(data)[..., :3]
-        if images.kind_of(values) != "8-bit":
-            _refuse_unknown_range(values)
+    if preprocessing.bands and preprocessing.depth:
+        bands = images.decode_bands(data, preprocessing.bands, preprocessing.depth, preprocessing.pixel_range)
+        _check_not_too_bright(bands, preprocessing)
+        return bands
+    if bare := images.bare_png(data):
+        return bare
+    image = images.open_image(data)
+    picture = _upright(image, preprocessing, pixel_range)
+    if (values := _deep_colour(data, image)) is None:
+        return picture
+    if pixel_range:
+        return _as_pillow(values, pixel_range)
+    if _is_too_dark(picture, preprocessing):
+        _refuse_unknown_range(values)
     return picture
 
 
-def _is_deep_colour(data: bytes) -> bool:
-    """Pillow would keep only the upper 8 bits of such a file, whatever its range."""
-    if not images.band_suffix(data):
-        return False
-    values = images.read_bands(data)
-    return values.shape[2] in (3, 4) and images.kind_of(values) != "8-bit"
+def _deep_colour(data: bytes, image: Image.Image) -> np.ndarray | None:
+    """Return the values of a deep colour image. Pillow keeps only their upper 8 bits, whatever their range."""
+    if images.is_deep(image) or not images.is_cut(data, image):
+        return None
+    try:
+        values = images.read_bands(data)
+    except images.UnreadableImageError:  # a stack of many pages, of which the first is the picture
+        return None
+    return values[..., :3] if values.shape[2] >= 3 and images.kind_of(values) != "8-bit" else None
+
+
+def _check_not_too_bright(values: np.ndarray, preprocessing: Preprocessing) -> None:
+    """Refuse an image in other units than the model's own, such as a 16-bit copy for a model of 12 bits."""
+    if not preprocessing.pixel_range:
+        return
+    black, white = preprocessing.pixel_range
+    if 2 * np.count_nonzero(values > white + (white - black)) > values.size:
+        raise images.UnreadableImageError(
+            f"most of its values are far above the model's range, which is {black:g} to {white:g}; scale it to that"
+        )
 
 
 def _is_too_dark(picture: Image.Image, preprocessing: Preprocessing) -> bool:

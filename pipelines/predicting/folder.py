@@ -203,10 +203,14 @@ def _source_in_format_1(row: dict[str, Any], signatures: dict[str, str]) -> dict
         return {"name": row["name"], "uri": path, "kind": Kind.IMAGE, "stamp": ""}
     if path and row["crc32"] is None:
         return {"name": path, "uri": path, "kind": Kind.ARCHIVE, "stamp": ""}
-    is_prepared = bool(path)
-    possible = [uri for uri, signature in signatures.items() if (len(signature) == SHA256_DIGITS) == is_prepared]
-    uri = next((uri for uri in possible if path.startswith(f"{uri}/")), possible[0])
-    return {"name": uri, "uri": uri, "kind": Kind.PREPARED if is_prepared else Kind.ARCHIVE, "stamp": signatures[uri]}
+    if path:
+        sets = [uri for uri, signature in signatures.items() if len(signature) == SHA256_DIGITS]
+        uri = next((uri for uri in sets if path.startswith(f"{uri}/")), sets[0])
+        return {"name": uri, "uri": uri, "kind": Kind.PREPARED, "stamp": signatures[uri]}
+    # A copied image does not say which archive it came from. Of several, none may take its row away.
+    archives = [uri for uri in signatures if not uri.endswith(".tar") and not os.path.isdir(uri)]
+    uri = archives[0] if len(archives) == 1 else ""
+    return {"name": uri, "uri": uri, "kind": Kind.ARCHIVE, "stamp": ""}
 
 
 def _listed(sources: list[Source], lister: Lister) -> Iterator[Planned]:

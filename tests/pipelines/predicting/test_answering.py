@@ -1,5 +1,6 @@
 """Images and models that would get a wrong answer in silence."""
 
+import dataclasses
 import json
 
 import imagecodecs
@@ -13,6 +14,7 @@ from shapes import coco_layout
 from small_models import CONFIGS, saved
 
 import couplformer
+from couplformer.preprocessing import Preprocessing
 from data_prep.index import ORIGINAL_SIZE, upgraded_index
 
 
@@ -112,3 +114,25 @@ def test_boxes_and_masks_of_a_resized_set_are_in_the_originals_pixels(cli, tmp_p
         assert 16 < max(one["box"][0] + one["box"][2] for one in row["objects"]) <= width + 0.02
     for row in answers_of(cli, saved(CONFIGS["segmentation"], tmp_path / "segmenter"), "set"):
         assert Image.open(row["mask"]).size == Image.open(row["drawn"]).size == sizes[row["image"].rpartition("/")[2]]
+
+
+@pytest.mark.parametrize("depth", ["integer", None])
+def test_a_16_bit_copy_is_refused_by_a_model_of_12_bits(cli, tmp_path, depth):
+    config = CONFIGS["classification"]
+    taken = Preprocessing((32, 32), (0.5,), (0.25,), pixel_range=(0, 4095), depth=depth, bands=depth and 1)
+    config = dataclasses.replace(config, arguments=config.arguments | {"in_chans": 1}, preprocessing=taken)
+    model = saved(config, tmp_path / "model")
+    values = np.asarray(picture().convert("L"), np.uint16) * 16
+    Image.fromarray(values).save("12.png")
+    Image.fromarray(values * 16).save("16.png")
+    status, out, _ = cli("predict", model, "12.png", "16.png", "--json")
+    answered, refused = json.loads(out)
+    assert status == 2 and answered["label"] and "range, which is 0 to 4095" in refused["error"]
+
+
+def test_a_dark_stack_of_pages_is_answered_by_its_first(cli, tmp_path):
+    first = picture((20, 20, 20))
+    first.save("first.png")
+    first.save("stack.tif", save_all=True, append_images=[picture()] * 20)
+    one, other = answers_of(cli, saved(CONFIGS["classification"], tmp_path / "model"), "first.png", "stack.tif")
+    assert one["score"] == pytest.approx(other["score"])

@@ -228,3 +228,16 @@ def test_long_and_equal_names_get_drawings_of_their_own_which_are_never_taken_fo
         assert status == 0, error
         widths = {row["image"]: Image.open(row["mask"]).width for row in json.loads(out)}
         assert widths == {f"new/{name}": 8 + number for number, name in enumerate(names)}
+
+
+def test_a_folder_of_format_1_keeps_one_row_each_when_its_inputs_are_named_again(answers, tmp_path):
+    write({"new/0.png": image(0), "a.zip": packed(".zip", {"0.png": image(1)})})
+    write({"tars/0.tar": packed(".tar", {"0.png": image(2)})})
+    before = answers("new", "tars", "a.zip")
+    plan = tmp_path / "out.parquet/_plan"
+    entries = pq.read_table(plan / "000000.entries")
+    pq.write_table(entries.drop_columns(["source", "original_size"]), plan / "000000.entries")
+    signatures = {str(tmp_path / name): "0" * 12 for name in ("tars", "a.zip")}
+    record = json.loads((plan / "prediction.json").read_text()) | {"format_version": 1, "sources": signatures}
+    (plan / "prediction.json").write_text(json.dumps(record))
+    assert answers("new", "tars", "a.zip") == before
