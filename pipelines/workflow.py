@@ -38,7 +38,7 @@ def run(options: Options) -> Output:
     lines += [
         f"{row['stage']}: {best_sentence(row['value'])}"
         for row in done
-        if row["run"] == "sweep" and row["value"].get("best")
+        if row["run"] == "sweep" and row["value"]["best"]
     ]
     for row in done:
         if row["run"] == "report":

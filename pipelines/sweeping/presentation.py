@@ -36,7 +36,7 @@ def markdown(report: dict[str, Any], seeds: int) -> str:
 
 
 def best_sentence(report: dict[str, Any]) -> str:
-    if best := report.get("best"):
+    if best := report["best"]:
         return f"Best on val: {best['trial']}. Its setting has {best_score(best)}."
     if len(report["results"]) > 1 and any(row["split"] == "test" for row in report["trials"]):
         return "No trial is named the best, since that must not be chosen on test; set data.holdout."
@@ -44,10 +44,10 @@ def best_sentence(report: dict[str, Any]) -> str:
 
 
 def latex_tables(report: dict[str, Any]) -> dict[str, Table]:
-    """Make the tables, by the stem of their file. A report from an earlier release lacks some keys."""
+    """Make the tables, by the stem of their file."""
     found = {}
     for name, split in (("results", _split(report)), ("test", "test")):
-        if not (rows := report.get(name)):
+        if not (rows := report[name]):
             continue
         shown = readable(rows, heading=lambda metric: metric_named(metric).title)
         caption = f"Scores on {split}."
@@ -57,10 +57,10 @@ def latex_tables(report: dict[str, Any]) -> dict[str, Table]:
             caption += f" Trials in each row: {shown[0]['trials']}."
             shown = [{key: text for key, text in row.items() if key != "trials"} for row in shown]
         best = None
-        if report.get("best") and len(rows) > 1:
+        if report["best"] and len(rows) > 1:
             best = row_of(report["best"]["axes"], rows)
             caption += " The row in bold is the best on val."
-        found[name] = Table(f"{caption} {report.get('speed', '')}".strip(), shown, best)
+        found[name] = Table(f"{caption} {report['speed']}".strip(), shown, best)
     if report["effects"]:
         found["effects"] = Table(EFFECTS, readable(report["effects"], "+", lambda metric: metric_named(metric).title))
     return found

@@ -12,7 +12,7 @@ from pipelines.workflows.ledger import Entry, Ledger
 def show_best_score(ledger: Ledger, parent: ParentRun) -> None:
     """Show the best score of each sweep, the first one foremost. Without a sweep, show that of the `train` stages."""
     done = [ledger.done[name] for name in ledger.workflow.stages if name in ledger.done]
-    sweeps = {entry.stage.name: entry.record["value"].get("best") for entry in done if entry.stage.kind == "sweep"}
+    sweeps = {entry.stage.name: entry.record["value"]["best"] for entry in done if entry.stage.kind == "sweep"}
     if bests := {name: best for name, best in sweeps.items() if best}:
         first = next(iter(bests.values()))
         text = "; ".join(f"{best_score(best)} ({name}: {best['trial']})" for name, best in bests.items())

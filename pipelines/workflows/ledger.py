@@ -86,7 +86,7 @@ class Ledger:
         """Find a stage's record by its key. A stage that is forced, or whose output is lost, gets a new attempt."""
         key = inputs.digest([stage.kind, work.identity()])[:KEY_LENGTH]
         file = self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
-        entry = Entry(stage, work, file, file.read_json() if file.is_file() else {"attempt": 1})
+        entry = Entry(stage, work, file, _upgraded(file.read_json(), stage) if file.is_file() else {"attempt": 1})
         is_forced = stage.name in self.forced and entry.record.get("forced_in") != self.round
         is_lost = "value" in entry.record and not (entry.folder / work.marker).is_file()
         if is_lost or (is_forced and entry.folder.children()):
@@ -131,3 +131,10 @@ class Ledger:
         if (entry := self.done.get(reference.stage)) is None:
             return f"{inputs.PENDING}{reference}"
         return entry.work.output(entry.folder, entry.record["value"], reference.part)
+
+
+def _upgraded(record: dict[str, Any], stage: Stage) -> dict[str, Any]:
+    """Complete the record of a sweep that version 0.1.0 ran, which named no best trial and scored none on test."""
+    if stage.kind != "sweep" or "value" not in record:
+        return record
+    return record | {"value": {"best": None, "test": [], "speed": ""} | record["value"]}
