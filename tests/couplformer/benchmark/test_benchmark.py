@@ -8,6 +8,7 @@ import timm
 import torch
 
 from couplformer.benchmark import headline, report, suite, timing
+from couplformer.benchmark.__main__ import main
 from couplformer.benchmark.arguments import OURS, PRESETS, SWIN, add_arguments
 from couplformer.benchmark.cases import Subject, groups_of_cases
 from couplformer.benchmark.counting import kept_for_backward, multiply_adds
@@ -152,3 +153,14 @@ def test_the_module_measures_without_ray_or_mlflow_and_out_of_memory_is_a_row(tm
     assert result["rows"][4]["peak_memory_mib"] > train["peak_memory_mib"] and train["kept_mib_per_image"] > 0
     assert result["hardware"]["threads"] >= 1 and "out of memory" in (tmp_path / "out/benchmark.md").read_text()
     assert (tmp_path / "out/resolution.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_replaces_only_its_own_report(tmp_path, monkeypatch, capsys):
+    words = "couplformer_micro --modes eager --sizes 8 --repeats 1 --no-memory --device cpu --out"
+    monkeypatch.setattr(sys, "argv", ["benchmark", *words.split(), str(tmp_path)])
+    main()
+    main()
+    (tmp_path / "benchmark.md").write_text("my notes")
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert "--overwrite" in capsys.readouterr().err and (tmp_path / "benchmark.md").read_text() == "my notes"
