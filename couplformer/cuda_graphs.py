@@ -1,19 +1,58 @@
-"""Record a model's kernel launches once for each kind of input, and replay them with one call to the driver.
+"""CUDA graphs: record kernel launches once, and replay them with one call to the driver. `Replayer` is for inference.
 
 `torch.compile`'s own CUDA graphs overwrite a result at the next call, and record anew for every size without limit.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from couplformer.models.layers import has_hooks
 from couplformer.precision import product_dtype
 
 MOST_RECORDINGS = 8  # each holds an input and an output; further kinds of input run without one
 WARM_UP_CALLS = 2  # compiling, and the libraries' first allocations, must not be recorded
+WAIT_WARNING = "called a synchronizing CUDA operation"
+KNOWN_MODULES = ("couplformer.", "torch.nn.", "timm.", "torchvision.ops.")  # whose layers decide nothing on the host
+
+no_waits = threading.Lock()  # a thread that will wait for the device takes this, so as not to disturb a recording
+
+
+def is_recordable(model: nn.Module) -> bool:
+    """Whether each call launches the same kernels. A replay runs no Python, so it would skip a user's code or hook."""
+    return all(type(part).__module__.startswith(KNOWN_MODULES) and not has_hooks(part) for part in model.modules())
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Work on `stream`, after what the current stream has been given and before what it is given next."""
+    current = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(current)
+    with torch.cuda.stream(stream):
+        yield
+    current.wait_stream(stream)
+
+
+@contextlib.contextmanager
+def noting_waits() -> Iterator[list[str]]:
+    """Yield a list, which at the end has the file and line of each call that waited for the device.
+
+    Such a call cannot be recorded, and the attempt may leave PyTorch's allocator and generator unusable.
+    """
+    waits: list[str] = []
+    mode = torch.cuda.get_sync_debug_mode()
+    with no_waits, warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    waits += [f"{one.filename}:{one.lineno}" for one in caught or () if str(one.message).startswith(WAIT_WARNING)]
 
 
 @dataclass(frozen=True)
@@ -60,8 +99,7 @@ class Replayer:
         with torch.inference_mode(False), torch.no_grad():
             images = example.clone()
             stream = self.stream = self.stream or torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
+            with on_stream(stream):
                 for _ in range(WARM_UP_CALLS):
                     self.forward(images)
             graph = torch.cuda.CUDAGraph()

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from couplformer.backends import CPU, Backend
-from couplformer.backends.cpu.packed import NO_STATE, PACKED, PANEL, PackedLinear
-from couplformer.cuda_graphs import Replayer
+from couplformer.backends.cpu.packed import NO_STATE, PACKED, PANEL, PackedLinear, PackedMeans
+from couplformer.backends.protocol import takes_means
+from couplformer.cuda_graphs import Replayer, is_recordable
 from couplformer.errors import CouplformerError
 from couplformer.models import layers
 from couplformer.models.network import Couplformer, Sizes
 
 PIECE_BYTES = 5 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
-KNOWN_MODULES = ("couplformer.", "torch.nn.", "timm.layers.")  # whose layers never wait for the device
 
 # PyTorch 2.11 has one Inductor configuration for all threads, and a process records one CUDA graph at a time.
 _frozen_lock = threading.RLock()
@@ -49,9 +49,7 @@ def optimize_for_inference(model: nn.Module, int8: bool = False, bf16: bool = Fa
     elif bf16:
         raise CouplformerError("bf16 needs a float32 model on the CPU, AVX2 and g++; elsewhere, use torch.autocast")
     elif weight.is_cuda:
-        # A part of the user's own might wait for the device, which cannot be recorded.
-        is_known = all(type(part).__module__.startswith(KNOWN_MODULES) for part in model.modules())
-        return Frozen(model, cuda_graphs=is_ours and is_known)
+        return Frozen(model, cuda_graphs=is_ours and is_recordable(model))
     return model
 
 
@@ -135,7 +133,8 @@ class _PackedMerging(_Packed, layers.PatchMerging):
 class _PackedBlock(_Packed, layers.Block):
     @classmethod
     def convert(cls, block: Any, form: dict[str, bool]) -> None:
-        block.attn.qkv = PackedLinear(block.attn.qkv, block.norm1, **form)
+        packed_qkv: Any = PackedMeans if takes_means(block.attn) else PackedLinear
+        block.attn.qkv = packed_qkv(block.attn.qkv, block.norm1, **form)
         block.attn.proj = PackedLinear(block.attn.proj, None, **form)
         block.mlp.fc1 = PackedLinear(block.mlp.fc1, block.norm2, gelu=True, **form)
         block.mlp.fc2 = PackedLinear(block.mlp.fc2, None, **form)

@@ -67,20 +67,31 @@ class RuntimeBlock(nn.Module):
         assert mask is None
         x = x if self.local is None else self.local(x, None)
         normed = self._shifted(x, self.eps[0])
-        products = [normed @ part for part in self.inputs]
-        x = x + (self._coupled(*products) if len(products) > 1 else self.attn.from_qkv(products[0], None))
+        is_coupled = isinstance(self.attn, CoupledAttention)
+        x = x + (self._coupled(normed) if is_coupled else self.attn.from_qkv(normed @ self.inputs[0], None))
         return x + self.fc2(F.gelu(self._shifted(x, self.eps[1]) @ self.fc1))
 
     def _shifted(self, x: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, self.ones.shape, self.ones, self.shift, eps)
 
-    def _coupled(self, qk: Tensor, v: Tensor) -> Tensor:
+    def _coupled(self, normed: Tensor) -> Tensor:
         attn = self.attn
-        rows, columns = maps_of_scores(*self._scores(qk.unflatten(-1, (-1, attn.head_dim))), attn.offset_bias)
+        if attn.merge == "mean":
+            scores = self._mean_scores(normed.mean(2)), self._mean_scores(normed.mean(1))
+        else:
+            scores = self._scores((normed @ self.inputs[0]).unflatten(-1, (-1, attn.head_dim)))
+        rows, columns = maps_of_scores(*scores, attn.offset_bias)
+        v = normed @ self.inputs[1]
         v_BNHWD = v.unflatten(-1, (attn.heads, -1)).permute(0, 3, 1, 2, 4).contiguous()
         mixed = columns[:, :, None] @ (rows @ v_BNHWD.flatten(3)).view_as(v_BNHWD)
         term = None if attn.value_conv is None else convolve(attn.value_conv, v)
         return attn.proj(with_term(merge_heads(mixed), term))
+
+    def _mean_scores(self, means: Tensor) -> Tensor:
+        """One axis's scaled scores, from its (B, lines, C) means. The mean of standardised cells sums to zero too."""
+        head_dim = self.attn.head_dim
+        q, k = (means @ self.inputs[0]).unflatten(-1, (-1, head_dim)).transpose(1, 2).chunk(2, 1)
+        return q @ k.mT * score_scale(self.attn.scale, head_dim, head_dim)
 
     def _scores(self, qk: Tensor) -> tuple[Tensor, Tensor]:
         """The scaled row and column scores, from (B, H, W, 2N, D)."""

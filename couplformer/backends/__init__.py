@@ -1,4 +1,4 @@
-"""The back ends that a block can compute on, and the choice among them. docs/gpu.md says how to add one."""
+"""The back ends that a block can compute on, and the choice among them. docs/guides/gpu.md says how to add one."""
 
 import functools
 import logging

@@ -1,37 +1,66 @@
 """The back ends on PyTorch's own operators. They take any input."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from couplformer.backends.protocol import Attention
-from couplformer.models.attention import CoupledAttention, coupled_maps, merge_heads, mix, with_term
+from couplformer.backends.protocol import Attention, takes_means
+from couplformer.models.attention import (
+    CoupledAttention,
+    coupled_maps,
+    line_means,
+    merge_heads,
+    mix,
+    split_heads,
+    with_term,
+)
+from couplformer.models.grids import windows
 
 
 class Plain:
-    """The textbook form, which every other back end must equal."""
+    """The textbook form, which every other back end must equal. They override the steps that they do better."""
 
     name = "plain"
 
     def declines(self, x: Tensor) -> str | None:
         return None
 
-    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, Tensor]:
-        return x, linear(norm(x))
+    def block(self, x: Tensor, block: Any, mask: Tensor | None) -> Tensor:
+        attn = block.attn
+        if takes_means(attn):
+            qk_layer, v_layer = attn.split_projection()
+            means, v = self.means_and_values(x, block.norm1, *v_layer, mask)
+            rows, columns = attn.mean_maps(F.linear(means, *qk_layer), x.shape[1], mask)
+            attended = self.mix_linear(rows, columns, v, attn.value_term(v, mask), attn.proj)
+        else:
+            attended = self.attention(self.norm_linear(x, block.norm1, attn.qkv), attn, mask)
+        x = x + block.drop_path(attended)
+        return x + block.drop_path(self.gelu_linear(self.norm_linear(x, block.norm2, block.mlp.fc1), block.mlp.fc2))
 
-    def add_attention(
-        self, x: Tensor, qkv: Tensor, attn: Attention, mask: Tensor | None, drop_path: nn.Module
-    ) -> Tensor:
-        return x + drop_path(self.attention(qkv, attn, mask))
+    def norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        return norm(x)
 
-    def add_gelu_linear(self, x: Tensor, hidden: Tensor, linear: nn.Linear, drop_path: nn.Module) -> Tensor:
-        return x + drop_path(self.gelu_linear(hidden, linear))
+    def merge_windows(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
+        return self.norm_linear(windows(x), norm, linear)
+
+    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
+        return linear(norm(x))
 
     def attention(self, qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
         return attn.from_qkv(qkv, mask)
+
+    def means_and_values(
+        self, x: Tensor, norm: nn.LayerNorm, weight: Tensor, bias: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        normed = norm(x)
+        return line_means(normed, mask), F.linear(normed, weight, bias)
+
+    def mix_linear(self, rows: Tensor, columns: Tensor, v: Tensor, term: Tensor | None, linear: nn.Linear) -> Tensor:
+        return linear(with_term(merge_heads(mix(rows, columns, split_heads(v, rows.shape[1]))), term))
 
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         return linear(F.gelu(hidden))
@@ -45,8 +74,8 @@ class Lean(Plain):
 
     name = "lean"
 
-    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, Tensor]:
-        return x, _recomputed(lambda x: linear(norm(x)), x)
+    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
+        return _recomputed(lambda x: linear(norm(x)), x)
 
     def attention(self, qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
         if not isinstance(attn, CoupledAttention):
@@ -59,11 +88,19 @@ class Lean(Plain):
         term = attn.value_term(qkv, mask)
         return _recomputed(lambda *grids: attn.proj(with_term(merge_heads(mix(*grids)), term)), rows, columns, v)
 
+    def means_and_values(
+        self, x: Tensor, norm: nn.LayerNorm, weight: Tensor, bias: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return _recomputed(lambda x: PLAIN.means_and_values(x, norm, weight, bias, mask), x)
+
+    def mix_linear(self, rows: Tensor, columns: Tensor, v: Tensor, term: Tensor | None, linear: nn.Linear) -> Tensor:
+        return _recomputed(lambda rows, columns, v: PLAIN.mix_linear(rows, columns, v, term, linear), rows, columns, v)
+
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         return _recomputed(lambda hidden: PLAIN.gelu_linear(hidden, linear), hidden)
 
 
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def _recomputed(function: Callable[..., Any], *inputs: Tensor) -> Any:
     if not torch.is_grad_enabled():
         return function(*inputs)
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -1,26 +1,26 @@
 """Compare a back end with the plain form on small inputs, forward and backward.
 
-Each step is compared on its own, from inputs that its type holds exactly. In a whole block, a rounding could change
-which channel `pool` takes, and the gradients would then differ for no fault of the back end's.
+The inputs are ones that their type holds exactly. `pool` is compared from its qkv on: in a whole block, a rounding
+could change which channel it takes, and the gradients would then differ for no fault of the back end's.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from timm.layers import DropPath
 from torch import Tensor, nn
 
 from couplformer import precision
 from couplformer.backends.eager import PLAIN
 from couplformer.backends.protocol import Backend
-from couplformer.models.attention import CoupledAttention
-from couplformer.models.grids import size_mask
+from couplformer.models.attention import CoupledAttention, FullAttention
+from couplformer.models.grids import size_mask, zero_padding
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 5e-2}
-WIDTH = 32
-Step = Callable[..., tuple[Tensor, ...] | Tensor]  # takes a back end, the residual stream and a product
+HEAD_DIM = 32  # as in every shipped model but the smallest; Triton compiles other kernels for each
+WIDTH = 2 * HEAD_DIM
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,15 @@ class Difference:
         return f"{self.where} is off by {self.size:.1e}, and {self.tolerance:.0e} is allowed"
 
 
+@dataclass(frozen=True)
+class Case:
+    name: str
+    step: Callable[[Backend, Tensor, Any, Tensor | None], Tensor]  # of the input, the module and the mask
+    module: nn.Module
+    shape: tuple[int, int, int, int]
+    own_sides: list[tuple[int, int]] | None = None
+
+
 def compare(backend: Backend, device: torch.device, dtype: torch.dtype, full_size: bool = False) -> Difference:
     """Return the largest difference from the plain form in float32. The caller's random streams stay where they are.
 
@@ -45,57 +54,74 @@ def compare(backend: Backend, device: torch.device, dtype: torch.dtype, full_siz
     differences = []
     with torch.random.fork_rng([device] if device.type == "cuda" else []), precision.without_tf32():
         _seed(device)
-        for name, step, parts, grid, product_width in _steps(device, full_size):
-            weights = dict(parts.to(device).named_parameters())
-            for weight in weights.values():
-                weight.data = torch.randn_like(weight) / 2
-            x = torch.randn(*grid, WIDTH, device=device)
-            product = torch.randn(*grid, product_width, device=device).to(dtype)
-            ours = _results(step, backend, x, product, weights)
-            expected = _results(step, PLAIN, x, product.float(), weights)
-            for what, value in expected.items():
-                size = float((ours[what] - value).norm() / value.norm()) if what in ours else math.inf
-                differences.append(
-                    Difference(f"{name}: {what}", math.inf if math.isnan(size) else size, TOLERANCES[dtype])
-                )
+        for case in _cases(full_size):
+            # Drawn on the host, so that every device is tried on the numbers that the tests have tried.
+            for weight in case.module.to("cpu").parameters():
+                weight.data = torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.5)
+            case.module.to(device)
+            x = torch.randn(case.shape).to(device, dtype)
+            ours = _results(case, backend, x if case.step is _attention else x.float(), dtype)
+            expected = _results(case, PLAIN, x.float(), torch.float32)
+            differences += [
+                difference(f"{case.name}: {what}", ours.get(what), value, TOLERANCES[dtype])
+                for what, value in expected.items()
+            ]
     return max(differences, key=lambda difference: difference.size)
 
 
-def _steps(device: torch.device, full_size: bool) -> Iterator[tuple[str, Step, nn.Module, tuple[int, int, int], int]]:
-    """Each step's name, its call, the modules that it reads, its grid, and the width of the product that it takes."""
-    norm = nn.LayerNorm(WIDTH)
-    linear = nn.Linear(WIDTH, WIDTH)
-    drop_path = DropPath(0.25)
-    both = nn.ModuleDict({"norm": norm, "linear": linear})
-    yield "norm", lambda on, x, _: on.norm_linear(x, norm, linear), both, (2, 5, 7), 1
-    yield "GELU", lambda on, x, hidden: on.add_gelu_linear(x, hidden, linear, drop_path), linear, (8, 3, 2), WIDTH
+def difference(where: str, ours: Tensor | None, expected: Tensor, tolerance: float) -> Difference:
+    size = math.inf if ours is None else float((ours - expected).norm() / expected.norm().clamp(min=1e-30))
+    return Difference(where, math.inf if math.isnan(size) else size, tolerance)
 
-    pool = CoupledAttention(WIDTH, 2, dropout=0.25, merge="pool", scale="length", offset_bias=2)
-    mask = size_mask(torch.tensor([[3, 67], [2, 41]], device=device), 3, 67)  # wider than one tile
-    no_drop = DropPath(0.0)
-    yield "pool", lambda on, x, qkv: on.add_attention(x, qkv, pool, mask, no_drop), pool, (2, 3, 67), 3 * WIDTH
-    concat = CoupledAttention(WIDTH, 4, merge="concat", scale="length")
-    yield "concat", lambda on, x, qkv: on.add_attention(x, qkv, concat, None, no_drop), concat, (1, 3, 2), 3 * WIDTH
+
+def _block(backend: Backend, x: Tensor, block: Any, mask: Tensor | None) -> Tensor:
+    return backend.block(x, block, mask)
+
+
+def _attention(backend: Backend, qkv: Tensor, attn: Any, mask: Tensor | None) -> Tensor:
+    return backend.attention(qkv, attn, mask)
+
+
+def _norm_and_merge(backend: Backend, x: Tensor, parts: Any, mask: Tensor | None) -> Tensor:
+    return backend.merge_windows(backend.norm(x, parts[0]), parts[1], parts[2])
+
+
+def _cases(full_size: bool) -> Iterator[Case]:
+    from couplformer.models.layers import Block  # which imports the back ends
+
+    def mean_block(heads: int) -> Block:
+        return Block(heads * HEAD_DIM, CoupledAttention(heads * HEAD_DIM, heads, merge="mean"), 1.5, drop_path=0.25)
+
+    pool = CoupledAttention(WIDTH, 2, dropout=0.25, merge="pool", offset_bias=2)
+    concat = Block(WIDTH, CoupledAttention(WIDTH, 2, merge="concat", offset_bias=2, value_conv=3), 1.5, 0.25)
+    full = Block(9 * HEAD_DIM, FullAttention(9 * HEAD_DIM, 9, offset_bias=3), 0.5, 0.0)
+    merging = nn.ModuleList([nn.LayerNorm(WIDTH), nn.LayerNorm(4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH, bias=False)])
+    # The blocks have three widths, for the three ways in which a back end may compute an MLP.
+    yield Case("pool", _attention, pool, (2, 2, 67, 3 * WIDTH), [(2, 67), (1, 41)])  # wider than one tile
+    yield Case("concat", _block, concat, (2, 9, 4, WIDTH), [(7, 3), (9, 4)])
+    yield Case("mean", _block, mean_block(5), (4, 2, 1, 5 * HEAD_DIM))
+    yield Case("full attention", _block, full, (1, 2, 5, 9 * HEAD_DIM))
+    yield Case("patch merging", _norm_and_merge, merging, (1, 4, 6, WIDTH))
 
     if full_size:
-        yield "large norm", lambda on, x, _: on.norm_linear(x, norm, linear), both, (16, 56, 56), 1
-        for grid in [(32, 14, 14), (8, 56, 56), (1, 200, 334)]:
-            name = "pool at {1} x {2}".format(*grid)
-            yield name, lambda on, x, qkv: on.add_attention(x, qkv, pool, None, no_drop), pool, grid, 3 * WIDTH
+        yield Case("full attention at 25 x 42", _block, full, (2, 25, 42, 9 * HEAD_DIM), [(25, 42), (19, 30)])
+        yield Case("patch merging at 56 x 56", _norm_and_merge, merging, (16, 56, 56, WIDTH))
+        for batch, height, width, heads in [(16, 14, 14, 12), (4, 56, 56, 6), (1, 200, 334, 1)]:
+            at = f"at {height} x {width}"
+            yield Case(f"pool {at}", _attention, pool, (batch, height, width, 3 * WIDTH))
+            yield Case(f"concat {at}", _block, concat, (batch, height, width, WIDTH))
+            yield Case(f"mean {at}", _block, mean_block(heads), (batch, height, width, heads * HEAD_DIM))
 
 
-def _results(
-    step: Step, backend: Backend, x: Tensor, product: Tensor, weights: dict[str, nn.Parameter]
-) -> dict[str, Tensor]:
-    inputs: dict[str, Tensor] = {"x": x.clone().requires_grad_(), "the product": product.clone().requires_grad_()}
+def _results(case: Case, backend: Backend, x: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    inputs = {"the input": x.clone().requires_grad_()} | dict(case.module.named_parameters())
+    mask = None if case.own_sides is None else size_mask(torch.tensor(case.own_sides, device=x.device), *x.shape[1:3])
     _seed(x.device)
-    with precision.autocast(product.dtype, x.device):
-        outputs = step(backend, *inputs.values())
-    result = (sum(outputs) if isinstance(outputs, tuple) else outputs).float()  # type: ignore[union-attr]
-    branch = result.detach() - x  # x would hide an error in the branch
+    with precision.autocast(dtype, x.device):
+        result = zero_padding(case.step(backend, inputs["the input"], case.module, mask).float(), mask)
+    branch = result.detach() - zero_padding(x, mask) if case.step is _block else result.detach()  # x would hide errors
     # Along the branch, the terms of a sum such as the gain's gradient agree in sign, and do not cancel.
     direction = branch + torch.arange(result.numel(), device=x.device).view(result.shape).sin() * branch.std() / 4
-    inputs |= weights
     gradients = torch.autograd.grad(result, list(inputs.values()), direction, allow_unused=True)
     named = zip(inputs, gradients, strict=True)
     found = {f"the gradient of {name}": gradient.float() for name, gradient in named if gradient is not None}

@@ -1,7 +1,7 @@
 """What a back end provides, and what the back ends share. Grids are (B, H, W, C), and masks (B, H, W)."""
 
 import os
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,26 +16,29 @@ SWITCHED_OFF = "COUPLFORMER_KERNELS is 0"
 
 
 class Backend(Protocol):
-    """The three steps that a block is made of. Each joins a linear layer with the cheap operations around it."""
+    """A way to compute the standard layers."""
 
     name: str
 
     def declines(self, x: Tensor) -> str | None:
         """Say why this back end cannot take a layer's input, or return None if it can."""
 
-    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, Tensor]:
-        """Return `x` and `linear(norm(x))`.
+    def block(self, x: Tensor, block: Any, mask: Tensor | None) -> Tensor:
+        """Add a `Block`'s attention to `x`, and then its MLP."""
 
-        The caller goes on with the returned `x`, so that a backward pass can add its two gradients in one kernel.
-        """
+    def norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        """Return `norm(x)`, for the stem."""
 
-    def add_attention(
-        self, x: Tensor, qkv: Tensor, attn: Attention, mask: Tensor | None, drop_path: nn.Module
-    ) -> Tensor:
-        """Return `x + drop_path(attn.proj(the attention of qkv))`."""
+    def merge_windows(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
+        """Return `linear(norm(windows(x)))`."""
 
-    def add_gelu_linear(self, x: Tensor, hidden: Tensor, linear: nn.Linear, drop_path: nn.Module) -> Tensor:
-        """Return `x + drop_path(linear(gelu(hidden)))`."""
+    def attention(self, qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
+        """Return `attn.proj(the attention of qkv)`: the part of a block that the trial also compares alone."""
+
+
+def takes_means(attn: Attention) -> TypeGuard[CoupledAttention]:
+    """Whether q and k are needed only as line means. A mean commutes with their projection, so it is taken first."""
+    return isinstance(attn, CoupledAttention) and attn.merge == "mean"
 
 
 def switched_off() -> bool:

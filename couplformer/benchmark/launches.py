@@ -17,10 +17,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 
 from couplformer.backends.triton import launching
 
-LARGE_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "device")
 READ_NOTHING = ("zeros_like", "ones_like", "new_zeros", "new_ones", "fill_", "zero_", "bernoulli_")
 COPIES = ("copy_", "_foreach_copy_")  # their first argument is the result, and is not read
@@ -28,17 +28,26 @@ WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero
 HOST_COPIES = ("cpu", "numpy", "tolist")  # on the CPU tensors that stand in for a GPU's, these call no operator
 
 
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    bytes_moved: int
+    flops: int  # of matrix products and convolutions; a multiply-add is two
+
+
 @dataclass
 class Work:
-    launches: Counter[str] = field(default_factory=Counter)
-    bytes_moved: Counter[str] = field(default_factory=Counter)  # outside the large products
+    operations: list[Operation] = field(default_factory=list)
     waits: Counter[str] = field(default_factory=Counter)
     triton_launches: list[launching.Launch] = field(default_factory=list)
 
-    def add(self, name: str, tensors: Any) -> None:
-        self.launches[name] += 1
-        if name not in LARGE_PRODUCTS:
-            self.bytes_moved[name] += sum(_size(leaf) for leaf in tree_leaves(tensors) if isinstance(leaf, Tensor))
+    def add(self, name: str, tensors: Any, flops: int) -> None:
+        size = sum(_size(leaf) for leaf in tree_leaves(tensors) if isinstance(leaf, Tensor))
+        self.operations.append(Operation(name, size, flops))
+
+    @property
+    def launches(self) -> Counter[str]:
+        return Counter(operation.name for operation in self.operations)
 
 
 def training_work(
@@ -89,7 +98,7 @@ def counting() -> Iterator[Work]:
     work = Work()
 
     def note(launch: launching.Launch) -> None:
-        work.add(launch.kernel, launch.arguments)
+        work.add(launch.kernel, launch.arguments, _kernel_flops(launch))
         work.triton_launches.append(launch)
 
     with launching.diverted(note), _HostCopies(work), _Counter(work):
@@ -130,6 +139,10 @@ class _HostCopies(TorchFunctionMode):
 
 
 class _Counter(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # a compiled model then stays compiled, and its calls to cuBLAS and cuDNN are counted
+
     def __init__(self, work: Work) -> None:
         super().__init__()
         self.work = work
@@ -145,8 +158,38 @@ class _Counter(TorchDispatchMode):
         result = operator(*args, **kwargs)
         has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, result)))
         if has_tensors and not operator.is_view and name not in ALLOCATIONS:
-            self.work.add(name, (() if name in READ_NOTHING else args, () if name in COPIES else result))
+            moved = () if name in READ_NOTHING else args, () if name in COPIES else result
+            self.work.add(name, moved, _operator_flops(operator, args, result))
         return result
+
+
+def _operator_flops(operator: Any, args: Any, result: Any) -> int:
+    formula = flop_registry.get(operator.overloadpacket)
+    if operator.overloadpacket is torch.ops.aten.mm:
+        args = args[:2]  # the formula does not know `out_dtype`
+    return formula(*args, out_val=result) if formula else 0
+
+
+def _kernel_flops(launch: launching.Launch) -> int:
+    """The products of a kernel's whole tiles, with their padding. Those of `pool` and `mean` are too small to count."""
+    sizes = launch.constants
+    numbers = [argument for argument in launch.arguments if isinstance(argument, int)]
+    if launch.kernel == "mlp.end_block":
+        multiply_adds = sizes["ROWS"] * sizes["PADDED"] * (sizes["PADDED"] + 2 * sizes["HIDDEN"])
+    elif launch.kernel.startswith("mlp."):
+        recomputes = launch.kernel.endswith("backward") and launch.arguments[2] is None
+        multiply_adds = sizes["ROWS"] * sizes["COLUMNS"] * sizes["WIDTH"] * (1 + recomputes)
+    elif launch.kernel == "mix.mix":
+        length = numbers[0 if sizes["VERTICAL"] else 1]
+        multiply_adds = sizes["PLACES"] ** 2 * sizes["TERMS"] * launching.ceil_div(length, sizes["PLACES"])
+    elif launch.kernel == "mix.correlate":
+        multiply_adds = sizes["PLACES"] ** 2 * sizes["D"] * max(numbers) * (2 if sizes["TARGET_CELL"] else 1)
+    elif launch.kernel.startswith("full."):
+        keys = 64 * launching.ceil_div(numbers[0], 8) * launching.ceil_div(numbers[1], 8)
+        multiply_adds = 64 * keys * sizes["PADDED"] * (2 if launch.kernel == "full.attend" else 4)
+    else:
+        return 0
+    return 2 * multiply_adds * launch.programs
 
 
 def _size(tensor: Tensor) -> int:

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from couplformer.errors import CouplformerError, check_choice
 from couplformer.models.grids import convolve, zero_padding
 
-MERGES = ("pool", "concat")
+MERGES = ("pool", "concat", "mean")
 SCALES = ("length", "paper")
 BIAS_AT_A_TIME = 1 << 24  # numbers of full attention's offset bias
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class OffsetBias(NamedTuple):
@@ -54,6 +56,9 @@ def coupled_maps(
     check_choice("merge", merge, MERGES)
     check_choice("scale", scale, SCALES)
     head_dim = q.shape[-1]
+    if merge == "mean":
+        qk = torch.cat([line_means(merge_heads(grid), mask) for grid in (q, k)], -1)
+        return mean_maps(qk, q.shape[1], q.shape[2], scale, mask, bias)
     if merge == "pool":
         # `max` keeps only its indices for the backward pass, where the quicker `amax` would keep all of q and k.
         q, k = (x.max(-1, keepdim=True).values if x.requires_grad else x.amax(-1, keepdim=True) for x in (q, k))
@@ -80,6 +85,28 @@ def merged_maps(
         rows = rows * score_scale(scale, head_dim, _count(valid_columns, width, rows) * channels)
         columns = columns * score_scale(scale, head_dim, _count(valid_rows, height, columns) * channels)
         return maps_of_scores(rows, columns, bias, valid_rows, valid_columns)
+
+
+def line_means(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of each row and then of each column of a (B, H, W, C) grid, over an image's own cells: (B, H + W, C)."""
+    if mask is None:
+        return torch.cat([x.mean(2), x.mean(1)], 1)
+    x = zero_padding(x, mask)
+    own_height, own_width = mask[:, :, :1].sum(1, keepdim=True), mask[:, :1].sum(2, keepdim=True)
+    return torch.cat([x.sum(2) / own_width, x.sum(1) / own_height], 1)
+
+
+def mean_maps(
+    qk: Tensor, heads: int, height: int, scale: str, mask: Tensor | None, bias: OffsetBias | None
+) -> tuple[Tensor, Tensor]:
+    """Both maps under `mean`, from the line means of q and k side by side: (B, H + W, 2C)."""
+    with _without_autocast(qk.device.type):
+        qk = qk.to(torch.promote_types(qk.dtype, torch.float32))
+        q, k = qk.unflatten(-1, (2, heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        q = q * score_scale(scale, q.shape[-1], q.shape[-1])
+        rows, columns = (q[:, :, lines] @ k[:, :, lines].mT for lines in (slice(height), slice(height, None)))
+        valid = () if mask is None else (mask[:, None, None, :, 0], mask[:, None, None, 0, :])
+        return maps_of_scores(rows, columns, bias, *valid)
 
 
 def maps_of_scores(
@@ -111,6 +138,10 @@ def mix(rows: Tensor, columns: Tensor, v: Tensor) -> Tensor:
 
 def merge_heads(grid_BNHWD: Tensor) -> Tensor:
     return grid_BNHWD.permute(0, 2, 3, 1, 4).flatten(3)
+
+
+def split_heads(grid: Tensor, heads: int) -> Tensor:
+    return grid.unflatten(-1, (heads, -1)).permute(0, 3, 1, 2, 4)
 
 
 def with_term(mixed: Tensor, term: Tensor | None) -> Tensor:
@@ -208,9 +239,11 @@ class CoupledAttention(GridAttention):
             nn.init.zeros_(self.value_conv.weight)
 
     def value_term(self, qkv: Tensor, mask: Tensor | None) -> Tensor | None:
+        """`qkv` may also be v alone."""
         if self.value_conv is None:
             return None
-        v = qkv[..., 2 * self.heads * self.head_dim :].contiguous()  # a copy, so that the rest of qkv can be freed
+        channels = self.heads * self.head_dim
+        v = qkv if qkv.shape[-1] == channels else qkv[..., -channels:].contiguous()  # so that q and k can be freed
         return convolve(self.value_conv, zero_padding(v, mask))
 
     @property
@@ -219,6 +252,16 @@ class CoupledAttention(GridAttention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
         return coupled_attention(q, k, v, self.merge, self.scale, mask=mask, dropout=dropout, bias=self.offset_bias)
+
+    def split_projection(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """The weight and bias of q and k together, and those of v."""
+        weights, biases = (part.split(2 * self.heads * self.head_dim) for part in (self.qkv.weight, self.qkv.bias))
+        return (weights[0], biases[0]), (weights[1], biases[1])
+
+    def mean_maps(self, qk: Tensor, height: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The maps under `mean`, after dropout."""
+        rows, columns = mean_maps(qk, self.heads, height, self.scale, mask, self.offset_bias)
+        return F.dropout(rows, self.active_dropout), F.dropout(columns, self.active_dropout)
 
     def maps(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The row and column maps for a grid, for analysis."""
@@ -251,7 +294,9 @@ class FullAttention(GridAttention):
                 q = self.with_gain(q[:, :, rows])
                 bias = self.score_bias(height, width, rows).to(q.dtype)[None]
                 added = bias if keys is None else torch.where(keys, bias, -torch.inf)
-            return F.scaled_dot_product_attention(q.flatten(2, 3), k, v, added, dropout).unflatten(2, q.shape[2:4])
+            # Padded batches differ in size, and cuDNN's attention builds a plan for each size that it meets.
+            with sdpa_kernel(WITHOUT_CUDNN) if mask is not None and q.is_cuda else contextlib.nullcontext():
+                return F.scaled_dot_product_attention(q.flatten(2, 3), k, v, added, dropout).unflatten(2, q.shape[2:4])
 
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
         if not self.radius or is_traced or self.heads * (height * width) ** 2 <= BIAS_AT_A_TIME:

@@ -8,17 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.models.grids import convolve, pad_to_multiple, shrink, zero_padding
+from couplformer.models.layers import BackendLayer, is_untouched
 
 
-class PatchStem(nn.Module):
+class PatchStem(BackendLayer):
     def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
         super().__init__()
         self.patch_size = patch_size
         self.proj = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size)
         self.norm = nn.LayerNorm(dim)
 
+    def is_standard(self) -> bool:
+        return is_untouched(self.norm, nn.LayerNorm, biased=True)
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        return self.norm(convolve(self.proj, pad_to_multiple(zero_padding(x, mask), self.patch_size)))
+        x = convolve(self.proj, pad_to_multiple(zero_padding(x, mask), self.patch_size))
+        backend = self.backend_for(x)
+        return self.norm(x) if backend is None else backend.norm(x, self.norm)
 
 
 class ConvStem(nn.Module):

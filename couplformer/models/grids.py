@@ -38,6 +38,15 @@ def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
     return F.pad(x, (0, 0, 0, extra_columns, 0, extra_rows))
 
 
+def windows(x: Tensor) -> Tensor:
+    """Join each 2x2 window into one cell of four times the width. The grid's sides are even."""
+    # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
+    pairs = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2 * x.shape[3])
+    if is_exporting():  # with symbolic sizes, a tracer cannot prove that the reshape below is valid
+        return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)
+    return pairs.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)  # one copy, and one in the backward pass
+
+
 def convolve(conv: nn.Module, x: Tensor) -> Tensor:
     # A (B, H, W, C) grid seen as (B, C, H, W) is the channels-last format, so neither permute copies.
     return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)

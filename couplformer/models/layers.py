@@ -10,17 +10,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from couplformer import backends
 from couplformer.models.attention import CoupledAttention, FullAttention
-from couplformer.models.grids import convolve, is_exporting, pad_to_multiple, zero_padding
-
-
-def windows(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Join each 2x2 window into one cell of four times the width."""
-    x = pad_to_multiple(zero_padding(x, mask), 2)
-    # Two neighbours in a row are already adjacent in memory, so only the rows need to be interleaved.
-    pairs = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2 * x.shape[3])
-    if is_exporting():  # with symbolic sizes, a tracer cannot prove that the reshape below is valid
-        return torch.cat([pairs[:, 0::2], pairs[:, 1::2]], dim=-1)
-    return pairs.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)  # one copy, and one in the backward pass
+from couplformer.models.grids import convolve, pad_to_multiple, windows, zero_padding
 
 
 def has_hooks(part: nn.Module) -> bool:
@@ -28,14 +18,14 @@ def has_hooks(part: nn.Module) -> bool:
     return bool(hooks) or "forward" in vars(part)
 
 
-def _is_untouched(part: Any, *kinds: type, biased: bool = False) -> bool:
+def is_untouched(part: Any, *kinds: type, biased: bool = False) -> bool:
     """Whether a part is as it was built. One that was replaced or given a hook has to be called."""
     is_kind = type(part) in kinds or type_before_parametrizations(part) in kinds  # back ends read its computed weight
     return is_kind and not has_hooks(part) and not (biased and part.bias is None)
 
 
 def _is_value_conv(conv: Any, channels: int) -> bool:
-    if not _is_untouched(conv, nn.Conv2d):
+    if not is_untouched(conv, nn.Conv2d):
         return False
     side = conv.kernel_size[0]
     as_built = (side, side), (side // 2, side // 2), (1, 1), (1, 1), "zeros", channels, channels
@@ -73,14 +63,14 @@ class PatchMerging(BackendLayer):
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def is_standard(self) -> bool:
-        return _is_untouched(self.norm, nn.LayerNorm, biased=True) and _is_untouched(self.reduction, nn.Linear)
+        return is_untouched(self.norm, nn.LayerNorm, biased=True) and is_untouched(self.reduction, nn.Linear)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = windows(x, mask)
+        x = pad_to_multiple(zero_padding(x, mask), 2)
         backend = self.backend_for(x)
         if backend is None:
-            return self.reduction(self.norm(x))
-        return backend.norm_linear(x, self.norm, self.reduction)[1]
+            return self.reduction(self.norm(windows(x)))
+        return backend.merge_windows(x, self.norm, self.reduction)
 
 
 class LocalTerm(nn.Module):
@@ -120,23 +110,19 @@ class Block(BackendLayer):
         if backend is None:
             x = x + self.drop_path(self.attn(self.norm1(x), mask))
             return x + self.drop_path(self.mlp(self.norm2(x)))
-
-        x, qkv = backend.norm_linear(x, self.norm1, self.attn.qkv)
-        x = backend.add_attention(x, qkv, self.attn, mask, self.drop_path)
-        x, hidden = backend.norm_linear(x, self.norm2, self.mlp.fc1)
-        return backend.add_gelu_linear(x, hidden, self.mlp.fc2, self.drop_path)
+        return backend.block(x, self, mask)
 
     def is_standard(self) -> bool:
         attn = self.attn
         mlp = self.mlp
         return (
-            _is_untouched(attn, CoupledAttention, FullAttention)
+            is_untouched(attn, CoupledAttention, FullAttention)
             and (
                 getattr(attn, "value_conv", None) is None or _is_value_conv(attn.value_conv, attn.heads * attn.head_dim)
             )
-            and _is_untouched(mlp, Mlp)
-            and all(_is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
-            and all(_is_untouched(part, nn.Linear, biased=True) for part in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
+            and is_untouched(mlp, Mlp)
+            and all(is_untouched(norm, nn.LayerNorm, biased=True) for norm in (self.norm1, self.norm2))
+            and all(is_untouched(part, nn.Linear, biased=True) for part in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
         )
 
 

@@ -10,7 +10,7 @@ from couplformer import onnx_blocks
 ARGUMENTS = st.fixed_dictionaries(
     {
         "attention": st.sampled_from(["coupled", ["coupled", "full"]]),
-        "merge": st.sampled_from(["pool", "concat"]),
+        "merge": st.sampled_from(["pool", "concat", "mean"]),
         "scale": st.sampled_from(["length", "paper"]),
         "offset_bias": st.sampled_from([0, 2]),
         "value_conv": st.sampled_from([0, 3]),

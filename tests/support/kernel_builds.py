@@ -30,11 +30,20 @@ CASES = [
     *(("couplformer_cifar", {}, (128, 3, 32, 32), False, dtype) for dtype in (torch.float16, torch.float32)),
     ("couplformer_tiny", {"depths": [1], "heads": [3]}, (2, 3, 800, 1333), True, torch.float32),
     ("couplformer_cifar", {"merge": "concat"}, (128, 3, 32, 32), False, torch.bfloat16),
+    ("couplformer_tiny", {"merge": "mean", "depths": [1], "heads": [3]}, (2, 3, 800, 1333), True, torch.bfloat16),
+    ("couplformer_cifar", {"merge": "mean"}, (128, 3, 32, 32), False, torch.bfloat16),
+    ("couplformer_cifar", {"attention": "full", "offset_bias": 7}, (2, 3, 200, 333), True, torch.bfloat16),
 ]
 WIDER_CASES = [
     (name, arguments, shape, padded, dtype)
     for name, shape in [("couplformer_cifar", (128, 3, 32, 32)), *(case[::2][:2] for case in CASES[:2])]
-    for arguments, padded in [({}, False), (EVERY_OPTION | {"merge": "concat"}, True)]
+    for arguments, padded in [
+        ({}, False),
+        ({"merge": "mean"}, False),
+        (EVERY_OPTION | {"merge": "mean"}, True),
+        (EVERY_OPTION | {"merge": "concat", "value_conv": 5}, True),
+        ({"attention": "full", "offset_bias": 7}, True),
+    ]
     for dtype in (torch.bfloat16, torch.float16, torch.float32)
 ]
 

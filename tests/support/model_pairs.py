@@ -18,7 +18,7 @@ ARGUMENTS = st.fixed_dictionaries(
         "dim": st.sampled_from([48, 48, 24, 12]),
         "heads": st.sampled_from([1, 2, 3, 6]),
         "attention": st.sampled_from(["coupled", "coupled", "full"]),
-        "merge": st.sampled_from(["pool", "pool", "concat"]),
+        "merge": st.sampled_from(["pool", "concat", "mean"]),
         "scale": st.sampled_from(["length", "paper"]),
         "local": st.booleans(),
         "offset_bias": st.sampled_from([0, 0, 1, 5]),
@@ -28,7 +28,7 @@ ARGUMENTS = st.fixed_dictionaries(
         "attention": st.just(["coupled", "full"]),
         "value_conv": st.sampled_from([3, 5]),
         "offset_bias": st.sampled_from([1, 7]),
-        "merge": st.just("concat"),
+        "merge": st.sampled_from(["concat", "mean"]),
         "dim": st.sampled_from([24, 48, 120]),
     }
 )

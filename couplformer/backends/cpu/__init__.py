@@ -15,7 +15,9 @@ from couplformer.models.attention import (
     maps_of_scores,
     merge_heads,
     merged_maps,
+    mix,
     score_scale,
+    split_heads,
     with_term,
 )
 
@@ -37,10 +39,22 @@ class Cpu(Lean):
             return "the batch is empty"
         return library.why_unavailable()
 
-    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, Tensor]:
+    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
         if not _fits(x, norm.weight, norm.bias):
             return super().norm_linear(x, norm, linear)
-        return x, autograd.NormLinear.apply(x, norm.weight, norm.bias, norm.eps, linear.weight, linear.bias)
+        return autograd.NormLinear.apply(x, norm.weight, norm.bias, norm.eps, linear.weight, linear.bias)
+
+    def means_and_values(
+        self, x: Tensor, norm: nn.LayerNorm, weight: Tensor, bias: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if mask is not None or not _fits(x, norm.weight, norm.bias):
+            return super().means_and_values(x, norm, weight, bias, mask)
+        return autograd.MeansAndValues.apply(x, norm.weight, norm.bias, norm.eps, weight, bias)
+
+    def mix_linear(self, rows: Tensor, columns: Tensor, v: Tensor, term: Tensor | None, linear: nn.Linear) -> Tensor:
+        if v.shape[-1] // rows.shape[1] % LANES:
+            return super().mix_linear(rows, columns, v, term, linear)
+        return autograd.MixLinear.apply(rows, columns, v, term, linear.weight, linear.bias)
 
     def attention(self, qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
         if not attn.active_dropout and not torch.is_grad_enabled():
@@ -52,7 +66,7 @@ class Cpu(Lean):
             pooled, v = autograd.Pool.apply(qkv, attn.heads)
             q, k = pooled.unsqueeze(-1).unbind(0)
             maps = merged_maps(q, k, attn.head_dim, attn.scale, mask, attn.offset_bias)
-        elif mask is None:
+        elif attn.merge == "concat" and mask is None:
             row_scores, column_scores, v = autograd.ConcatScores.apply(qkv, attn.heads)
             maps = _concat_maps(row_scores, column_scores, attn)
         else:
@@ -60,7 +74,7 @@ class Cpu(Lean):
             maps = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
             v = merge_heads(v).contiguous()
         rows, columns = (F.dropout(weights, attn.active_dropout) for weights in maps)
-        return autograd.MixLinear.apply(rows, columns, v, attn.value_term(qkv, mask), attn.proj.weight, attn.proj.bias)
+        return self.mix_linear(rows, columns, v, attn.value_term(qkv, mask), attn.proj)
 
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         if not _fits(hidden):
@@ -79,15 +93,23 @@ def mixed_without_gradients(qkv: Tensor, attn: Attention, mask: Tensor | None) -
         pooled, _ = operators.pool(qkv, attn.heads, keep_places=False)
         row_scale, column_scale = (score_scale(attn.scale, attn.head_dim, terms) for terms in (width, height))
         rows, columns = operators.pooled_maps(pooled, row_scale, column_scale, attn.offset_bias)
-    elif mask is None:
+    elif attn.merge == "concat" and mask is None:
         rows, columns = _concat_maps(*operators.concat_scores(qkv, attn.heads), attn)
     else:
         q, k, _ = attn.split(qkv)
         rows, columns = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
-    mixed = operators.mix(columns, operators.mix(rows, qkv.chunk(3, -1)[2], vertical=True), vertical=False)
+    return mixed_values(rows, columns, qkv, attn, mask)
+
+
+def mixed_values(rows: Tensor, columns: Tensor, qkv: Tensor, attn: CoupledAttention, mask: Tensor | None) -> Tensor:
+    """Apply the maps to v and add its term, without gradients. `qkv` may also be v alone."""
+    v = qkv[..., -attn.heads * attn.head_dim :]
+    if attn.head_dim % LANES:
+        return with_term(merge_heads(mix(rows, columns, split_heads(v, attn.heads))), attn.value_term(v, mask))
+    mixed = operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False)
     if attn.value_conv is None or mask is not None:
-        return with_term(mixed, attn.value_term(qkv, mask))
-    operators.add_value_conv(mixed, qkv, attn.value_conv.weight)
+        return with_term(mixed, attn.value_term(v, mask))
+    operators.add_value_conv(mixed, v, attn.value_conv.weight)
     return mixed
 
 

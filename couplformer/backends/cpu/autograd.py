@@ -12,7 +12,7 @@ from torch import Tensor
 
 from couplformer.backends.cpu import operators
 from couplformer.backends.protocol import Gradients, saved_tensors
-from couplformer.models.attention import with_term
+from couplformer.models.attention import line_means, with_term
 
 PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
 FEWEST_ROWS = 512  # for oneDNN, which lays the weight out anew first
@@ -80,6 +80,30 @@ class NormLinear(torch.autograd.Function):
         x_grad = _linear(ctx, _flat(grad), weight.T)
         normed, gain_grad, shift_grad = operators.norm_backward(x, gain, shift, ctx.eps, x_grad)
         return x_grad.view(x.shape), gain_grad, shift_grad, None, *_parameter_gradients(ctx, grad, normed)
+
+
+class MeansAndValues(torch.autograd.Function):
+    """`NormLinear` that also returns the norm's line means."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, shift: Tensor, eps: float, weight: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, gain, shift, weight)
+        ctx.eps = eps
+        normed = operators.norm(x, gain, shift, eps)
+        return line_means(normed, None), _linear(ctx, normed, weight, bias)
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, means_grad: Tensor, grad: Tensor) -> Gradients:
+        x, gain, shift, weight = saved_tensors(ctx)
+        _, height, width, _ = x.shape
+        x_grad = _linear(ctx, _flat(grad), weight.T).view(x.shape)
+        x_grad += means_grad[:, :height, None] / width
+        x_grad += means_grad[:, None, height:] / height
+        normed, gain_grad, shift_grad = operators.norm_backward(x, gain, shift, ctx.eps, x_grad)
+        return x_grad, gain_grad, shift_grad, None, *_parameter_gradients(ctx, grad, normed)
 
 
 class GeluLinear(torch.autograd.Function):

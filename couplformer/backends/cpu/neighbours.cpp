@@ -62,8 +62,9 @@ extern "C" void full_attention(Int threads, const float* qkv, const float* gain,
 }
 
 // y += the depthwise convolution of v. `weight` is (side, side, channels), and y is (batch, H, W, channels).
-extern "C" void add_value_conv(Int threads, const float* qkv, const float* weight, float* y, Int batch, Int height,
-                               Int width, Int channels, Int side) {
+// The cells of v lie `cell` floats apart.
+extern "C" void add_value_conv(Int threads, const float* values, const float* weight, float* y, Int batch, Int height,
+                               Int width, Int channels, Int cell, Int side) {
   const Int half = side / 2;
 #pragma omp parallel for num_threads(threads) collapse(2)
   for (Int image = 0; image < batch; ++image)
@@ -75,7 +76,7 @@ extern "C" void add_value_conv(Int threads, const float* qkv, const float* weigh
           for (int v = 0; v < vecs; ++v) sums[v] = load(out + c + v * LANES);
           for (Int m = std::max<Int>(0, i - half); m < std::min(height, i + half + 1); ++m)
             for (Int n = std::max<Int>(0, j - half); n < std::min(width, j + half + 1); ++n) {
-              const float* value = qkv + (((image * height + m) * width + n) * 3 + 2) * channels + c;
+              const float* value = values + ((image * height + m) * width + n) * cell + c;
               const float* tap = weight + ((m - i + half) * side + n - j + half) * channels + c;
               for (int v = 0; v < vecs; ++v) sums[v] += load(value + v * LANES) * load(tap + v * LANES);
             }

@@ -49,6 +49,14 @@ def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
     return y
 
 
+def standardised_means(x: Tensor, eps: float) -> Tensor:
+    """The line means of a layer norm without gain and bias: (B, H + W, C)."""
+    batch, height, width, channels = x.shape
+    means = x.new_zeros(batch, height + width, channels)
+    call("standardised_means", x.contiguous(), means, *x.shape, float(eps))
+    return means
+
+
 def norm_backward(x: Tensor, gain: Tensor, bias: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns `grad` into x's gradient in place. Returns the forward result and the gradients of gain and bias."""
     x = x.contiguous()
@@ -141,7 +149,8 @@ def full_attention(qkv: Tensor, gain: Tensor, table: Tensor) -> Tensor:
     return mixed
 
 
-def add_value_conv(mixed: Tensor, qkv: Tensor, weight: Tensor) -> None:
-    """Add the depthwise convolution of qkv's v to the contiguous `mixed`, in place."""
+def add_value_conv(mixed: Tensor, v: Tensor, weight: Tensor) -> None:
+    """Add the depthwise convolution of v to the contiguous `mixed`, in place. `v` may be a slice of wider cells."""
     taps = weight[:, 0].permute(1, 2, 0).float().contiguous()
-    call("add_value_conv", qkv.contiguous(), taps, mixed, *mixed.shape, len(taps))
+    (v,), cell = _evenly_spaced(v)
+    call("add_value_conv", v, taps, mixed, *mixed.shape, cell, len(taps))

@@ -3,13 +3,16 @@
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from couplformer.backends.cpu import CPU, mixed_without_gradients
+from couplformer.backends.cpu import CPU, mixed_values, mixed_without_gradients
 from couplformer.backends.cpu.library import call
-from couplformer.backends.cpu.operators import PANEL
-from couplformer.backends.protocol import Attention
+from couplformer.backends.cpu.operators import PANEL, standardised_means
+from couplformer.backends.eager import Plain
+from couplformer.backends.protocol import takes_means
 from couplformer.errors import CouplformerError
+from couplformer.models.attention import line_means
 
 INT8_LIMIT = 63
 NO_STATE = "an optimised copy has no state_dict; save the original model"
@@ -18,7 +21,7 @@ NO_STATE = "an optimised copy has no state_dict; save the original model"
 class PackedLinear(nn.Module):
     """A linear layer, optionally with a norm before it, and GELU and a residual after it.
 
-    Both sides are multiples of `PANEL`.
+    Both sides are multiples of `PANEL`. It gives only the channels `outputs` of `linear`.
     """
 
     def __init__(
@@ -28,12 +31,13 @@ class PackedLinear(nn.Module):
         int8: bool = False,
         gelu: bool = False,
         bf16: bool = False,
+        outputs: slice = slice(None),
     ) -> None:
         super().__init__()
         self.gelu = gelu
-        self.width, self.depth = linear.weight.shape
-        weight = linear.weight.detach()
-        bias = weight.new_zeros(self.width) if linear.bias is None else linear.bias.detach()
+        weight = linear.weight.detach()[outputs]
+        self.width, self.depth = weight.shape
+        bias = weight.new_zeros(self.width) if linear.bias is None else linear.bias.detach()[outputs]
         if norm is not None:
             bias = bias + weight @ norm.bias.detach()
             weight = weight * norm.weight.detach()
@@ -81,7 +85,22 @@ class PackedLinear(nn.Module):
         return f"{self.depth} -> {self.width}, {self.panels.dtype}, norm={self.eps >= 0}"
 
 
-class Packed:
+class PackedMeans(nn.Module):
+    """A norm and the qkv layer under `mean`: v for each cell, and q and k for each row and column."""
+
+    def __init__(self, qkv: nn.Linear, norm: nn.LayerNorm, **form: Any) -> None:
+        super().__init__()
+        self.v = PackedLinear(qkv, norm, outputs=slice(2 * qkv.in_features, None), **form)
+        self.qk = PackedLinear(qkv, norm, outputs=slice(2 * qkv.in_features))  # too small to be worth rounding
+        self.qk.eps = -1.0  # its inputs are means of cells that are already standardised
+
+    def of_means(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return self.qk(standardised_means(x, self.v.eps))
+        return self.qk(line_means(F.layer_norm(x, x.shape[-1:], eps=self.v.eps), mask))
+
+
+class Packed(Plain):
     """The back end of a layer whose linear layers are `PackedLinear`: the norms and GELU are already inside those."""
 
     name = "packed"
@@ -89,16 +108,19 @@ class Packed:
     def declines(self, x: Tensor) -> str | None:
         return CPU.declines(x)
 
-    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: Any) -> tuple[Tensor, Tensor]:
-        return x, linear(x)
+    def block(self, x: Tensor, block: Any, mask: Tensor | None) -> Tensor:
+        attn = block.attn
+        if takes_means(attn):
+            qkv: Any = attn.qkv
+            v = qkv.v(x)  # first, since it refuses an input that the kernels cannot read
+            mixed = mixed_values(*attn.mean_maps(qkv.of_means(x, mask), x.shape[1], mask), v, attn, mask)
+        else:
+            mixed = mixed_without_gradients(attn.qkv(x), attn, mask)
+        x = attn.proj(mixed, residual=x)
+        return block.mlp.fc2(block.mlp.fc1(x), residual=x)
 
-    def add_attention(
-        self, x: Tensor, qkv: Tensor, attn: Attention, mask: Tensor | None, drop_path: nn.Module
-    ) -> Tensor:
-        return attn.proj(mixed_without_gradients(qkv, attn, mask), residual=x)
-
-    def add_gelu_linear(self, x: Tensor, hidden: Tensor, linear: Any, drop_path: nn.Module) -> Tensor:
-        return linear(hidden, residual=x)
+    def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: Any) -> Tensor:
+        return linear(x)
 
 
 PACKED = Packed()

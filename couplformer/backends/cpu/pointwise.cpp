@@ -14,6 +14,33 @@ extern "C" void norm(Int threads, const float* x, const float* gain, const float
   }
 }
 
+// The mean of each row and then of each column of the standardised x, which is never written.
+// x is (batch, H, W, channels), and `means` is zeroed (batch, H + W, channels).
+extern "C" void standardised_means(Int threads, const float* x, float* means, Int batch, Int height, Int width,
+                                   Int channels, double eps) {
+  std::vector<Moments> found(batch * height * width);
+  const auto add = [&](Int cell, float share, float* mean) {
+    const float factor = found[cell].inverse_deviation * share;
+    for (Int c = 0; c < channels; c += LANES)
+      store(mean + c, load(mean + c) + (load(x + cell * channels + c) - found[cell].mean) * factor);
+  };
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for collapse(2)
+    for (Int image = 0; image < batch; ++image)
+      for (Int i = 0; i < height; ++i)
+        for (Int j = 0, cell = (image * height + i) * width; j < width; ++j, ++cell) {
+          found[cell] = moments(x + cell * channels, channels, eps);
+          add(cell, 1.f / width, means + (image * (height + width) + i) * channels);
+        }
+#pragma omp for collapse(2)
+    for (Int image = 0; image < batch; ++image)
+      for (Int j = 0; j < width; ++j)
+        for (Int i = 0; i < height; ++i)
+          add((image * height + i) * width + j, 1.f / height, means + (image * (height + width) + height + j) * channels);
+  }
+}
+
 // `grad` comes in as y's gradient and leaves as x's. `partials` is zeroed (rows / ROWS_PER_PARTIAL, 2, width).
 extern "C" void norm_backward(Int threads, const float* x, const float* gain, const float* bias, float* grad, float* y,
                               float* partials, Int rows, Int width, double eps) {

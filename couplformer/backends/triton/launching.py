@@ -5,12 +5,15 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+ALIGNMENT = 16  # bytes; Triton compiles another kernel for a pointer that is not a multiple of this
+MOST_KNOWN_LAUNCHES = 20_000  # each size of input adds about a hundred
 
 _library = torch.library.Library("couplformer", "DEF")
 BODIES: dict[Any, Callable[..., Any]] = {}  # each operator's Python function, for those who count what it does
@@ -19,29 +22,25 @@ BODIES: dict[Any, Callable[..., Any]] = {}  # each operator's Python function, f
 def operator(body: Function) -> Function:
     """Register `body` as an operator, which `torch.compile` keeps whole inside its graph.
 
-    The step is short enough for the host to matter, so this leaves out the layers that `torch.library.custom_op`
-    puts around each call. The gradients come from `steps.py`.
+    PyTorch's dispatcher would take the host longer than a kernel takes the GPU. So unless something is tracing the
+    operators, the result calls `body` itself. The gradients come from `steps.py`.
     """
     _library.define(body.__name__ + torch.library.infer_schema(body, mutates_args=()))
     _library.impl(body.__name__, torch.compiler.disable(body), "CompositeExplicitAutograd")
     registered = getattr(torch.ops.couplformer, body.__name__).default
     BODIES[registered] = body
-    return registered
+
+    @functools.wraps(body)
+    def call(*arguments: Any) -> Any:
+        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        return registered(*arguments) if is_traced else body(*arguments)
+
+    return cast(Function, call)
 
 
-def shapes_of(registered: Any) -> Callable[[Function], Function]:
+def shapes_of(function: Callable[..., Any]) -> Callable[[Function], Function]:
     """Give an operator a function that only allocates its results, for tracing."""
-    return torch.library.register_fake(registered, lib=_library)
-
-
-def on_cpu(registered: Any) -> Callable[[Function], Function]:
-    """Give an operator another body on a CPU, where the interpreter runs."""
-
-    def register(body: Function) -> Function:
-        _library.impl(registered, torch.compiler.disable(body), "CPU")
-        return body
-
-    return register
+    return torch.library.register_fake(f"couplformer::{function.__name__}", lib=_library)
 
 
 @dataclass(frozen=True)
@@ -53,14 +52,37 @@ class Launch:
 
 
 _receivers: list[Callable[[Launch], None]] = []
+# What Triton made of each launch: the compiled kernel on its grid, and the constants in the kernel's own order.
+_known_launches: dict[tuple[Any, ...], tuple[Callable[..., None], list[Any]]] = {}
 
 
-def launch(kernel: str, programs: int, *arguments: Tensor | float | None, **constants: Any) -> None:
+def launch(
+    kernel: str, programs: int, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...], **constants: Any
+) -> None:
+    """Launch a kernel whose arguments are `tensors`, `numbers` and `constants`, on the device of the first tensor.
+
+    Triton takes far longer to find a compiled kernel than to launch it. It chooses by the constants, the numbers, and
+    each tensor's type and alignment, so a launch that is the same in all of these skips the search.
+    """
     if _receivers:
-        return _receivers[-1](Launch(kernel, programs, arguments, constants))
-    first = next(argument for argument in arguments if isinstance(argument, Tensor))
-    with torch.cuda.device(first.get_device()):  # Triton launches on the current GPU; a CPU's -1 changes nothing
-        load(kernel)[(programs,)](*arguments, **constants)
+        return _receivers[-1](Launch(kernel, programs, tensors + numbers, constants))
+    device = tensors[0].get_device()  # type: ignore[union-attr]
+    if device >= 0 and device != torch._C._cuda_getDevice():  # Triton launches on the current GPU
+        with torch.cuda.device(device):
+            return launch(kernel, programs, tensors, numbers, **constants)
+
+    kinds = [None if tensor is None else (tensor.dtype, tensor.data_ptr() % ALIGNMENT) for tensor in tensors]
+    key = (kernel, device, programs, numbers, *kinds, *constants.values())
+    if known := _known_launches.get(key):
+        return known[0](*tensors, *numbers, *known[1], stream=torch._C._cuda_getCurrentRawStream(device))
+
+    source = load(kernel)
+    compiled = source[(programs,)](*tensors, *numbers, **constants)
+    if device >= 0:  # on a CPU, the interpreter compiles nothing
+        if len(_known_launches) >= MOST_KNOWN_LAUNCHES:
+            _known_launches.clear()
+        ordered = [constants[name] for name in source.arg_names[len(tensors) + len(numbers) :]]
+        _known_launches[key] = compiled[programs, 1, 1], ordered
 
 
 @contextlib.contextmanager
@@ -81,6 +103,15 @@ def is_diverted() -> bool:
 def load(kernel: str) -> Any:
     module, _, function = kernel.partition(".")
     return getattr(importlib.import_module(f"{__package__}.kernels.{module}"), function)
+
+
+def contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def warps(count: int) -> dict[str, int]:
+    """Launch options for that many warps. Told no limit, the assembler may spill a register to fit more programs."""
+    return {"num_warps": count, "maxnreg": min(255, 2048 // count)}
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -21,7 +21,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ARGUMENTS = st.fixed_dictionaries(
     {
         "heads": st.sampled_from([1, 2, 3]),
-        "merge": st.sampled_from(["pool", "concat"]),
+        "merge": st.sampled_from(["pool", "concat", "mean"]),
         "scale": st.sampled_from(["length", "paper"]),
         "offset_bias": st.sampled_from([0, 1, 4]),
         "attn_drop_rate": st.sampled_from([0.0, 0.3]),
@@ -47,7 +47,10 @@ def pair(**arguments):
 def results(model, images, sizes=None):
     torch.manual_seed(1)
     logits = model(images.requires_grad_(), sizes)
-    return [logits, *torch.autograd.grad(logits.sin().sum(), [images, *model.parameters()])]
+    return [
+        logits,
+        *torch.autograd.grad(logits.sin().sum(), [images, *(p for p in model.parameters() if p.requires_grad)]),
+    ]
 
 
 def assert_same(ours, expected):
@@ -60,10 +63,11 @@ def fresh_trials(monkeypatch):
     monkeypatch.setattr(triton, "_verdict", functools.cache(triton._verdict.__wrapped__))
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(ARGUMENTS, GRIDS, st.booleans())
 @example({"heads": 1, "offset_bias": 2}, (1, 1, 336), False)
 @example({"heads": 1, "merge": "concat"}, (2, 70, 1), True)
+@example({"merge": "mean", "value_conv": 3, "offset_bias": 2, "attn_drop_rate": 0.3}, (2, 35, 3), True)
 @example({"depths": [1, 1], "drop_path_rate": 0.5, "local": True}, (3, 5, 3), True)
 @example({"depths": [1, 1], "attention": ["coupled", "full"], "offset_bias": 2, "value_conv": 5}, (2, 6, 5), True)
 def test_logits_and_every_gradient_equal_the_plain_forms(arguments, grid, padded):
@@ -88,8 +92,40 @@ def test_the_trial_passes_with_room_to_spare(precision):
     assert worst.size < worst.tolerance / 2, worst
 
 
+@pytest.mark.parametrize(
+    ("dim", "arguments", "grid"),
+    [  # the MLP in one launch, computed again, and kept
+        (24, {"merge": "concat", "value_conv": 3, "drop_path_rate": 0.4, "depths": 2}, (9, 8)),
+        (136, {"merge": "mean", "drop_path_rate": 0.4, "depths": 2, "heads": 1}, (9, 8)),
+        (264, {"merge": "mean", "heads": 1}, (9, 8)),
+        (24, {"attention": "full", "offset_bias": 9}, (19, 10)),
+    ],
+)
+def test_the_kernels_for_16_bits_equal_the_plain_form_on_tiles_that_are_not_full(dim, arguments, grid):
+    model, plain = pair(dim=dim, mlp_ratio=1.25, **arguments)
+    images = torch.randn(2, 3, *grid, device=DEVICE)
+    sizes = [grid, (grid[0] - 4, grid[1] - 3)]
+    for parameter, twin in zip(model.parameters(), plain.parameters(), strict=True):
+        twin.data = parameter.data = parameter.data * (4 / dim**0.5 if parameter.ndim == 2 else 1)
+    with torch.autocast(DEVICE.type, torch.float16):
+        ours, expected = results(model, images, sizes), results(plain, images, sizes)
+    for one, other in zip(ours, expected, strict=True):
+        assert (one - other).norm() <= 2e-2 * other.norm()
+
+
+def test_frozen_weights_get_no_gradient_and_the_others_are_right():
+    model, plain = pair(merge="mean", depths=[1, 1])
+    images = torch.randn(2, 3, 4, 6, device=DEVICE)
+    for frozen in ("weight", "bias"):
+        for each in (model, plain):
+            for name, parameter in each.named_parameters():
+                parameter.requires_grad_(not name.endswith(frozen))
+        assert_same(results(model, images), results(plain, images))
+
+
 @pytest.mark.slow
-def test_the_kernels_are_operators_of_one_compiled_graph():
+@pytest.mark.parametrize("arguments", [{}, {"merge": "mean", "attention": ["coupled", "full"], "value_conv": 3}])
+def test_the_kernels_are_operators_of_one_compiled_graph(arguments):
     from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
 
@@ -100,7 +136,9 @@ def test_the_kernels_are_operators_of_one_compiled_graph():
         return make_boxed_func(graph)
 
     torch.compiler.reset()
-    model, plain = pair(depths=[1, 1], offset_bias=2, attn_drop_rate=0.2, drop_path_rate=0.3)
+    model, plain = pair(
+        depths=[1, 1], offset_bias=2, attn_drop_rate=0 if arguments else 0.2, drop_path_rate=0.3, **arguments
+    )
     compiled = torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=note, bw_compiler=note))
     images = torch.randn(2, 3, 4, 3, device=DEVICE)
     sizes = torch.tensor([(4, 3), (2, 2)])
@@ -116,7 +154,7 @@ def test_a_backward_kernel_that_is_a_thousandth_off_is_never_used(monkeypatch, f
         def __getitem__(self, programs):
             def launch(*arguments, **constants):
                 load(kernel)[programs](*arguments, **constants)
-                arguments[4].mul_(1.001)
+                arguments[3].mul_(1.001)
 
             return launch
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from couplformer import CouplformerError, coupled_attention
-from couplformer.models.attention import coupled_maps
+from couplformer.models.attention import MERGES, coupled_maps
 
-MODES = pytest.mark.parametrize(("merge", "scale"), [(m, s) for m in ("pool", "concat") for s in ("paper", "length")])
+MODES = pytest.mark.parametrize(("merge", "scale"), [(m, s) for m in MERGES for s in ("paper", "length")])
 
 
 def explicit(q, k, v, merge, scale):
@@ -15,12 +15,16 @@ def explicit(q, k, v, merge, scale):
     _, _, height, width, d = q.shape
     if merge == "pool":
         q, k = q.amax(-1, keepdim=True), k.amax(-1, keepdim=True)
+    for_rows = for_columns = q, k
+    if merge == "mean":
+        for_rows, for_columns = ([grid.mean(axis, keepdim=True) for grid in (q, k)] for axis in (3, 2))
+        height = width = 1
     channels = q.shape[-1]
     row_scale, column_scale = (
         (d**-0.25,) * 2 if scale == "paper" else ((width * channels) ** -0.5, (height * channels) ** -0.5)
     )
-    rows = (torch.einsum("bniwc,bnmwc->bnim", q, k) * row_scale).softmax(-1)
-    columns = (torch.einsum("bnhjc,bnhlc->bnjl", q, k) * column_scale).softmax(-1)
+    rows = (torch.einsum("bniwc,bnmwc->bnim", *for_rows) * row_scale).softmax(-1)
+    columns = (torch.einsum("bnhjc,bnhlc->bnjl", *for_columns) * column_scale).softmax(-1)
     dense = torch.stack([torch.kron(a, b) for a, b in zip(rows.flatten(0, 1), columns.flatten(0, 1), strict=True)])
     return (dense @ v.flatten(0, 1).flatten(1, 2)).view_as(v)
 

@@ -65,7 +65,7 @@ def test_classifier_channels_and_intermediates():
     arguments=st.fixed_dictionaries(
         {
             "attention": st.sampled_from(["coupled", "coupled", "full"]),
-            "merge": st.sampled_from(["pool", "concat"]),
+            "merge": st.sampled_from(["pool", "concat", "mean"]),
             "scale": st.sampled_from(["length", "paper"]),
             "stem": st.sampled_from(["patch", "conv", "pooled", "whitened"]),
             "local": st.booleans(),
