@@ -76,6 +76,7 @@ class TrainSettings(Settings):
         operational=True,
     )
     compile: bool = key(False, "Use `torch.compile`.", operational=True)
+    cuda_graphs: bool = key(True, "On one GPU, replay steps of a fixed shape as a CUDA graph.", operational=True)
     grad_checkpointing: bool = key(False, "Recompute blocks in the backward pass, to save memory.", operational=True)
     log_every: int = key(20, "Steps between two logs of the training metrics.", operational=True, ge=1)
     eval_every: int = key(1, "Epochs between two evaluations.", ge=1)

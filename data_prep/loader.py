@@ -78,6 +78,8 @@ class _Batches(Dataset):
         processes = min(self.options.processes, len(numbers))
         # The S3 and HTTP clients keep threads, which do not survive a fork.
         start_method = "spawn" if self.reader.is_remote else "fork"
+        # Spawning takes seconds. So may forking a process that has a GPU's memory mapped, and threads at work on it.
+        is_slow_to_start = start_method == "spawn" or self.options.pin_memory
         return DataLoader(
             _WithPieces(copy.copy(self)),  # a copy does not hold the loader, whose processes end once it is dropped
             batch_size=None,
@@ -85,7 +87,7 @@ class _Batches(Dataset):
             num_workers=processes,
             pin_memory=self.options.pin_memory,
             multiprocessing_context=start_method if processes else None,
-            persistent_workers=is_reused and processes > 0 and start_method == "spawn",  # each takes seconds to start
+            persistent_workers=is_reused and processes > 0 and is_slow_to_start,
         )
 
     def _read(self, loader: DataLoader, numbers: _Numbers, passes: Iterable[Pass]) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from couplformer.training.backend_choice import Step, apply_backend
 from couplformer.training.best import Best
 from couplformer.training.loss import Loss
 from couplformer.training.meter import DivergedError, Meter
+from couplformer.training.replay import Outcome, Replay
 from couplformer.training.saver import BackgroundSaver
 from couplformer.training.snapshot import Snapshot, SnapshotBuffer
 from couplformer.training.world import World
@@ -96,8 +97,11 @@ class Trainer:
         self.optimizers = optimisation.make_optimizers(self.model, settings)
         self.parallel = _parallel(self.model, world) if world.size > 1 else None
         self.runner: Any = self.parallel or self.model
-        if settings.compile:
+        if settings.compile and hasattr(self.model, "compile_for_any_size"):
+            self.model.compile_for_any_size()  # type: ignore[operator]
+        elif settings.compile:
             self.runner = torch.compile(self.runner)
+        self.replay = Replay(world.device) if settings.cuda_graphs and world.device.type == "cuda" else None
         self.step = 0
         self.best = Best()
         self.average = Average(self.model, settings.ema)
@@ -109,6 +113,8 @@ class Trainer:
 
     def restore(self, state: bytes) -> None:
         self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler, self.average)
+        if self.replay:  # the optimisers' state now lies elsewhere
+            self.replay.forget()
 
     def fit(self, batches: BatchSource, scored: Iterable[Batch] | None, reporter: Reporter) -> dict[str, float]:
         """Train to the end of the schedule; returns the last model's scores on `scored`.
@@ -170,9 +176,20 @@ class Trainer:
         """Take one optimiser step. Return this rank's part of the mean loss, without waiting for the device."""
         if not self.model.training:  # the call visits every module, which a small model on a GPU would notice
             self._enter_training()
-        self._seed_dropout()
-        total = torch.zeros((), device=self.world.device)
-        self.loss_parts = {}
+        self.seed_dropout()
+        optimisation.set_learning_rate(self.optimizers, lr)
+        outcome = self.replay.step(self, batch, image_scale) if self.replay else self.compute_step(batch, image_scale)
+        pulse.beat(self.step + 1)
+        loss = outcome.pop("loss")
+        self.grad_norm = outcome.pop("grad_norm", self.grad_norm)
+        self.loss_parts = {name.removeprefix("loss/"): part for name, part in outcome.items()}
+        self.average.update(self.step)
+        self.step += 1
+        return loss
+
+    def compute_step(self, batch: Batch, image_scale: float) -> Outcome:
+        """The part of a step that a CUDA graph replays. It must read nothing on the host that changes with the step."""
+        outcome: dict[str, Any] = {}
         pieces = micro_batches.split(batch, self.micro_batch_size)
         for piece in pieces:
             postpone = self.parallel is not None and piece is not pieces[-1]
@@ -182,14 +199,22 @@ class Trainer:
                     loss = summed.total / self.settings.batch_size
                 # DDP averages over ranks; undoing that weights each rank by its number of samples.
                 self.scaler.scale(loss * self.world.size).backward()
-            pulse.beat(None if piece is not pieces[-1] else self.step + 1)
-            total += loss.detach()
+            pulse.beat()
+            outcome["loss"] = outcome.get("loss", 0) + loss.detach().float()
             for name, part in summed.parts.items():
-                self.loss_parts[name] = self.loss_parts.get(name, 0) + part.detach() / self.settings.batch_size
-        self._update(lr)
-        self.average.update(self.step)
-        self.step += 1
-        return total
+                outcome[f"loss/{name}"] = outcome.get(f"loss/{name}", 0) + part.detach() / self.settings.batch_size
+        return outcome | self._update()
+
+    def changing_tensors(self) -> dict[str, list[Tensor]]:
+        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        return {
+            "the weights": [*self.model.parameters(), *self.model.buffers()],
+            "the optimiser's state": [value for state in states for value in state.values()],
+        }
+
+    def drop_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     def _as_input(self, batch: Batch, image_scale: float) -> Batch:
         batch = on_device(batch, self.world.device)
@@ -208,22 +233,21 @@ class Trainer:
             for buffer, before in zip(self.model.buffers(), buffers, strict=True):
                 buffer.detach().copy_(before)
 
-    def _update(self, lr: float) -> None:
+    def _update(self) -> Outcome:
         # On its own, fused AdamW takes the scaler's verdict without waiting for the device.
         optimizer: Any = optimisation.Together(self.optimizers) if len(self.optimizers) > 1 else self.optimizers[0]
-        if self.settings.clip_grad:
+        measured = {}
+        if clip := self.settings.clip_grad:
             self.scaler.unscale_(optimizer)
-            self.grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad, foreach=True)
-        elif self.wants_grad_norm:
+            measured["grad_norm"] = nn.utils.clip_grad_norm_(self.model.parameters(), clip, foreach=True)
+        elif self.wants_grad_norm or (self.replay and not self.replay.refusal):  # a recording serves every step
             self.scaler.unscale_(optimizer)
             gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-            self.grad_norm = nn.utils.get_total_norm(gradients, foreach=True)
-        for group in optimizer.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1)
+            measured["grad_norm"] = nn.utils.get_total_norm(gradients, foreach=True)
         self.scaler.step(optimizer)
         self.scaler.update()
-        for each in self.optimizers:
-            each.zero_grad()
+        self.drop_gradients()
+        return measured
 
     @precision.without_tf32()
     def evaluate(self, batches: Iterable[Batch] | None) -> dict[str, float]:
@@ -250,7 +274,7 @@ class Trainer:
         for norm in self.frozen_norms:
             norm.eval()
 
-    def _seed_dropout(self) -> None:
+    def seed_dropout(self) -> None:
         key = int(draws.keys(self.seed, f"dropout {self.world.rank}", np.array([self.step]))[0])
         torch.default_generator.manual_seed(key)
         if self.world.device.type == "cuda":

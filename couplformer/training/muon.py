@@ -30,7 +30,7 @@ class Muon(torch.optim.Optimizer):
             for weights in alike.values():
                 self._update(weights, group["lr"], group["weight_decay"])
 
-    def _update(self, weights: list[Any], lr: float, decay: float) -> None:
+    def _update(self, weights: list[Any], lr: float | Tensor, decay: float) -> None:
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
@@ -41,7 +41,11 @@ class Muon(torch.optim.Optimizer):
         updates = orthogonalised(ahead.flatten(2))
         torch._foreach_mul_(weights, 1 - lr * decay)
         rate = lr * ADAMW_RMS * max(updates.shape[1:]) ** 0.5
-        torch._foreach_add_(weights, updates.reshape(ahead.shape).to(ahead.dtype).unbind(), alpha=-rate)
+        updates = updates.reshape(ahead.shape).to(ahead.dtype)
+        if isinstance(rate, Tensor):  # on a GPU
+            torch._foreach_sub_(weights, (rate * updates).unbind())
+        else:
+            torch._foreach_add_(weights, updates.unbind(), alpha=-rate)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -31,8 +31,23 @@ def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.opt
         [group | {"params": [p for p in group["params"] if (p in hidden) == is_hidden]} for group in groups]
         for is_hidden in (False, True)
     )
-    adamw = torch.optim.AdamW(for_adamw, settings.lr, fused=True)
+    device = next(model.parameters()).device
+    if device.type == "cuda":  # a replayed step has to read its learning rate there
+        for group in (*for_adamw, *for_muon):
+            group["lr"] = torch.full((), settings.lr, device=device)
+    adamw = torch.optim.AdamW(for_adamw, settings.lr, fused=True, capturable=device.type == "cuda")
+    # A fused step is no slower for being recordable, so PyTorch's warning that it might be does not apply.
+    adamw._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]
     return [adamw, Muon(for_muon, settings.lr)] if hidden else [adamw]
+
+
+def set_learning_rate(optimizers: list[torch.optim.Optimizer], lr: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(lr * group.get("lr_scale", 1))
+            else:
+                group["lr"] = lr * group.get("lr_scale", 1)
 
 
 class Together:

@@ -82,10 +82,15 @@ class Detector(OnBackbone):
                 pool.scales = [1 / stride for stride in STRIDES]
                 pool.map_levels = LevelMapper(2, 5, canonical_scale=7 * smallest_anchor)
 
+    def compile_for_any_size(self) -> None:
+        """Compile only the backbone. The heads read their boxes on the host, and would be compiled at each step."""
+        self.backbone.compile(dynamic=True)
+
     def forward(self, images: Tensor, sizes: Sizes | None = None, targets: list[Objects] | None = None) -> Any:
         sizes = [(images.shape[2], images.shape[3])] * len(images) if sizes is None else list(sizes)
         images = F.pad(images, (0, -images.shape[3] % PADDED_TO, 0, -images.shape[2] % PADDED_TO))
-        pyramid = self.backbone(images, sizes)
+        # As a tensor, the sizes do not become constants of a compiled backbone.
+        pyramid = self.backbone(images, sizes if torch.jit.is_tracing() else torch.tensor(sizes))
         if not (self.training or torch.jit.is_tracing() or pyramid["0"].isfinite().all()):
             raise NotFiniteError  # the heads would pass over such scores, and find nothing
         # Anchors take the features' type, and 16 bits would move them by several pixels.

@@ -1,7 +1,7 @@
 """The device's half: from a kit to the batch that `TrainingTransform` would have made, but for rounding and noise."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from couplformer import cuda_graphs
 from couplformer.training.device import jpeg
 from couplformer.training.device.kit import Kit
 from couplformer.training.device.operators import OPERATORS
 from couplformer.training.loop import Batch
 from couplformer.training.mixing import Mix
+
+WIDEST_NUMBER = 8  # bytes
 
 
 class AssembledBatches:
@@ -44,10 +47,10 @@ class AssembledBatches:
     def _assemble(self, kit: Kit) -> Batch:
         if self.stream is None:
             return assemble(kit, self.device)
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+        with cuda_graphs.no_waits, torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             batch = assemble(kit, self.device)
-        # The model may now read the batch. And nvJPEG, on its own stream, may reuse the memory that this one freed.
-        self.stream.synchronize()
+            # The model may now read the batch. And nvJPEG, on its own stream, may reuse the memory that this one freed.
+            self.stream.synchronize()
         return batch
 
     def _handed_over(self, batch: Batch) -> Batch:
@@ -58,25 +61,47 @@ class AssembledBatches:
 
 
 def assemble(kit: Kit, device: torch.device) -> Batch:
-    def sent(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(device, non_blocking=True)
-
+    flips, levels, mixing, targets, *calls = _sent_together(
+        [
+            [kit.flips],
+            kit.preprocessing.levels,
+            _mixing_arguments(kit.mixes, len(kit.boxes)),
+            list(kit.targets.values()),
+            *((call.numbers, call.arguments) for call in kit.calls),
+        ],
+        device,
+    )
     encoded = sum(kit.file_sizes)
     pixels = kit.payload[encoded:].to(device, non_blocking=True)
     finished = pixels.view(-1, *kit.preprocessing.size, 3).permute(0, 3, 1, 2)
     decoded = jpeg.decode_all(list(kit.payload[:encoded].split(kit.file_sizes)), device) if encoded else []
     images = _crops(kit, decoded, finished)
-    images = torch.where(sent(kit.flips).view(-1, 1, 1, 1), images.flip(3), images)
-    for call in kit.calls:
-        numbers = sent(call.numbers)
-        images.index_copy_(0, numbers, OPERATORS[call.operator](images.index_select(0, numbers), sent(call.arguments)))
+    images = torch.where(flips[0].view(-1, 1, 1, 1), images.flip(3), images)
+    for call, (numbers, arguments) in zip(kit.calls, calls, strict=True):
+        images.index_copy_(0, numbers, OPERATORS[call.operator](images.index_select(0, numbers), arguments))
 
     images = images.permute(0, 2, 3, 1).contiguous()
     if kit.erasures:
-        _erase(images, kit, *map(sent, kit.preprocessing.levels))
+        _erase(images, kit, *levels)
     if kit.mixes:
-        images = _mixed(images, *map(sent, _mixing_arguments(kit.mixes, len(images))))
-    return {"images": images} | {name: sent(values) for name, values in kit.targets.items()}
+        images = _mixed(images, *mixing)
+    return {"images": images} | dict(zip(kit.targets, targets, strict=True))
+
+
+def _sent_together(groups: list[Sequence[np.ndarray]], device: torch.device) -> list[list[Tensor]]:
+    """Send a batch's many small arrays in one copy, from pinned memory."""
+    arrays = [torch.from_numpy(np.ascontiguousarray(array)) for group in groups for array in group]
+    sizes = [array.nbytes + -array.nbytes % WIDEST_NUMBER for array in arrays]
+    joined = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+    def unpacked(memory: Tensor) -> Iterator[Tensor]:
+        for array, part in zip(arrays, memory.split(sizes), strict=True):
+            yield part[: array.nbytes].view(array.dtype).view(array.shape)
+
+    for array, place in zip(arrays, unpacked(joined), strict=True):
+        place.copy_(array)
+    sent = unpacked(joined.to(device, non_blocking=True))
+    return [[next(sent) for _ in group] for group in groups]
 
 
 def _crops(kit: Kit, decoded: list[Tensor], finished: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ LARGEST_SIDE = 2048  # so that a batch of decoded files takes at most 12 MiB an 
 LARGEST_SHRINKING = 16  # CUDA's antialiased resize keeps a whole filter in shared memory
 # How often the luma is sampled across and down for each sample of the chroma: 4:4:4, 4:2:2, 4:4:0 and 4:2:0.
 USUAL_SAMPLING = {(1, 1), (2, 1), (1, 2), (2, 2)}
+# By compute capability: A100 and A30, H100 and H200, B200 and B300. Other cards decode with the host's help.
+HARDWARE_DECODERS = {(8, 0), (9, 0), (10, 0), (10, 3)}
 
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision", DeprecationWarning)
 
@@ -55,6 +57,12 @@ def _size_if_ordinary(data: bytes) -> tuple[int, int] | None:
     if is_turned or "progressive" in header.info or not (is_ycbcr or header.mode == "L"):
         return None
     return header.size
+
+
+def decodes_quickly(device: torch.device) -> bool:
+    """Whether the card has a JPEG decoder in hardware, and this torchvision still reaches it."""
+    has_decoder = device.type == "cuda" and torch.cuda.get_device_capability(device) in HARDWARE_DECODERS
+    return has_decoder and hasattr(torchvision.io, "decode_jpeg")
 
 
 def decode_all(files: list[Tensor], device: torch.device) -> list[Tensor]:

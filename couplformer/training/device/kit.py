@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ class Kit:
     erasures: list[tuple[int, slice, slice, int]]  # the image's number, its rows and columns, and the noise's seed
     mixes: list[mixing.Mix]
     targets: dict[str, np.ndarray]  # the rest of the batch: labels, and what mixing adds to them
+
+    def pin_memory(self) -> "Kit":
+        """`DataLoader` calls this in a thread of its own. A copy from pageable memory would hold up its caller."""
+        return replace(self, payload=self.payload.pin_memory())
 
 
 class KitTransform:

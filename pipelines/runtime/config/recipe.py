@@ -77,7 +77,7 @@ class DataSettings(Settings):
     )
     decode: Literal["loader", "device", "auto"] = key(
         "loader",
-        "Where images are decoded and augmented: `loader`, `device`, or `auto` for a GPU that can make the crops.",
+        "Where images are decoded and augmented: `loader`, `device`, or `auto` for a GPU with a JPEG decoder.",
         operational=True,
         tasks=CLASSIFIERS,
     )

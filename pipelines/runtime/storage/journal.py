@@ -7,11 +7,12 @@ up to a checkpoint is stored before that checkpoint is, and a resumed run replac
 import json
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from data_prep.files import Location
 
-Entry = dict[str, Any]  # {"step": ..., "time": ..., "metrics": {...}}
+Entry = dict[str, Any]  # {"step": ..., "time": ..., "metrics": {...}}, and "warnings": [...] if there were any
 
 
 def _segments(folder: Location) -> dict[int, Location]:
@@ -34,8 +35,9 @@ class JournalWriter:
         self.flushed = 0
         self.lines: list[tuple[int, str]] = []  # with their steps
 
-    def append(self, step: int, metrics: dict[str, float]) -> None:
-        self.lines.append((step, json.dumps({"step": step, "time": time.time(), "metrics": metrics}) + "\n"))
+    def append(self, step: int, metrics: dict[str, float], warnings: Sequence[str] = ()) -> None:
+        entry = {"step": step, "time": time.time(), "metrics": metrics} | ({"warnings": warnings} if warnings else {})
+        self.lines.append((step, json.dumps(entry) + "\n"))
 
     @property
     def has_news(self) -> bool:

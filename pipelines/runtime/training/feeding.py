@@ -7,7 +7,7 @@ import torch
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.training.device.assembly import AssembledBatches
-from couplformer.training.device.jpeg import KeepingJpegs
+from couplformer.training.device.jpeg import KeepingJpegs, decodes_quickly
 from couplformer.training.device.kit import takes_jpegs
 from couplformer.training.loop import BatchSource
 from couplformer.training.world import World
@@ -52,5 +52,5 @@ def feed(
 
 def _asks_for_device(recipe: Recipe, preprocessing: Preprocessing, device: torch.device) -> bool:
     if recipe.data.decode == "auto":
-        return device.type == "cuda" and not preprocessing.depth and takes_jpegs(recipe.augment, preprocessing)
+        return decodes_quickly(device) and not preprocessing.depth and takes_jpegs(recipe.augment, preprocessing)
     return recipe.data.decode == "device"

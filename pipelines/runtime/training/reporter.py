@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import logging
+import logging.handlers
 import threading
 from collections.abc import Iterator
 
@@ -13,6 +15,7 @@ from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.system_metrics import SystemMetrics
 
 POLL_SECONDS = 1.0
+MOST_WARNINGS = 100  # between two reports
 
 
 class RunReporter:
@@ -26,6 +29,8 @@ class RunReporter:
         self._stop_asked = False
         self._save_asked = False
         self._busy = threading.Lock()
+        self._warnings = logging.handlers.BufferingHandler(MOST_WARNINGS)
+        self._warnings.setLevel(logging.WARNING)
 
     @contextlib.contextmanager
     def polling(self) -> Iterator[None]:
@@ -39,9 +44,13 @@ class RunReporter:
         self._poll()
         thread = threading.Thread(target=keep_polling, daemon=True)
         thread.start()
+        library = logging.getLogger("couplformer")
+        if not library.handlers:  # in a worker, whose own output nobody sees
+            library.addHandler(self._warnings)
         try:
             yield
         finally:
+            library.removeHandler(self._warnings)
             ended.set()
             thread.join()
             self._poll()
@@ -54,7 +63,9 @@ class RunReporter:
                 self.journal.flush()
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        self.journal.append(step, metrics | self.system.sample())
+        warnings = [record.getMessage() for record in self._warnings.buffer]
+        self._warnings.flush()
+        self.journal.append(step, metrics | self.system.sample(), warnings)
 
     def wants_stop(self) -> bool:
         return self._stop_asked

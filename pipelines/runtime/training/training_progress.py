@@ -1,8 +1,12 @@
 """A run's progress line."""
 
+import logging
+
 from pipelines.runtime.config.metrics import Shown, metrics_shown
 from pipelines.runtime.console.progress import Update, time_left
 from pipelines.runtime.storage import journal
+
+log = logging.getLogger(__name__)
 
 
 class TrainingProgress:
@@ -13,6 +17,8 @@ class TrainingProgress:
         self.score = ""
 
     def show(self, entry: journal.Entry) -> None:
+        for warning in entry.get("warnings", []):
+            log.warning("%s", warning)
         step = entry["step"]
         metrics = entry["metrics"]
         speed = metrics["images_per_second"]
