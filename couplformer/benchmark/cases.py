@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import timm.layers
 import torch
 from torch import nn
 
@@ -103,6 +104,8 @@ class Case:
         images = self.images()
         if self.mode.startswith("onnx"):
             return _onnx_call(self, scratch, images)
+        if self.device.type == "cuda":  # timm leaves Swin's fused attention off unless it is asked for
+            timm.layers.set_fused_attn(True, experimental=True)
         model: Any = self.subject.build(self.size).to(self.device)
         if self.trains:
             return _training_step(self, model.train(), images)

@@ -17,7 +17,7 @@ def main() -> None:
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
-    parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=9.5, help="stop after this long (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON value")
     options = parser.parse_args()
     if not 0 < options.minutes <= 24 * 60:

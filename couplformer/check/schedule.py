@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from couplformer.check import correctness, speed
+from couplformer.check import back_ends, decoding, speed, training, whole_models
 from couplformer.check.processes import FAILED, OUT_OF_TIME, Job, run_apart, run_side_by_side
 from couplformer.errors import CouplformerError
 from couplformer.hardware import choose_device, describe_hardware
@@ -17,7 +17,7 @@ from couplformer.hardware import choose_device, describe_hardware
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-PARTS = ("parity", "training", "kernels", "speed")
+PARTS = ("parity", "training", "ranks", "jpeg", "models", "kernels", "speed")
 COMPILING_SHARE = 0.4  # of the time
 WARM_UP_BYTES = 16 << 30  # room for a training step of Swin-T on the largest input
 
@@ -30,8 +30,11 @@ def run_check(device_name: str, parts: Collection[str], minutes: float) -> dict[
         raise CouplformerError("the check knows only cpu and cuda devices")
     comparisons = speed.comparisons_for(device) if "speed" in parts else []
     jobs: list[tuple[str, str, Job]] = [
-        ("parity", "Parity with the plain form", partial(correctness.parity_of_back_ends, device)),
-        ("training", "A short training run", partial(correctness.short_training, device)),
+        ("parity", "Parity with the plain form", partial(back_ends.parity_of_back_ends, device)),
+        ("training", "A short training run", partial(training.short_training, device)),
+        ("ranks", "Two workers", _on_two_cards(device)),
+        ("jpeg", "Decoding on the device", partial(decoding.jpeg_decoding, device)),
+        ("models", "Whole models", partial(whole_models.whole_models, device)),
         ("kernels", "The slowest kernels", partial(speed.slowest_kernels, speed.comparisons_for(device)[0])),
         *(("speed", comparison.title, comparison.measure) for comparison in comparisons),
     ]
@@ -55,6 +58,13 @@ def run_check(device_name: str, parts: Collection[str], minutes: float) -> dict[
         "seconds": time.monotonic() - started,
         "parts": results,
     }
+
+
+def _on_two_cards(device: torch.device) -> Job:
+    others = [torch.device("cuda", card) for card in range(torch.cuda.device_count()) if card != (device.index or 0)]
+    if device.type != "cuda" or not others:
+        return partial(dict, status="unavailable", error="This needs two GPUs.")
+    return partial(training.two_ranks, [device, others[0]])
 
 
 def _warm_ups_at_once(device: torch.device) -> int:

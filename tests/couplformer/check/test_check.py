@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from couplformer import backends
-from couplformer.check import correctness, report, speed
+from couplformer.check import back_ends, decoding, report, speed, training, whole_models
 from couplformer.check.processes import run_apart, run_side_by_side
 from couplformer.training import checkpoint, optimisation
 
@@ -35,12 +35,12 @@ ABSENT = (
 @pytest.mark.slow
 def test_the_command_needs_only_torch_torchvision_and_timm(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
-    command = [sys.executable, "-m", "couplformer.check", "--json", "--only", "parity", "training"]
+    command = [sys.executable, "-m", "couplformer.check", "--json", "--only", "parity", "training", "jpeg"]
     result = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}))
-    parity, training = result["parts"]
+    parity, trained, _ = result["parts"]
     assert result["verdict"] == "ok"
     assert {row["status"] for row in parity["rows"]} <= {"ok", "unavailable"}
-    assert training["rows"][0]["last_loss"] < training["rows"][0]["first_loss"] / 2
+    assert trained["rows"][0]["last_loss"] < trained["rows"][0]["first_loss"] / 2
     assert "| lean " in report.text(result)
 
 
@@ -48,7 +48,7 @@ def test_parity_fails_for_a_wrong_back_end(monkeypatch):
     monkeypatch.setattr(backends.LEAN, "gelu_linear", lambda hidden, linear: linear(hidden.relu()))
     monkeypatch.setenv("COUPLFORMER_KERNELS", "0")
     monkeypatch.setattr(backends.CPU, "declines", lambda x: "no compiler")
-    result = correctness.parity_of_back_ends(CPU)
+    result = back_ends.parity_of_back_ends(CPU)
     assert result["status"] == "failed"
     assert [row["status"] for row in result["rows"]] == ["unavailable", "failed"]
 
@@ -56,7 +56,7 @@ def test_parity_fails_for_a_wrong_back_end(monkeypatch):
 def test_parity_fails_for_kernels_that_do_not_compile(monkeypatch):
     monkeypatch.setattr(backends.CPU, "declines", lambda x: f"{backends.triton.TRIAL} failed with CompilationError")
     monkeypatch.setattr(backends.LEAN, "declines", lambda x: "left out")
-    assert correctness.parity_of_back_ends(CPU)["status"] == "failed"
+    assert back_ends.parity_of_back_ends(CPU)["status"] == "failed"
 
 
 def test_a_check_that_never_reached_parity_does_not_pass(monkeypatch, capsys):
@@ -67,18 +67,40 @@ def test_a_check_that_never_reached_parity_does_not_pass(monkeypatch, capsys):
 
 
 def test_training_fails_if_the_model_does_not_learn(monkeypatch):
-    monkeypatch.setattr(correctness._Stripes, "steps_per_epoch", 1)
+    monkeypatch.setattr(training._Stripes, "steps_per_epoch", 1)
     monkeypatch.setattr(optimisation, "learning_rate", lambda *_: 1e-6)
-    result = correctness.short_training(CPU)
+    result = training.short_training(CPU)
     assert result["status"] == "failed" and result["rows"][0]["drift_after_resume"] == 0
 
 
 def test_training_notices_a_resume_that_loses_the_optimiser(monkeypatch):
     restore = checkpoint.restore
-    monkeypatch.setattr(correctness._Stripes, "steps_per_epoch", 3)
-    monkeypatch.setattr(correctness, "LEAST_TOP1", 0)
+    monkeypatch.setattr(training._Stripes, "steps_per_epoch", 3)
+    monkeypatch.setattr(training, "LEAST_TOP1", 0)
     monkeypatch.setattr(checkpoint, "restore", lambda data, model, optimizers, *rest: restore(data, model, [], *rest))
-    assert correctness.short_training(CPU)["status"] == "failed"
+    assert training.short_training(CPU)["status"] == "failed"
+
+
+def test_a_whole_model_is_compared_in_each_form_and_fails_with_a_wrong_back_end(monkeypatch):
+    monkeypatch.setattr(whole_models, "MODELS", [("couplformer_micro", {"merge": "mean"}, True)])
+    rows = whole_models.whole_models(CPU)["rows"]
+    assert [(row["form"], row["status"]) for row in rows] == [("eager", "ok"), ("optimised", "ok")]
+    for backend in (backends.CPU, backends.LEAN):
+        monkeypatch.setattr(backend, "gelu_linear", lambda hidden, linear: linear(hidden.relu()))
+    assert whole_models.whole_models(CPU)["status"] == "failed"
+
+
+def test_a_decoder_that_swaps_the_colours_fails(monkeypatch):
+    assert decoding.jpeg_decoding(CPU)["status"] == "ok"
+    decode = decoding.jpeg.decode_all
+    monkeypatch.setattr(decoding.jpeg, "decode_all", lambda *given: [image.flip(0) for image in decode(*given)])
+    assert [row["status"] for row in decoding.jpeg_decoding(CPU)["rows"]] == ["failed"] * 3 + ["ok"]
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_steps_of_one():
+    result = training.two_ranks([CPU, CPU])
+    assert result["status"] == "ok" and result["rows"][0]["ranks_agree"]
 
 
 @pytest.mark.slow

@@ -1,17 +1,20 @@
-"""The parts of the check that ask whether the results are right."""
+"""The parts of the check that train a small model through the real loop."""
 
 import math
+import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import timm
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from couplformer import backends, precision
+from couplformer import precision
 from couplformer.backends import parity
-from couplformer.backends.triton import TRIAL
 from couplformer.check.processes import FAILED, OK
 from couplformer.hardware import choose_device
 from couplformer.preprocessing import Preprocessing
@@ -47,6 +50,7 @@ SETTINGS: Any = SimpleNamespace(
     precision="auto",
     backend="auto",
     compile=False,
+    cuda_graphs=True,
     grad_checkpointing=False,
     log_every=10,
     eval_every=2,
@@ -54,31 +58,11 @@ SETTINGS: Any = SimpleNamespace(
 )
 
 
-def parity_of_back_ends(device: torch.device) -> dict[str, Any]:
-    """Compare each back end of the device with the plain form, in each number format, at full-size grids too."""
-    device = choose_device(str(device))
-    kernels, _ = backends.native_choices(device)
-    dtypes = precision.DTYPES if device.type == "cuda" else {"fp32": torch.float32}
-    rows = []
-    for backend in (kernels, backends.LEAN):
-        for name, dtype in dtypes.items():
-            with precision.autocast(dtype, device):
-                reason = backend.declines(torch.zeros(1, 1, 1, 8, device=device))
-            if reason:
-                # An old card only costs speed. Kernels that should work on this one and do not are a fault.
-                status = FAILED if reason.startswith(TRIAL) else "unavailable"
-            else:
-                # PyTorch's own 16-bit gradients of long sums are too coarse for the tolerance, or overflow.
-                full_size = backend is kernels or dtype == torch.float32
-                worst = parity.compare(backend, device, dtype, full_size)
-                status = OK if worst.is_close else FAILED
-                reason = str(worst)
-            rows.append({"backend": backend.name, "precision": name, "status": status, "detail": reason})
-    return {"rows": rows, "status": FAILED if any(row["status"] == FAILED for row in rows) else OK}
-
-
 def short_training(device: torch.device) -> dict[str, Any]:
-    """Train on stripes through the real loop, and then train the second half again from its checkpoint."""
+    """Train on stripes through the real loop, and then train the second half again from its checkpoint.
+
+    On a GPU the first run is replayed as a CUDA graph, and the second is not.
+    """
     device = choose_device(str(device))
     torch.backends.cudnn.deterministic = True
     stripes = _Stripes()
@@ -87,7 +71,7 @@ def short_training(device: torch.device) -> dict[str, Any]:
     straight.fit(stripes, None, record)
     top1 = _top1(straight, stripes.between(1000, 1004))
 
-    resumed = _trainer(device)
+    resumed = _trainer(device, cuda_graphs=False)
     resumed.restore(record.states[stripes.steps_per_epoch])
     halfway = _weights(resumed.model)
     resumed.fit(stripes, None, _Record())
@@ -95,20 +79,55 @@ def short_training(device: torch.device) -> dict[str, Any]:
     drift = float((_weights(resumed.model) - final).norm() / (final - halfway).norm())
     row = {
         "backend": straight.backend.name,
+        "replayed": bool(straight.replay and straight.replay.recording),
         "steps": straight.step,
         "first_loss": record.losses[0],
         "last_loss": record.losses[-1],
         "top1": top1,
         "drift_after_resume": drift,
     }
+    if straight.replay and straight.replay.refusal:
+        return {"rows": [row], "status": FAILED, "error": f"no step was replayed, since {straight.replay.refusal}"}
     return {"rows": [row], "status": OK if top1 >= LEAST_TOP1 and drift <= MOST_DRIFT else FAILED}
 
 
-def _trainer(device: torch.device) -> Trainer:
+def two_ranks(devices: list[torch.device]) -> dict[str, Any]:
+    """Take a few steps with DDP on two devices, and the same steps on one."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_as_rank, (devices, Path(folder)), nprocs=2)
+        first, second = (torch.load(Path(folder) / str(rank)) for rank in range(2))
+    alone = _change_in_weights(choose_device(str(devices[0])))
+    drift = parity.difference("", first, alone, MOST_DRIFT)
+    row = {"devices": " and ".join(map(str, devices)), "ranks_agree": first.equal(second), "drift": drift.size}
+    return {"rows": [row], "status": OK if row["ranks_agree"] and drift.is_close else FAILED}
+
+
+def _as_rank(rank: int, devices: list[torch.device], folder: Path) -> None:
+    device = choose_device(str(devices[rank]))
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}  # both ranks are on this machine
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", f"file://{folder}/group", rank=rank, world_size=2
+    )
+    torch.save(_change_in_weights(device), folder / str(rank))
+    dist.destroy_process_group()
+
+
+def _change_in_weights(device: torch.device) -> Tensor:
+    # In float32 and without drop path, whose draws differ by rank, the ranks' halves add up to the whole batch.
+    trainer = _trainer(device, drop_path=0.0, precision="fp32", cuda_graphs=False)
+    world = trainer.world
+    before = _weights(trainer.model)
+    for batch in _Stripes().between(0, 3):
+        trainer.train_step({name: values[world.rank :: world.size] for name, values in batch.items()}, SETTINGS.lr)
+    return (_weights(trainer.model) - before).cpu()
+
+
+def _trainer(device: torch.device, drop_path: float = 0.1, **changes: Any) -> Trainer:
     torch.manual_seed(0)
-    model = timm.create_model("couplformer_micro", num_classes=CLASSES, offset_bias=3, drop_path_rate=0.1)
+    model = timm.create_model("couplformer_micro", num_classes=CLASSES, offset_bias=3, drop_path_rate=drop_path)
     task = Classification(model, Preprocessing((SIDE, SIDE), (0.5,) * 3, (0.25,) * 3))
-    return Trainer(task, SETTINGS, World(device), seed=0)
+    settings: Any = SimpleNamespace(**vars(SETTINGS) | changes)
+    return Trainer(task, settings, World.current(device), seed=0)
 
 
 @precision.without_tf32()
