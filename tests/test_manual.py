@@ -36,3 +36,12 @@ def test_links_and_anchors_resolve(page):
 def test_the_index_lists_every_page():
     index = ROOT / "docs/README.md"
     assert {page.resolve() for page in MANUAL if page != index} <= {file for file, _ in links(index)}
+
+
+def test_pages_that_source_files_name_exist():
+    files = [ROOT / "Dockerfile", *ROOT.glob("*.yaml")]
+    for folder in ("couplformer", "couplformer_settings", "data_prep", "pipelines", "benchmarks", "examples"):
+        files += [file for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".yaml", ".md", ".ipynb")]
+    mentions = [(file, page) for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))]
+    assert mentions
+    assert [(file.name, page) for file, page in mentions if not (ROOT / page).is_file()] == []

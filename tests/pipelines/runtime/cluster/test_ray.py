@@ -9,7 +9,6 @@ import select
 import shutil
 import socket
 import subprocess
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -17,7 +16,8 @@ import pytest
 import ranks
 import torch
 from making import BIN, ROOT, SMALL, files_in, small_recipe, train_here, weights
-from servers import Watcher, free_port, noting_lookups, ray_environment, running, wait_until
+from ray_heads import ray_head
+from servers import Watcher, noting_lookups, wait_until
 
 from data_prep.files import Location
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -89,26 +89,9 @@ def test_a_run_on_the_triton_kernels_says_so_and_has_the_eager_losses(shards, tm
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     """A head started in the checkout; yields a function that submits jobs, its folder, and a shell's variables."""
-    folder, port, dashboard = tmp_path_factory.mktemp("head"), free_port(), free_port()
-    # A job joins the cluster that last started a node under Ray's temporary folder, so this head has one of its own.
-    scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)  # short, for the sockets' paths
-    environment = ray_environment(folder / "home") | {"RAY_TMPDIR": scratch.name}
-    environment["PACE"] = str(folder / "pace")
-    # Jobs without a working directory run where the head started, so give it a checkout with empty storage.
-    (folder / "pipelines").symlink_to(ROOT / "pipelines")
-    command = [BIN / "ray", "start", "--head", "--block", "--num-cpus=2", "--num-gpus=0", "--disable-usage-stats"]
-    command += [f"--port={port}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
-    command += [f"--ray-client-server-port={free_port()}", "--object-store-memory=200000000"]
-
-    def submit(*arguments):
-        job = [BIN / "ray", "job", "submit", *map(str, arguments)]
-        address = {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
-        return subprocess.run(job, cwd=ROOT, env=environment | address, capture_output=True, text=True, timeout=400)
-
-    log = folder / "log"
-    with scratch, open(log, "w") as output, running(command, dashboard, cwd=folder, env=environment, stdout=output):
-        wait_until(lambda: "Ray runtime started" in log.read_text())
-        yield submit, folder, environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+    folder = tmp_path_factory.mktemp("head")
+    with ray_head(folder, {"PACE": str(folder / "pace")}) as (submit, shell):
+        yield submit, folder, shell
 
 
 @pytest.mark.e2e
