@@ -34,7 +34,8 @@ class Options(CommandOptions):
     layout: str | None = flag(
         None,
         "cifar, idx, tiny-imagenet, imagenet, coco, voc, yolo, masks, webdataset, parquet, csv or folders "
-        "(default: detected); coco-masks, for COCO's polygons as masks; or unlabelled, for distillation",
+        "(default: detected); coco-masks, for COCO's polygons as masks; mask-folders, for masks whose folder is their "
+        "class; mask-values, for masks without their class list; or unlabelled, for distillation",
     )
     include: Annotated[list[str], AS_LIST] = flag(
         [], "read only the images whose name, folder or path matches, such as '*.jpg'", "PATTERN", action="append"
