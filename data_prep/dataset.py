@@ -75,8 +75,9 @@ class PreparedSet:
     def __init__(self, folder: str | Path | Location, holdout: Holdout = 0.0, draw: Draw | None = None) -> None:
         self.folder = Location.of(folder)
         self.manifest = Manifest.read(self.folder)
+        self._files = self.manifest.files_in(self.folder)
         try:
-            stored = (self.folder / INDEX).read()
+            stored = (self._files / INDEX).read()
         except FileNotFoundError:
             raise DataError(f"{self.folder / INDEX} is missing; prepare the set again") from None
         if hashlib.sha256(stored).hexdigest() != self.manifest.index_sha256:
@@ -155,7 +156,7 @@ class PreparedSet:
 
     def _shard(self, name: str) -> Shard:
         if "/" not in name:
-            return Shard(self.folder / name, self.manifest.shards[name])
+            return Shard(self._files / name, self.manifest.shards[name])
         foreign = Location.of(name)
         if foreign.is_local and not self.folder.is_local:
             raise DataError(f"{self.folder} is remote but its index points at a local file, {name}")

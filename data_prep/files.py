@@ -182,6 +182,16 @@ class Location:
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
 
+    def copy_to(self, target: "Location") -> None:
+        """Copy this file within its store, without moving its bytes where the store allows that."""
+        if not self.is_local:
+            return self._retry(lambda: self._store.copy_file(self._key, target._key))
+        target.path.unlink(missing_ok=True)
+        try:
+            os.link(self.uri, target.uri)
+        except OSError:  # a file system without hard links
+            target.write(self.read())
+
     def copy_from(self, folder: Path) -> list[str]:
         """Write a local folder's files into this one; returns their names."""
         names = sorted(os.listdir(folder))

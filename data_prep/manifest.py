@@ -13,6 +13,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 INDEX = "index.parquet"
 WORK = ".preparing"
+REPLACEMENT = ".replacement"
 SPLITS = ("train", "val", "test")
 
 
@@ -39,6 +40,15 @@ class Manifest:
     depth: str | None = None  # the kind of values in a set that is kept at full depth, which has a `mean` per channel
     draw: Draw = CONTENT  # how hold-outs from this set are drawn
     mask_reading: MaskReading | None = None
+    replaces: list[str] | None = None  # while the set's files are still in `REPLACEMENT`, the shards of the old set
+
+    @property
+    def own_shards(self) -> list[str]:
+        return [name for name in self.shards if "/" not in name]
+
+    def files_in(self, folder: Location) -> Location:
+        """Return the folder that holds the index and the set's own shards."""
+        return folder if self.replaces is None else folder / REPLACEMENT
 
     @property
     def codec(self) -> LabelCodec:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep import duplicates, sources
+from data_prep import duplicates, replacing, sources
 from data_prep.depth import CHOICES, Depth, depth_of_set
 from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
@@ -24,7 +24,7 @@ from data_prep.images import OTHER_DEPTH
 from data_prep.jobs import index_jobs, is_done, rescaling_jobs, shard_jobs
 from data_prep.labels import OBJECT_LABELS
 from data_prep.listing import Item, Listing
-from data_prep.manifest import INDEX, MANIFEST, SPLITS, WORK, Manifest, is_prepared
+from data_prep.manifest import MANIFEST, REPLACEMENT, SPLITS, WORK, Manifest, is_prepared
 from data_prep.names import is_clutter
 from data_prep.selection import Selection
 from data_prep.sources.tables.options import TableOptions
@@ -152,7 +152,7 @@ def prepare(
         listing = sources.read(source, work / "source", options.layout, options.table, selection=options.selection())
         has_own_val = any(item.split == "val" for item in listing.items)
         items = with_splits(listing)
-        replaced = Manifest.read(out) if is_prepared(out) else None
+        replaced = replacing.settled(Manifest.read(out), out) if is_prepared(out) else None
         draw = options.draw or (replaced.draw if replaced else CONTENT)
         plan = _planned(listing, items, options, draw)
         for warning in listing.warnings:
@@ -164,7 +164,7 @@ def prepare(
                 log.warning(warning)
 
         # A finished set stays whole until its replacement has been written.
-        target = Location.of(work / "staged") if replaced else out
+        target = out / REPLACEMENT if replaced else out
         parts = _parts_folder(work, f"{plan} {sources.signature(source, out)}", target)
         if listing.in_place:
             jobs = index_jobs(items, parts, options.resize)
@@ -178,9 +178,9 @@ def prepare(
         copies = duplicates.among_written(listing, jobs, done)
         if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):
             log.warning(warning_of_copies)
-        if replaced:
-            _swap_in(target, out, replaced)
-        return write_description(listing, done, plan, None if has_own_val else draw, out, depth, options.pixel_range)
+        own_draw = None if has_own_val else draw
+        manifest = write_description(listing, done, plan, own_draw, target, depth, options.pixel_range)
+        return replacing.swap_in(manifest, replaced, out) if replaced else manifest
 
 
 def _depth(listing: Listing, items: list[Item], options: PrepareOptions) -> Depth | None:
@@ -290,8 +290,8 @@ def _already_prepared(source: str, out: Location, plan: str) -> Manifest:
     edited_since = out.is_local and sources.last_change(source, out) > (out / MANIFEST).path.stat().st_mtime_ns
     if manifest.plan != plan or edited_since:
         raise DataError(f"{out} was prepared from other files or options; choose a new folder, or pass --overwrite")
-    for name, size in manifest.shards.items():
-        if "/" not in name and (out / name).size() != size:
+    for name in manifest.own_shards:
+        if (out / name).size() != manifest.shards[name]:
             raise DataError(f"shard {out / name} is missing or truncated; pass --overwrite to write the set again")
     log.info("%s is already prepared", out)
     return manifest
@@ -307,17 +307,6 @@ def _parts_folder(work: Path, version: str, target: Location) -> Path:
         shutil.rmtree(work / "parts", ignore_errors=True)
         parts.mkdir(parents=True)
     return parts
-
-
-def _swap_in(staged: Location, out: Location, replaced: Manifest) -> None:
-    """Replace the files of a finished set by the staged shards."""
-    for name in [MANIFEST, INDEX, *(name for name in replaced.shards if "/" not in name)]:
-        (out / name).remove()
-    for name in filter(lambda name: not is_clutter(name), staged.children()):
-        if out.is_local:
-            (staged / name).path.replace((out / name).path)
-        else:
-            (out / name).write((staged / name).read())
 
 
 def _report_unreadable(parts: list[Part], work: Path, skip: bool) -> None:

@@ -1,4 +1,6 @@
+import contextlib
 import itertools
+import math
 import shutil
 
 import numpy as np
@@ -11,6 +13,7 @@ from PIL import Image
 
 from data_prep.dataset import PreparedSet
 from data_prep.errors import DataError
+from data_prep.files import Location
 from data_prep.holdout import choose_holdout
 from data_prep.preparation import PrepareOptions, prepare, run_here
 
@@ -80,6 +83,45 @@ def test_a_prepared_set_is_replaced_only_on_request(tmp_path):
     second = prepare(source, out, PrepareOptions(overwrite=True))
     assert second.classes == ["blue", "green"] and second.fingerprint != first.fingerprint
     assert set(files_in(out)) == {*second.shards, "index.parquet", "manifest.json", "notes.txt"}
+
+
+@pytest.mark.parametrize("is_remote", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_overwrite_that_is_interrupted_at_any_step_leaves_a_whole_set(
+    request, tmp_path, monkeypatch, cli, is_remote
+):
+    out = Location.of(f"{request.getfixturevalue('bucket')}/set" if is_remote else tmp_path / "out")
+    old = class_folders(tmp_path / "old", 3)
+    new = class_folders(tmp_path / "new", 2, seed=1)
+    steps_left = [math.inf]
+
+    def interrupted(step):
+        def run(location, *arguments, **options):
+            steps_left[0] -= location.uri.startswith(out.uri)
+            if steps_left[0] < 0:
+                raise KeyboardInterrupt
+            return step(location, *arguments, **options)
+
+        return run
+
+    for name in ("write", "remove", "copy_to"):
+        monkeypatch.setattr(Location, name, interrupted(getattr(Location, name)))
+    counts = []
+    for steps in range(12):
+        prepare(old, out, PrepareOptions(holdout=0, shard_samples=3, overwrite=True))
+        steps_left[0] = steps
+        with contextlib.suppress(KeyboardInterrupt):
+            prepare(new, out, PrepareOptions(holdout=0, shard_samples=3, overwrite=True))
+        steps_left[0] = math.inf
+        counts.append(len(read_back(out)))
+    assert counts == sorted(counts, reverse=True) and set(counts) == {9, 6}
+    assert cli("prepare", new, "--out", out, "--holdout", 0, "--shard-samples", 3, "--overwrite")[0] == 0
+    assert set(out.file_sizes()) == {
+        "train-000000.tar",
+        "train-000001.tar",
+        "index.parquet",
+        "manifest.json",
+        "samples.png",
+    }
 
 
 def test_a_folder_with_other_files_is_left_alone(photos, tmp_path):
