@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from data_prep import sources
 from data_prep.dataset import Holdout, PreparedSet
-from data_prep.errors import OneClassError
+from data_prep.errors import OneClassError, UnclearMasksError
 from data_prep.files import Location
 from data_prep.holdout import CONTENT, STRATIFIED, Draw
 from data_prep.images import PixelRange, range_holding
@@ -20,6 +20,7 @@ from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, preview, run_here
 from data_prep.rereading import is_read_the_same
 from data_prep.selection import WHOLE_SOURCE, Patterns
+from data_prep.sources.segmentation import classes
 from data_prep.writer import ShardJob, run_job
 from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.environment import Portable
@@ -81,6 +82,7 @@ def open_data(
     depth: str = "auto",
     patterns: Patterns = WHOLE_SOURCE,
     fingerprint: str | None = None,
+    layout: str | None = None,
 ) -> PreparedSet:
     """Open a prepared set. A source is first prepared under `<storage>/.data`, and again only if its files change.
 
@@ -91,7 +93,7 @@ def open_data(
     path = input_text(path)
     location = Location.of(path)
     chosen = patterns_for(location, patterns)
-    options = PrepareOptions(draw=draw, include=chosen.include, exclude=chosen.exclude)
+    options = PrepareOptions(layout=layout, draw=draw, include=chosen.include, exclude=chosen.exclude)
     source = source_of(location)
     if not is_prepared(location) or (source and (not _is_whole(location) or chosen != patterns_for(location))):
         location = _prepared_once(source or path, storage, address, allow_one_class, options, fingerprint)
@@ -107,6 +109,9 @@ def open_for_model(path: str, storage: Location, config: "ModelConfig") -> Prepa
     """Open data to show to a trained model. A source is read and split as the model's own was."""
     draw = STRATIFIED if config.data_draw == STRATIFIED else None
     opened = partial(open_data, path, storage, allow_one_class=True, draw=draw, fingerprint=config.data_fingerprint)
+    reading = (config.head_settings or {}).get("reading")
+    if reading and reading["layout"] != classes.USUAL:
+        opened = partial(opened, layout=reading["layout"])
     if config.preprocessing.depth:
         return opened(depth="full")
     pixel_range = OWN_RANGE if config.preprocessing.scales_by_type else config.preprocessing.pixel_range
@@ -158,6 +163,8 @@ def _prepared_once(
         stem += "-{}_{}".format(*options.pixel_range)
     if options.depth != "auto":
         stem += f"-{options.depth}"
+    if options.layout:
+        stem += f"-{options.layout}"
     if any(patterns):
         stem += f"-part{hashlib.sha256(ascii(tuple(patterns)).encode()).hexdigest()[:8]}"
     signature = sources.signature(source, storage)
@@ -179,6 +186,11 @@ def _prepared_once(
         if not allow_one_class:
             raise
         cached = _up_to_date(cached, reread, source, replace(options, layout="folders"), address)
+    except UnclearMasksError:
+        if not allow_one_class:
+            raise
+        by_value = replace(options, layout=classes.BY_VALUE)  # which leaves their meaning to the model
+        return _prepared_once(path, storage, address, False, by_value, fingerprint)
     mark_checked(cached)
     note_source(cached, source, patterns)
     if not allow_one_class and len(Manifest.read(cached).classes) == 1:
