@@ -19,7 +19,10 @@ from data_prep.holdout import (
     Draw,
     choose_holdout,
     content_ids,
+    exact_ids,
     held_by_content,
+    linked,
+    numbered,
     one_sided_classes,
 )
 from data_prep.images import Picture, decoder
@@ -125,6 +128,13 @@ class PreparedSet:
             return None
         rows = self.index.filter(pc.not_equal(self.index["split"], "test"))
         return one_sided_classes(rows["label"].to_numpy(), rows["split"].to_numpy() == "val", self.manifest.classes)
+
+    def groups(self, split: str) -> np.ndarray:
+        """Number the groups of a split's samples. Siblings have the same number, in whichever split they are."""
+        index = self.index
+        ids = exact_ids(content_ids(index["size"].to_numpy(), index["crc32"].to_numpy()), index["adler32"].to_numpy())
+        numbers = linked(ids, numbered(index["group"].to_pylist()))
+        return numbers if split == "all" else numbers[index["split"].to_numpy() == split]
 
     @property
     def scored_split(self) -> str | None:

@@ -32,10 +32,9 @@ def held_by_content(
     ids: np.ndarray, labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int
 ) -> np.ndarray:
     """Return a mask that is true for about `fraction` of the images. Identical ones and groups stay together."""
-    contents, content_of = np.unique(ids, return_inverse=True)
     keys = [group.encode(errors="replace") if group else int(one) for one, group in zip(ids, groups, strict=True)]
     lots = np.array([_lot(key, seed) for key in keys])
-    unit_of = _linked(content_of, len(contents), groups) if any(groups) else content_of
+    unit_of = linked(ids, numbered(groups))
     # A copy can tie two groups together. They then go to train unless both belong in val: in that direction, no image
     # that was trained on is ever scored.
     units_lot = np.zeros(unit_of.max() + 1)
@@ -55,15 +54,27 @@ def _lot(key: bytes | int, seed: int) -> float:
     return int.from_bytes(hashlib.blake2b(repr((seed, key)).encode(), digest_size=8).digest()) / 2**64
 
 
-def _linked(content_of: np.ndarray, contents: int, groups: Sequence[str | None]) -> np.ndarray:
-    """Number the sets of images that a shared group or shared bytes tie together."""
+def linked(*marks: np.ndarray) -> np.ndarray:
+    """Number the sets of images that share a value in any of the arrays, directly or through other images."""
+    pairs = []
+    for mark in marks:
+        _, first, place = np.unique(mark, return_index=True, return_inverse=True)
+        pairs.append(np.stack([np.arange(len(mark)), first[place]]))
+    return connected(len(marks[0]), np.concatenate(pairs, axis=1))
+
+
+def connected(count: int, pairs: np.ndarray) -> np.ndarray:
+    """Number the sets that the columns of `pairs` tie together."""
     from scipy.sparse import coo_array, csgraph
 
-    grouped = [row for row, group in enumerate(groups) if group]
-    numbers = {group: contents + number for number, group in enumerate(dict.fromkeys(filter(None, groups)))}
-    edges = (content_of[grouped], [numbers[str(groups[row])] for row in grouped])
-    graph = coo_array((np.ones(len(grouped)), edges), shape=(contents + len(numbers),) * 2)
-    return csgraph.connected_components(graph, directed=False)[1][content_of]
+    graph = coo_array((np.ones(pairs.shape[1], dtype=bool), tuple(pairs)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
+
+
+def numbered(groups: Sequence[str | None]) -> np.ndarray:
+    """Give the images of each named group one number, and every other image its own."""
+    first: dict[str, int] = {}
+    return np.array([first.setdefault(group, row) if group else row for row, group in enumerate(groups)], dtype=int)
 
 
 def one_sided_classes(labels: np.ndarray, held: np.ndarray, classes: Sequence[str]) -> str | None:
