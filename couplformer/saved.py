@@ -91,7 +91,8 @@ class ModelConfig:
             version = stored.pop("format_version")
             if version in range(1, FORMAT_VERSION + 1):
                 stored = _upgraded(stored)
-                return cls(**stored | {"preprocessing": Preprocessing.from_dict(stored["preprocessing"])})
+                stored["preprocessing"] = Preprocessing.from_dict(stored["preprocessing"])
+                return cls(**stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CouplformerError(f"{file} is not the configuration of a saved model: {error!r}") from error
         raise CouplformerError(f"{file} has model format {version}; this version reads {FORMAT_VERSION}. Upgrade it.")
