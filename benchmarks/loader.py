@@ -73,12 +73,12 @@ def main() -> None:
         end = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
         policy = transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10)
         for name, middle in (("crop and flip", []), ("crop, flip and AutoAugment", [policy])):
-            settings = AugmentSettings(auto_augment=bool(middle))
+            settings = AugmentSettings(crop=True, flip=True, auto_augment=bool(middle))
             transform = transforms.Compose(start + middle + end)
             compare(f"CIFAR, {name}", [ours(data, 32, 128, settings), stock(data, 128, transform)], 12, options.repeats)
     if options.imagenet:
         data = PreparedSet(options.imagenet)
-        settings = AugmentSettings(rand_augment=RAND_AUGMENT, erase=0.25)
+        settings = AugmentSettings(crop=True, flip=True, rand_augment=RAND_AUGMENT, erase=0.25)
         transform = timm.data.create_transform(
             224, is_training=True, auto_augment=RAND_AUGMENT, interpolation="bicubic", re_prob=0.25, re_mode="pixel"
         )

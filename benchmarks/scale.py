@@ -55,7 +55,9 @@ def timed_prepare(source: Path, out: Path) -> tuple[float, float]:
 def first_batch_seconds(out: Path, step: int) -> float:
     """Measure the time from opening the set to holding that step's batch of 1,024."""
     started = time.perf_counter()
-    transform = TrainingTransform(AugmentSettings(), Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3), seed=0)
+    transform = TrainingTransform(
+        AugmentSettings(crop=True, flip=True), Preprocessing((32, 32), (0.5,) * 3, (0.5,) * 3), seed=0
+    )
     next(TrainingBatches(PreparedSet(out).split("train"), transform, 1024, seed=0).between(step, step + 1))
     return time.perf_counter() - started
 

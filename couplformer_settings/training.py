@@ -104,7 +104,13 @@ class DetectionSettings(Settings):
     smallest_anchor: int = key(32, "In pixels. It doubles at each of the pyramid's five levels.", ge=1, le=8192)
     proposals: int = key(1000, "Region proposals per image.", ge=1, le=100_000)
     sampled_boxes: int = key(512, "How many of an image's proposals the heads train on.", ge=4, le=100_000)
-    max_objects: int = key(100, "The most objects that are reported for an image.", ge=1, le=100_000)
+    max_objects: int = key(
+        100,
+        "The most objects that are reported for an image. Unless it is set, it rises to twice the most that a "
+        "training image has, and `detection.proposals` to at least twice that.",
+        ge=1,
+        le=100_000,
+    )
 
 
 class SegmentationSettings(Settings):
@@ -131,13 +137,13 @@ def _strength(meaning: str, usual: float, **traits: Any) -> Any:
 
 class AugmentSettings(Settings):
     crop: bool | Literal["pad", "resized"] = key(
-        True,
+        False,
         "`pad` shifts the image, and `resized` is Inception's random resized crop. "
-        "`true` means `pad` up to 64 pixels and `resized` above.",
+        "`true` means `pad` up to 64 pixels and `resized` above. Setting one of the next two keys turns it on.",
     )
     crop_padding: int = key(4, "The largest shift of `pad`, in pixels.", ge=0, le=8192)
     crop_min_area: Scale = key(0.08, "The smallest share of the image that `resized` keeps.")
-    flip: bool = key(True, "Mirror half of the images.", tasks=(WHOLE_IMAGE, DETECTION, SEGMENTATION))
+    flip: bool = key(False, "Mirror half of the images.", tasks=(WHOLE_IMAGE, DETECTION, SEGMENTATION))
     auto_augment: bool | Literal["cifar10", "imagenet", "svhn"] = key(
         False,
         "AutoAugment's policy: `cifar10`, `imagenet` or `svhn`. `true` means `cifar10` up to 64 pixels and "
@@ -152,3 +158,9 @@ class AugmentSettings(Settings):
     cutmix: float = _strength("CutMix's alpha. With Mixup, each pair gets one of the two.", 1.0, tasks=CLASSIFIERS)
     mix_probability: float = key(1.0, "The share of pairs that are mixed.", tasks=CLASSIFIERS, ge=0, le=1)
     label_smoothing: float = _strength("The share that goes to all classes.", 0.1, lt=1, tasks=CLASSIFIERS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _crops_if_told_how(cls, given: Any) -> Any:
+        is_told = isinstance(given, dict) and given.keys() & {"crop_padding", "crop_min_area"}
+        return {"crop": True} | given if is_told else given

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 BATCH = blockwise.BATCH
 BLOCK_BYTES = 640 << 20  # of first-stage grids, which the fit holds three times over; 69 batches for a Swin-T
 AUGMENTATION = AugmentSettings(
-    crop="resized", crop_min_area=0.25, color_jitter=0.4, mixup=0.2, cutmix=1.0, mix_probability=0.5
+    crop="resized", crop_min_area=0.25, flip=True, color_jitter=0.4, mixup=0.2, cutmix=1.0, mix_probability=0.5
 )
 DISTILLATION = DistillSettings(labels=0, logits=1, features=4)
 

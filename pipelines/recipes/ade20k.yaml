@@ -12,6 +12,7 @@ model:
   init: couplformer_tiny.swin_in1k
   drop_path_rate: 0.3
 augment:
+  flip: true
   color_jitter: 0.4
 segmentation:
   head: upernet

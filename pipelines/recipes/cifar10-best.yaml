@@ -13,6 +13,8 @@ model:
   stem: whitened
   local: true
 augment:
+  crop: true
+  flip: true
   crop_padding: 3
   label_smoothing: 0.1
 train:

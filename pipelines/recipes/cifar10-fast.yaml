@@ -12,6 +12,8 @@ model:
   stem: pooled
   local: true
 augment:
+  crop: true
+  flip: true
   crop_padding: 2
   label_smoothing: 0.1
 train:

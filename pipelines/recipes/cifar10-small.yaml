@@ -7,6 +7,9 @@ model:
   name: couplformer_micro
   dim: 96
   stem: conv
+augment:
+  crop: true
+  flip: true
 train:
   epochs: 5
   batch_size: 128

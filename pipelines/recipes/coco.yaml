@@ -1,9 +1,10 @@
-# couplformer train coco data.path=<COCO 2017> model.init=<an ImageNet run>
+# couplformer train coco data.path=<COCO 2017> model.init=<an ImageNet run> augment.flip=true
 # Mask R-CNN on Couplformer-T, as the Couplformer paper states it. It wants 8 GPUs; on fewer, gradients accumulate.
 # For Swin-T: model.name=swin_tiny_patch4_window7_224 model.init=swin_tiny_patch4_window7_224.ms_in1k
 # Published: AdamW, its learning rate and decay, the batch, several scales up to a short side of 800, and 9 epochs.
 # As for Swin's detector: Mask R-CNN, the warm-up, the drops of the learning rate, and the other limits of the sides.
 # Our choice: the drop path, and no decay on biases and norms.
+# Ask for flips on COCO itself. On your own data they would corrupt classes that come as left and right.
 task: detection
 data:
   path: coco

@@ -8,19 +8,20 @@ from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
 from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.keys import flatten
-from pipelines.runtime.config.loading import changed, merge, read_recipe, validate
+from pipelines.runtime.config.loading import FORMERLY_ON, changed, merge, read_recipe, validate
 from pipelines.runtime.config.recipe import Recipe, is_operational
 from pipelines.runtime.config.yaml_files import beside
 from pipelines.runtime.errors import RunFailedError, UsageError
 from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.storage.model_folders import model_fingerprint
-from pipelines.runtime.storage.records import record_name
+from pipelines.runtime.storage.records import has_former_defaults, record_name
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tracking.client import wait_until_reachable
 from pipelines.runtime.tracking.model_registry import registered_as
 from pipelines.runtime.training.job import Job
+from pipelines.runtime.training.open_keys import former_defaults
 from pipelines.runtime.training.plan import check_model, place_run
 from pipelines.sweeping.choice import NOT_ON_TEST, best_trial
 from pipelines.sweeping.definition import sweep_with
@@ -182,6 +183,8 @@ def _in_workflow(recipe: Recipe, workflow: Workflow) -> Recipe:
     }
     changes |= {key: inputs.resolve_model(model, workflow) for key, model in recipe.source_models.items()}
     changes["data.path"] = inputs.resolve_data(recipe.data.path)
+    if has_former_defaults(workflow.folder):
+        changes |= former_defaults(recipe)
     return changed(recipe, changes)
 
 
@@ -189,6 +192,9 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     """Select what decides a run's result. Defaults are left out, so that a release with a new key finds old stages."""
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
+    for key in filter(task_named(recipe.task).takes, FORMERLY_ON):  # stored keys leave out the default of their time
+        if (value := computed.pop(key, False)) is not True:
+            computed[key] = value
     if recipe.model.init:  # where even a default counts, since it replaces that model's value
         computed |= task_named(recipe.task).insisted_keys(recipe)
     computed |= {key: model_fingerprint(model) for key, model in recipe.source_models.items()}

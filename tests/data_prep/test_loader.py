@@ -13,7 +13,7 @@ from data_prep.errors import DataError
 from data_prep.loader import EvaluationBatches, LoaderOptions, TrainingBatches
 
 PREPROCESSING = Preprocessing((16, 16), (0.5,) * 3, (0.5,) * 3)
-TRANSFORM = TrainingTransform(AugmentSettings(), PREPROCESSING, seed=3)
+TRANSFORM = TrainingTransform(AugmentSettings(crop=True, flip=True), PREPROCESSING, seed=3)
 
 
 @settings(max_examples=12)

@@ -186,7 +186,7 @@ def test_a_run_that_cannot_record_says_so_once_and_goes_on(spoil, reason, monkey
 
 
 def test_a_batch_is_assembled_from_two_pinned_copies():
-    settings = AugmentSettings(rand_augment=True, erase=0.5, mixup=0.8, cutmix=1.0)
+    settings = AugmentSettings(crop=True, flip=True, rand_augment=True, erase=0.5, mixup=0.8, cutmix=1.0)
     pictures = [Image.new("RGB", (40, 50))] * 32
     kit = KitTransform(settings, PREPROCESSING, 0)(pictures, np.zeros(32, np.int64), np.arange(32)).pin_memory()
     with null_gpu.counting() as events:

@@ -10,11 +10,20 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-Truth = dict[str, Any]  # `image_id`, `width`, `height` and `objects`, each with `label`, `box`, `area`, `crowd`, `mask`
+Truth = dict[str, Any]  # `image_id`, `source`, `width`, `height`, and `objects` with `label`, `box`, `area` and so on
 Found = dict[str, Any]  # `label`, `score`, `box` and perhaps `mask`
 Scored = Sequence[tuple[Truth, list[Found]]]
 
-MEASURES = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large")
+COCOS_LIMIT = 100  # of the found objects that count, for an image and a class
+# Each measure's place among pycocotools' overlaps, from 0.5 to 0.95, and among its sizes
+MEASURES = {
+    "ap": (slice(None), 0),
+    "ap50": (0, 0),
+    "ap75": (5, 0),
+    "ap_small": (slice(None), 1),
+    "ap_medium": (slice(None), 2),
+    "ap_large": (slice(None), 3),
+}
 
 
 def encoded_mask(one: Mapping[str, Any], width: int, height: int) -> dict[str, Any]:
@@ -31,13 +40,24 @@ def score(images: Scored, masks: bool) -> dict[str, float]:
     for name, kind in kinds.items():
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools narrates
             judge = COCOeval(_dataset(images, kind, true=True), _dataset(images, kind, true=False), kind)
+            judge.params.maxDets = [_limit(images)]
             judge.evaluate()
             judge.accumulate()
-            judge.summarize()
-        for measure, value in zip(MEASURES, judge.stats.tolist(), strict=False):
-            if value >= 0 or measure in MEASURES[:3]:
-                scores[f"{name}_{measure}"] = max(0.0, value)
+        # Its own summary knows only the limit of 100.
+        for measure, (overlaps, size) in MEASURES.items():
+            precision = judge.eval["precision"][overlaps, :, :, size]
+            if (precision >= 0).any():
+                scores[f"{name}_{measure}"] = float(precision[precision >= 0].mean())
+            elif not size:
+                scores[f"{name}_{measure}"] = 0.0
     return scores
+
+
+def _limit(images: Scored) -> int:
+    """Keep COCO's limit unless some image has more objects than that. Then every found object counts."""
+    if all(len(truth["objects"]) <= COCOS_LIMIT for truth, _ in images):
+        return COCOS_LIMIT
+    return max(COCOS_LIMIT, *(len(found) for _, found in images))
 
 
 def results_file(images: Scored, category_ids: Sequence[int]) -> list[dict[str, Any]]:
@@ -47,6 +67,7 @@ def results_file(images: Scored, category_ids: Sequence[int]) -> list[dict[str, 
         for one in found:
             entry = {
                 "image_id": truth["image_id"],
+                "file_name": truth["source"],  # VOC and YOLO sets have no ids of their own
                 "category_id": category_ids[one["label"]],
                 "bbox": one["box"],
                 "score": one["score"],

@@ -3,6 +3,7 @@
 # architecture and recipe get 30 minutes, and the other two get the time that `cifar10-fast` takes.
 recipe:
   data: {path: cifar10, image_size: 32}
+  augment: {crop: true, flip: true}
   train: {batch_size: 128}
 conditions:
   published:

@@ -5,6 +5,7 @@
 recipe:
   data: {path: cifar10, image_size: 32}
   model: {name: couplformer_cifar, drop_path_rate: 0.1, attn_drop_rate: 0.1}
+  augment: {crop: true, flip: true}
   train: {epochs: 100, batch_size: 128, lr: 3e-4, weight_decay: 0.03, warmup_epochs: 5, clip_grad: null, eval_every: 10}
   analysis: {track: true}
 grid:

@@ -15,7 +15,7 @@ recipe:
     position: short_sine
     attention_init: subtract
     global_pool: avg
-  augment: {crop_padding: 2}
+  augment: {crop: true, crop_padding: 2, flip: true}
   train: {epochs: 12, batch_size: 64, optimizer: muon, lr: 4e-3, weight_decay: 0.3, schedule: linear, warmup_steps: 50}
   analysis: {track: true}
 conditions:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from couplformer_settings.keys import DETECTION, SEGMENTATION
 from data_prep.logins import take_login
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.messages import checked
@@ -19,6 +20,7 @@ NAME_LENGTH = 80
 FOR_ANY_MODEL = ("name", "init", "in_chans")
 # Couplformer's arguments that an earlier release did not have, with the values that its runs had in effect.
 LATER_ARGUMENTS = {"offset_bias": 0, "value_conv": 0, "attention_init": "small"}
+FORMERLY_ON = ("augment.crop", "augment.flip")  # by default, up to version 0.2.0
 
 
 def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
@@ -45,7 +47,12 @@ def stored_recipe(tree: dict[str, Any]) -> dict[str, Any]:
 
 def _upgraded(tree: dict[str, Any]) -> dict[str, Any]:
     """Reword what any recipe file of an earlier release may say."""
-    return nest(tree, {"train.backend": "auto"}) if flatten(tree).get("train.backend") == "native" else tree
+    keys = flatten(tree)
+    if keys.get("train.backend") == "native":
+        tree = nest(tree, {"train.backend": "auto"})
+    if keys.get("task") in (DETECTION, SEGMENTATION) and keys.get("augment.crop") is True:  # a default without effect
+        tree = nest(tree, {"augment.crop": False})
+    return tree
 
 
 def merge(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +81,7 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     recipe = validate(merge(tree, changes))
     if "name" in changes and recipe.name:
         return recipe
-    before = DEFAULTS | flatten(tree)
+    before = DEFAULTS | dict.fromkeys(FORMERLY_ON) | flatten(tree)  # stored runs are named after either value
     after = recipe.flat()
     varied = {key: after.get(key) for key in changes if not is_operational(key) and before.get(key) != after.get(key)}
     return recipe.model_copy(update={"name": run_name(recipe.name or stem, varied)})

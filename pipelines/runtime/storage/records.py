@@ -13,6 +13,7 @@ LEASE = "lease.json"
 RECIPE = "recipe.yaml"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
+SAFE_DEFAULTS = "safe_defaults"  # in the record of a sweep or a workflow that began after version 0.2.0
 
 
 def record_name(kind: str) -> str:
@@ -27,6 +28,14 @@ def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
     if (version := record.get("format_version")) != KINDS[kind]:
         raise UsageError(f"{folder} has {kind} format {version}; this version reads {KINDS[kind]}")
     return record
+
+
+def has_former_defaults(folder: Location) -> bool:
+    """Tell whether the folder is a sweep or a workflow whose runs, also new ones, keep the defaults of 0.2.0."""
+    record = read_record(folder, "sweep") or read_record(folder, "workflow")
+    if not record:
+        return False
+    return not record.get(SAFE_DEFAULTS)
 
 
 def run_status(result: dict[str, Any] | None) -> str:

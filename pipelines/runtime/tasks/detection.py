@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 from torch import nn
@@ -15,9 +16,11 @@ from couplformer.tasks.detection.average_precision import results_file
 from couplformer.tasks.detection.batches import DetectionEvaluation, DetectionTraining
 from couplformer.training.loop import Batch, Task
 from data_prep import order
+from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.labels import OBJECT_LABELS
 from data_prep.manifest import Manifest
+from data_prep.reader import ShardReader
 from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console import sheets
@@ -38,6 +41,8 @@ log = logging.getLogger(__name__)
 USUAL_SIZE = (800, 1333)
 TRAINED_FOR = {"channels", "smallest_anchor"}  # the heads' arguments that their weights depend on
 MASK_OPACITY = 110
+LONGEST_LABELS = 64  # how many are read to find the most objects in an image
+LEAST_OBJECT_BYTES = 50  # of one object in a stored label
 
 
 class DetectionSpec(OnBackboneSpec):
@@ -73,6 +78,15 @@ class DetectionSpec(OnBackboneSpec):
         if recipe.detection.masks is True and not data.manifest.masks:
             raise UsageError(f"{recipe.data.path} has boxes but no masks; remove detection.masks")
 
+    def chosen_keys(self, recipe: Recipe, data: PreparedSet, teacher: ModelConfig | None) -> dict[str, Any]:
+        heads = recipe.detection
+        if "max_objects" in heads.model_fields_set or data.manifest.task != self.name:
+            return {}
+        most = _most_objects(data.split("train"), heads.max_objects, recipe.data.cache_bytes)
+        if most <= heads.max_objects:
+            return {}
+        return {"detection.max_objects": 2 * most, "detection.proposals": max(heads.proposals, 4 * most)}
+
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         return {f"detection.{key}": value for key, value in (source.detector or {}).items() if key in TRAINED_FOR}
 
@@ -100,6 +114,11 @@ class DetectionSpec(OnBackboneSpec):
 
     def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
         config = config_of(model)
+        limit = (config.detector or {}).get("max_objects", 100)
+        if (most := _most_objects(samples, limit, DEFAULT_LIMIT)) > limit:
+            log.warning(
+                "An image has %d objects, and the model reports at most %d (detection.max_objects)", most, limit
+            )
         task = Detection(model, config.preprocessing, _datas_labels(config, manifest.classes), manifest.masks)
         return Scoring(task, samples, DetectionEvaluation(config.preprocessing), batch_size=1)
 
@@ -133,6 +152,15 @@ class DetectionSpec(OnBackboneSpec):
             if "mask" in one:
                 canvas.paste(colour, mask=Image.fromarray(rle.decode(one["mask"]) * MASK_OPACITY))
         return {"drawn": ("objects.jpg", sheets.as_jpeg(sheets.with_boxes(canvas, boxes)))}
+
+
+def _most_objects(samples: Samples, above: int, cache: int) -> int:
+    """Count the objects of the most crowded image. Labels that are too short to have more than `above` are not read."""
+    assert samples.label_places is not None
+    sizes = samples.label_places[:, 1]
+    longest = np.argsort(sizes)[-LONGEST_LABELS:]
+    rows = np.sort(longest[sizes[longest] > above * LEAST_OBJECT_BYTES]).tolist()
+    return max((len(label["objects"]) for label in ShardReader(samples, cache).labels(rows)), default=0)
 
 
 def _may_have_masks(config: ModelConfig | None) -> bool:

@@ -100,6 +100,10 @@ class TaskSpec(ABC):
         """Refuse data that is for this task but does not fit the recipe."""
         return None
 
+    def chosen_keys(self, recipe: Recipe, data: PreparedSet, teacher: ModelConfig | None) -> dict[str, Any]:
+        """Return the recipe keys that a new run takes from its data or its teacher. The data may be another task's."""
+        return {}
+
     def backbone(self, model: nn.Module) -> nn.Module:
         """Return the part of the model that `model.name` names."""
         return model

@@ -7,7 +7,7 @@ from typing import Any
 
 from data_prep.files import Location
 from pipelines.runtime.errors import brief
-from pipelines.runtime.storage.records import KINDS, read_record, record_name
+from pipelines.runtime.storage.records import KINDS, SAFE_DEFAULTS, read_record, record_name
 from pipelines.runtime.tracking.client import experiment_id, log_metrics, noted_store, open_client, reattach
 from pipelines.runtime.tracking.links import BEST, run_link
 from pipelines.runtime.tracking.statuses import PARENT_TAG, correct_statuses, end_with_children
@@ -22,7 +22,7 @@ def nested_under(uri: str, run_id: str) -> dict[str, str]:
 
 class ParentRun:
     def __init__(self, uri: str, kind: str, folder: Location, experiment: str, tags: dict[str, str]) -> None:
-        record = read_record(folder, kind) or {"format_version": KINDS[kind]}
+        record = read_record(folder, kind) or {"format_version": KINDS[kind], SAFE_DEFAULTS: True}
         self.client = open_client(uri)
         self.kind = kind
         self.file = folder / record_name(kind)

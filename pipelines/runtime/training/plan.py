@@ -32,7 +32,7 @@ from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.tasks.registry import task_named, tasks_for
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
-from pipelines.runtime.training import init_model, model_input
+from pipelines.runtime.training import init_model, model_input, open_keys
 from pipelines.runtime.training.model_limits import check_model_size
 from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
 
@@ -131,7 +131,7 @@ def count_steps(recipe: Recipe, training_images: int) -> int:
 
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     manifest = data.manifest
-    recipe = _for_data(recipe, manifest)
+    recipe = open_keys.filled_in(_for_data(recipe, manifest), storage, data)
     task = task_named(recipe.task)
     config, parameters = outline(recipe, manifest)
     if recipe.train.keep_best:

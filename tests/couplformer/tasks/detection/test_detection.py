@@ -123,3 +123,12 @@ def test_muon_leaves_a_detectors_outputs_to_adamw(masks):
     names = [name for name, weight in model.named_parameters() if weight in taken]
     assert "roi_heads.box_head.fc6.weight" in names
     assert not [name for name in names if any(output in name for output in ("logits", "bbox_pred", "cls_score"))]
+
+
+def test_a_perfect_detector_of_300_objects_scores_1_and_its_results_name_the_file():
+    boxes = [[10.0 * (place % 20), 10.0 * (place // 20), 8, 8] for place in range(300)]
+    objects = [{"label": 0, "box": box, "area": 64, "crowd": False} for box in boxes]
+    truth = {"image_id": 1, "source": "plates/a.png", "width": 200, "height": 200, "objects": objects}
+    images = [(truth, [{"label": 0, "box": box, "score": 0.9} for box in boxes])]
+    assert average_precision.score(images, masks=False)["box_ap"] == pytest.approx(1)
+    assert average_precision.results_file(images, [1])[0]["file_name"] == "plates/a.png"

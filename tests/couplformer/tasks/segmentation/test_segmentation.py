@@ -55,7 +55,7 @@ def test_the_image_and_its_mask_move_together(seed, scale, is_deep, is_shrunk):
     if is_deep:
         picture = np.asarray(picture).astype(np.uint16)
         preprocessing = Preprocessing(**PLAIN.as_dict() | {"depth": "integer", "bands": 3, "pixel_range": (0, 255)})
-    transform = SegmentationTraining(preprocessing, SAME_VALUES, AugmentSettings(), (scale, scale), seed)
+    transform = SegmentationTraining(preprocessing, SAME_VALUES, AugmentSettings(flip=True), (scale, scale), seed)
     batch = transform([picture] * 4, [mask] * 4, np.arange(4))
     masks = batch["masks"].numpy()
     images = batch["images"].numpy().astype(float)
@@ -67,7 +67,7 @@ def test_the_image_and_its_mask_move_together(seed, scale, is_deep, is_shrunk):
 
 def test_a_crop_depends_only_on_its_position():
     image, mask = scene(1)
-    transform = SegmentationTraining(PLAIN, SAME_VALUES, AugmentSettings(color_jitter=0.4), (0.5, 2), 0)
+    transform = SegmentationTraining(PLAIN, SAME_VALUES, AugmentSettings(flip=True, color_jitter=0.4), (0.5, 2), 0)
     both = transform([Image.fromarray(image)] * 2, [mask] * 2, np.array([6, 7]))
     alone = transform([Image.fromarray(image)], [mask], np.array([7]))
     assert all(torch.equal(both[key][1:], alone[key]) and not torch.equal(*both[key]) for key in both)

@@ -51,7 +51,7 @@ def batched(notes):
 
 
 def both(files, device=CPU, part=slice(None), **switches):
-    settings = AugmentSettings(**{"crop": "resized"} | switches)
+    settings = AugmentSettings(**{"crop": "resized", "flip": True} | switches)
     numbers = np.arange(len(files))[part]
     host = TrainingTransform(settings, PREPROCESSING, 5)(map(decode, files[part]), numbers, numbers + 100)
     transform = pickle.loads(pickle.dumps(KitTransform(settings, PREPROCESSING, 5)))  # as a spawned loader gets it
@@ -186,7 +186,7 @@ def test_on_a_gpu_every_tensor_is_on_the_device_and_none_is_read_back(monkeypatc
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_batches_are_assembled_ahead_and_arrive_in_order(device):
-    settings = AugmentSettings(crop="resized", **EVERYTHING | {"erase": 0})
+    settings = AugmentSettings(crop="resized", flip=True, **EVERYTHING | {"erase": 0})
 
     class Steps:
         steps_per_epoch = 5

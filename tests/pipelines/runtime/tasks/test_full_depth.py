@@ -142,7 +142,7 @@ def test_training_and_prediction_normalise_alike(fit, bands, channels):
 @pytest.mark.parametrize("crop", ["pad", "resized"])
 def test_augmentation_keeps_small_differences(crop):
     steps = Preprocessing((16, 16), (0.5,) * 2, (1e-6,) * 2, pixel_range=(0, 1000), depth="float", bands=2)
-    transform = TrainingTransform(AugmentSettings(crop=crop, erase=1, mixup=1, cutmix=1), steps, 0)
+    transform = TrainingTransform(AugmentSettings(crop=crop, flip=True, erase=1, mixup=1, cutmix=1), steps, 0)
     pictures = [np.full((20, 20, 2), 500.25, np.float32)] * 8
     images = transform(pictures, np.zeros(8, int), np.arange(8))["images"]
     assert images.min() > 499.9 and images.max() < 500.3 and images.median() == pytest.approx(500.25, abs=1e-3)

@@ -1,0 +1,30 @@
+"""The keys that a recipe leaves open. A new run takes them from its data, and a stored one goes on as it began."""
+
+from typing import Any
+
+from data_prep.dataset import PreparedSet
+from data_prep.files import Location
+from pipelines.runtime.config.keys import flatten
+from pipelines.runtime.config.loading import FORMERLY_ON, changed
+from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.storage.records import has_former_defaults
+from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.training.teacher import teachers_config
+
+
+def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
+    task = task_named(recipe.task)
+    teacher = teachers_config(recipe) if recipe.distill.teacher else None
+    chosen = task.chosen_keys(recipe, data, teacher)
+    run = RunFolder(storage / str(recipe.name))
+    if run.exists():
+        began_with = run.recipe().flat()
+        return changed(recipe, {key: began_with[key] for key in chosen | former_defaults(recipe)})
+    return changed(recipe, former_defaults(recipe) if has_former_defaults(storage) else chosen)
+
+
+def former_defaults(recipe: Recipe) -> dict[str, Any]:
+    """Return the augmentations that the recipe leaves open, as versions up to 0.2.0 set them."""
+    given = flatten(recipe.model_dump(exclude_unset=True))
+    return {key: True for key in FORMERLY_ON if key not in given and task_named(recipe.task).takes(key)}
