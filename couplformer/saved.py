@@ -1,4 +1,4 @@
-"""A saved model: `model.safetensors` and `config.json`. Opening one runs no stored code."""
+"""A saved model: `model.safetensors` and `config.json`. Opening one runs stored code only if told to trust it."""
 
 import json
 import math
@@ -11,13 +11,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from couplformer import user_code
 from couplformer.errors import CouplformerError
-from couplformer.models.custom import names_code
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.registry import definition_named
 
 FORMAT_VERSION = 2
-OPTIONAL_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on")  # stored only if used
+OPTIONAL_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on", "code")  # stored only if used
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -43,6 +43,12 @@ class ModelConfig:
     segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
     data_draw: str | None = None  # how `val` was taken from the training images, if it was
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
+    code: user_code.Code = field(default_factory=dict, repr=False)  # the user's modules that the model imports
+
+    @property
+    def code_names(self) -> list[str]:
+        """The user's own classes or functions that building the model calls."""
+        return list(filter(None, map(user_code.name_of, (self.name, self.arguments.get("attention")))))
 
     @property
     def head_settings(self) -> dict[str, Any] | None:
@@ -108,7 +114,8 @@ def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
 
 def build(config: ModelConfig) -> nn.Module:
     """Build the model that a configuration describes, with new weights."""
-    return definition_named(config.task).build(config)
+    with user_code.using(config.code):
+        return definition_named(config.task).build(config)
 
 
 def margin_of(threshold: float) -> float:
@@ -142,10 +149,9 @@ def safe_config(folder: Path, trust_code: bool) -> ModelConfig:
     config = ModelConfig.read(folder / CONFIG)
     if refused := LOADER_ARGUMENTS & set(config.arguments):
         raise CouplformerError(f"{folder / CONFIG} sets {', '.join(sorted(refused))}, which a saved model may not")
-    attention = config.arguments.get("attention")
-    if names_code(attention) and not trust_code and os.environ.get("COUPLFORMER_TRUST_CODE") != "1":
+    if config.code_names and not trust_code and os.environ.get("COUPLFORMER_TRUST_CODE") != "1":
         raise CouplformerError(
-            f"this model would import and run {attention!r}. If you trust that code, pass --trust-code "
+            f"this model would run {' and '.join(config.code_names)}. If you trust that code, pass --trust-code "
             "(in Python, trust_code=True; for MLflow, set COUPLFORMER_TRUST_CODE=1)."
         )
     return config
@@ -154,7 +160,7 @@ def safe_config(folder: Path, trust_code: bool) -> ModelConfig:
 def load(path: str | os.PathLike[str], trust_code: bool = False) -> nn.Module:
     """Load the model of a run folder or a `model/` folder, in eval mode. Its `config` has preprocessing and classes.
 
-    A model that names an attention class of its own has to import it, and so is loaded only with `trust_code`.
+    A model with code of its own runs the copy that it was trained with, and so is loaded only with `trust_code`.
     """
     folder = model_folder(path)
     config = safe_config(folder, trust_code)

@@ -85,6 +85,8 @@ def _head_of(model: nn.Module) -> tuple[type, type]:
 def class_layers(model: nn.Module) -> tuple[str, ...]:
     if isinstance(model, OnBackbone):
         return model.class_layers
+    if not hasattr(model, "get_classifier"):
+        raise CouplformerError(f"to be fine-tuned, {type(model).__name__} needs timm's method get_classifier()")
     heads = model.get_classifier()  # type: ignore[operator]
     heads = heads if isinstance(heads, tuple) else (heads,)
     return tuple(f"{name}." for name, module in model.named_modules() if module in heads)

@@ -3,11 +3,12 @@
 Overrides, run names, the check of a continued run, the spelling help and docs/reference/keys.md all read the fields.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 CLASSIFICATION = "classification"
@@ -15,6 +16,25 @@ MULTILABEL = "multilabel"
 DETECTION = "detection"
 SEGMENTATION = "segmentation"
 WHOLE_IMAGE = "whole-image"  # the family of all tasks with one answer for an image, a user's own included
+
+
+# These also take the user's own code: `package.module:Name`, or `{class: package.module:Name, argument: value}`.
+CODE_KEYS = ("model.name", "model.attention", "augment.custom", "train.loss", "train.optimizer")
+
+
+def names_code(value: Any) -> bool:
+    name = value.get("class") if isinstance(value, dict) else value
+    return isinstance(name, str) and re.fullmatch(r"\w+(\.\w+)*:\w+", name) is not None
+
+
+def code_or(*built_in: str) -> AfterValidator:
+    def check(value: Any) -> Any:
+        if value is None or value in built_in or names_code(value):
+            return value
+        forms = "package.module:Name or {class: package.module:Name, argument: value}"
+        raise ValueError(f"should be {', '.join([*built_in, forms])}")
+
+    return AfterValidator(check)
 
 
 class Settings(BaseModel):

@@ -4,10 +4,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictBool, model_validator
 
-from couplformer_settings.keys import CLASSIFICATION, DETECTION, MULTILABEL, SEGMENTATION, WHOLE_IMAGE, Settings, key
+from couplformer_settings.keys import (
+    CLASSIFICATION,
+    DETECTION,
+    MULTILABEL,
+    SEGMENTATION,
+    WHOLE_IMAGE,
+    Settings,
+    code_or,
+    key,
+)
 
 CLASSIFIERS = (CLASSIFICATION, MULTILABEL)
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+UserCode = Annotated[str | dict[str, Any] | None, code_or()]
 Scale = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -21,9 +31,13 @@ class TrainSettings(Settings):
         "Gradients accumulate up to the global batch. Batch norm sees one micro-batch at a time.",
         operational=True,
     )
-    optimizer: Literal["adamw", "muon"] = key(
-        "adamw", "`adamw`, or `muon` for the hidden weight matrices. Muon's updates are scaled to the size of AdamW's."
+    loss: UserCode = key(None, "Your own loss, as `package.module:Name`.", unset="cross-entropy", tasks=CLASSIFIERS)
+    optimizer: Annotated[str | dict[str, Any], code_or("adamw", "sgd", "muon")] = key(
+        "adamw",
+        "`adamw`, `sgd`, your own `package.module:Name`, or `muon` for the hidden weight matrices. "
+        "Muon's updates are scaled to the size of AdamW's.",
     )
+    momentum: float = key(0.9, "Of `sgd`.", ge=0, lt=1)
     schedule: Literal["cosine", "linear"] = key("cosine", "How the learning rate decays: `cosine` or `linear`.")
     lr: float = key(1e-3, "The peak learning rate.", gt=0)
     min_lr: float = key(0.0, "The learning rate at the end of the schedule.", ge=0)
@@ -153,6 +167,7 @@ class AugmentSettings(Settings):
     color_jitter: float = _strength(
         "Changes to brightness, contrast and saturation.", 0.4, le=1, tasks=(WHOLE_IMAGE, SEGMENTATION)
     )
+    custom: UserCode = key(None, "Your own augmentation, as `package.module:Name`.")
     erase: float = _strength("The probability of filling a rectangle with noise.", 0.25, le=1)
     mixup: float = _strength("Mixup's alpha.", 0.8, tasks=CLASSIFIERS)
     cutmix: float = _strength("CutMix's alpha. With Mixup, each pair gets one of the two.", 1.0, tasks=CLASSIFIERS)

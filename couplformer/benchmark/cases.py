@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import timm.layers
 import torch
 from torch import nn
 
-from couplformer import saved
+from couplformer import saved, user_code
 from couplformer.benchmark.arguments import MODES
 from couplformer.benchmark.workloads import Workload, workload_of
 from couplformer.errors import CouplformerError
@@ -48,6 +48,7 @@ class Subject:
     size: tuple[int, int]  # its own
     modes: tuple[str, ...]
     workload: Workload = Workload()
+    code: user_code.Code = field(default_factory=dict, repr=False)  # what a name refers to; a saved model has its own
 
     @classmethod
     def parse(cls, text: str, usual_modes: list[str], trust_code: bool = False) -> "Subject":
@@ -63,7 +64,9 @@ class Subject:
         else:
             name, *pairs = re.split(r",(?=\w+=)", label)
             arguments = {key: _literal(value) for key, _, value in (pair.partition("=") for pair in pairs)}
-            subject = cls(label, name, arguments, factory.default_config(name)["input_size"][1:], tuple(modes))
+            size = factory.default_config(name)["input_size"][1:]
+            code = user_code.collect([name, arguments.get("attention")])
+            subject = cls(label, name, arguments, size, tuple(modes), code=code)
         if refused := saved.LOADER_ARGUMENTS & set(arguments):
             raise CouplformerError(f"{label}: {min(refused)} cannot be set here")
         if wrong := set(modes) - set(subject.workload.modes):
@@ -73,7 +76,8 @@ class Subject:
 
     def build(self, size: tuple[int, int]) -> nn.Module:
         torch.manual_seed(0)
-        return self.workload.build(self.name, self.arguments, size).eval()
+        with user_code.using(self.code):
+            return self.workload.build(self.name, self.arguments, size).eval()
 
     @property
     def channels(self) -> int:

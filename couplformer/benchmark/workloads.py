@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from couplformer import user_code
 from couplformer.benchmark.arguments import MODES
 from couplformer.models import factory
 from couplformer.saved import ModelConfig
@@ -24,7 +25,8 @@ class Workload:
 
     def build(self, name: str, arguments: dict[str, Any], size: tuple[int, int]) -> nn.Module:
         """Build the model with new weights, for images of this size."""
-        return factory.create(name, factory.sized_arguments(name, arguments, size))
+        with user_code.using(self.config.code if self.config else {}):
+            return factory.create(name, factory.sized_arguments(name, arguments, size))
 
     def targets(self, model: nn.Module, images: Tensor) -> Any:
         """Make up the truth about a batch."""

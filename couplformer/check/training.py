@@ -34,6 +34,7 @@ SETTINGS: Any = SimpleNamespace(
     batch_size=BATCH,
     micro_batch_size=None,
     optimizer="adamw",
+    loss=None,
     schedule="cosine",
     lr=2e-3,
     min_lr=0.0,

@@ -38,7 +38,7 @@ def convert(swin: Any, coupled_stages: int) -> nn.Module:
     name = _size_name(arguments)
     model = factory.create(name, factory.sized_arguments(name, arguments, source.preprocessing.size))
     model.load_state_dict(converted_weights(swin, swin.state_dict(), arguments))
-    config = replace(source, name=name, arguments=factory.resolved_arguments(model, arguments))
+    config = replace(source, name=name, arguments=factory.resolved_arguments(model, name, arguments))
     return saved.attach_config(model, config).eval()
 
 

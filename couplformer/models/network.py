@@ -11,11 +11,10 @@ from timm.models._features import feature_take_indices  # what timm's own models
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from couplformer import backends
+from couplformer import backends, user_code
 from couplformer.errors import CouplformerError, check_choice
 from couplformer.models import embedding, grids, layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention
-from couplformer.models.custom import BUILT_IN, attention_class, names_code
 from couplformer.models.initialisation import ATTENTION_INITS, initialise, start_subtracting
 
 Sizes = Tensor | Sequence[Sequence[int]] | None
@@ -27,6 +26,7 @@ STEMS = {
     "whitened": embedding.WhitenedStem,
 }
 POSITIONS = ("sine", "short_sine", "learned", "none")
+ATTENTIONS = ("coupled", "full")
 POOLS = ("attn", "avg", "")
 LARGEST_RADIUS = 128
 VALUE_CONVS = (0, 3, 5, 7)
@@ -59,7 +59,8 @@ class Couplformer(nn.Module):
         dim: the first stage's width; each later stage doubles it.
         depths: blocks per stage.
         heads: heads per stage, or one number for all stages.
-        attention: `coupled`, `full`, a list with one of these for each stage, or `package.module:Class`.
+        attention: `coupled`, `full`, a list with one of these for each stage, or a user's own: `package.module:Name`,
+            or a mapping with that as its `class`, beside its arguments.
         offset_bias: the radius of each head's learned bias by row and column offset; 0 for none.
         value_conv: the side of a depthwise convolution of v that coupled attention adds to its result; 0 for none.
         local: whether each block starts by adding a depthwise convolution of its input.
@@ -82,7 +83,7 @@ class Couplformer(nn.Module):
         patch_size: int = 4,
         stem: str = "patch",
         position: str = "sine",
-        attention: str | Sequence[str] = "coupled",
+        attention: user_code.Reference | Sequence[str] = "coupled",
         merge: str = "pool",
         scale: str = "length",
         offset_bias: int = 0,
@@ -267,7 +268,7 @@ def _attention_factory(kind: str, arguments: dict[str, Any]) -> Callable[[int, i
     if kind == "coupled":
         own = {name: arguments[name] for name in ("merge", "scale", "offset_bias", "value_conv")}
         return functools.partial(CoupledAttention, **own)
-    return attention_class(kind)
+    return functools.partial(user_code.build, kind, nn.Module)
 
 
 def _check_arguments(given: dict[str, Any]) -> None:
@@ -289,12 +290,15 @@ def _check_arguments(given: dict[str, Any]) -> None:
         )
     kinds = stage_attentions(given)
     if isinstance(given["attention"], list) and (
-        len(kinds) != len(given["depths"]) or any(kind not in BUILT_IN for kind in kinds)
+        len(kinds) != len(given["depths"]) or any(kind not in ATTENTIONS for kind in kinds)
     ):
         raise CouplformerError(f"attention needs coupled or full for each of {len(given['depths'])} stages: {kinds}")
-    if given["offset_bias"] and names_code(given["attention"]):
+    is_users = user_code.name_of(given["attention"]) is not None
+    if not is_users and any(kind not in ATTENTIONS for kind in kinds):
+        raise CouplformerError(f"attention must be coupled, full or package.module:Name, not {given['attention']!r}")
+    if given["offset_bias"] and is_users:
         raise CouplformerError("offset_bias applies to coupled and full attention, not to a class of your own")
-    if given["attention_init"] != "small" and names_code(given["attention"]):
+    if given["attention_init"] != "small" and is_users:
         raise CouplformerError("attention_init applies to coupled and full attention, not to a class of your own")
     if type(given["value_conv"]) is not int or given["value_conv"] not in VALUE_CONVS:
         raise CouplformerError(f"value_conv must be 0, 3, 5 or 7, not {given['value_conv']!r}")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from couplformer.errors import NotFiniteError
+from couplformer.errors import CouplformerError, NotFiniteError
 from couplformer.models.backbone import STRIDES
 from couplformer.preprocessing import Picture, Preprocessing
 from couplformer.saved import ModelConfig
@@ -84,6 +84,8 @@ class WholeImageAnswerer(Answerer):
         return [self.from_outputs(row, predictor.config, predictor.top) for row in outputs]
 
     def embeddings(self, predictor: "Predictor", inputs: list[Input]) -> Tensor:
+        if not hasattr(predictor.model, "forward_head"):
+            raise CouplformerError("to give embeddings, a model needs timm's methods forward_features and forward_head")
         features = predictor.model.forward_features(_stacked(inputs, predictor.device))
         return predictor.model.forward_head(features, pre_logits=True)
 

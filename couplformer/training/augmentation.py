@@ -20,6 +20,8 @@ from timm.data import rand_augment_transform
 from torch import Tensor
 from torchvision.transforms import v2
 
+from couplformer import user_code
+from couplformer.errors import CouplformerError
 from couplformer.preprocessing import Fill, Picture, Preprocessing
 from couplformer.training import draws, mixing
 from couplformer.training.cropping import CROP_DRAWS, resized_crop, shifted
@@ -49,7 +51,7 @@ class EvaluationTransform:
 
 
 class TrainingTransform:
-    """Augments a batch in timm's order: crop, flip, the policies, erasing, then mixing."""
+    """Augments a batch in timm's order: crop, flip, the policies, the user's own, erasing, then mixing."""
 
     def __init__(self, settings: AugmentSettings, preprocessing: Preprocessing, seed: int) -> None:
         self.settings = settings
@@ -57,12 +59,15 @@ class TrainingTransform:
         self.seed = seed
         self.crop = crop_kind(settings, preprocessing.size)
         self.policies = make_policies(settings, preprocessing)
+        self.custom = user_code.Function(settings.custom) if settings.custom else None
 
     def __call__(self, pictures: Iterable[Picture], labels: np.ndarray, positions: np.ndarray) -> dict[str, Tensor]:
         pictures = map(self.cropped, pictures, self.crop_draws(positions))
         pictures = map(flipped, pictures, self.flips(positions).tolist())
         images = stack_with_policies(pictures, self.policies, self.preprocessing, self.seed, positions)
 
+        if self.custom:
+            self._apply_custom(self.custom, images, positions)
         if self.settings.erase:
             self._erase(images, positions)
         batch = {"images": images, "labels": labels}
@@ -87,6 +92,18 @@ class TrainingTransform:
         if kind == "pad":
             return shifted(frame(picture, fill), self.settings.crop_padding, drawn, fill)
         return frame(picture, fill)
+
+    def _apply_custom(self, custom: user_code.Function, images: np.ndarray, positions: np.ndarray) -> None:
+        with global_generators_restored():
+            for image, key in zip(images, draws.keys(self.seed, "custom", positions).tolist(), strict=True):
+                draws.seed_global_generators(key)
+                result = np.asarray(custom.call(image if self.preprocessing.depth else Image.fromarray(image)))
+                if result.shape != image.shape or not np.can_cast(result.dtype, image.dtype, "same_kind"):
+                    raise CouplformerError(
+                        f"{custom.name} must return an image like the one it gets, {image.dtype} of shape "
+                        f"{image.shape}; it gave {result.dtype} of shape {result.shape}"
+                    )
+                image[:] = result
 
     def erasures(self, positions: np.ndarray) -> Iterator[tuple[int, slice, slice, np.random.Generator]]:
         """Yield each erased image's number, the rows and columns to erase, and the generator for their noise."""

@@ -1,6 +1,7 @@
 """A training state as one safetensors file. Order, augmentation and dropout follow from the step alone."""
 
 import json
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -10,8 +11,10 @@ from torch.optim import Optimizer
 from couplformer.errors import CouplformerError
 from couplformer.training.average import Average
 from couplformer.training.best import Best
+from couplformer.training.optimisation import is_users
 
 FORMAT_VERSION = 1
+OF_THE_RECIPE = ("params", "lr")  # of an optimiser's group
 
 
 def contents(
@@ -20,10 +23,16 @@ def contents(
     """Gather the file's tensors, which are still the live ones, and its metadata."""
     tensors = {f"model/{key}": value for key, value in model.state_dict().items()}
     states = {parameter: state for optimizer in optimizers for parameter, state in optimizer.state.items()}
+    numbers: dict[str, Any] = {}
     for name, parameter in model.named_parameters():
-        tensors |= {f"optimizer/{name}/{key}": value for key, value in states.get(parameter, {}).items()}
+        for key, value in states.get(parameter, {}).items():
+            (tensors if isinstance(value, torch.Tensor) else numbers)[f"optimizer/{name}/{key}"] = value
     tensors |= {f"average/{key}": value for key, value in average.weights.items()}
-    about = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
+    about: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "scaler": scaler.state_dict()}
+    if is_users(optimizers[0]):  # it may count in Python's numbers, and in its groups
+        groups = optimizers[0].param_groups
+        about["numbers"] = numbers
+        about["groups"] = [{key: group[key] for key in group if key not in OF_THE_RECIPE} for group in groups]
     if best.weights:
         tensors |= {f"best/{key}": value for key, value in best.weights.items()}
         about["best"] = {"merit": best.merit, "step": best.step, "scores_since": best.scores_since, "loss": best.loss}
@@ -46,7 +55,7 @@ def restore(
     averaged: dict[str, torch.Tensor] = {}
     best = Best(**about.get("best", {}))
     moments: dict[str, dict[str, torch.Tensor]] = {}
-    for path, tensor in safetensors.torch.load(data).items():
+    for path, tensor in (safetensors.torch.load(data) | about.get("numbers", {})).items():
         part, _, key = path.partition("/")
         if part == "model":
             weights[key] = tensor
@@ -65,6 +74,8 @@ def restore(
         in_order = [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
         state = {number: moments[name] for number, name in enumerate(in_order) if name in moments}
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        for group, stored in zip(optimizer.param_groups, about.get("groups", ()), strict=False):
+            group.update(stored)
     if about["scaler"]:
         scaler.load_state_dict(about["scaler"])
     return about["step"], best

@@ -1,8 +1,10 @@
 """Random numbers as a pure function of (seed, purpose, position), so that nothing has a state to save."""
 
+import random
 import zlib
 
 import numpy as np
+import torch
 
 
 def keys(seed: int, purpose: str, positions: np.ndarray) -> np.ndarray:
@@ -15,6 +17,13 @@ def uniforms(seed: int, purpose: str, positions: np.ndarray, count: int) -> np.n
     """Return a (positions, count) array of numbers in [0, 1)."""
     bits = _scramble(keys(seed, purpose, positions)[:, None] + np.arange(count, dtype=np.uint64))
     return (bits >> np.uint64(11)) / 2.0**53
+
+
+def seed_global_generators(key: int) -> None:
+    """Seed all that a user's code may draw from on the host."""
+    torch.default_generator.manual_seed(key)
+    random.seed(key)
+    np.random.seed(key % 2**32)
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:

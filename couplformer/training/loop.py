@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from couplformer import precision
+from couplformer import precision, user_code
 from couplformer.training import checkpoint, draws, image_scales, micro_batches, optimisation, pulse
 from couplformer.training.average import Average
 from couplformer.training.backend_choice import Step, apply_backend
@@ -75,6 +75,7 @@ class Trainer:
         seed: int,
         probe: Probe | None = None,
         image_size: tuple[int, int] = (0, 0),
+        has_user_model: bool = False,
     ) -> None:
         """`image_size`, if it is given, lets the choice of a back end allow for the GPU's memory."""
         self.task = task
@@ -82,6 +83,7 @@ class Trainer:
         self.world = world
         self.seed = seed
         self.probe = probe
+        self.has_user_code = has_user_model or any(map(user_code.name_of, (settings.loss, settings.optimizer)))
         self.model = task.model.to(world.device)
         self.frozen_norms = freeze_backbone(self.model) if settings.freeze_backbone else []
         self._enter_training()
@@ -95,7 +97,7 @@ class Trainer:
         self.backend = apply_backend(self.model, settings.backend, step, world)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.optimizers = optimisation.make_optimizers(self.model, settings)
-        self.parallel = _parallel(self.model, world) if world.size > 1 else None
+        self.parallel = _parallel(self.model, world, self.has_user_code) if world.size > 1 else None
         self.runner: Any = self.parallel or self.model
         if settings.compile and hasattr(self.model, "compile_for_any_size"):
             self.model.compile_for_any_size()  # type: ignore[operator]
@@ -276,7 +278,10 @@ class Trainer:
 
     def seed_dropout(self) -> None:
         key = int(draws.keys(self.seed, f"dropout {self.world.rank}", np.array([self.step]))[0])
-        torch.default_generator.manual_seed(key)
+        if self.has_user_code:
+            draws.seed_global_generators(key)
+        else:
+            torch.default_generator.manual_seed(key)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(key)
 
@@ -311,8 +316,9 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
     return {name: moved(values) for name, values in batch.items()}
 
 
-def _parallel(model: nn.Module, world: World) -> DistributedDataParallel:
+def _parallel(model: nn.Module, world: World, may_skip_parameters: bool) -> DistributedDataParallel:
     # DDP lays its buckets out anew after a process's first step. Among three or more ranks that changes the order of
     # the sums, so a resumed run would drift. Looking for unused parameters keeps the layout; GPUs are not exact anyway.
     keep_layout = world.size > 2 and world.device.type == "cpu"
-    return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=keep_layout)
+    looks = keep_layout or may_skip_parameters
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=looks)

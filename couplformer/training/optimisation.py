@@ -9,6 +9,7 @@ import torch
 from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from torch import nn
 
+from couplformer import user_code
 from couplformer.training.muon import Muon
 
 if TYPE_CHECKING:  # the check trains without pydantic
@@ -26,19 +27,41 @@ def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.opt
         groups = param_groups_layer_decay(
             model, settings.weight_decay, no_weight_decay_list=exempt, layer_decay=settings.layer_decay
         )
+    if user_code.name_of(settings.optimizer):
+        return [user_code.build(settings.optimizer, torch.optim.Optimizer, groups, lr=settings.lr)]
+    device = next(model.parameters()).device
+    if settings.optimizer == "sgd":
+        return [_sgd(_with_rates(groups, settings.lr, device), settings)]
     hidden = _hidden_weights(model) if settings.optimizer == "muon" else set()
     for_adamw, for_muon = (
         [group | {"params": [p for p in group["params"] if (p in hidden) == is_hidden]} for group in groups]
         for is_hidden in (False, True)
     )
-    device = next(model.parameters()).device
-    if device.type == "cuda":  # a replayed step has to read its learning rate there
-        for group in (*for_adamw, *for_muon):
-            group["lr"] = torch.full((), settings.lr, device=device)
+    for_adamw, for_muon = (_with_rates(some, settings.lr, device) for some in (for_adamw, for_muon))
     adamw = torch.optim.AdamW(for_adamw, settings.lr, fused=True, capturable=device.type == "cuda")
     # A fused step is no slower for being recordable, so PyTorch's warning that it might be does not apply.
     adamw._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]
     return [adamw, Muon(for_muon, settings.lr)] if hidden else [adamw]
+
+
+def is_users(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) not in (torch.optim.AdamW, torch.optim.SGD, Muon)
+
+
+def _with_rates(groups: list[dict[str, Any]], lr: float, device: torch.device) -> list[dict[str, Any]]:
+    """On a GPU, a replayed step has to read its learning rate there."""
+    if device.type != "cuda":
+        return groups
+    return [group | {"lr": torch.full((), lr, device=device)} for group in groups]
+
+
+def _sgd(groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.SGD:
+    sgd = torch.optim.SGD(groups, settings.lr, momentum=settings.momentum, fused=True)
+    # The fused step would make these itself, but leaves them unwritten if fp16 skips the first step.
+    for group in sgd.param_groups if settings.momentum else ():
+        for parameter in group["params"]:
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
 
 
 def set_learning_rate(optimizers: list[torch.optim.Optimizer], lr: float) -> None:

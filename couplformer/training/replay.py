@@ -30,6 +30,7 @@ class Stepper(Protocol):
     task: Any
     world: World
     scaler: torch.amp.GradScaler
+    has_user_code: bool
 
     def seed_dropout(self) -> None: ...
 
@@ -167,6 +168,7 @@ def _why_unrecordable(stepper: Stepper, batch: Batch) -> str | None:
     if not all(isinstance(values, Tensor) for values in batch.values()):
         return "the images of a batch differ in size"
     models = [part for part in vars(task).values() if isinstance(part, nn.Module)]
-    if not type(task).__module__.startswith("couplformer.") or not all(map(cuda_graphs.is_recordable, models)):
+    is_ours = type(task).__module__.startswith("couplformer.") and not stepper.has_user_code
+    if not is_ours or not all(map(cuda_graphs.is_recordable, models)):
         return "code of your own or a hook would run only once, while the step is recorded"
     return None

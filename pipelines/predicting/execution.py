@@ -21,12 +21,12 @@ from pipelines.predicting.worker import PartWorker, PredictionJob
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.recipe import RaySettings
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.console.progress import progress, time_left
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import check_pixel_range
+from pipelines.runtime.inputs.models import missing_code
 from pipelines.runtime.scoring.evaluation import check_depth
 from pipelines.runtime.storage import lease
 from pipelines.runtime.tasks.registry import task_of
@@ -83,8 +83,7 @@ def predict_to_parquet(
         if left := folder.parts_left():
             if len(left) < len(counts):
                 log.info("Continuing: %d of %d parts are already written", len(counts) - len(left), len(counts))
-            code = UserCode.of(config.arguments.get("attention"))
-            job = PredictionJob(folder, files, code, request)
+            job = PredictionJob(folder, files, missing_code(config), request)
             with _followed(left, sum(counts)) as on_done:
                 if on_ray:
                     held.enter_context(connection.connected(None))

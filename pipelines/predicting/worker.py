@@ -9,11 +9,11 @@ import pyarrow as pa
 import torch
 
 import couplformer
+from couplformer.user_code import Code
 from data_prep.files import Location
 from pipelines.predicting import answering
 from pipelines.predicting.folder import PredictionFolder
 from pipelines.runtime.cluster.shared_paths import not_shared
-from pipelines.runtime.cluster.user_code import UserCode
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class PredictionJob:
 
     folder: PredictionFolder
     model_files: dict[str, bytes] = field(repr=False)
-    code: UserCode
+    code: Code = field(repr=False)
     request: answering.Request
 
 

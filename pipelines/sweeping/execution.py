@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from couplformer import user_code
 from data_prep.dataset import Holdout, PreparedSet
 from data_prep.files import Location
 from data_prep.holdout import Draw
@@ -34,6 +35,7 @@ from pipelines.sweeping.publishing import publish
 from pipelines.sweeping.search import Search
 from pipelines.sweeping.supply import Supply
 from pipelines.sweeping.trials import Trial, for_each_trial
+from pipelines.sweeping.versions import code_of, keep_definition
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,11 @@ def sweep_folder(sweep: Sweep, trials: list[Trial]) -> Location:
 
 def run_sweep(sweep: Sweep, trials: list[Trial], family: str | None = None) -> dict[str, Any]:
     """Run the trials that are unfinished, and report on all of them. `extending.py` says what a `family` is."""
+    with user_code.using(code_of(trials)):  # an edit while the sweep runs reaches none of its trials
+        return _run_sweep(sweep, trials, family)
+
+
+def _run_sweep(sweep: Sweep, trials: list[Trial], family: str | None) -> dict[str, Any]:
     folder = sweep_folder(sweep, trials)
     shared = trials[0].recipe  # for the keys that cannot vary between trials
     uri = store_of(folder, "sweep", shared.mlflow.uri)
@@ -71,6 +78,7 @@ def run_sweep(sweep: Sweep, trials: list[Trial], family: str | None = None) -> d
         planner.add(trials)
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
+        keep_definition(sweep, parent)
         if family:
             parent.update_record(family=family)
 
@@ -178,7 +186,7 @@ class _Planner:
     def _plan(self, recipe: Recipe) -> Plan:
         sweep = self.sweep
         plan = make_plan(recipe, self.folder, self._data_of(recipe))
-        RunFolder(plan.run).check_matches(plan.recipe, plan.fingerprint)
+        plan.check_its_folder()
         if plan.scored_split is None:
             raise UsageError("the data has no val or test split to compare trials on; set data.holdout")
         for metric in sweep.metrics:

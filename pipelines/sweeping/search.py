@@ -16,6 +16,7 @@ from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.storage.seeds import SeedResult, mean_over_seeds
 from pipelines.sweeping.definition import Distribution, Sweep
 from pipelines.sweeping.trials import Sample, Trial, random_samples, rounded, trial_count, trials_of_sample
+from pipelines.sweeping.versions import for_current_code
 
 PROPOSALS = "proposals.json"
 
@@ -52,10 +53,10 @@ class Search:
         return [proposal["values"] for proposal in self.proposals if "refused" not in proposal]
 
     def trials(self) -> list[Trial]:
-        return with_samples(self.sweep, self.listed, self.accepted)
+        return [for_current_code(one, self.folder) for one in with_samples(self.sweep, self.listed, self.accepted)]
 
     def trials_of(self, sample: Sample) -> list[Trial]:
-        return trials_of_sample(self.sweep, self.listed, sample)
+        return [for_current_code(one, self.folder) for one in trials_of_sample(self.sweep, self.listed, sample)]
 
     def propose(self, running: Collection[str]) -> Sample:
         """Ask Optuna for the next sample. `running` names the trials that are still to end."""

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from couplformer_settings.keys import CODE_KEYS
 from pipelines.runtime.config.keys import as_text, flatten
-from pipelines.runtime.config.loading import changed, merge, run_name, validate
+from pipelines.runtime.config.loading import changed, check_attention_keys, merge, run_name, validate
 from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError, is_users_mistake
@@ -22,7 +23,7 @@ from pipelines.sweeping.definition import MAX_TRIALS, Distribution, Sweep
 PROBLEMS_SHOWN = 10
 SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment", "mlflow.register")
 # What these keys name is found, checked and sent to the cluster before the first trial starts.
-NOT_FOR_OPTUNA = ("task", "data.path", "model.name", "model.init", "model.attention", "distill.teacher", "ray.")
+NOT_FOR_OPTUNA = ("task", "data.path", "model.init", "distill.teacher", "ray.")
 
 Sample = dict[str, Any]  # a value for each key of the sweep's `sample`
 
@@ -54,6 +55,7 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
         axes, tree = unchecked[name]
         recipe = validate(tree)
         check_keys(recipe)
+        check_attention_keys(recipe, axes | sweep.conditions.get(axes.get("condition", ""), {}))
         for metric in sweep.metrics:
             check_metric(metric, recipe)
         if check_models and _model_key(recipe) not in checked_models:
@@ -87,7 +89,7 @@ def _check_search(sweep: Sweep) -> None:
         raise UsageError(
             f"Optuna would propose nothing: samples={sweep.samples} includes random_samples={sweep.random_samples}"
         )
-    if fixed := [key for key in sweep.sample if key.startswith(NOT_FOR_OPTUNA)]:
+    if fixed := [key for key in sweep.sample if key.startswith(NOT_FOR_OPTUNA) or key in CODE_KEYS]:
         raise UsageError(f"Optuna cannot search {fixed[0]}; vary it in `grid` or in `conditions`")
 
 
@@ -143,7 +145,7 @@ def _model_key(recipe: Recipe) -> str:
     train = recipe.train
     facts: list[object] = [recipe.data.image_size, recipe.task, recipe.analysis.track, recipe.distill]
     facts += [train.keep_best, train.image_scales, train.grad_checkpointing, train.micro_batch_limit == 1]
-    return json.dumps([recipe.model.model_dump(), *facts], default=str)
+    return json.dumps([recipe.model.model_dump(), recipe.code_references, *facts], default=str)
 
 
 def for_each_trial(names: Iterable[str], check: Callable[[str], None]) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 from typing import Any, TypeVar
 
+from couplformer import user_code
 from couplformer.benchmark.arguments import fill_defaults
 from couplformer.benchmark.cases import Subject
 from couplformer.errors import nearest
@@ -15,7 +16,6 @@ from data_prep.manifest import MANIFEST, Manifest, is_prepared
 from pipelines import analyze, benchmark, evaluate, export, prepare
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.messages import checked
 from pipelines.runtime.console.options import CommandOptions, as_list
 from pipelines.runtime.errors import UsageError
@@ -128,7 +128,7 @@ class ModelCommand(Work):
         return {
             "data": self.data and inputs.data_fingerprint(self.data, self.storage),
             "model": [model_fingerprint(model) for model in self.models],
-            "code": [inputs.code_fingerprint(code) for code in self.code],
+            "code": list(map(user_code.digests, self.code)),
         }
 
     def local_inputs(self) -> dict[str, str]:
@@ -241,16 +241,16 @@ class Benchmark(ModelCommand):
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         self.options = parse_options(benchmark.Options, settings)
         saved = []
-        attention_classes = []
+        names = []
         for number, text in enumerate(self.options.models):
             label, modes = model_and_modes(text)
             if inputs.is_pending(label) or "/" in label.partition(",")[0] or Location.of(label).children():
                 saved.append(inputs.resolve_model(label, workflow))
                 self.options.models[number] = saved[-1] + modes
             else:
-                attention_classes += re.findall(r"attention=([\w.]+:\w+)", text)
+                names += re.findall(r"[\w.]+:\w+", text)
         super().__init__(workflow, saved, None, self.options.trust_code, self.options.device)
-        self.code = [*self.code, *map(UserCode.of, attention_classes)]
+        self.code = [*self.code, *(user_code.collect([name]) for name in names)]
 
     def check(self) -> None:
         filled = argparse.Namespace(**dict(self.options))
@@ -271,7 +271,7 @@ class Benchmark(ModelCommand):
             "device": self.options.device,
             "gpu": self.ray.gpu,
             "models": texts,
-            "code": [inputs.code_fingerprint(code) for code in self.code],
+            "code": list(map(user_code.digests, self.code)),
         }
 
     def demand(self, capacity: Capacity) -> Demand:

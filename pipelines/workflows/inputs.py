@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
+from couplformer import user_code
+from couplformer.user_code.sources import users_spec
 from data_prep import sources
 from data_prep.files import Location
 from data_prep.manifest import Manifest, is_prepared
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs import models
 from pipelines.runtime.locations import input_text
@@ -46,5 +48,11 @@ def resolve_model(text: str, workflow: Workflow) -> str:
     return models.model_address(models.pinned(text, workflow.common.storage, workflow.common.mlflow.uri))
 
 
-def code_fingerprint(code: UserCode) -> dict[str, str]:
-    return {name: hashlib.sha256(source).hexdigest() for name, source in code.files.items()}
+def package_digests(attention: Any) -> dict[str, str]:
+    """Fingerprint every file in the package of a user's attention, as the keys of version 0.2.0 did."""
+    name = user_code.name_of(attention)
+    if not name or not (spec := users_spec(name.replace(":", ".").split(".")[0])):
+        return {}
+    top = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+    files = top.rglob("*.py") if top.is_dir() else [top]
+    return {str(file.relative_to(top.parent)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}

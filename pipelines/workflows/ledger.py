@@ -84,8 +84,9 @@ class Ledger:
 
     def entry_of(self, stage: Stage, work: Work) -> Entry:
         """Find a stage's record by its key. A stage that is forced, or whose output is lost, gets a new attempt."""
-        key = inputs.digest([stage.kind, work.identity()])[:KEY_LENGTH]
-        file = self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
+        file = self._record_file(stage, work.identity())
+        if not file.is_file() and (identity := work.former_identity()) and self._record_file(stage, identity).is_file():
+            file = self._record_file(stage, identity)
         entry = Entry(stage, work, file, _upgraded(file.read_json(), stage) if file.is_file() else {"attempt": 1})
         is_forced = stage.name in self.forced and entry.record.get("forced_in") != self.round
         is_lost = "value" in entry.record and not (entry.folder / work.marker).is_file()
@@ -94,6 +95,10 @@ class Ledger:
         if is_forced:
             entry.record["forced_in"] = self.round
         return entry
+
+    def _record_file(self, stage: Stage, identity: Any) -> Location:
+        key = inputs.digest([stage.kind, identity])[:KEY_LENGTH]
+        return self.workflow.folder / "stages" / f"{stage.name}-{key}.json"
 
     def survey(self) -> tuple[dict[str, str], dict[str, Work]]:
         """Check every stage and take in the cached ones. Return each stage's state, and the work that is left."""

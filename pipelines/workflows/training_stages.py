@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from couplformer import user_code
 from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import FORMERLY_ON, changed, merge, read_recipe, validate
 from pipelines.runtime.config.recipe import Recipe, is_operational
@@ -29,6 +29,7 @@ from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.report import unfinished_trials
 from pipelines.sweeping.search import Search, with_samples
 from pipelines.sweeping.trials import Trial, list_trials, trial_count
+from pipelines.sweeping.versions import code_of, for_current_code, usual_name
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
 from pipelines.workflows.work import Demand, StageContext, Value, Work
@@ -44,7 +45,7 @@ class Train(Work):
             base = read_recipe(beside(workflow.home, str(base)))[1]
         self.recipe = _in_workflow(validate(merge(base, settings)), workflow)
         check_keys(self.recipe)
-        self.code = [UserCode.of(self.recipe.model.arguments.get("attention"))]
+        self.code = [user_code.collect(self.recipe.code_references)]
         self.storage = workflow.folder.parent
 
     def check(self) -> None:
@@ -53,6 +54,10 @@ class Train(Work):
 
     def identity(self) -> Any:
         return _identity(self.recipe, inputs.data_fingerprint(self.recipe.data.path, self.storage), self.code[0])
+
+    def former_identity(self) -> Any:
+        package = inputs.package_digests(self.recipe.model.arguments.get("attention"))
+        return package and self.identity() | {"code": package}
 
     def demand(self, capacity: Capacity) -> Demand:
         placement = place_run(self.recipe, capacity)
@@ -86,9 +91,7 @@ class Sweep(Work):
         self.parts = parts
         listed = list_trials(self.sweep, check_models=False)
         self.trials = [Trial(trial.name, trial.axes, _in_workflow(trial.recipe, workflow)) for trial in listed]
-        classes = [trial.recipe.model.arguments.get("attention") for trial in listed]
-        self.code_by_class = {name: UserCode.of(name) for name in set(classes)}
-        self.code = list(self.code_by_class.values())
+        self.code = [code_of(listed)]
         self.storage = workflow.folder.parent
         names = ["best", *(trial.name for trial in listed)]
         if unknown := parts - set(names):
@@ -99,15 +102,22 @@ class Sweep(Work):
         list_trials(self.sweep, check_models=not is_waiting)
 
     def identity(self) -> Any:
+        """Leave out the user's code: after an edit, the sweep itself trains again the trials that import it."""
+        return self._identity({})
+
+    def former_identity(self) -> Any:
+        names = {user_code.name_of(trial.recipe.model.arguments.get("attention")) for trial in self.trials}
+        return self._identity({name: package for name in names if (package := inputs.package_digests(name))})
+
+    def _identity(self, code: dict[Any, Any]) -> Any:
         """Leave out the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
         recipes = [trial.recipe for trial in self.trials]
         axes = {"seed", *self.sweep.grid, *self.sweep.sample}
         data = {path: inputs.data_fingerprint(path, self.storage) for path in {recipe.data.path for recipe in recipes}}
         conditions = {}
         for condition, recipe in {trial.axes.get("condition", ""): trial.recipe for trial in self.trials}.items():
-            given = _identity(recipe, data[recipe.data.path], UserCode())
+            given = _identity(recipe, data[recipe.data.path], {})
             conditions[condition] = {key: given[key] for key in given.keys() - axes}
-        code = {name: inputs.code_fingerprint(code) for name, code in self.code_by_class.items() if code.files}
         models = {model for recipe in recipes for model in recipe.source_models.values()}
         starts = sorted(set(map(model_fingerprint, models)) - models)  # a folder's weights can change, a name's cannot
         asha = self.sweep.asha and self.sweep.asha.model_dump(exclude_defaults=True)
@@ -115,6 +125,8 @@ class Sweep(Work):
 
     def extent(self) -> Any:
         extent = [[trial.name for trial in self.trials], self.sweep.report.model_dump_json(exclude_defaults=True)]
+        if self.code[0]:
+            extent.append(user_code.fingerprint(self.code[0]))
         if self.sweep.search == "optuna":
             extent.append(self.sweep.model_dump_json(include={"sample", "samples", "random_samples"}))
         return extent
@@ -141,7 +153,7 @@ class Sweep(Work):
         return {key: value for key, value in result.items() if key != "text"}
 
     def output(self, folder: Location, value: Value, part: str | None) -> str:
-        return (folder / self._trial(value, part).name).uri
+        return (folder / for_current_code(self._trial(value, part), folder).name).uri
 
     def recipe_of(self, value: Value | None, part: str | None) -> dict[str, Any]:
         """Until the best is known, the first trial stands in for it, so that the other stage can be checked."""
@@ -152,7 +164,8 @@ class Sweep(Work):
         if part != "best":
             return next(trial for trial in self.trials if trial.name == part)
         trials = with_samples(self.sweep, self.trials, value.get("proposed", []))
-        if (best := best_trial(trials, value["trials"], self.sweep.report.metrics[0])) is None:
+        rows = [row | {"trial": usual_name(row["trial"])} for row in value["trials"]]
+        if (best := best_trial(trials, rows, self.sweep.report.metrics[0])) is None:
             raise UsageError(NOT_ON_TEST)
         return best
 
@@ -188,7 +201,7 @@ def _in_workflow(recipe: Recipe, workflow: Workflow) -> Recipe:
     return changed(recipe, changes)
 
 
-def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
+def _identity(recipe: Recipe, data: str, code: user_code.Code) -> dict[str, Any]:
     """Select what decides a run's result. Defaults are left out, so that a release with a new key finds old stages."""
     given = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
     computed = {key: value for key, value in given.items() if not is_operational(key)}
@@ -198,4 +211,4 @@ def _identity(recipe: Recipe, data: str, code: UserCode) -> dict[str, Any]:
     if recipe.model.init:  # where even a default counts, since it replaces that model's value
         computed |= task_named(recipe.task).insisted_keys(recipe)
     computed |= {key: model_fingerprint(model) for key, model in recipe.source_models.items()}
-    return computed | {"data.path": data, "code": inputs.code_fingerprint(code)}
+    return computed | {"data.path": data, "code": user_code.digests(code)}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from couplformer.user_code import Code
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.tracking.parent_run import nested_under
 
 Value = dict[str, Any]  # what the stage's command prints with --json
@@ -67,7 +67,7 @@ class Work:
 
     marker: str  # the file in its folder without which it does not count as done
     tracks_itself = False
-    code: Sequence[UserCode] = ()  # the user's own, which its process is sent
+    code: Sequence[Code] = ()  # the user's own, which its process is sent
 
     def check(self) -> None:
         """Make the slower checks, which a cached stage is spared."""
@@ -75,6 +75,9 @@ class Work:
     def identity(self) -> Any:
         """Return everything that its output depends on. Another identity means another folder."""
         raise NotImplementedError
+
+    def former_identity(self) -> Any:
+        """Return what version 0.2.0 took for its identity, where that was something else."""
 
     def extent(self) -> Any:
         """Return what may grow within the same folder."""

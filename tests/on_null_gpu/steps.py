@@ -25,6 +25,7 @@ from couplformer.training import replay
 from couplformer.training.device.assembly import assemble
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Trainer
+from couplformer.training.user_loss import user_loss
 from couplformer.training.world import World
 from couplformer_settings.training import AugmentSettings, DistillSettings, TrainSettings
 
@@ -93,6 +94,8 @@ def steps(trainer, batch, count):
     [
         (classification, {"clip_grad": 1.0, "ema": 0.99, "layer_decay": 0.9}),
         (classification, {"optimizer": "muon", "micro_batch_size": 2, "grad_checkpointing": True}),
+        (classification, {"optimizer": "sgd", "layer_decay": 0.9}),
+        (classification, {"optimizer": "sgd", "precision": "fp16"}),
         (multilabel, {"freeze_backbone": True}),
         (distillation, {}),
         (segmentation, {}),
@@ -183,6 +186,22 @@ def test_a_run_that_cannot_record_says_so_once_and_goes_on(spoil, reason, monkey
     assert later["triton_launches"] and not later["replays"]
     (record,) = (record for record in caplog.records if record.levelno == logging.WARNING)
     assert reason in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments"),
+    [
+        ({"loss": {"class": "torch.nn:CrossEntropyLoss", "reduction": "none"}}, {}),
+        ({"optimizer": "torch.optim:RMSprop"}, {}),
+        ({}, {"attention": "examples.row_attention:RowAttention"}),
+    ],
+)
+def test_a_step_with_a_users_code_is_never_recorded(settings, arguments):
+    task, batch = classification(**arguments)
+    task.user_loss = user_loss(settings.get("loss"))
+    trainer = trainer_of(task, **settings)
+    assert not steps(trainer, batch, 5)["replays"]
+    assert "code of your own" in trainer.replay.refusal
 
 
 def test_a_batch_is_assembled_from_two_pinned_copies():

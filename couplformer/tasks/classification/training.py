@@ -13,6 +13,7 @@ from couplformer.tasks.classification import scores
 from couplformer.tasks.normalise import Normalise
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
+from couplformer.training.user_loss import UserLoss
 from couplformer.training.world import World
 
 FIXED_COLUMNS = 5  # of `_rows`, before the log-odds
@@ -26,6 +27,7 @@ class Classification:
         class_weights: what each class's images count for in the loss.
         threshold: for two classes, the probability above which the second is the answer. With True, each evaluation
             chooses the best one for its own images.
+        user_loss: replaces the cross-entropy in training.
     """
 
     def __init__(
@@ -37,7 +39,9 @@ class Classification:
         classes: Sequence[str] | None = None,
         class_weights: Sequence[float] | None = None,
         threshold: float | bool | None = None,
+        user_loss: UserLoss | None = None,
     ) -> None:
+        self.user_loss = user_loss
         self.model = model
         self.normalise = Normalise(preprocessing)
         self.label_smoothing = label_smoothing
@@ -51,6 +55,8 @@ class Classification:
         return self.loss_of(model(self.normalise(batch["images"])).float(), batch)
 
     def loss_of(self, logits: Tensor, batch: Batch) -> Tensor:
+        if self.user_loss:
+            return self.user_loss.summed(logits, self._probabilities(logits, batch))
         against = functools.partial(self._losses, logits)
         losses = against(batch["labels"])
         if "weights" in batch:
@@ -59,6 +65,13 @@ class Classification:
 
     def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
         return Loss(self.loss(model, batch))
+
+    def _probabilities(self, logits: Tensor, batch: Batch) -> Tensor:
+        classes = logits.shape[1]
+        targets = F.one_hot(batch["labels"], classes).float()
+        if "weights" in batch:
+            targets = torch.lerp(F.one_hot(batch["other_labels"], classes).float(), targets, batch["weights"][:, None])
+        return targets * (1 - self.label_smoothing) + self.label_smoothing / classes
 
     def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing)

@@ -15,6 +15,7 @@ from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.normalise import Normalise
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
+from couplformer.training.user_loss import UserLoss
 from couplformer.training.world import World
 
 SCORES = ("map", "macro_f1", "micro_f1", "eval_loss")
@@ -64,6 +65,7 @@ class MultiLabel:
         positive_weights: for each label, what an image that has it counts for beside one that has not.
         thresholds: the probabilities above which the labels are given. With None, each evaluation chooses the best
             ones for its own images.
+        user_loss: replaces the binary cross-entropy in training.
     """
 
     def __init__(
@@ -74,7 +76,9 @@ class MultiLabel:
         thresholds: list[float] | None,
         positive_weights: Sequence[float] | None = None,
         label_smoothing: float = 0.0,
+        user_loss: UserLoss | None = None,
     ) -> None:
+        self.user_loss = user_loss
         self.model = model
         self.normalise = Normalise(preprocessing)
         self.classes = classes
@@ -89,6 +93,8 @@ class MultiLabel:
         if "weights" in batch:  # a label that both images of a mixed pair have stays whole
             targets = torch.lerp(batch["other_labels"], targets, batch["weights"][:, None])
         targets = targets + self.label_smoothing * (0.5 - targets)
+        if self.user_loss:
+            return Loss(self.user_loss.summed(logits, targets))
         self.positive_weights = self.positive_weights.to(logits.device)
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=self.positive_weights)
         return Loss(losses.mean(1).sum())

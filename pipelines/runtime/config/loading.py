@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from couplformer_settings.keys import DETECTION, SEGMENTATION
+from couplformer_settings.keys import DETECTION, SEGMENTATION, names_code
 from data_prep.logins import take_login
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.messages import checked
@@ -79,6 +79,7 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     stem, tree = read_recipe(name_or_path)
     changes = flatten(parse_overrides(overrides))
     recipe = validate(merge(tree, changes))
+    check_attention_keys(recipe, changes)
     if "name" in changes and recipe.name:
         return recipe
     before = DEFAULTS | dict.fromkeys(FORMERLY_ON) | flatten(tree)  # stored runs are named after either value
@@ -87,8 +88,18 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     return recipe.model_copy(update={"name": run_name(recipe.name or stem, varied)})
 
 
+def check_attention_keys(recipe: Recipe, changes: dict[str, Any]) -> None:
+    """Refuse a change to coupled attention where the user's own replaces it. A recipe may have such keys for itself."""
+    idle = changes.keys() & {"model.merge", "model.scale"}
+    if idle and names_code(recipe.model.arguments.get("attention")):
+        passed_on = min(idle).replace("model.", "model.attention.")
+        raise UsageError(f"{min(idle)} applies to coupled attention; to give it to your own, write {passed_on}")
+
+
 def _family(name: Any) -> str | None:
-    """Return a model's family: `resnet` for resnet18 and resnet50.a1_in1k."""
+    """Return a model's family: `resnet` for resnet18 and resnet50.a1_in1k. A user's model is one of its own."""
+    if names_code(name):
+        return name
     return re.split(r"[^a-z]", str(name))[0] if name else None
 
 

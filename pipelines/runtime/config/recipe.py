@@ -15,6 +15,7 @@ from couplformer_settings.keys import (
     Traits,
     declared_keys,
     key,
+    names_code,
 )
 from couplformer_settings.training import (
     CLASSIFIERS,
@@ -104,7 +105,10 @@ class DataSettings(Settings):
 
 class ModelSettings(Settings):
     model_config = ConfigDict(extra="allow")
-    name: str = key("couplformer_micro", "Any timm classifier, or `auto` for the architecture of `model.init`.")
+    name: str = key(
+        "couplformer_micro",
+        "Any timm classifier, your own `package.module:Name`, or `auto` for the architecture of `model.init`.",
+    )
     init: str | None = key(
         None, "Weights to start from: a run or model folder, `runs:/ID`, or a pretrained timm name.", min_length=1
     )
@@ -213,6 +217,14 @@ class Recipe(Settings):
         train = self.train
         if train.patience and not train.keep_best:
             raise ValueError("train.patience needs train.keep_best, the metric that has to improve")
+        if train.momentum != TrainSettings().momentum and train.optimizer != "sgd":
+            raise ValueError("train.momentum needs train.optimizer=sgd; your own takes train.optimizer.momentum")
+        if isinstance(train.optimizer, dict) and (taken := train.optimizer.keys() & {"lr", "weight_decay"}):
+            raise ValueError(f"train.optimizer.{min(taken)} would be overwritten; set train.{min(taken)}")
+        if train.loss and (train.class_weights or not self.distill.labels):
+            raise ValueError("train.loss takes neither train.class_weights nor distill.labels=0")
+        if self.augment.custom and self.data.decode == "device":
+            raise ValueError("augment.custom runs in the loader; set data.decode=loader")
         if train.freeze_backbone and not self.model.init:
             raise ValueError("train.freeze_backbone needs model.init: there is no trained backbone to keep")
         if self.data.balanced and train.class_weights == "balanced":
@@ -235,6 +247,19 @@ class Recipe(Settings):
         """The trained models that the run reads, by key."""
         named = {"model.init": self.model.init, "distill.teacher": self.distill.teacher}
         return {key: model for key, model in named.items() if model}
+
+    @property
+    def code_references(self) -> list[Any]:
+        """The values that name the user's own code."""
+        model = self.model
+        values = (
+            model.name,
+            model.arguments.get("attention"),
+            self.augment.custom,
+            self.train.loss,
+            self.train.optimizer,
+        )
+        return list(filter(names_code, values))
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))

@@ -7,11 +7,11 @@ from pathlib import Path
 from torch import nn
 
 import couplformer
+from couplformer import user_code
 from couplformer.benchmark.cases import split_modes
 from couplformer.pretrained import is_pretrained_name, load_pretrained
-from couplformer.saved import CONFIG, WEIGHTS
+from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
 from data_prep.files import Location
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.options import ModelOptions
@@ -71,10 +71,14 @@ def model_and_modes(text: str) -> tuple[str, str]:
     return (text, "") if ADDRESS.fullmatch(text) else split_modes(text)
 
 
-def model_code(address: str) -> UserCode:
-    """Collect the source of the attention class that a saved model names."""
+def model_code(address: str) -> user_code.Code:
     folder = saved_at(address)
-    return UserCode.of(folder and (folder / CONFIG).read_json().get("arguments", {}).get("attention"))
+    return missing_code(ModelConfig.from_json((folder / CONFIG).read(), folder / CONFIG)) if folder else {}
+
+
+def missing_code(config: ModelConfig) -> user_code.Code:
+    """Read the user's code for workers, if the model names some and has no copy, as those of version 0.2.0."""
+    return {} if config.code else user_code.collect(config.code_names)
 
 
 def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | None) -> str:

@@ -37,7 +37,7 @@ def read_run(folder: Location, storage: Location) -> Row | None:
         record = read_record(folder, "run") or {}
         sizes = folder.file_sizes()
         stored = yaml.load((folder / RECIPE).read(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        recipe = DEFAULTS | flatten(stored_recipe(stored))
+        recipe = DEFAULTS | flatten(stored_recipe(stored)) | _code(record)
         result = (folder / RESULT).read_json() if RESULT in sizes else {}
         status = "running" if LEASE in sizes and lease.holder(folder) else run_status(result)
         return {
@@ -53,6 +53,11 @@ def read_run(folder: Location, storage: Location) -> Row | None:
     except (UsageError, DataError, OSError, yaml.YAMLError, KeyError, AttributeError, TypeError) as error:
         log.warning("%s is left out: %s", folder, brief(error))
         return None
+
+
+def _code(record: Row) -> Row:
+    """Make the user's code one of the settings, so that runs from before and after an edit are not averaged."""
+    return {f"code.{path}": digest[:8] for path, digest in record.get("code", {}).items()}
 
 
 def scored_images(run: Row) -> tuple[str, bool, str, float, str]:

@@ -48,6 +48,7 @@ class RunFolder:
         self.origin = location / "init.json"  # what `model.init` was
         self.teacher = location / "teacher"  # a copy of `distill.teacher`; its weights go when the run has finished
         self.micro_batch = location / "micro_batch.json"  # what `train.micro_batch_size=auto` found
+        self.code = location / "code"  # the user's modules that the run imports
         self.checkpoints = Checkpoints(location / CHECKPOINTS)
 
     def exists(self) -> bool:
@@ -96,6 +97,27 @@ class RunFolder:
             ways = self._ways_on(changes, None if was == fingerprint else was, paths and paths[1])
             ways.append("Add name=NEW_NAME to start another.")
             raise UsageError(f"{self.location} holds a run with other settings:{lines}\n" + "\n".join(ways))
+
+    def edited_files(self, digests: dict[str, str]) -> list[str]:
+        """List the user's files that differ from those that the run has trained with. Until then, any will do."""
+        ran = self.record().get("code", digests)
+        edited = sorted(path for path in ran | digests if ran.get(path) != digests.get(path))
+        return edited if edited and (self.result() is not None or self.checkpoints.steps()) else []
+
+    def check_code(self, digests: dict[str, str]) -> None:
+        if edited := self.edited_files(digests):
+            folder = shlex.quote(self.code.uri if self.code.is_local else "A_COPY_OF_IT")
+            raise UsageError(
+                f"{self.location} was trained with another version of {', '.join(edited)}, which is in {self.code}.\n"
+                f"Add name=NEW_NAME to train with the new one. To go on with the old one, set PYTHONPATH={folder}."
+            )
+
+    def keep_code(self, code: dict[str, str], digests: dict[str, str]) -> None:
+        if code and self.record().get("code") != digests:
+            self.code.remove()
+            for path, source in code.items():
+                (self.code / path).write(source.encode())
+            self.update_record(code=digests)
 
     def _ways_on(self, changes: dict[str, Any], old_data: str | None, new_path: str | None) -> list[str]:
         """Suggest the command that the user may have meant. `old_data` is the fingerprint of data that has changed."""

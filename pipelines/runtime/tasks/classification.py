@@ -16,6 +16,7 @@ from couplformer.tasks.confusion import confusion_figure
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
+from couplformer.training.user_loss import user_loss
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
@@ -73,6 +74,7 @@ class ClassificationSpec(WholeImageSpec):
             classes=config.classes,
             class_weights=_class_weights(recipe, np.bincount(samples.label, minlength=len(config.classes))),
             threshold=recipe.train.threshold if len(config.classes) == 2 else None,
+            user_loss=user_loss(recipe.train.loss),
         )
         return Training(
             task,

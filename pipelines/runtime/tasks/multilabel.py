@@ -15,6 +15,7 @@ from couplformer.tasks.multilabel.training import BY_LABEL, SCORES, MultiLabel, 
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
+from couplformer.training.user_loss import user_loss
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
@@ -65,8 +66,9 @@ class MultiLabelSpec(WholeImageSpec):
         thresholds = None if recipe.train.threshold is True else config.thresholds
         weights = _positive_weights(recipe, np.array(samples.manifest.class_shares))
         count = len(config.classes)
+        loss = user_loss(recipe.train.loss)
         return Training(
-            MultiLabel(model, preprocessing, config.classes, thresholds, weights, recipe.augment.label_smoothing),
+            MultiLabel(model, preprocessing, config.classes, thresholds, weights, recipe.augment.label_smoothing, loss),
             WithFlags(TrainingTransform(recipe.augment, preprocessing, recipe.seed), range(count), count),
             WithFlags(EvaluationTransform(preprocessing), range(count), count),
             order.BalancedSampler(samples.label) if recipe.data.balanced else order.lane_sampler,

@@ -2,11 +2,25 @@
 
 import importlib.metadata
 import json
+import os
 import subprocess
 from pathlib import Path
 
 import couplformer
 from pipelines.runtime.config.keys import as_text
+
+COMMIT = "COUPLFORMER_COMMIT"  # for a folder that has no `.git`, such as Ray's copy of a job's
+
+
+def project_commit() -> str:
+    """Name the commit of the folder that the command was given in, with `-dirty` after an edit, or return ""."""
+    if COMMIT in os.environ:
+        return os.environ[COMMIT]
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""
 
 
 def code_version() -> dict[str, str]:

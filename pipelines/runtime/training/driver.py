@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors.torch
 
+from couplformer import user_code
 from couplformer.saved import WEIGHTS, plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection, shared_paths
@@ -26,6 +27,7 @@ from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import journal, lease
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tracking.client import check_reachable, store_of
+from pipelines.runtime.tracking.code_version import project_commit
 from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.training import ancestry, init_model, run_data
 from pipelines.runtime.training.plan import Plan, check_model, is_brief, make_plan, place_run
@@ -53,6 +55,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
     recipe = with_pinned_models(recipe)
     check_model(recipe)
     with contextlib.ExitStack() as held:
+        held.enter_context(user_code.using(user_code.collect(recipe.code_references)))  # a later edit changes nothing
         if needs_workers := run.result() is None:
             check_reachable(uri)
             if launcher is None:
@@ -64,17 +67,20 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         if needs_workers and launcher is None:
             shared_paths.check_data(data)
         plan = make_plan(recipe, storage, data)
-        run.check_matches(plan.recipe, plan.fingerprint)
+        plan.check_its_folder()
         if run.is_done():
             log.info("This run has already finished")
             _register(plan, uri)
             return run.result() or {}
 
         held.enter_context(lease.hold(run.location))
-        run.check_matches(plan.recipe, plan.fingerprint)  # another process may have had it in between
+        plan.check_its_folder()  # another process may have had it in between
         if run.result() is not None:
             return _tracked(plan, uri, lambda _: {})
         run.start(plan.recipe, plan.fingerprint, **run_data.how_it_was_read(data))
+        run.keep_code(plan.code, user_code.digests(plan.code))
+        if not run.checkpoints.steps() and (commit := project_commit()):
+            run.update_record(commit=commit)
         if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source
             taken = plan.starting_weights()
             run.starting_weights.write(safetensors.torch.save(plain_tensors(taken)))

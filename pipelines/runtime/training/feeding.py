@@ -51,6 +51,8 @@ def feed(
 
 
 def _asks_for_device(recipe: Recipe, preprocessing: Preprocessing, device: torch.device) -> bool:
+    if recipe.augment.custom:
+        return False
     if recipe.data.decode == "auto":
         return decodes_quickly(device) and not preprocessing.depth and takes_jpegs(recipe.augment, preprocessing)
     return recipe.data.decode == "device"

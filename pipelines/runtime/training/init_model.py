@@ -2,20 +2,24 @@
 
 import functools
 import json
+import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from couplformer import user_code
 from couplformer.models.factory import FROM_THE_DATA
 from couplformer.preprocessing import Preprocessing
-from couplformer.saved import CONFIG, ModelConfig, config_of
+from couplformer.saved import CONFIG, ModelConfig, config_of, model_folder
 from data_prep.labels import CLASS_LABELS, MULTI_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import AUTO, Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.models import absolute, model_address, open_model
+from pipelines.runtime.inputs.models import absolute, local_copy, model_address, open_model
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -25,10 +29,12 @@ WHOLE_IMAGE_TASKS = {CLASS_LABELS.task, MULTI_LABELS.task}  # `data.image_size` 
 
 
 def source_model(recipe: Recipe) -> nn.Module:
-    """Load `model.init`. An attention class of its own is trusted if the recipe names one too."""
+    """Load `model.init`. Its code is trusted if the recipe runs the very same."""
     address = model_address(str(recipe.model.init))
     storage = storage_location(recipe.storage).uri
-    return _opened(address, storage, "attention" in recipe.model.arguments, recipe.mlflow.uri, _version(address))
+    names = tuple(map(user_code.name_of, recipe.code_references))
+    version = _version(address), user_code.fingerprint(user_code.collect(names))
+    return _opened(address, storage, names, recipe.mlflow.uri, version)
 
 
 def note_origin(run: RunFolder, recipe: Recipe) -> None:
@@ -51,7 +57,7 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     if recipe.model.init is None:
         return recipe
     config = noted_origin(recipe) or config_of(source_model(recipe))
-    if recipe.model.name != AUTO and recipe.model.name.split(".")[0] != config.name.split(".")[0]:
+    if recipe.model.name != AUTO and _architecture(recipe.model.name) != _architecture(config.name):
         raise UsageError(f"model.init is a {config.name}, not a {recipe.model.name}; add model.name={AUTO}")
     arguments = {key: value for key, value in config.arguments.items() if key not in FROM_THE_DATA}
     offered: dict[str, Any] = {}
@@ -67,6 +73,10 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     given |= task_named(recipe.task).insisted_keys(recipe)  # there, null may be a choice
     recipe = changed(recipe, {"model": model} | {key: value for key, value in offered.items() if key not in given})
     return changed(recipe, task_named(recipe.task).renumbered_keys(recipe, config, manifest)) if manifest else recipe
+
+
+def _architecture(name: str) -> str:
+    return user_code.name_of(name) or name.split(".")[0]
 
 
 def _has_same_input(preprocessing: Preprocessing, manifest: Manifest | None) -> bool:
@@ -96,5 +106,11 @@ def _version(address: str) -> float | None:
 
 
 @functools.lru_cache(maxsize=1)  # checking, planning and starting a run each need it
-def _opened(address: str, storage: str, trust_code: bool, mlflow_uri: str | None, version: float | None) -> nn.Module:
-    return open_model(address, storage, trust_code, mlflow_uri)
+def _opened(address: str, storage: str, names: tuple[str, ...], mlflow_uri: str | None, version: object) -> nn.Module:
+    with tempfile.TemporaryDirectory() as scratch:
+        local = local_copy(address, Path(scratch), storage, mlflow_uri)
+        if not os.path.exists(local):
+            return open_model(address, storage)
+        config = ModelConfig.read(model_folder(local) / CONFIG)
+        is_named = set(config.code_names) <= set(names)
+        return open_model(local, storage, is_named and config.code.items() <= user_code.collect(names).items())

@@ -1,13 +1,13 @@
 """A run that a sweep or a workflow carries out in a process of the cluster."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from couplformer.user_code import Code
 from data_prep.files import Location
 from pipelines.runtime.cluster.lone_worker import LoneWorker
 from pipelines.runtime.cluster.placement import Placement
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.storage import lease
@@ -22,7 +22,7 @@ class Job:
     recipe: Recipe  # with absolute locations
     placement: Placement
     is_alone: bool  # starting Ray Train costs half a minute, so a single worker may be a child of the job's process
-    code: UserCode = UserCode()  # for whoever sends the job to its process
+    code: Code = field(default_factory=dict, repr=False)  # for whoever sends the job to its process
 
     @property
     def run(self) -> RunFolder:

@@ -3,12 +3,12 @@
 import copy
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from couplformer import saved
+from couplformer import saved, user_code
 from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
 from couplformer.saved import ModelConfig
@@ -22,7 +22,6 @@ from data_prep.order import steps_per_epoch
 from data_prep.read_ahead import fitting_window
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
-from pipelines.runtime.cluster.user_code import UserCode
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
@@ -32,7 +31,7 @@ from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.tasks.registry import task_named, tasks_for
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
-from pipelines.runtime.training import init_model, model_input, open_keys
+from pipelines.runtime.training import init_model, model_input, open_keys, rehearsal
 from pipelines.runtime.training.model_limits import check_model_size
 from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
 
@@ -68,7 +67,13 @@ class Plan:
     config: ModelConfig
     parameters: int
     steps: int
-    code: UserCode
+    code: user_code.Code = field(repr=False)
+
+    def check_its_folder(self) -> None:
+        """Refuse a folder that holds a run of another recipe, other data or other code."""
+        run = RunFolder(self.run)
+        run.check_matches(self.recipe, self.fingerprint)
+        run.check_code(user_code.digests(self.code))
 
     def starting_weights(self) -> dict[str, torch.Tensor]:
         return starting_weights(init_model.source_model(self.recipe), saved.build(self.config), self.config)
@@ -77,8 +82,12 @@ class Plan:
 def check_model(recipe: Recipe) -> None:
     """Refuse a model that cannot be built or trained, before any time goes into its data."""
     check_keys(recipe)
-    task = task_named(recipe.task)
     recipe = init_model.inherited(recipe)
+    with user_code.using(user_code.collect(recipe.code_references)):
+        _check_model(recipe, task_named(recipe.task))
+
+
+def _check_model(recipe: Recipe, task: TaskSpec) -> None:
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe)
     check_model_size(recipe.model.name, recipe.model.arguments)
@@ -90,7 +99,7 @@ def check_model(recipe: Recipe) -> None:
             starting_weights(source, model, config)
     if recipe.analysis.track:
         check_analysable(model)
-    task.check_trainable(recipe, config, model)
+    rehearsal.check_step(recipe, task, config, model)
     if recipe.distill.teacher and not noted_teacher(recipe):
         task.check_teacher(recipe, config, model, source_teacher(recipe))
 
@@ -117,11 +126,13 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
         manifest = task.taught_manifest(recipe, manifest, teacher)
         check_pixel_range(manifest, teacher, recipe.data.path, "teacher")
     _check_kind_of_data(recipe, manifest)
-    config = _model_config(recipe, task, manifest)
+    with user_code.using(user_code.collect(recipe.code_references)):
+        config = _model_config(recipe, task, manifest)
+        rehearsal.check_loss(recipe, config)
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe, config)
     model = saved.build(config)
-    arguments = factory.resolved_arguments(task.backbone(model), config.arguments)
+    arguments = factory.resolved_arguments(task.backbone(model), config.name, config.arguments)
     return replace(config, arguments=arguments), sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -157,7 +168,7 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         config=config,
         parameters=parameters,
         steps=count_steps(recipe, len(samples)),
-        code=UserCode.of(config.arguments.get("attention")),
+        code=user_code.collect(recipe.code_references),
     )
 
 
@@ -219,4 +230,5 @@ def _model_config(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> ModelCo
     preprocessing = model_input.preprocessing_for(recipe, task, manifest)
     if manifest.depth:
         recipe = changed(recipe, {"model.in_chans": preprocessing.channels})
-    return task.model_config(recipe, preprocessing, manifest)
+    config = task.model_config(recipe, preprocessing, manifest)
+    return replace(config, code=user_code.collect(config.code_names))

@@ -4,7 +4,6 @@ import safetensors.torch
 from torch import nn
 
 from couplformer import saved
-from couplformer.models.custom import names_code
 from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
@@ -17,8 +16,8 @@ from pipelines.runtime.storage.run_folder import RunFolder
 def source_teacher(recipe: Recipe) -> nn.Module:
     address = model_address(str(recipe.distill.teacher))
     folder = saved_at(address)
-    if folder and names_code((folder / CONFIG).read_json().get("arguments", {}).get("attention")):
-        raise UsageError(f"{address} has an attention class of its own, and such a model cannot be a teacher")
+    if folder and ModelConfig.from_json((folder / CONFIG).read(), folder / CONFIG).code_names:
+        raise UsageError(f"{address} has code of its own, and such a model cannot be a teacher")
     return open_model(address, storage_location(recipe.storage).uri, mlflow_uri=recipe.mlflow.uri)
 
 

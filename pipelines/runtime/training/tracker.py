@@ -12,6 +12,7 @@ from typing import Any
 
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
+from couplformer import user_code
 from data_prep.files import Location
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import as_text
@@ -70,6 +71,9 @@ class Tracker:
         params |= {"data.fingerprint": self.plan.fingerprint, "model.parameters": self.plan.parameters}
         tags = {key: value for key, value in recipe.items() if key not in params and not key.startswith("mlflow.")}
         tags |= {"run_folder": self.plan.run.uri, "data.prepared": self.plan.data.uri} | code_version()
+        tags |= {"code.fingerprint": user_code.fingerprint(self.plan.code)} if self.plan.code else {}
+        if commit := self.run.record().get("commit"):  # where Ray has copied our own checkout, this is also ours
+            tags = {"mlflow.source.git.commit": commit.removesuffix("-dirty")} | tags | {"code.commit": commit}
         tags |= {"scored_split": self.plan.scored_split} | self.plan.recipe.mlflow.tags
         stored = self.client.get_run(self.run_id)
         self._sent_tags = dict(stored.data.tags)
@@ -81,6 +85,8 @@ class Tracker:
             self._send_tags(tags)
             self.client.log_inputs(self.run_id, [_dataset(self.plan)])
             self.client.log_text(self.run_id, (self.plan.run / RECIPE).read().decode(), RECIPE)
+            for path, source in self.plan.code.items():
+                self.client.log_text(self.run_id, source, f"{self.run.code.name}/{path}")
         except Exception as error:  # artifact stores raise their own clients' errors
             raise UsageError(f"MLflow refused the run's settings: {brief(error)}") from error
         self.client.update_run(self.run_id, status="RUNNING")

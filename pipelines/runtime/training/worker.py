@@ -9,11 +9,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from couplformer import user_code
 from couplformer.analysis.capture import summary
 from couplformer.errors import NotFiniteError
 from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
 from couplformer.prediction.predictor import Predictor
 from couplformer.saved import attach_config, build, model_files
+from couplformer.training.draws import seed_global_generators
 from couplformer.training.loop import BatchSource, Probe, Trainer
 from couplformer.training.meter import DivergedError
 from couplformer.training.world import World
@@ -42,6 +44,11 @@ from pipelines.runtime.training.teacher import load_teacher
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
     """Train from the checkpoint at `start_step` (0 for none), save the model, and return its scores."""
+    with user_code.using(plan.code):
+        return _train(plan, start_step, device, cpus)
+
+
+def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
     recipe = plan.recipe
     run = RunFolder(plan.run)
     world = World.current(device)
@@ -53,13 +60,23 @@ def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: 
     data = PreparedSet(plan.data, recipe.data.holdout, plan.config.holdout_draw)
 
     torch.manual_seed(recipe.seed)
+    if plan.code:
+        seed_global_generators(recipe.seed)
     model = build(plan.config)
     if recipe.model.init and not start_step:
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
     parts = plan.task.training(recipe, plan.config, model, data.split("train"))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
     task = plan.task.taught(parts.task, recipe, load_teacher(run)) if recipe.distill.teacher else parts.task
-    trainer = Trainer(task, _with_best_mode(recipe.train), world, recipe.seed, probe, plan.config.preprocessing.size)
+    trainer = Trainer(
+        task,
+        _with_best_mode(recipe.train),
+        world,
+        recipe.seed,
+        probe,
+        plan.config.preprocessing.size,
+        bool(plan.config.code_names),
+    )
     if world.rank == 0:
         backend = {"backend": trainer.backend.name, "backend_reason": trainer.backend.reason}
         (plan.run / "hardware.json").write_json(describe_hardware(world.device) | {"workers": world.size} | backend)

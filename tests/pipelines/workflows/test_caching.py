@@ -2,7 +2,6 @@
 
 import shutil
 
-import pytest
 from making import class_folders, files_in, picture
 from workflow_parts import SCORE, TRAIN
 
@@ -75,15 +74,19 @@ def test_a_benchmark_is_keyed_by_the_users_code_and_by_the_device(write, tmp_pat
     assert before != folder_of(file, "speed")
 
 
-@pytest.mark.parametrize("kind", [{"run": "train", "recipe": "quickstart"}, {"run": "sweep", "sweep": "s.yaml"}])
-def test_training_is_keyed_by_the_users_code(write, shards, tmp_path, monkeypatch, kind):
-    (tmp_path / "s.yaml").write_text("{recipe: quickstart}")
-    (source := tmp_path / "trained.py").write_text("")
+def test_training_is_keyed_by_the_modules_that_it_imports(write, shards, tmp_path, monkeypatch):
+    (package := tmp_path / "trained").mkdir()
+    (package / "attention.py").write_text("from . import parts")
+    (package / "parts.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    file = write(model=kind | {"data.path": str(shards), "model.attention": "trained:Mine"})
-    before = folder_of(file, "model")
-    source.write_text("# mended")
-    assert folder_of(file, "model") != before
+    keys = {"recipe": "quickstart", "data.path": str(shards), "model.attention": "trained.attention:Mine"}
+    file = write(model={"run": "train"} | keys, trials={"run": "sweep"} | keys)
+    before = [folder_of(file, stage) for stage in ("model", "trials")]
+    (package / "unrelated.py").write_text("")
+    assert folder_of(file, "model") == before[0]
+    (package / "parts.py").write_text("# mended")
+    assert folder_of(file, "model") != before[0]
+    assert folder_of(file, "trials") == before[1]  # the sweep itself trains again the trials that import it
 
 
 def test_a_sweep_may_vary_the_model_that_it_starts_from(write, shards, finished_run, tmp_path, cli):

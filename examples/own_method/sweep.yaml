@@ -1,0 +1,8 @@
+# In this folder: couplformer sweep sweep.yaml
+name: own-method
+recipe: quickstart
+conditions:
+  baseline: {}
+  near: {model.attention: {class: method:NearAttention, reach: 1}}
+  focal: {train.loss: {class: method:focal_loss, gamma: 2}}
+seeds: [0, 1, 2]
