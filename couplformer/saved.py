@@ -17,7 +17,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.registry import definition_named
 
 FORMAT_VERSION = 2
-OPTIONAL_KEYS = ("segmenter", "thresholds", "data_draw", "trained_on", "code")  # stored only if used
+OPTIONAL_KEYS = ("segmenter", "thresholds", "negative_class", "data_draw", "trained_on", "code")  # stored only if used
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -50,6 +50,13 @@ class ModelConfig:
         """The user's own classes or functions that building the model calls."""
         return list(filter(None, map(user_code.name_of, (self.name, self.arguments.get("attention")))))
 
+    # The answer below `threshold`, which then holds for the likeliest other class against this one
+    negative_class: str | None = None
+
+    @property
+    def negative(self) -> int | None:
+        return None if self.negative_class is None else self.classes.index(self.negative_class)
+
     @property
     def head_settings(self) -> dict[str, Any] | None:
         """The settings of the heads on a backbone, or None for a plain timm model."""
@@ -69,7 +76,8 @@ class ModelConfig:
         """What to subtract from a classifier's logits so that the largest is the answer."""
         if self.threshold is None:
             return [0.0] * len(self.classes)
-        return [0.0, margin_of(self.threshold)]
+        margin = margin_of(self.threshold)
+        return [0.0 if label == (self.negative or 0) else margin for label in range(len(self.classes))]
 
     def decide(self, logits: torch.Tensor) -> torch.Tensor:
         """Choose each image's label from a classifier's logits."""

@@ -73,6 +73,14 @@ class TrainSettings(Settings):
         "The decision threshold, for two classes or several labels. `true` chooses it on `val`, and a number sets it.",
         tasks=CLASSIFIERS,
     )
+    negative_class: str | None = key(
+        None,
+        "The class that is not to be flagged. A threshold then decides between it and any other class.",
+        tasks=(CLASSIFICATION,),
+        min_length=1,
+    )
+    target_recall: Scale | None = key(None, "Choose the threshold that has this recall on `val`.", tasks=CLASSIFIERS)
+    target_precision: Scale | None = key(None, "The same for a precision.", tasks=CLASSIFIERS)
     keep_best: str | None = key(
         None, "A metric. `model/` then holds the best model by that metric, and `last/` the last.", min_length=1
     )
@@ -96,6 +104,19 @@ class TrainSettings(Settings):
     eval_every: int = key(1, "Epochs between two evaluations.", ge=1)
     checkpoint_minutes: float = key(10.0, "Minutes between checkpoints within an epoch.", operational=True, ge=0)
     keep_checkpoints: int = key(3, "How many checkpoints to keep, from 2.", operational=True, ge=2)
+
+    @model_validator(mode="after")
+    def _one_way_to_a_threshold(self) -> "TrainSettings":
+        if sum(map(bool, (self.target_recall, self.target_precision, isinstance(self.threshold, float)))) > 1:
+            raise ValueError("give only one of train.target_recall, train.target_precision and a train.threshold")
+        return self
+
+    @property
+    def target_key(self) -> str | None:
+        """The key that sets a target for the threshold, if one does."""
+        if self.target_recall:
+            return "train.target_recall"
+        return "train.target_precision" if self.target_precision else None
 
     @property
     def micro_batch_limit(self) -> int | None:

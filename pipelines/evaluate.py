@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("pipelines.evaluate")
 
 REVIEW_LISTS = ("mistakes", "wrong-labels", "near-duplicates")  # each is a table and a sheet of pictures
-REVIEW_FILES = ("classes.csv", "confusion.png", *(f"{name}.{kind}" for name in REVIEW_LISTS for kind in ("csv", "png")))
+REVIEW_PAIRS = (f"{name}.{kind}" for name in (*REVIEW_LISTS, "thresholds") for kind in ("csv", "png"))
+REVIEW_FILES = ("classes.csv", "confusion.png", *REVIEW_PAIRS)
 
 
 class Options(InferenceOptions):
@@ -62,6 +63,7 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
     from pipelines.runtime.tasks.registry import task_of
+    from pipelines.runtime.tasks.specification import interval_note
 
     model = open_given(options, options.model)
     task = task_of(model)
@@ -86,7 +88,7 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
 
     if SEEN in scores:
         log.warning(seen_sentence(scores[SEEN], scores["count"]))
-    text = task.score_line(scores)
+    text = "\n".join([task.score_line(scores), *interval_note(scores)])
     if table := task.score_table(scores, config_of(model)):
         text = f"{table}\n\n{text}"
     if review:

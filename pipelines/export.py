@@ -12,6 +12,8 @@ import math
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from pydantic import PositiveFloat
+
 from pipelines.runtime.console.options import BATCH_SIZE, OVERWRITE, REQUIRED, ModelOptions, flag
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
@@ -23,12 +25,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pipelines.export")
 
+INT8_OUTPUT_ERROR = 0.25
+INT8_SCORE_LOSS = 0.02
+
 
 class Options(ModelOptions):
     out: str = flag(REQUIRED, "the .onnx file to write", "FILE")
     int8: bool = flag(False, "quantise the linear layers; needs no calibration")
     data: str | None = flag(None, "also score the file and the model on this set", "DIR")
     split: str | None = flag(None, "the split to score (default: as for evaluate)")
+    max_error: PositiveFloat | None = flag(
+        None,
+        f"what --int8 may cost, as a share of the score on --data (default: {INT8_SCORE_LOSS}), "
+        f"or without data of the outputs (default: {INT8_OUTPUT_ERROR})",
+        "SHARE",
+    )
     overwrite: bool = OVERWRITE
 
 
@@ -38,6 +49,8 @@ def run(options: Options) -> Output:
 
     if options.split and not options.data:
         raise UsageError("--split needs --data")
+    if options.max_error and not options.int8:
+        raise UsageError("--max-error needs --int8")
     out = output_file(options.out, options.overwrite, ".onnx")
 
     from couplformer import onnx_export
@@ -46,6 +59,7 @@ def run(options: Options) -> Output:
     from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.tasks.registry import task_of
+    from pipelines.runtime.tasks.specification import interval_note, with_interval
 
     model = open_given(options, options.model)
     config = config_of(model)
@@ -63,9 +77,13 @@ def run(options: Options) -> Output:
         checks = form.differences(exported, model, config.preprocessing.size)
         if not all(map(math.isfinite, checks.values())):
             raise RunFailedError(f"the int8 model's {form.outputs} are not finite, so nothing was written")
+        if not data and max(checks.values()) > (options.max_error or INT8_OUTPUT_ERROR):
+            raise RunFailedError(
+                f"int8 changes the {form.outputs} by {max(checks.values()):.0%} on random images, so nothing was "
+                "written. Add --data to judge it by its score, or raise --max-error."
+            )
     form.describe(exported, config)
     content = exported.SerializeToString()
-    out.write(content)
 
     largest = max(checks.values())
     value: dict[str, Any] = {"out": out.uri, "bytes": len(content), "int8": options.int8}
@@ -76,8 +94,15 @@ def run(options: Options) -> Output:
         value |= _scores(form.as_model(content, config), data, options.split)
         models_score = _scores(model, data, options.split)[metric.name]
         value[f"model_{metric.name}"] = models_score
-        text += f"\n{metric.sentence(value[metric.name])}, against the model's "
-        text += f"{metric.number(models_score)}{metric.unit}, on {value['count']} images"
+        line = f"{metric.sentence(*with_interval(value, metric.name))}, against the model's "
+        line += f"{metric.number(models_score)}{metric.unit}, on {value['count']} images"
+        loss = (models_score - value[metric.name]) * (-1 if metric.lower_is_better else 1)
+        if options.int8 and loss > (options.max_error or INT8_SCORE_LOSS) * abs(models_score):
+            raise RunFailedError(
+                f"int8 costs too much, so nothing was written. {line}. To accept that, raise --max-error."
+            )
+        text = "\n".join([text, line, *interval_note(value)])
+    out.write(content)
     return Output(value, text)
 
 

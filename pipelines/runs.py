@@ -7,6 +7,7 @@ examples:
 """
 
 import fnmatch
+import itertools
 import math
 from collections import Counter
 from typing import Any
@@ -20,6 +21,10 @@ from pipelines.runtime.errors import UsageError
 
 Row = dict[str, Any]
 MOST_COLUMNS = 5  # of settings; beyond that, a row names only those in which it is unusual
+OTHER_IMAGES = (
+    "Each table was scored on other images, so compare only within one. "
+    "To score two models on the same images: couplformer evaluate OLD NEW --data DIR"
+)
 
 
 class Options(StorageOptions):
@@ -50,7 +55,11 @@ def run(options: Options) -> Output:
     ranked_by = metrics[:1] if options.sort else metrics
     groups.sort(key=lambda group: (inventory.scored_images(group), _rank(group, ranked_by)))
 
-    text = _table(groups, keys, metrics) + f"\n\n{counted(len(runs), 'run')}, "
+    apart = [list(same) for _, same in itertools.groupby(groups, inventory.scored_images)]
+    text = "\n\n".join(_table(same, keys, metrics) for same in apart)
+    if sum(any(group["scores"] for group in same) for same in apart) > 1:
+        text += f"\n\n{OTHER_IMAGES}"
+    text += f"\n\n{counted(len(runs), 'run')}, "
     text += size_text(sum(run["bytes"] for run in runs))
     if out:
         out.write(tables.as_csv(list(map(_flat, groups))).encode())
@@ -73,7 +82,8 @@ def _rank(group: Row, metrics: list[str]) -> float:
 
 def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
     texts = [{key: as_text(value) for key, value in group["settings"].items()} for group in groups]
-    usual = {key: Counter(own[key] for own in texts if key in own).most_common(1)[0][0] for key in keys}
+    present = [key for key in keys if any(key in own for own in texts)]
+    usual = {key: Counter(own[key] for own in texts if key in own).most_common(1)[0][0] for key in present}
     rows = []
     for group, own in zip(groups, texts, strict=True):
         first, *others = group["runs"]
@@ -93,7 +103,9 @@ def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
 
 
 def _score(score: Row | None, metric: str) -> str | None:
-    return None if score is None else metric_named(metric).number(score["mean"], score["std"])
+    if score is None:
+        return None
+    return metric_named(metric).number(score["mean"], score["std"]) + metric_named(metric).bounds(score.get("interval"))
 
 
 def _flat(group: Row) -> Row:

@@ -65,6 +65,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.runtime.tasks.registry import task_named
+    from pipelines.runtime.tasks.specification import interval_note
     from pipelines.runtime.tracking.client import store_of
     from pipelines.runtime.tracking.links import how_to_open
     from pipelines.runtime.tracking.model_registry import registered_as
@@ -84,10 +85,14 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     lines = []
     if result.get("out_of_patience"):
         lines.append(f"Ended early: no better {keep_best} in train.patience={recipe.train.patience} scores")
-    if task.main_metric in result:
-        lines.append(task.score_line(result))
-    if SEEN in result:
-        lines.append(seen_sentence(result[SEEN], result["count"]))
+    for scores in (result.get("test", {}), result):
+        if task.main_metric in scores:
+            lines.append(task.score_line(scores))
+        if SEEN in scores:
+            lines.append(seen_sentence(scores[SEEN], scores["count"]))
+    if "test" in result:
+        lines.append("Go by test: the epoch or the threshold was chosen on val, which flatters its scores.")
+    lines += interval_note(result.get("test", result))
     lines.append(f"Model:  {folder / 'model'}")
     if "best_step" in result:
         lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from couplformer import precision, user_code
+from couplformer.errors import CouplformerError
 from couplformer.training import checkpoint, draws, image_scales, micro_batches, optimisation, pulse
 from couplformer.training.average import Average
 from couplformer.training.backend_choice import Step, apply_backend
@@ -266,6 +267,8 @@ class Trainer:
     def _compare_with_best(self, scores: dict[str, float]) -> None:
         if (metric := self.settings.keep_best) is None:
             return
+        if not self.world.first_ranks(lambda: metric in scores):
+            raise CouplformerError(f"train.keep_best={metric} has no value, since val has no image of that class")
         # The loop does not know the metrics, so its caller turns `auto` into `min` where lower is better.
         sign = -1 if self.settings.best_mode == "min" else 1
         merit = self.world.first_ranks(lambda: sign * scores[metric])

@@ -9,7 +9,7 @@ from couplformer.saved import ModelConfig
 
 def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
     """Add the metadata, and a second output with each image's label, so that no caller can forget the threshold."""
-    set_metadata(exported, config, threshold=config.threshold)
+    set_metadata(exported, config, threshold=config.threshold, negative_class=config.negative_class)
     graph = exported.graph
     graph.initializer.append(onnx.numpy_helper.from_array(np.array(config.offsets, np.float32), "threshold_offsets"))
     graph.node.append(onnx.helper.make_node("Sub", [OUTPUT, "threshold_offsets"], ["offset_logits"]))

@@ -9,7 +9,9 @@ import numpy as np
 
 from couplformer.saved import margin_of
 from couplformer.tasks.metric_names import metric_names
+from couplformer.tasks.uncertainty import ByImage, mean_of_known, ranking_quality, ratio
 
+OF_FLAGGING = ("recall", "precision", "false_positive_rate")  # of any class but the negative one
 RANKED_CLASSES = 200  # PR-AUC needs every image's score for every class, so it is left out beyond this
 
 
@@ -24,26 +26,37 @@ class Answers:
     log_odds: np.ndarray  # of each class against the rest; no columns beyond RANKED_CLASSES
     top_scores: np.ndarray | None = None  # the probability of the likeliest class
     threshold: float | None = None
+    negative: int | None = None  # the class that is not flagged, if the model names one
 
     def score_of_answer(self, row: int) -> float:
         if self.threshold is None and self.top_scores is not None:
             return float(self.top_scores[row])
         return float(np.exp(-np.logaddexp(0, -self.log_odds[row, self.predicted[row]])))
 
+    def margins(self, negative: int) -> np.ndarray:
+        """Compute by how much the largest of the other classes' logits exceeds the negative class's."""
+        if self.log_odds.shape[1] == 2:
+            return self.log_odds[:, 1 - negative]
+        logs = -np.logaddexp(0, -self.log_odds)
+        return np.delete(logs, negative, 1).max(1) - logs[:, negative]
+
     def at_threshold(self, threshold: float) -> "Answers":
-        predicted = (self.log_odds[:, 1] > margin_of(threshold)).astype(self.labels.dtype)
+        negative = self.negative or 0
+        others = np.delete(np.arange(self.log_odds.shape[1]), negative)
+        likeliest = others[self.log_odds[:, others].argmax(1)]
+        predicted = np.where(self.margins(negative) > margin_of(threshold), likeliest, negative)
         return replace(self, predicted=predicted, threshold=threshold)
 
 
 def best_threshold(answers: Answers) -> float:
-    """Choose a two-class threshold by macro-F1. It lies midway between two images, so that rounding tips neither."""
-    margins, place = np.unique(answers.log_odds[:, 1].astype(np.float64).clip(-30, 30), return_inverse=True)
-    if len(margins) < 2 or len(np.unique(answers.labels)) < 2:
+    """Choose a threshold by the macro-F1 of its two sides. It lies midway between two images, to survive rounding."""
+    negative = answers.negative or 0
+    sides = answers.labels != negative
+    margins, place = np.unique(answers.margins(negative).astype(np.float64).clip(-30, 30), return_inverse=True)
+    if len(margins) < 2 or len(np.unique(sides)) < 2:
         return 0.5
     # With the cut above each margin in turn: the images of each class that fall below it.
-    right_first, missed = (
-        np.bincount(place[answers.labels == label], minlength=len(margins)).cumsum() for label in (0, 1)
-    )
+    right_first, missed = (np.bincount(place[sides == label], minlength=len(margins)).cumsum() for label in (0, 1))
     right_second = missed[-1] - missed
     wrong = missed + right_first[-1] - right_first
     f1 = sum(right[:-1] / (2 * right + wrong)[:-1] for right in (right_first, right_second))
@@ -61,6 +74,8 @@ def class_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]
     rows = []
     for label, (precision, recall, f1, count) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
         row = {"class": classes[label], "count": int(count), "precision": precision, "recall": recall, "f1": f1}
+        if not count:  # there was nothing to find
+            row |= {"recall": None, "f1": None, "precision": 0.0 if label in answers.predicted else None}
         if count and answers.log_odds.shape[1]:
             ranking = np.nan_to_num(answers.log_odds[:, label])
             row["pr_auc"] = float(metrics.average_precision_score(answers.labels == label, ranking))
@@ -80,14 +95,67 @@ def summary(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
         "macro_f1": float(np.mean([row["f1"] for row in present])),
     }
     if answers.log_odds.shape[1]:
-        # Of two classes the common one is ranked well by anything, so only the rare one counts.
-        ranked = [min(reversed(present), key=lambda row: row["count"])] if len(classes) == 2 else present
-        scores["pr_auc"] = float(np.mean([row["pr_auc"] for row in ranked]))
+        ranked = _ranked_classes(np.array([row["count"] for row in table]))
+        scores["pr_auc"] = float(np.mean([table[label]["pr_auc"] for label in ranked]))
     if answers.threshold is not None:
         scores["threshold"] = answers.threshold
     for name, row in zip(metric_names(classes), table, strict=False):
-        scores |= {f"precision/{name}": row["precision"], f"recall/{name}": row["recall"]}
+        scores |= {f"{kind}/{name}": row[kind] for kind in ("precision", "recall") if row[kind] is not None}
+    if answers.negative is not None:
+        measures = flagging(answers, answers.negative, np.ones(count))
+        scores |= {name: value for name, value in measures.items() if math.isfinite(value)}
     return scores | {"count": count}
+
+
+def flagging(answers: Answers, negative: int, weights: np.ndarray) -> dict[str, float]:
+    """Score the question whether an image has any class but the negative one. A measure without images is NaN."""
+    truth = answers.labels != negative
+    flagged = answers.predicted != negative
+    return {
+        "recall": ratio(weights @ (truth & flagged), weights @ truth),
+        "precision": float(weights @ (truth & flagged) / max(1, weights @ flagged)),
+        "false_positive_rate": ratio(weights @ (~truth & flagged), weights @ ~truth),
+    }
+
+
+def by_image(answers: Answers, classes: Sequence[str]) -> ByImage:
+    labels = answers.labels
+    is_right = answers.predicted == labels
+    counts = np.bincount(labels, minlength=len(classes))
+    recalls = {f"recall/{name}": label for label, name in enumerate(metric_names(classes)) if counts[label]}
+    rests_on = {name: labels == label for name, label in recalls.items()}
+    if (negative := answers.negative) is not None:
+        sides = (labels != negative, answers.predicted != negative, labels == negative)
+        rests_on |= dict(zip(OF_FLAGGING, sides, strict=True))
+    ranked = _ranked_classes(counts) if answers.log_odds.shape[1] else []
+    rankings = [ranking_quality(labels == label, np.nan_to_num(answers.log_odds[:, label])) for label in ranked]
+    if len(ranked) == 1:
+        rests_on["pr_auc"] = labels == ranked[0]
+
+    def weighted(weights: np.ndarray) -> dict[str, float]:
+        true = np.bincount(labels, weights, len(classes))
+        given = np.bincount(answers.predicted, weights, len(classes))
+        right = np.bincount(labels, weights * is_right, len(classes))
+        present = true > 0
+        scores = {
+            "top1": 100 * ratio(right.sum(), true.sum()),
+            "macro_f1": float(np.mean(2 * right[present] / (true + given)[present])),
+        }
+        if len(classes) > 5:
+            scores["top5"] = 100 * ratio(weights @ answers.in_top5, true.sum())
+        if rankings:
+            scores["pr_auc"] = mean_of_known([ranking(weights) for ranking in rankings])
+        if negative is not None:
+            scores |= flagging(answers, negative, weights)
+        return scores | {name: ratio(right[label], true[label]) for name, label in recalls.items()}
+
+    return ByImage(weighted, ~is_right, dict(zip(classes, counts.tolist(), strict=True)), rests_on)
+
+
+def _ranked_classes(counts: np.ndarray) -> list[int]:
+    """List the classes of PR-AUC. Of two, the common one is ranked well by anything, so only the rare one counts."""
+    present = np.flatnonzero(counts).tolist()
+    return [min(reversed(present), key=counts.__getitem__)] if len(counts) == 2 else present
 
 
 def score_names(classes: Sequence[str]) -> list[str]:

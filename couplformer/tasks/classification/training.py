@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.classification import scores
 from couplformer.tasks.normalise import Normalise
+from couplformer.tasks.operating_point import Target, threshold_for
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.user_loss import UserLoss
@@ -26,7 +28,8 @@ class Classification:
         classes: their names, for the scores; by default their numbers.
         class_weights: what each class's images count for in the loss.
         threshold: for two classes, the probability above which the second is the answer. With True, each evaluation
-            chooses the best one for its own images.
+            chooses the best one for its own images, and with a target the one that meets it.
+        negative: the class that is the answer below the threshold. With it, there may be any number of classes.
         user_loss: replaces the cross-entropy in training.
     """
 
@@ -38,7 +41,8 @@ class Classification:
         *,
         classes: Sequence[str] | None = None,
         class_weights: Sequence[float] | None = None,
-        threshold: float | bool | None = None,
+        threshold: float | bool | Target | None = None,
+        negative: int | None = None,
         user_loss: UserLoss | None = None,
     ) -> None:
         self.user_loss = user_loss
@@ -47,6 +51,7 @@ class Classification:
         self.label_smoothing = label_smoothing
         self.classes = classes
         self.threshold = threshold
+        self.negative = negative
         self.class_weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
         self.answers: scores.Answers | None = None  # the last evaluation's, on the first rank
 
@@ -99,7 +104,12 @@ class Classification:
             return {}
         outputs = max(count for count, _ in parts)
         answers = _answers(bytearray().join(rows for _, rows in parts), outputs)
-        if self.threshold:
+        answers = replace(answers, negative=self.negative)
+        if isinstance(self.threshold, Target):
+            negative = self.negative or 0
+            chosen = threshold_for(self.threshold, answers.labels != negative, answers.margins(negative))
+            answers = answers.at_threshold(chosen)
+        elif self.threshold:
             answers = answers.at_threshold(scores.best_threshold(answers) if self.threshold is True else self.threshold)
         self.answers = answers
         return scores.summary(answers, self.classes or [str(label) for label in range(outputs)])

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,16 @@ from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from couplformer.tasks.uncertainty import ByImage, mean_of_known
+
 Truth = dict[str, Any]  # `image_id`, `source`, `width`, `height`, and `objects` with `label`, `box`, `area` and so on
 Found = dict[str, Any]  # `label`, `score`, `box` and perhaps `mask`
 Scored = Sequence[tuple[Truth, list[Found]]]
 
+Matches = dict[str, list[dict[str, Any]]]  # for `box` and `mask`, pycocotools' record of each image and class
+
+RECALLS = np.linspace(0, 1, 101)
+SURE = 0.5  # the score from which a found object counts as an answer, where single images are compared
 COCOS_LIMIT = 100  # of the found objects that count, for an image and a class
 # Each measure's place among pycocotools' overlaps, from 0.5 to 0.95, and among its sizes
 MEASURES = {
@@ -33,8 +41,11 @@ def encoded_mask(one: Mapping[str, Any], width: int, height: int) -> dict[str, A
     return rle.frPyObjects(np.array([one["box"]], float), height, width)[0]
 
 
-def score(images: Scored, masks: bool) -> dict[str, float]:
-    """Compute AP for boxes, and for masks if asked. A size of object that the data lacks has no score."""
+def score(images: Scored, masks: bool, matches: Matches | None = None) -> dict[str, float]:
+    """Compute AP for boxes, and for masks if asked. A size of object that the data lacks has no score.
+
+    `matches` is filled in for `by_image`.
+    """
     kinds = {"box": "bbox", "mask": "segm"} if masks else {"box": "bbox"}
     scores = {}
     for name, kind in kinds.items():
@@ -43,6 +54,8 @@ def score(images: Scored, masks: bool) -> dict[str, float]:
             judge.params.maxDets = [_limit(images)]
             judge.evaluate()
             judge.accumulate()
+        if matches is not None:
+            matches[name] = [one for one in judge.evalImgs if one and one["aRng"] == judge.params.areaRng[0]]
         # Its own summary knows only the limit of 100.
         for measure, (overlaps, size) in MEASURES.items():
             precision = judge.eval["precision"][overlaps, :, :, size]
@@ -51,6 +64,51 @@ def score(images: Scored, masks: bool) -> dict[str, float]:
             elif not size:
                 scores[f"{name}_{measure}"] = 0.0
     return scores
+
+
+def by_image(images: Scored, matches: Matches, classes: Sequence[str]) -> ByImage:
+    """An image's errors are its missed objects and its false ones, at an overlap of 0.5."""
+    rankings = {}
+    for name, records in matches.items():
+        by_class = defaultdict(list)
+        for record in records:
+            by_class[record["category_id"]].append(record)
+        rankings[f"{name}_ap"] = list(map(_weighted_ap, by_class.values()))
+
+    def weighted(weights: np.ndarray) -> dict[str, float]:
+        return {name: mean_of_known([ranking(weights) for ranking in own]) for name, own in rankings.items()}
+
+    errors = np.zeros(len(images))
+    for record in matches["box"]:
+        answers = (np.array(record["dtScores"]) >= SURE) & ~record["dtIgnore"][0].astype(bool)
+        right = np.count_nonzero(record["dtMatches"][0][answers])
+        errors[record["image_id"] - 1] += np.sum(record["gtIgnore"] == 0) + answers.sum() - 2 * right
+    counts = Counter(one["label"] for truth, _ in images for one in truth["objects"])
+    return ByImage(weighted, errors, {name: counts[label] for label, name in enumerate(classes)})
+
+
+def _weighted_ap(records: list[dict[str, Any]]) -> Callable[[np.ndarray], float]:
+    """Return one class's AP, as pycocotools accumulates it, as a function of the images' weights."""
+    rows = np.array([record["image_id"] - 1 for record in records])
+    objects = np.array([np.sum(record["gtIgnore"] == 0) for record in records])
+    order = np.argsort(-np.concatenate([record["dtScores"] for record in records]), kind="stable")
+    image = np.repeat(rows, [len(record["dtScores"]) for record in records])[order]
+    counted = np.hstack([record["dtIgnore"] for record in records])[:, order] == 0
+    hits = counted & (np.hstack([record["dtMatches"] for record in records])[:, order] > 0)
+
+    def average_precision(weights: np.ndarray) -> float:
+        if not (total := weights[rows] @ objects):
+            return math.nan
+        ranked = weights[image]
+        at_overlaps = []
+        for is_hit, so_far in zip(hits, (counted * ranked).cumsum(1), strict=True):
+            right = ranked[is_hit].cumsum()
+            precision = np.append(right / so_far[is_hit].clip(min=1), 0)
+            envelope = np.maximum.accumulate(precision[::-1])[::-1]
+            at_overlaps.append(envelope[np.searchsorted(right / total, RECALLS)])
+        return float(np.mean(at_overlaps))
+
+    return average_precision
 
 
 def _limit(images: Scored) -> int:

@@ -39,6 +39,7 @@ class Detection:
         self.labels = labels
         self.scores_masks = masks and bool(model.has_masks)
         self.scored: list[tuple[Truth, list[Found]]] = []  # the last evaluation's images, on the first rank
+        self.matches: average_precision.Matches = {}
 
     def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
         """Sum the loss over the images. Its parts are objectness, rpn_box_reg, classifier, box_reg and mask."""
@@ -63,7 +64,7 @@ class Detection:
                     found = [one | {"label": labels[one["label"]]} for one in found if one["label"] in labels]
                 mine.append((truth, found))
         self.scored = [image for part in world.gather(mine) for image in part]
-        scores = average_precision.score(self.scored, self.scores_masks) if world.rank == 0 else {}
+        scores = average_precision.score(self.scored, self.scores_masks, self.matches) if world.rank == 0 else {}
         return scores | {"count": len(self.scored)}
 
     @torch.no_grad()

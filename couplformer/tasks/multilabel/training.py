@@ -13,6 +13,8 @@ from couplformer.preprocessing import Picture, Preprocessing
 from couplformer.saved import margin_of
 from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.normalise import Normalise
+from couplformer.tasks.operating_point import LARGEST_MARGIN, Target, threshold_for
+from couplformer.tasks.uncertainty import ByImage, mean_of_known, ranking_quality, ratio
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.user_loss import UserLoss
@@ -20,7 +22,6 @@ from couplformer.training.world import World
 
 SCORES = ("map", "macro_f1", "micro_f1", "eval_loss")
 BY_LABEL = ("ap", "f1", "precision", "recall")
-LARGEST_LOGIT = 30  # beyond it, a probability in float64 no longer gives the logit back
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class MultiLabel:
     Args:
         positive_weights: for each label, what an image that has it counts for beside one that has not.
         thresholds: the probabilities above which the labels are given. With None, each evaluation chooses the best
-            ones for its own images.
+            ones for its own images, and with a target those that meet it.
         user_loss: replaces the binary cross-entropy in training.
     """
 
@@ -73,7 +74,7 @@ class MultiLabel:
         model: nn.Module,
         preprocessing: Preprocessing,
         classes: Sequence[str],
-        thresholds: list[float] | None,
+        thresholds: list[float] | Target | None,
         positive_weights: Sequence[float] | None = None,
         label_smoothing: float = 0.0,
         user_loss: UserLoss | None = None,
@@ -110,13 +111,16 @@ class MultiLabel:
         if world.rank:
             return {}
         truth, logits = map(np.concatenate, zip(*(batch for part in parts for batch in part), strict=True))
-        self.answers = Answers(truth, logits, self.thresholds or list(map(best_threshold, truth.T, logits.T)))
+        thresholds = self.thresholds or list(map(best_threshold, truth.T, logits.T))
+        if isinstance(thresholds, Target):
+            thresholds = [threshold_for(thresholds, *columns) for columns in zip(truth.T, logits.T, strict=True)]
+        self.answers = Answers(truth, logits, thresholds)
         return summary(self.answers, self.classes)
 
 
 def best_threshold(truth: np.ndarray, logits: np.ndarray) -> float:
     """Choose one label's threshold by F1. It lies midway between two images, so that rounding tips neither."""
-    margins, place = np.unique(logits.astype(np.float64).clip(-LARGEST_LOGIT, LARGEST_LOGIT), return_inverse=True)
+    margins, place = np.unique(logits.astype(np.float64).clip(-LARGEST_MARGIN, LARGEST_MARGIN), return_inverse=True)
     if len(margins) < 2 or truth.all() or not truth.any():
         return 0.5
     # With the cut above each margin in turn: the images that lie above it, and those of them that have the label.
@@ -138,10 +142,10 @@ def label_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]
             {
                 "label": name,
                 "count": count,
-                "ap": float(average_precision_score(truth, np.nan_to_num(logits))) if count else 0.0,
-                "f1": 2 * right / max(1, count + given),
-                "precision": right / max(1, given),
-                "recall": right / max(1, count),
+                "ap": float(average_precision_score(truth, np.nan_to_num(logits))) if count else None,
+                "f1": 2 * right / (count + given) if count else None,
+                "precision": right / max(1, given) if count or given else None,
+                "recall": right / count if count else None,
                 "threshold": threshold,
             }
         )
@@ -151,14 +155,39 @@ def label_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]
 def summary(answers: Answers, classes: Sequence[str]) -> dict[str, float]:
     """Compute the scores, each from 0 to 1. Means are over the labels that some image of the split has."""
     table = label_table(answers, classes)
-    present = [row for row in table if row["count"]] or table
+    present = [row for row in table if row["count"]]
     predicted = answers.predicted
     scores = {
-        "map": float(np.mean([row["ap"] for row in present])),
-        "macro_f1": float(np.mean([row["f1"] for row in present])),
+        "map": float(np.mean([row["ap"] for row in present] or 0)),
+        "macro_f1": float(np.mean([row["f1"] for row in present] or 0)),
         "micro_f1": 2 * int((answers.truth & predicted).sum()) / max(1, int(answers.truth.sum() + predicted.sum())),
         "eval_loss": float(answers.losses.mean()),
     }
     for name, row in zip(metric_names(classes), table, strict=False):
-        scores |= {f"{kind}/{name}": row[kind] for kind in BY_LABEL}
+        scores |= {f"{kind}/{name}": row[kind] for kind in BY_LABEL if row[kind] is not None}
     return scores | {"count": len(answers.truth)}
+
+
+def by_image(answers: Answers, classes: Sequence[str]) -> ByImage:
+    truth = answers.truth
+    predicted = answers.predicted
+    tallies = np.stack([truth, predicted, truth & predicted]).astype(float)
+    rankings = list(map(ranking_quality, truth.T, np.nan_to_num(answers.logits).T))
+    named = [(label, name) for label, name in enumerate(metric_names(classes)) if truth[:, label].any()]
+
+    def weighted(weights: np.ndarray) -> dict[str, float]:
+        true, given, right = weights @ tallies
+        scores = {
+            "map": mean_of_known([ranking(weights) for ranking in rankings]),
+            "macro_f1": mean_of_known(2 * right[true > 0] / (true + given)[true > 0]),
+            "micro_f1": ratio(2 * right.sum(), true.sum() + given.sum()),
+        }
+        for label, name in named:
+            scores[f"recall/{name}"] = ratio(right[label], true[label])
+            scores[f"precision/{name}"] = ratio(right[label], given[label])
+        return scores
+
+    rests_on = {f"recall/{name}": truth[:, label] for label, name in named}
+    rests_on |= {f"precision/{name}": predicted[:, label] for label, name in named}
+    counts = dict(zip(classes, truth.sum(0).tolist(), strict=True))
+    return ByImage(weighted, (truth != predicted).sum(1), counts, rests_on)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from couplformer.tasks.metric_names import metric_names
+from couplformer.tasks.uncertainty import ByImage, mean_of_known, ratio
 
 SCORES = ("miou", "pixel_accuracy", "eval_loss")
 
@@ -20,6 +21,7 @@ class Tally:
     losses: list[float]  # each image's, summed over its pixels
     pixels: list[int]
     wrong: list[int]
+    by_class: list[np.ndarray]  # each image's true, found and rightly found pixels of each class
 
     @classmethod
     def joined(cls, parts: Sequence["Tally"]) -> "Tally":
@@ -28,15 +30,17 @@ class Tally:
             [loss for part in parts for loss in part.losses],
             [count for part in parts for count in part.pixels],
             [count for part in parts for count in part.wrong],
+            [counts for part in parts for counts in part.by_class],
         )
 
 
 def class_table(confusion: np.ndarray, classes: Sequence[str]) -> list[dict[str, Any]]:
-    """A class that is neither in the masks nor in the answers has no IoU."""
+    """A class that is neither in the masks nor in the answers has no IoU, and one not in the masks no recall."""
     rows = []
     for name, right, true, found in zip(classes, confusion.diagonal(), confusion.sum(1), confusion.sum(0), strict=True):
         iou = float(right / (true + found - right)) if true + found else None
-        shares = {"precision": float(right / max(1, found)), "recall": float(right / max(1, true))}
+        precision = float(right / max(1, found)) if true + found else None
+        shares = {"precision": precision, "recall": float(right / true) if true else None}
         rows.append({"class": name, "pixels": int(true), "iou": iou} | shares)
     return rows
 
@@ -50,5 +54,21 @@ def summary(tally: Tally, classes: Sequence[str]) -> dict[str, float]:
         "pixel_accuracy": int(tally.confusion.trace()) / pixels,
         "eval_loss": math.fsum(tally.losses) / pixels,
     }
-    scores |= {f"iou/{name}": row["iou"] or 0.0 for name, row in zip(metric_names(classes), table, strict=False)}
+    named = zip(metric_names(classes), table, strict=False)
+    scores |= {f"iou/{name}": row["iou"] for name, row in named if row["iou"] is not None}
     return scores | {"count": len(tally.pixels)}
+
+
+def by_image(tally: Tally, classes: Sequence[str]) -> ByImage:
+    pixels = np.stack(tally.by_class, 1).astype(float)
+
+    def weighted(weights: np.ndarray) -> dict[str, float]:
+        true, found, right = weights @ pixels
+        union = true + found - right
+        return {
+            "miou": mean_of_known(right[union > 0] / union[union > 0]),
+            "pixel_accuracy": ratio(right.sum(), true.sum()),
+        }
+
+    counts = dict(zip(classes, np.count_nonzero(pixels[0], 0).tolist(), strict=True))
+    return ByImage(weighted, np.array(tally.wrong) / np.maximum(1, tally.pixels), counts)

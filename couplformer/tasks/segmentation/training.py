@@ -48,7 +48,7 @@ class Segmentation:
         """Score all ranks' images, each at the size of its mask. Only the first rank gets the scores."""
         self.model.eval()
         count = len(self.config.classes)
-        mine = scores.Tally(np.zeros((count, count), dtype=np.int64), [], [], [])
+        mine = scores.Tally(np.zeros((count, count), dtype=np.int64), [], [], [], [])
         for batch in batches:
             for picture, mask in zip(batch["images"], batch["masks"], strict=True):
                 self._add(mine, picture, mask)
@@ -72,3 +72,4 @@ class Segmentation:
         tally.losses.append(loss)
         tally.pixels.append(int(confusion.sum()))
         tally.wrong.append(int(confusion.sum() - confusion.trace()))
+        tally.by_class.append(np.stack([confusion.sum(1), confusion.sum(0), confusion.diagonal()]))

@@ -1,6 +1,7 @@
 """The table of metrics: which way is better, what each is called, and how it is printed."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -33,13 +34,17 @@ class Metric:
         text = f"{value:{sign}.{self.digits}f}"
         return text if spread is None else f"{text} ± {spread:.{self.digits}f}"
 
-    def phrase(self, value: float) -> str:
-        """Format a value for a sentence, such as "top-1 97.25%"."""
-        return f"{self.label} {self.number(value)}{self.unit}"
+    def bounds(self, interval: Sequence[float] | None, sign: str = "") -> str:
+        """Format an interval to follow its value, such as " [95.10, 98.40]"."""
+        return f" [{', '.join(self.number(end, sign=sign) for end in interval)}]" if interval else ""
 
-    def sentence(self, value: float) -> str:
+    def phrase(self, value: float, interval: Sequence[float] | None = None) -> str:
+        """Format a value for a sentence, such as "top-1 97.25%"."""
+        return f"{self.label} {self.number(value)}{self.unit}{self.bounds(interval)}"
+
+    def sentence(self, value: float, interval: Sequence[float] | None = None) -> str:
         """Format a value for the start of a sentence, such as "Top-1 97.25%"."""
-        phrase = self.phrase(value)
+        phrase = self.phrase(value, interval)
         return phrase if phrase[1].isupper() else phrase[0].upper() + phrase[1:]  # "mAP" keeps its spelling
 
 
@@ -61,6 +66,9 @@ _BUILT_IN = (
     Metric("macro_f1", "macro-F1", shown=Shown.PROGRESS | Shown.RUNS),
     Metric("micro_f1", "micro-F1"),
     Metric("pr_auc", "PR-AUC"),
+    Metric("recall", "recall"),
+    Metric("precision", "precision"),
+    Metric("false_positive_rate", "false positive rate", lower_is_better=True),
     Metric("miou", "mIoU", shown=Shown.EVERYWHERE),
     Metric("pixel_accuracy", "pixel accuracy", shown=Shown.RUNS),
     Metric("box_ap", "box AP", shown=Shown.EVERYWHERE),

@@ -13,6 +13,7 @@ from couplformer.errors import NotFiniteError
 from couplformer.precision import without_tf32
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
+from couplformer.training import pulse
 from couplformer.training.loop import Batch, on_device
 from couplformer.training.world import World
 from data_prep.cache import DEFAULT_LIMIT
@@ -32,7 +33,7 @@ from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
 from pipelines.runtime.tasks.registry import task_of
-from pipelines.runtime.tasks.specification import TaskSpec
+from pipelines.runtime.tasks.specification import Scoring, TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -51,26 +52,40 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """Return the scores and the split's name. For a task that has results for other tools, they are under `RESULTS`."""
     config = config_of(model)
-    manifest = data.manifest
-    if config.task != manifest.task:
-        raise UsageError(f"the model is for {config.task}, and {data.folder} is data for {manifest.task}")
+    check_task(config, data)
+    task = task_of(model)
+    data, split = scored_part(config, data, split)
+    scores, scoring = score_split(model, data, split, batch_size, device, cpus)
+    if review:
+        task.write_review(review, scoring.task, config, scoring.samples, DEFAULT_LIMIT)
+    if review and World.current(device).rank == 0:
+        data_audit.write(review, model, data.split(split), batch_size)
+    if task.results_name:
+        scores[RESULTS] = task.results(scoring.task, data.manifest)
+    return scores
+
+
+def check_task(config: ModelConfig, data: PreparedSet) -> None:
+    if config.task != data.manifest.task:
+        raise UsageError(f"the model is for {config.task}, and {data.folder} is data for {data.manifest.task}")
+
+
+@without_tf32()
+def score_split(
+    model: nn.Module, data: PreparedSet, split: str, batch_size: int, device: torch.device, cpus: int | None = None
+) -> tuple[dict[str, Any], Scoring]:
+    """Score all of a split, with intervals. The task that is returned holds the answers."""
+    config = config_of(model)
     task = task_of(model)
     world = World.current(device)
-    data, split = scored_part(config, data, split)
-    scoring = task.scoring(model.to(device), manifest, data.split(split))
+    scoring = task.scoring(model.to(device), data.manifest, data.split(split))
     batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
     if not are_finite(scores, task):
         raise NotFiniteError
     if seen := count_seen(scoring.samples, config.trained_on):
         scores[SEEN] = seen
-    if review:
-        task.write_review(review, scoring.task, config, scoring.samples, DEFAULT_LIMIT)
-    if review and world.rank == 0:
-        data_audit.write(review, model, data.split(split), batch_size)
-    if task.results_name:
-        scores[RESULTS] = task.results(scoring.task, manifest)
-    return scores
+    return scores | task.certainty(scoring.task, data.manifest, data.groups(split)), scoring
 
 
 def are_finite(scores: dict[str, Any], task: TaskSpec) -> bool:
@@ -101,7 +116,7 @@ def _batches(
     options = LoaderOptions(world.rank, world.size, processes, on_gpu)
     done = 0
     with progress(len(samples)) as update:
-        for batch in EvaluationBatches(samples, transform, batch_size, options):
+        for batch in pulse.beating(EvaluationBatches(samples, transform, batch_size, options)):
             yield on_device(batch, world.device)
             done += len(batch["images"])
             update(done, f"scored {done}/{len(samples)} images")
@@ -118,7 +133,7 @@ def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tu
         split = split or "all"
         if config.has_unlisted_images:
             log.warning("This model does not list its images; any that it was trained on are scored too")
-    return _as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
+    return as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
 
 
 def _held_out_as_in_training(config: ModelConfig, data: PreparedSet) -> PreparedSet:
@@ -143,7 +158,7 @@ def check_depth(manifest: Manifest, preprocessing: Preprocessing, where: str) ->
     raise UsageError(f"the model takes {needed or '8-bit RGB'}, and {where} has {found or '8-bit RGB'}{remedy}")
 
 
-def _as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:
+def as_the_model_takes_it(data: PreparedSet, preprocessing: Preprocessing) -> PreparedSet:
     """Give a model of 8 bits a deep set's images as pictures."""
     manifest = data.manifest
     check_depth(manifest, preprocessing, data.folder.uri)

@@ -21,7 +21,7 @@ from pipelines.runtime.storage.seeds import SeedResult, counted_seeds, mean_over
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-NOT_SCORES = ("count", "steps", "best_step")
+NOT_SCORES = ("count", "steps", "best_step", "groups")
 # The fingerprint stands for these; on the same data they follow from it, unless they were set.
 OF_THE_DATA = ("data.mean", "data.std")
 REMOTE_READERS = 16
@@ -47,6 +47,8 @@ def read_run(folder: Location, storage: Location) -> Row | None:
             "data_fingerprint": record["data_fingerprint"],
             "split": result.get("split"),
             "scores": {k: v for k, v in result.items() if type(v) in (int, float) and k not in NOT_SCORES},
+            "count": result.get("count"),
+            "intervals": result.get("intervals", {}),
             "bytes": sum(sizes.values()),
             "settings": {k: v for k, v in recipe.items() if not is_operational(k) and k not in ("seed", "data.path")},
         }
@@ -60,11 +62,11 @@ def _code(record: Row) -> Row:
     return {f"code.{path}": digest[:8] for path, digest in record.get("code", {}).items()}
 
 
-def scored_images(run: Row) -> tuple[str, bool, str, float, str]:
+def scored_images(run: Row) -> tuple[str, bool, str, float, str, int]:
     """Name the images that a run, or a group of runs, was scored on. Only scores on the same images compare."""
     holdout = run["settings"].get("data.holdout", 0)
     draw = run["settings"].get("data.draw") or "stratified" if holdout else ""
-    return run["data_fingerprint"], run["split"] is None, str(run["split"]), holdout, draw
+    return run["data_fingerprint"], run["split"] is None, str(run["split"]), holdout, draw, run["count"] or 0
 
 
 def varying_keys(runs: list[Row]) -> list[str]:
@@ -98,12 +100,17 @@ def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
         seeds = counted_seeds(SeedResult(run["seed"], run["status"], run["scores"]) for run in group)
         metrics = dict.fromkeys(metric for seed in seeds for metric in seed.scores)
         scores = {metric: dict(zip(("mean", "std"), mean_over_seeds(seeds, metric), strict=True)) for metric in metrics}
+        if len(seeds) == 1:  # of several, the spread over them is shown
+            intervals = next(run["intervals"] for run in group if run["scores"] is seeds[0].scores)
+            for metric in scores.keys() & intervals.keys():
+                scores[metric]["interval"] = intervals[metric]
         yield {
             "runs": [run["name"] for run in group],
             "seeds": sorted(result.seed for result in seeds),
             "status": dict(Counter(run["status"] for run in group)),
             "data_fingerprint": group[0]["data_fingerprint"],
             "split": next((run["split"] for run in group if run["scores"]), None),
+            "count": next((run["count"] for run in group if run["scores"]), None),
             "scores": scores,
             "bytes": sum(run["bytes"] for run in group),
             "settings": {key: group[0]["settings"][key] for key in keys if key in group[0]["settings"]},

@@ -1,6 +1,7 @@
 """The specification of classification: one label for each image."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.classification import DEFINITION, Classification
 from couplformer.tasks.classification.distillation import Distillation, teachers_columns
-from couplformer.tasks.classification.scores import class_table, score_names, worst_mistakes
+from couplformer.tasks.classification.scores import OF_FLAGGING, by_image, class_table, score_names, worst_mistakes
 from couplformer.tasks.confusion import confusion_figure
+from couplformer.tasks.uncertainty import ByImage
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
@@ -26,13 +28,13 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.tasks import mistakes
+from pipelines.runtime.tasks import mistakes, thresholds
 from pipelines.runtime.tasks.specification import (
     Scores,
     Scoring,
     Training,
-    check_chosen_on_val,
     check_class_weights,
+    phrase,
     unknown_classes,
 )
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
@@ -51,20 +53,33 @@ class ClassificationSpec(WholeImageSpec):
 
     def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
         config = super().model_config(recipe, preprocessing, manifest)
+        config = replace(config, negative_class=recipe.train.negative_class)
         if isinstance(recipe.train.threshold, float):
             return replace(config, threshold=recipe.train.threshold)
         return config
 
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
-        train = recipe.train
         classes = data.manifest.classes
         if len(classes) < 2:
             raise UsageError(f"{recipe.data.path} has only one class, {classes[0]!r}; training needs two or more")
-        if isinstance(train.threshold, float) and len(classes) != 2:
-            raise UsageError(f"train.threshold is for two classes, and the data has {len(classes)}")
         check_class_weights(recipe, classes)
-        if train.threshold is True and len(classes) == 2:
-            check_chosen_on_val("train.threshold", data)
+        thresholds.check_for_classifier(recipe, data)
+
+    def chosen_keys(self, recipe: Recipe, data: PreparedSet, teacher: ModelConfig | None) -> dict[str, Any]:
+        """A student learns its teacher's probabilities, and so needs its threshold to give the same answers."""
+        if teacher is None or teacher.threshold is None or not recipe.distill.logits:
+            return {}
+        train = recipe.train
+        is_decided = "threshold" in train.model_fields_set or train.target_key or train.negative_class
+        classes = data.manifest.classes if recipe.distill.labels else teacher.classes
+        negative = teacher.classes[teacher.negative or 0]
+        if is_decided or negative not in classes:
+            return {}
+        named = teacher.negative_class if classes == teacher.classes else negative
+        return {"train.threshold": teacher.threshold, "train.negative_class": named}
+
+    def chooses_threshold(self, recipe: Recipe, config: ModelConfig) -> bool:
+        return _has_two_sides(config) and bool(recipe.train.threshold is True or recipe.train.target_key)
 
     def training(self, recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> Training:
         task = Classification(
@@ -73,7 +88,8 @@ class ClassificationSpec(WholeImageSpec):
             recipe.augment.label_smoothing,
             classes=config.classes,
             class_weights=_class_weights(recipe, np.bincount(samples.label, minlength=len(config.classes))),
-            threshold=recipe.train.threshold if len(config.classes) == 2 else None,
+            threshold=(thresholds.target_of(recipe) or recipe.train.threshold) if _has_two_sides(config) else None,
+            negative=config.negative,
             user_loss=user_loss(recipe.train.loss),
         )
         return Training(
@@ -113,11 +129,26 @@ class ClassificationSpec(WholeImageSpec):
         return replace(config, threshold=scores.get("threshold", config.threshold))
 
     def score_names(self, config: ModelConfig | None) -> list[str]:
-        return score_names(config.classes if config else ["CLASS"])
+        names = score_names(config.classes if config else ["CLASS"])
+        return names if config and config.negative_class is None else [*names, *OF_FLAGGING]
+
+    def why_not_scored(self, name: str, config: ModelConfig | None) -> str | None:
+        return "It needs train.negative_class." if name in OF_FLAGGING else None
+
+    def by_image(self, scored: Task, manifest: Manifest) -> ByImage | None:
+        assert isinstance(scored, Classification)
+        return by_image(scored.answers, scored.classes or manifest.classes) if scored.answers else None
+
+    def certainty(self, scored: Task, manifest: Manifest, groups: np.ndarray) -> Scores:
+        assert isinstance(scored, Classification) and scored.classes
+        named = {} if scored.negative is None else {"negative_class": scored.classes[scored.negative]}
+        return super().certainty(scored, manifest, groups) | named
 
     def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
         config = config_of(model)
-        task = Classification(model, config.preprocessing, classes=config.classes, threshold=config.threshold)
+        task = Classification(
+            model, config.preprocessing, classes=config.classes, threshold=config.threshold, negative=config.negative
+        )
         samples = _with_models_labels(samples, manifest.classes, config)
         return Scoring(task, samples, EvaluationTransform(config.preprocessing))
 
@@ -125,6 +156,9 @@ class ClassificationSpec(WholeImageSpec):
         line = super().score_line(scores)
         if "threshold" in scores:
             line += f", at threshold {scores['threshold']:.4g}"
+        if "negative_class" in scores:
+            measures = ", ".join(phrase(scores, name) for name in OF_FLAGGING if name in scores)
+            line += f"\nFlagging any class but {printable(scores['negative_class'])}: {measures}"
         return line
 
     def annotated(
@@ -144,6 +178,7 @@ class ClassificationSpec(WholeImageSpec):
         classes = config.classes
         (folder / "classes.csv").write(tables.as_csv(class_table(answers, classes)).encode())
         mistakes.write_confusion(folder, classes, lambda: confusion_figure(answers.labels, answers.predicted, classes))
+        thresholds.write_review(folder, answers, classes)
         wrong = worst_mistakes(answers)
         rows = [
             {
@@ -157,6 +192,10 @@ class ClassificationSpec(WholeImageSpec):
         ]
         pictures = mistakes.as_seen(samples, wrong[: self.pictures_per_sheet(config)], config, cache)
         mistakes.write_list(folder, rows, pictures, CAPTION)
+
+
+def _has_two_sides(config: ModelConfig) -> bool:
+    return len(config.classes) == 2 or config.negative_class is not None
 
 
 def _check_is_8_bit(depth: str | None, teacher: ModelConfig) -> None:

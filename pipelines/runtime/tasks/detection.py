@@ -12,8 +12,9 @@ from torch import nn
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.detection import DEFINITION, Detection
-from couplformer.tasks.detection.average_precision import results_file
+from couplformer.tasks.detection.average_precision import by_image, results_file
 from couplformer.tasks.detection.batches import DetectionEvaluation, DetectionTraining
+from couplformer.tasks.uncertainty import ByImage
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.cache import DEFAULT_LIMIT
@@ -32,8 +33,10 @@ from pipelines.runtime.tasks.specification import (
     Scoring,
     Size,
     Training,
+    phrase,
     scored_on,
     unknown_classes,
+    with_interval,
 )
 
 log = logging.getLogger(__name__)
@@ -122,10 +125,14 @@ class DetectionSpec(OnBackboneSpec):
         task = Detection(model, config.preprocessing, _datas_labels(config, manifest.classes), manifest.masks)
         return Scoring(task, samples, DetectionEvaluation(config.preprocessing), batch_size=1)
 
+    def by_image(self, scored: Task, manifest: Manifest) -> ByImage | None:
+        assert isinstance(scored, Detection)
+        return by_image(scored.scored, scored.matches, manifest.classes) if scored.matches else None
+
     def score_line(self, scores: Scores) -> str:
-        line = f"{metric_named('box_ap').sentence(scores['box_ap'])} (AP50 {scores['box_ap50']:.3f})"
+        line = f"{metric_named('box_ap').sentence(*with_interval(scores, 'box_ap'))} (AP50 {scores['box_ap50']:.3f})"
         if "mask_ap" in scores:
-            line += f", {metric_named('mask_ap').phrase(scores['mask_ap'])} (AP50 {scores['mask_ap50']:.3f})"
+            line += f", {phrase(scores, 'mask_ap')} (AP50 {scores['mask_ap50']:.3f})"
         return f"{line} {scored_on(scores)}"
 
     def results(self, scored: Task, manifest: Manifest) -> list[Row]:

@@ -11,7 +11,8 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.multilabel import DEFINITION
-from couplformer.tasks.multilabel.training import BY_LABEL, SCORES, MultiLabel, WithFlags, label_table
+from couplformer.tasks.multilabel.training import BY_LABEL, SCORES, MultiLabel, WithFlags, by_image, label_table
+from couplformer.tasks.uncertainty import ByImage
 from couplformer.training.augmentation import EvaluationTransform, TrainingTransform
 from couplformer.training.device.kit import KitTransform
 from couplformer.training.loop import Batch, Task
@@ -34,6 +35,7 @@ from pipelines.runtime.tasks.specification import (
     check_class_weights,
     unknown_classes,
 )
+from pipelines.runtime.tasks.thresholds import target_of
 from pipelines.runtime.tasks.whole_image import WholeImageSpec
 
 log = logging.getLogger(__name__)
@@ -58,12 +60,15 @@ class MultiLabelSpec(WholeImageSpec):
 
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
         check_class_weights(recipe, data.manifest.classes)
-        if recipe.train.threshold is True:
-            check_chosen_on_val("train.threshold", data)
+        if recipe.train.threshold is True or recipe.train.target_key:
+            check_chosen_on_val(recipe.train.target_key or "train.threshold", data)
+
+    def chooses_threshold(self, recipe: Recipe, config: ModelConfig) -> bool:
+        return bool(recipe.train.threshold is True or recipe.train.target_key)
 
     def training(self, recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> Training:
         preprocessing = config.preprocessing
-        thresholds = None if recipe.train.threshold is True else config.thresholds
+        thresholds = target_of(recipe) if self.chooses_threshold(recipe, config) else config.thresholds
         weights = _positive_weights(recipe, np.array(samples.manifest.class_shares))
         count = len(config.classes)
         loss = user_loss(recipe.train.loss)
@@ -82,6 +87,10 @@ class MultiLabelSpec(WholeImageSpec):
     def score_names(self, config: ModelConfig | None) -> list[str]:
         names = metric_names(config.classes if config else ["CLASS"])
         return [*SCORES, *(f"{kind}/{name}" for name in names for kind in BY_LABEL)]
+
+    def by_image(self, scored: Task, manifest: Manifest) -> ByImage | None:
+        assert isinstance(scored, MultiLabel)
+        return by_image(scored.answers, scored.classes) if scored.answers else None
 
     def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
         config = config_of(model)

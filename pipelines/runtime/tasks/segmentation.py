@@ -13,8 +13,9 @@ from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.segmentation import DEFINITION, masks
 from couplformer.tasks.segmentation.batches import SegmentationEvaluation, SegmentationTraining
-from couplformer.tasks.segmentation.scores import SCORES
+from couplformer.tasks.segmentation.scores import SCORES, by_image
 from couplformer.tasks.segmentation.training import Segmentation
+from couplformer.tasks.uncertainty import ByImage
 from couplformer.training.loop import Batch, Task
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
@@ -111,6 +112,10 @@ class SegmentationSpec(OnBackboneSpec):
 
     def score_names(self, config: ModelConfig | None) -> list[str]:
         return [*SCORES, *(f"iou/{name}" for name in metric_names(config.classes if config else ["CLASS"]))]
+
+    def by_image(self, scored: Task, manifest: Manifest) -> ByImage | None:
+        assert isinstance(scored, Segmentation)
+        return by_image(scored.tally, scored.config.classes) if scored.tally else None
 
     def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
         config = config_of(model)

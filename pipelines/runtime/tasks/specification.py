@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import nn
 
@@ -12,6 +13,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.tasks.definition import TaskDefinition
 from couplformer.tasks.metric_names import metric_names
+from couplformer.tasks.uncertainty import ByImage, intervals
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.dataset import PreparedSet, Samples
@@ -126,6 +128,10 @@ class TaskSpec(ABC):
     def training(self, recipe: Recipe, config: ModelConfig, model: nn.Module, samples: Samples) -> Training:
         """Join a model with its loss, its scores and its batches. `samples` are the training split."""
 
+    def chooses_threshold(self, recipe: Recipe, config: ModelConfig) -> bool:
+        """Tell whether each evaluation in training fits a threshold to its own images."""
+        return False
+
     def trained_config(self, config: ModelConfig, scores: Scores, scored: Task) -> ModelConfig:
         """Add to the configuration what was chosen during scoring, before the model is saved."""
         return config
@@ -158,19 +164,32 @@ class TaskSpec(ABC):
     def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
         """Prepare to score a saved model, perhaps on other data than its own."""
 
+    def by_image(self, scored: Task, manifest: Manifest) -> ByImage | None:
+        """Return the last evaluation in a form that can be resampled. Without this, its scores have no intervals."""
+        return None
+
+    def certainty(self, scored: Task, manifest: Manifest, groups: np.ndarray) -> Scores:
+        """Say how sure the last evaluation's scores are. Only the first rank can."""
+        if (images := self.by_image(scored, manifest)) is None:
+            return {}
+        count = len(np.unique(groups))
+        return {"intervals": intervals(images, groups), "groups": count, "class_counts": images.class_counts}
+
     def score_line(self, scores: Scores) -> str:
         """Put the scores, their `count` and their `split` into one sentence."""
-        first = metric_named(self.main_metric).sentence(scores[self.main_metric])
-        others = [metric_named(name).phrase(scores[name]) for name in self.other_metrics if name in scores]
+        first = metric_named(self.main_metric).sentence(*with_interval(scores, self.main_metric))
+        others = [phrase(scores, name) for name in self.other_metrics if name in scores]
         return f"{', '.join([first, *others])} {scored_on(scores)}"
 
     def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
         """Tabulate the scores that are named after a class. A model with many classes has none."""
+        counts = scores.get("class_counts", dict.fromkeys(config.classes if self.by_class else ()))
         rows = [
-            {"class": name} | {prefix.rstrip("/"): f"{scores[prefix + key]:.3f}" for prefix in self.by_class}
-            for name, key in zip(config.classes, metric_names(config.classes), strict=False)
+            {"class": name, "count": count}
+            | {prefix.rstrip("/"): cell(scores, prefix + key) for prefix in self.by_class}
+            for (name, count), key in zip(counts.items(), metric_names(list(counts)), strict=False)
         ]
-        return tables.markdown(rows) if rows and self.by_class else None
+        return tables.markdown(rows) if rows else None
 
     def results(self, scored: Task, manifest: Manifest) -> Any:
         """Return the last evaluation's answers as JSON for other tools. `evaluate --out` writes them."""
@@ -194,6 +213,30 @@ class TaskSpec(ABC):
     def drawings(self, picture: Any, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
         """Draw one of `predict`'s answers: for each field that is to name a file, that file's ending and content."""
         return {}
+
+
+def with_interval(scores: Scores, name: str) -> tuple[float, list[float] | None]:
+    return scores[name], scores.get("intervals", {}).get(name)
+
+
+def phrase(scores: Scores, name: str) -> str:
+    return metric_named(name).phrase(*with_interval(scores, name))
+
+
+def cell(scores: Scores, name: str) -> str | None:
+    """Format a score and its interval for a table. A class that the images lack has no score."""
+    if name not in scores:
+        return None
+    value, interval = with_interval(scores, name)
+    return metric_named(name).number(value) + metric_named(name).bounds(interval)
+
+
+def interval_note(scores: Scores) -> list[str]:
+    """Explain the brackets in a line, if there are any."""
+    if "intervals" not in scores:
+        return []
+    groups = f", from {scores['groups']} groups of siblings" if scores["groups"] < scores["count"] else ""
+    return [f"In brackets: 95% intervals{groups}."]
 
 
 def scored_on(scores: Scores) -> str:

@@ -29,7 +29,7 @@ from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.seen_images import SEEN, count_seen
-from pipelines.runtime.scoring.evaluation import are_finite
+from pipelines.runtime.scoring.evaluation import are_finite, score_split
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
@@ -111,7 +111,25 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     _write_model(run.model, trainer, plan, scores)
     if scored is not None:
         plan.task.write_review(run.review, parts.task, plan.config, scored.reader.samples, cache)
+    if plan.scored_split and world.rank == 0:
+        outcome |= plan.task.certainty(parts.task, data.manifest, data.groups(plan.scored_split))
+    if _needs_test(plan, data, trainer):
+        attach_config(model, plan.task.trained_config(plan.config, scores, trainer.task))
+        outcome["test"], _ = score_split(model, data, "test", _scored_batch_size(plan, world), world.device, cpus)
     return scores | outcome
+
+
+def _needs_test(plan: Plan, data: PreparedSet, trainer: Trainer) -> bool:
+    """Tell whether `val` made a choice, so that its score is too high, and there are other labelled images to score."""
+    recipe = plan.recipe
+    has_chosen = recipe.train.keep_best or plan.task.chooses_threshold(recipe, plan.config)
+    has_finished = trainer.step == plan.steps or trainer.is_out_of_patience
+    return bool(has_chosen and has_finished and recipe.distill.labels and "test" in data.counts)
+
+
+def _scored_batch_size(plan: Plan, world: World) -> int:
+    train = plan.recipe.train
+    return train.micro_batch_limit or -(-train.batch_size // world.size)
 
 
 def _answers(model: torch.nn.Module, plan: Plan, data: PreparedSet) -> bool:
@@ -164,7 +182,7 @@ def _batches(
     training, options = feed(recipe, plan.config.preprocessing, parts, data.split("train"), world, cpus)
     if plan.scored_split is None:
         return training, None
-    size = recipe.train.micro_batch_limit or -(-recipe.train.batch_size // world.size)
+    size = _scored_batch_size(plan, world)
     if world.device.type != "cuda":  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
     return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation_transform, size, options)
