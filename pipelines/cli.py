@@ -140,7 +140,7 @@ def _set_up_process() -> None:
     for name, value in QUIET_DEFAULTS.items():
         os.environ.setdefault(name, value)
     route_logs(_StandardError())
-    search_last(os.getcwd())  # for a user's own attention
+    search_last(os.getcwd())  # for a user's own code
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup
         signal.signal(signal.SIGHUP, _interrupt)

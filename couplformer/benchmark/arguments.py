@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--memory-limit", type=_positive, metavar="MIB", help="beyond it a row is out of memory (default: what is free)"
     )
-    add("--trust-code", action="store_true", help="let a saved model import the attention class that it names")
+    add("--trust-code", action="store_true", help="let a saved model run the code that it was trained with")
     add("--out", metavar="DIR", help="also write benchmark.json, benchmark.md and plots against resolution here")
 
 

@@ -38,7 +38,7 @@ class Predictor:
         min_score: of a detector's objects.
         tile: the side of a segmenter's largest pass; by default the model's own.
         pixel_range: the values that are black and white in images of more than 8 bits; by default the model's own.
-        trust_code: let the model import the attention class that it names.
+        trust_code: let the model run the code that it was trained with.
     """
 
     def __init__(

@@ -8,15 +8,20 @@ import builtins
 import contextlib
 import importlib
 import importlib.abc
+import importlib.util
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from couplformer.user_code.sources import Code, file_of, fingerprint, users_spec
+
+log = logging.getLogger(__name__)
 
 PREFIX = "user_code_"
 
@@ -61,6 +66,8 @@ class _Version(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.root = root
         self.code = code
         self.tops = {path.partition("/")[0].removesuffix(".py") for path in code}
+        self.importlib = ModuleType("importlib")  # what the code gets for `import importlib`
+        vars(self.importlib).update(import_module=self._import_module, __getattr__=partial(getattr, importlib))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         root, _, module = name.partition(".")
@@ -95,7 +102,20 @@ class _Version(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
     ) -> ModuleType:
         top = name.partition(".")[0]
-        if level or top not in self.tops:
+        if level:
             return builtins.__import__(name, globals, locals, fromlist, level)
-        module = builtins.__import__(f"{self.root}.{name}", globals, locals, fromlist)
-        return module if fromlist else sys.modules[f"{self.root}.{top}"]
+        module = builtins.__import__(self._full_name(name), globals, locals, fromlist)
+        if module is importlib:
+            return self.importlib
+        return sys.modules[f"{self.root}.{top}"] if top in self.tops and not fromlist else module
+
+    def _import_module(self, name: str, package: str | None = None) -> ModuleType:
+        return importlib.import_module(self._full_name(importlib.util.resolve_name(name, package)))
+
+    def _full_name(self, module: str) -> str:
+        top = module.partition(".")[0]
+        if top in self.tops:
+            return f"{self.root}.{module}"
+        if top not in sys.modules and (spec := users_spec(top)):
+            log.warning("%s is imported from the disk, so no run or model keeps a copy of it", spec.origin or top)
+        return module

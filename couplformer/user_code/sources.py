@@ -58,7 +58,18 @@ def read_modules(module: str, stored: Code | None = None) -> Code:
             path = name.replace(".", "/") + (".py" if spec.submodule_search_locations is None else "/__init__.py")
             code[path] = _text_of(spec.origin)
         waiting += _imported_by(path, code[path])
+        if "import_module" in code[path]:  # it may put a name together, and mean any module of its package
+            waiting += _package_of(name, stored)
     return {path: source for path, source in code.items() if path.partition("/")[0] not in compiled}
+
+
+def _package_of(module: str, stored: Code | None) -> list[str]:
+    top = module.partition(".")[0]
+    paths = [Path(path) for path in stored or () if path.startswith(f"{top}/")]
+    if stored is None and (spec := users_spec(top)):
+        folders = map(Path, spec.submodule_search_locations or ())
+        paths = [file.relative_to(folder.parent) for folder in folders for file in folder.rglob("*.py")]
+    return [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths]
 
 
 def users_spec(module: str) -> ModuleSpec | None:

@@ -35,7 +35,7 @@ from pipelines.sweeping.publishing import publish
 from pipelines.sweeping.search import Search
 from pipelines.sweeping.supply import Supply
 from pipelines.sweeping.trials import Trial, for_each_trial
-from pipelines.sweeping.versions import code_of, keep_definition
+from pipelines.sweeping.versions import code_of, keep_definition, usual_name
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,8 @@ def _links(trial: Trial, uri: str, parent_run_id: str) -> dict[str, Any]:
     """Make the recipe keys that show a trial in MLflow as part of its sweep. Only the best trial is registered."""
     links: dict[str, Any] = {**nested_under(uri, parent_run_id), "mlflow.register": None}
     if trial.condition and CONDITION not in trial.recipe.mlflow.tags:
-        links[f"mlflow.tags.{CONDITION}"] = printable(trial.condition)[:1000]
+        version = trial.name.removeprefix(usual_name(trial.name))  # or MLflow would average it with the old code's
+        links[f"mlflow.tags.{CONDITION}"] = printable(trial.condition)[:1000] + version
     return links
 
 

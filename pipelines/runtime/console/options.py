@@ -78,7 +78,7 @@ class TrackingOptions(StorageOptions):
 
 class ModelOptions(TrackingOptions):
     model: str = positional(REQUIRED, "a run or model folder, runs:/ID, or a pretrained timm name", "MODEL")
-    trust_code: bool = flag(False, "let the model import the attention class that it names")
+    trust_code: bool = flag(False, "let the model run the code that it was trained with")
 
 
 class InferenceOptions(ModelOptions):

@@ -16,6 +16,8 @@ from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.config.loading import changed, load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.checkpoints import Checkpoints
+from pipelines.sweeping.definition import load_sweep
+from pipelines.sweeping.trials import list_trials
 
 QUICK = ["data.image_size=16", "train.batch_size=8", "train.epochs=2", "train.lr=0.05"]
 
@@ -115,6 +117,34 @@ def test_a_mistake_is_shown_before_anything_starts(project, shards, cli, file, o
     status, _, error = cli("train", f"data.path={shards}", *QUICK, *words, "--dry-run")
     assert status == 2 and all(part in error for part in said), error
     assert "couplformer/" not in error.replace(str(project), "")
+
+
+def test_a_module_that_is_imported_by_a_computed_name_is_stored(project):
+    source = "import importlib\ndef gain(name): return importlib.import_module(f'lab.{name}').GAIN"
+    (project / "lab/registry.py").write_text(source)
+    code = user_code.collect(["lab.registry:gain"])
+    shutil.rmtree(project)
+    with user_code.using(code):
+        assert user_code.collect(["lab.registry:gain"]) == code
+        assert user_code.resolve("lab.registry:gain")("sizes") == 1
+
+
+def test_after_an_edit_a_sweep_has_new_trials_for_exactly_those_that_import_it(project, shards, tmp_path, cli):
+    conditions = {"plain": {}, "theirs": {"model.attention": "lab.attention:Scaled"}}
+    sweep = {"recipe": "quickstart", "conditions": conditions, "grid": {"train.loss.noise": [0.5]}}
+    (tmp_path / "s.yaml").write_text(json.dumps(sweep))
+    words = ["s.yaml", "name=s", f"data.path={shards}", *QUICK, "train.max_steps=1", "train.loss=losses:noisy"]
+    for trial in list_trials(load_sweep(words[0], words[1:])):
+        train_here(changed(trial.recipe, {"storage": str(tmp_path / "runs/s")}))
+
+    def states():
+        trials = json.loads(cli("sweep", *words, "--dry-run", "--json")[1])["trials"]
+        return [(trial["status"], "-code=" in trial["trial"]) for trial in trials]
+
+    edit(project / "lab/sizes.py", "1.0", "2.0")
+    assert states() == [("finished", False), ("new", True)]
+    edit(project / "lab/sizes.py", "2.0", "1.0")
+    assert states() == [("finished", False), ("finished", False)]
 
 
 def test_arguments_follow_their_class():
