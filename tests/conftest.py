@@ -4,6 +4,7 @@ import functools
 import os
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -58,13 +59,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _built_kernels(tmp_path_factory):
+def _built_kernels():
     from couplformer.backends.cpu import library
 
-    folder = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        folder = folder.parent  # the workers share one build
-    cache = folder / "built"
+    # A build is named for its sources, so every run of the tests can share it.
+    cache = Path(tempfile.gettempdir()) / f"couplformer-tests-{os.getuid()}"
     (cache / "kernels").mkdir(parents=True, exist_ok=True)
     os.environ["COUPLFORMER_CACHE"] = str(cache)
     with open(cache / "lock", "w") as lock:
