@@ -86,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
 
     timm.layers.set_fused_attn(True, experimental=True)
-    cases = {} if options.without_peer else {"Swin-T, compiled": (SWIN, {}, True)}
+    cases: dict[str, Any] = {} if options.without_peer else {"Swin-T, compiled": (SWIN, {}, True)}
     cases |= {"Swin-T, eager": (SWIN, {}, False)} | {title: (*model, False) for title, model in OURS.items()}
     print("| model | launches | GB moved | TFLOP | peak GiB | modelled ms | speed |\n|---|---|---|---|---|---|---|")
     peer_time = None

@@ -94,7 +94,7 @@ def detached_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in attributes if not value.is_leaf})
 
 
-def _pack(parent: nn.Module, form: dict[str, bool]) -> None:
+def _pack(parent: nn.Module, form: dict[str, Any]) -> None:
     """Replace the linear layers below `parent` by packed ones, where they fit."""
     for name, child in parent.named_children():
         fits = _is_packable(child)
@@ -125,14 +125,14 @@ class _Packed(layers.BackendLayer):
 
 class _PackedMerging(_Packed, layers.PatchMerging):
     @classmethod
-    def convert(cls, merging: Any, form: dict[str, bool]) -> None:
+    def convert(cls, merging: Any, form: dict[str, Any]) -> None:
         merging.reduction = PackedLinear(merging.reduction, merging.norm, **form)
         merging.__class__ = cls
 
 
 class _PackedBlock(_Packed, layers.Block):
     @classmethod
-    def convert(cls, block: Any, form: dict[str, bool]) -> None:
+    def convert(cls, block: Any, form: dict[str, Any]) -> None:
         packed_qkv: Any = PackedMeans if takes_means(block.attn) else PackedLinear
         block.attn.qkv = packed_qkv(block.attn.qkv, block.norm1, **form)
         block.attn.proj = PackedLinear(block.attn.proj, None, **form)

@@ -40,7 +40,7 @@ def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.opt
     for_adamw, for_muon = (_with_rates(some, settings.lr, device) for some in (for_adamw, for_muon))
     adamw = torch.optim.AdamW(for_adamw, settings.lr, fused=True, capturable=device.type == "cuda")
     # A fused step is no slower for being recordable, so PyTorch's warning that it might be does not apply.
-    adamw._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]
+    adamw._warned_capturable_if_run_uncaptured = True
     return [adamw, Muon(for_muon, settings.lr)] if hidden else [adamw]
 
 

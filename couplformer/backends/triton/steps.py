@@ -171,7 +171,8 @@ class CoupledAttention(torch.autograd.Function):
             *inputs, rule.dropout, rule.heads, rule.merge, rule.scale
         )
         own_v_grad = others.pop(0) if rule.merge == "mean" else None
-        return product_grad, own_v_grad, *(others or [None] * 3), None, None, None
+        offset_bias_grads = others or (None, None, None)
+        return product_grad, own_v_grad, *offset_bias_grads, None, None, None
 
 
 class FullAttention(torch.autograd.Function):

@@ -20,4 +20,4 @@ if triton.knobs.runtime.interpret:
         rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
         return type(source)(rounded.numpy(), tl.bfloat16)
 
-    interpreter_builder.cast_impl = _rounding_cast  # type: ignore[method-assign]
+    interpreter_builder.cast_impl = _rounding_cast
