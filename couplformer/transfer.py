@@ -59,6 +59,8 @@ def freeze_backbone(model: nn.Module) -> list[nn.Module]:
     def is_frozen(name: str) -> bool:
         return name.startswith(BODY) if isinstance(model, OnBackbone) else not name.startswith(heads)
 
+    if not isinstance(model, OnBackbone) and not hasattr(model, "get_classifier"):
+        raise CouplformerError(f"to freeze all but its head, {type(model).__name__} needs timm's get_classifier()")
     heads = class_layers(model)
     for name, parameter in model.named_parameters():
         if is_frozen(name):
@@ -85,8 +87,8 @@ def _head_of(model: nn.Module) -> tuple[type, type]:
 def class_layers(model: nn.Module) -> tuple[str, ...]:
     if isinstance(model, OnBackbone):
         return model.class_layers
-    if not hasattr(model, "get_classifier"):
-        raise CouplformerError(f"to be fine-tuned, {type(model).__name__} needs timm's method get_classifier()")
+    if not hasattr(model, "get_classifier"):  # a user's own; if this is not its head, the weights' shapes will say so
+        return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.Linear))[-1:]
     heads = model.get_classifier()  # type: ignore[operator]
     heads = heads if isinstance(heads, tuple) else (heads,)
     return tuple(f"{name}." for name, module in model.named_modules() if module in heads)

@@ -34,7 +34,7 @@ def edit(file, old, new):
 
 
 @pytest.mark.parametrize("words", [EVERYTHING, ["train.optimizer=sgd"]])
-def test_a_run_continues_to_the_same_weights(project, shards, tmp_path, monkeypatch, words):
+def test_a_run_continues_to_the_same_weights(project, shards, tmp_path, monkeypatch, cli, words):
     def lost_once(self, step, *arguments, save=Checkpoints.save):
         save(self, step, *arguments)
         if step == 6:
@@ -46,6 +46,8 @@ def test_a_run_continues_to_the_same_weights(project, shards, tmp_path, monkeypa
     monkeypatch.setattr(Checkpoints, "save", lost_once)
     assert train_here(changed(recipe, {"name": "run"}))["top1"] > 60
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "straight"), rtol=0, atol=0)
+    edit(project / "lab/sizes.py", "3.0", "1.0")
+    assert cli("train", tmp_path / "run", "--more", 1, "--dry-run")[0] == 0
 
 
 def test_a_run_and_its_model_keep_the_code_that_they_ran(project, shards, tmp_path, cli, monkeypatch):
