@@ -41,10 +41,15 @@ class Curve:
         return cls(expit(cuts), right / max(1, right[0]), right / flagged, wrong / max(1, wrong[0]))
 
     def place_of(self, target: Target) -> int:
-        """Meet the target, and do best by the other measure. Of a precision that is out of reach, come nearest."""
+        """Meet the target at the least cost, and take whatever more that cost buys.
+
+        Of a precision that is out of reach, come nearest.
+        """
         if target.recall:
-            return int(np.flatnonzero(self.recall >= target.recall)[-1])
-        return int(np.argmax(self.precision >= min(target.precision or 0, self.precision.max())))
+            highest = np.flatnonzero(self.recall >= target.recall)[-1]
+            return int(np.argmax(self.false_positive_rate == self.false_positive_rate[highest]))
+        lowest = np.argmax(self.precision >= min(target.precision or 0, self.precision.max()))
+        return int(np.flatnonzero(self.recall == self.recall[lowest])[-1])
 
 
 def threshold_for(target: Target, truth: np.ndarray, margins: np.ndarray) -> float:

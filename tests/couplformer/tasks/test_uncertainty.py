@@ -89,5 +89,5 @@ def test_a_threshold_meets_its_target_and_flags_no_more_than_it_must():
         return int((1 / (1 + np.exp(-margins)) > threshold_for(Target(**target), truth, margins)).sum())
 
     assert [flagged(recall=share) for share in (0.5, 0.7, 1)] == [2, 4, 7]
-    assert [flagged(precision=share) for share in (0.5, 0.75, 1)] == [8, 4, 2]
+    assert [flagged(precision=share) for share in (0.5, 0.75, 1)] == [7, 4, 2]
     assert Curve.of(truth, margins).false_positive_rate.tolist() == [1, 0.75, 0.75, 0.5, 0.25, 0.25, 0, 0]

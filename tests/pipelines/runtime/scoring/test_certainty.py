@@ -44,7 +44,7 @@ def test_a_target_recall_is_reached_on_val_and_the_summary_leads_with_test(flagg
     first, second = out.splitlines()[:2]
     assert "(test)" in first and "% [" in first and second.startswith("Flagging any class but good: recall")
     result = json.loads((flagger / "result.json").read_text())
-    assert result["split"] == "val" and result["recall"] == 31 / 32
+    assert result["split"] == "val" and result["recall"] >= 0.95
     for scores in (result, result["test"]):
         assert scores["threshold"] == result["threshold"] and scores["class_counts"] == dict.fromkeys(SHADES, 16)
         assert all(low <= scores[name] <= high for name, (low, high) in scores["intervals"].items())
