@@ -119,7 +119,7 @@ RECIPE = {
     "task": "regression",
     "data": {"image_size": 8},
     "model": {"dim": 16, "depths": 1},
-    "augment": {"crop": False},
+    "augment": {"flip": True},
     "train": {"epochs": 12, "batch_size": 12, "lr": 5e-3, "keep_best": "mae"},
 }
 GOOD_MAE = 0.08  # always answering the mean gives 0.25

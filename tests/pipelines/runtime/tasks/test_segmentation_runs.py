@@ -26,7 +26,9 @@ SMALL += ["segmentation.channels=16", "train.layer_decay=1", "train.lr=1e-2", "t
 
 
 def recipe_for(folder, storage, *words):
-    return load_recipe("segment", [*SMALL, f"data.path={folder}", f"storage={storage}", "name=run", *words])
+    return load_recipe(
+        "segment", [*SMALL, "augment.flip=true", f"data.path={folder}", f"storage={storage}", "name=run", *words]
+    )
 
 
 @pytest.fixture(scope="module")
