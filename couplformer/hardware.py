@@ -38,10 +38,6 @@ def _first_usable_device() -> torch.device:
     return torch.device("cuda") if numbers[0] == 0 else choose_device(f"cuda:{numbers[0]}")
 
 
-def usable_gpus() -> int:
-    return len(usable_gpu_numbers())
-
-
 def usable_gpu_numbers() -> list[int]:
     """List the GPUs that this PyTorch can run on. `device_count` also counts the others."""
     count = torch.cuda.device_count()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from data_prep.files import cache_home
+from data_prep.files import Location, cache_home
 
 DEFAULT_LIMIT = -1  # stands for `SHARE_OF_DISK`
 SHARE_OF_DISK = 0.5  # of the free space, with the cache's own blocks counted as free
@@ -63,13 +63,9 @@ class BlockCache:
 
     def read(self, name: str, offset: int, size: int) -> bytes | None:
         try:
-            descriptor = os.open(f"{self.folder}/{name}", os.O_RDONLY)
+            return Location(f"{self.folder}/{name}").read_range(offset, size)
         except OSError:
             return None
-        try:
-            return os.pread(descriptor, size, offset)
-        finally:
-            os.close(descriptor)
 
     def fill(self, name: str, size: int, fetch: Callable[[], bytes]) -> bool:
         """Put a block into the cache unless it is there. Returns False if there is no room for it."""

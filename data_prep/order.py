@@ -122,3 +122,9 @@ def evaluation_batches(samples: int, batch_size: int, rank: int, ranks: int) -> 
     start = samples * rank // ranks
     stop = samples * (rank + 1) // ranks
     return [range(first, min(stop, first + batch_size)) for first in range(start, stop, batch_size)]
+
+
+def sortedness(labels: np.ndarray) -> float:
+    """Measure how often neighbours share their class: about 0 for shuffled samples, and 1 class by class."""
+    by_chance = np.square(np.bincount(labels) / len(labels)).sum()
+    return float(((labels[1:] == labels[:-1]).mean() - by_chance) / (1 - by_chance)) if by_chance < 1 else 0.0

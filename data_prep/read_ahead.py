@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_prep.dataset import Samples
-from data_prep.order import LANE_WINDOW
+from data_prep.order import LANE_WINDOW, sortedness
 from data_prep.remote_shards import Pieces, RemoteShards
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ MOST_IN_MEMORY = 256 << 20  # bytes of the blocks that find no room in the cache
 WORKERS_PER_NODE = 8  # assumed, to leave the others their share of a small cache
 LEAST_USE = 1 / 16  # a block of which fewer samples are needed is not worth its bytes
 LEAST_WINDOW = 64
-MOST_SORTED = 0.25  # from 0 for shuffled samples to 1 for samples that are stored class by class
+MOST_SORTED = 0.25  # beyond it, a window would hold only a few classes
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,12 @@ def fitting_window(samples: Samples, cache_bytes: int) -> int | None:
     shards = RemoteShards(samples, cache_bytes)
     remote = [number for number, shard in enumerate(samples.shards) if not shard.location.is_local]
     total = sum(samples.shards[number].size for number in remote)
-    if not remote or total <= max(shards.cache.limit, MOST_IN_MEMORY) or _are_sorted(samples.label):
+    if not remote or total <= max(shards.cache.limit, MOST_IN_MEMORY) or sortedness(samples.label) > MOST_SORTED:
         return None
     # Each lane is partway through a block at both of its ends. Half of the room is left for reading ahead.
     for_a_sample = total / len(samples) + 2 * max(map(shards.block_size, remote)) / LANE_WINDOW
     window = max(LEAST_WINDOW, int((shards.cache.limit + MOST_IN_MEMORY) / 2 / for_a_sample))
     return 1 << (window.bit_length() - 1)  # so that a little more free space does not give another order
-
-
-def _are_sorted(labels: np.ndarray) -> bool:
-    """Tell whether neighbours share their class so often that a window would hold only a few classes."""
-    by_chance = np.square(np.bincount(labels) / len(labels)).sum()
-    return bool((labels[1:] == labels[:-1]).mean() - by_chance > MOST_SORTED * (1 - by_chance) > 0)
 
 
 class ReadAhead:

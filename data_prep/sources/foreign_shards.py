@@ -21,6 +21,7 @@ from data_prep.files import Location
 from data_prep.listing import Item, Listing
 from data_prep.manifest import is_output
 from data_prep.names import is_clutter, is_image_name, printable, some_of, split_in_name
+from data_prep.order import sortedness
 from data_prep.selection import EVERYTHING, Selection
 from data_prep.sources import shard_labels
 from data_prep.sources.archives import naming_damage, tar_members
@@ -72,7 +73,8 @@ def read(path: Path | Location, work: Path, selection: Selection = EVERYTHING) -
     listing.explained = {class_list.uri} if class_list else set()
     if unused:
         listing.warnings.append(f"Did not use the samples' {some_of(sorted(unused))} members")
-    if _is_sorted_by_class(np.array([item.label for item in items if item.split in (None, "train")])):
+    trained = np.array([item.label for item in items if item.split in (None, "train")])
+    if len(trained) >= 8 and sortedness(trained) > 0.5:
         listing.warnings.append(
             "These shards are sorted by class. Global batches are still mixed, but each worker, and so mixup and "
             "batch norm, will see few classes at a time. Preparing from the original images shuffles them."
@@ -178,11 +180,3 @@ def _key(member: tarfile.TarInfo) -> str:
 
 def _suffix(member: tarfile.TarInfo) -> str:
     return member.name.rpartition("/")[2].partition(".")[2].lower()
-
-
-def _is_sorted_by_class(labels: np.ndarray) -> bool:
-    """Tell whether neighbours share their label far more often than they would by chance."""
-    if len(labels) < 8:
-        return False
-    chance = ((np.bincount(labels) / len(labels)) ** 2).sum()
-    return bool((labels[1:] == labels[:-1]).mean() > (1 + chance) / 2)

@@ -9,7 +9,6 @@ from couplformer import user_code
 from couplformer.benchmark.arguments import fill_defaults
 from couplformer.benchmark.cases import Subject
 from couplformer.errors import nearest
-from couplformer.saved import CONFIG
 from data_prep import sources
 from data_prep.files import Location
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
@@ -20,7 +19,7 @@ from pipelines.runtime.config.messages import checked
 from pipelines.runtime.console.options import CommandOptions, as_list
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import model_and_modes, model_code
-from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
+from pipelines.runtime.storage.model_folders import config_in, model_fingerprint, saved_at
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
@@ -180,7 +179,7 @@ class Evaluate(ModelCommand):
     def run(self, context: StageContext) -> Value:
         options = self.set_up(self.options, context, out=None)
         saved = saved_at(options.model)
-        if saved and task_named((saved / CONFIG).read_json()["task"]).has_review:
+        if saved and task_named(config_in(saved).task).has_review:
             options.review = context.folder.uri
         value = evaluate.run(options, results_folder=context.folder).value
         (context.folder / self.marker).write_json(value)

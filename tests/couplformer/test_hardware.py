@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from couplformer import hardware, precision
-from couplformer.hardware import has_kernels_for, is_out_of_memory, usable_gpu_numbers, usable_gpus
+from couplformer.hardware import has_kernels_for, is_out_of_memory, usable_gpu_numbers
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_cards_with_too_old_a_driver_are_not_counted(monkeypatch, caplog, works)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: works)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: (9, 0))
-    assert (usable_gpus(), "driver" in caplog.text) == ((8, False) if works else (0, True))
+    assert (len(usable_gpu_numbers()), "driver" in caplog.text) == ((8, False) if works else (0, True))
 
 
 @pytest.mark.parametrize(

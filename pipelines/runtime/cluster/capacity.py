@@ -34,9 +34,9 @@ def capacity_at(address: str | None) -> Capacity:
     """Measure the cluster that this process has joined, or the private one that it would start."""
     if not connection.is_private(address):
         return cluster_capacity()
-    from couplformer.hardware import usable_gpus
+    from couplformer.hardware import usable_gpu_numbers
 
-    this_machine = [NodeGroup(connection.local_cpus(), usable_gpus(), 1)]
+    this_machine = [NodeGroup(connection.local_cpus(), len(usable_gpu_numbers()), 1)]
     return Capacity(this_machine, this_machine)
 
 

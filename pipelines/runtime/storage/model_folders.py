@@ -2,12 +2,16 @@
 
 import hashlib
 
-from couplformer.saved import CONFIG, WEIGHTS
+from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
 from data_prep.files import Location
 
 
 def model_folder(location: Location) -> Location | None:
     return next((folder for folder in (location, location / "model") if (folder / CONFIG).is_file()), None)
+
+
+def config_in(folder: Location) -> ModelConfig:
+    return ModelConfig.from_json((folder / CONFIG).read(), folder / CONFIG)
 
 
 def saved_at(model: str) -> Location | None:

@@ -1,5 +1,6 @@
 """The specification of classification: one label for each image."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,7 @@ from pipelines.runtime.tasks.specification import (
     phrase,
     unknown_classes,
 )
-from pipelines.runtime.tasks.whole_image import WholeImageSpec
+from pipelines.runtime.tasks.whole_image import WholeImageSpec, mixed_caption
 
 CAPTION = ("{image}", "is {label} ({score of the label:.1%})", "taken for {predicted} ({score of the answer:.1%})")
 
@@ -164,12 +165,7 @@ class ClassificationSpec(WholeImageSpec):
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
     ) -> tuple[Image.Image, str]:
-        label = printable(config.classes[batch["labels"][number]])
-        weight = float(batch["weights"][number]) if "weights" in batch else 1
-        if weight == 1:
-            return picture, label
-        other = printable(config.classes[batch["other_labels"][number]])
-        return picture, f"{label} {weight:.0%}\n{other} {1 - weight:.0%}"
+        return picture, mixed_caption(batch, number, lambda label: config.classes[label])
 
     def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
         assert isinstance(scored, Classification)
@@ -177,7 +173,8 @@ class ClassificationSpec(WholeImageSpec):
             return
         classes = config.classes
         (folder / "classes.csv").write(tables.as_csv(class_table(answers, classes)).encode())
-        mistakes.write_confusion(folder, classes, lambda: confusion_figure(answers.labels, answers.predicted, classes))
+        confusion = functools.partial(confusion_figure, answers.labels, answers.predicted, classes)
+        mistakes.write_figure(folder / "confusion.png", classes, confusion)
         thresholds.write_review(folder, answers, classes)
         wrong = worst_mistakes(answers)
         rows = [

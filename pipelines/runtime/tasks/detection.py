@@ -53,8 +53,7 @@ class DetectionSpec(OnBackboneSpec):
     codec = OBJECT_LABELS
     main_metric = "box_ap"
     recipes = "coco or coco-small"
-    channels = (3,)
-    takes_full_depth = False
+    takes_only_rgb = True
     results_name = "detections"
 
     def image_size(self, recipe: Recipe) -> Size:

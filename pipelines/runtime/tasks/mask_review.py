@@ -32,7 +32,7 @@ def write(folder: Location, scored: Segmentation, samples: Samples, cache: int) 
         row | {"colour": colour} for row, colour in zip(class_table(tally.confusion, classes), colours, strict=False)
     ]
     (folder / "classes.csv").write(tables.as_csv(table).encode())
-    mistakes.write_confusion(folder, classes, lambda: matrix_figure(tally.confusion, classes))
+    mistakes.write_figure(folder / "confusion.png", classes, lambda: matrix_figure(tally.confusion, classes))
 
     shares = np.array(tally.wrong) / np.maximum(1, tally.pixels)
     worst = [row for row in np.argsort(-shares, kind="stable").tolist() if shares[row]]

@@ -15,11 +15,11 @@ from pipelines.runtime.console.output import printable
 from pipelines.runtime.console.sheets import write_sheet
 
 
-def write_confusion(folder: Location, classes: list[str], draw: Callable[[], Any]) -> None:
+def write_figure(file: Location, classes: list[str], draw: Callable[[], Any]) -> None:
     png = io.BytesIO()
     with fonts.in_figures(classes):
         draw().savefig(png, format="png", dpi=100)
-    (folder / "confusion.png").write(png.getvalue())
+    file.write(png.getvalue())
 
 
 def as_seen(samples: Samples, rows: list[int], config: ModelConfig, cache: int) -> list[Image.Image]:

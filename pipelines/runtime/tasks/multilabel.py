@@ -24,7 +24,6 @@ from data_prep.labels import MULTI_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import DEFAULT_TASK, Recipe
 from pipelines.runtime.console import tables
-from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import mistakes
 from pipelines.runtime.tasks.specification import (
@@ -36,7 +35,7 @@ from pipelines.runtime.tasks.specification import (
     unknown_classes,
 )
 from pipelines.runtime.tasks.thresholds import target_of
-from pipelines.runtime.tasks.whole_image import WholeImageSpec
+from pipelines.runtime.tasks.whole_image import WholeImageSpec, mixed_caption
 
 log = logging.getLogger(__name__)
 
@@ -106,12 +105,7 @@ class MultiLabelSpec(WholeImageSpec):
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
     ) -> tuple[Image.Image, str]:
-        labels = printable(_listed(batch["labels"][number].numpy(), config))
-        weight = float(batch["weights"][number]) if "weights" in batch else 1
-        if weight == 1:
-            return picture, labels
-        others = printable(_listed(batch["other_labels"][number].numpy(), config))
-        return picture, f"{labels} {weight:.0%}\n{others} {1 - weight:.0%}"
+        return picture, mixed_caption(batch, number, lambda flags: _listed(flags.numpy(), config))
 
     def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
         assert isinstance(scored, MultiLabel)

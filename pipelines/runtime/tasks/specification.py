@@ -66,8 +66,7 @@ class TaskSpec(ABC):
     family: str | None = None  # it takes the recipe keys whose fields name this, the task itself, or no task
     recipes: str = "a recipe for that task"  # what to suggest to someone who has this kind of data
     takes_recipes_of: str | None = None  # a task whose recipes turn into this one's when their data is for this one
-    channels: tuple[int, ...] = (1, 3)  # of a model for 8-bit pictures
-    takes_full_depth = True
+    takes_only_rgb = False  # of 8 bits; otherwise a model may also be grey, or take images at their full depth
     least_images_per_gpu = 1  # a run gets no more GPUs by default than can each have this many of a batch
     has_review = False  # whether `write_review` does anything
     scores_in_int8 = False  # whether `optimize_for_inference(int8=True)` takes its models

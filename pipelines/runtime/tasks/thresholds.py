@@ -1,7 +1,5 @@
 """The recipe keys of an operating point, and its curve and table in the review."""
 
-import io
-
 import numpy as np
 
 from couplformer.tasks.classification import scores
@@ -9,9 +7,10 @@ from couplformer.tasks.operating_point import Curve, Target, curve_figure
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.console import fonts, tables
+from pipelines.runtime.console import tables
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks.mistakes import write_figure
 from pipelines.runtime.tasks.specification import check_chosen_on_val
 
 FILES = ("thresholds.csv", "thresholds.png")
@@ -72,7 +71,4 @@ def write_review(folder: Location, answers: scores.Answers, classes: list[str]) 
 
     in_use = scores.flagging(answers, negative, np.ones(len(truth)))
     title = f"Flagging any class but {classes[negative]} ({truth.sum()} of {len(truth)} images)"
-    png = io.BytesIO()
-    with fonts.in_figures(classes):
-        curve_figure(curve, in_use, title).savefig(png, format="png", dpi=100)
-    (folder / "thresholds.png").write(png.getvalue())
+    write_figure(folder / "thresholds.png", classes, lambda: curve_figure(curve, in_use, title))

@@ -1,9 +1,10 @@
 """What the tasks have in common whose model is a plain timm model: one row of outputs for each image."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
 from couplformer.models import factory
@@ -11,9 +12,11 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from couplformer.training.augmentation import crop_kind
 from couplformer.training.image_scales import scaled_size
+from couplformer.training.loop import Batch
 from couplformer_settings.keys import WHOLE_IMAGE
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks.specification import Size, TaskSpec
 
@@ -57,3 +60,12 @@ class WholeImageSpec(TaskSpec):
 
     def pictures_per_sheet(self, config: ModelConfig) -> int:
         return 24 if max(config.preprocessing.size) <= LARGEST_SMALL_PICTURE else 8
+
+
+def mixed_caption(batch: Batch, number: int, words_for: Callable[[Tensor], str]) -> str:
+    """Word the label of a training batch's image. One that is mixed from two has both, with their shares."""
+    label = printable(words_for(batch["labels"][number]))
+    weight = float(batch["weights"][number]) if "weights" in batch else 1
+    if weight == 1:
+        return label
+    return f"{label} {weight:.0%}\n{printable(words_for(batch['other_labels'][number]))} {1 - weight:.0%}"

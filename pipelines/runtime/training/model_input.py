@@ -9,7 +9,7 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks.specification import TaskSpec
 
-CHANNELS = {1: "grey", 3: "RGB"}
+CHANNELS = (1, 3)  # grey and RGB
 COLOUR_POLICIES = ("auto_augment", "rand_augment", "color_jitter")
 
 
@@ -19,8 +19,8 @@ def preprocessing_for(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> Pre
     channels = recipe.model.arguments.get("in_chans", bands)
     if bands not in CHANNELS:
         _check_for_bands(recipe, channels, bands)
-    elif channels not in task.channels:
-        allowed = " or ".join(f"{count} ({CHANNELS[count]})" for count in reversed(task.channels))
+    elif channels not in ((3,) if task.takes_only_rgb else (1, 3)):
+        allowed = "3 (RGB)" if task.takes_only_rgb else "3 (RGB) or 1 (grey)"
         raise UsageError(f"model.in_chans must be {allowed} for {task.noun} of grey or RGB images")
     return Preprocessing(
         task.image_size(recipe),
@@ -36,7 +36,7 @@ def preprocessing_for(recipe: Recipe, task: TaskSpec, manifest: Manifest) -> Pre
 def as_the_recipe_expects(stand_in: Manifest, recipe: Recipe, task: TaskSpec) -> Manifest:
     """Give made-up data the channels that the recipe speaks of, since the real data may have them."""
     bands = recipe.model.arguments.get("in_chans") or max(len(recipe.data.mean or ()), len(recipe.data.std or ()), 1)
-    if bands in CHANNELS or bands not in range(1, MAX_CHANNELS + 1) or not task.takes_full_depth:
+    if bands in CHANNELS or bands not in range(1, MAX_CHANNELS + 1) or task.takes_only_rgb:
         return stand_in
     return replace(stand_in, mean=[0.0] * bands, std=[1.0] * bands, depth="float")
 

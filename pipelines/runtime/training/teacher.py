@@ -9,14 +9,14 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import absolute, model_address, open_model
 from pipelines.runtime.locations import storage_location
-from pipelines.runtime.storage.model_folders import saved_at
+from pipelines.runtime.storage.model_folders import config_in, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
 
 
 def source_teacher(recipe: Recipe) -> nn.Module:
     address = model_address(str(recipe.distill.teacher))
     folder = saved_at(address)
-    if folder and ModelConfig.from_json((folder / CONFIG).read(), folder / CONFIG).code_names:
+    if folder and config_in(folder).code_names:
         raise UsageError(f"{address} has code of its own, and such a model cannot be a teacher")
     return open_model(address, storage_location(recipe.storage).uri, mlflow_uri=recipe.mlflow.uri)
 
@@ -24,10 +24,9 @@ def source_teacher(recipe: Recipe) -> nn.Module:
 def noted_teacher(recipe: Recipe) -> ModelConfig | None:
     """Read the configuration that the teacher had when the recipe's run began, if it has."""
     run = RunFolder(storage_location(recipe.storage) / str(recipe.name))
-    file = run.teacher / CONFIG
-    if not file.is_file() or run.recipe().distill.teacher != absolute(str(recipe.distill.teacher)):
+    if not (run.teacher / CONFIG).is_file() or run.recipe().distill.teacher != absolute(str(recipe.distill.teacher)):
         return None
-    return ModelConfig.from_json(file.read(), file)
+    return config_in(run.teacher)
 
 
 def teachers_config(recipe: Recipe) -> ModelConfig:
@@ -42,7 +41,7 @@ def copy_teacher(run: RunFolder, recipe: Recipe) -> None:
 
 
 def load_teacher(run: RunFolder) -> nn.Module:
-    config = ModelConfig.from_json((run.teacher / CONFIG).read(), run.teacher / CONFIG)
+    config = config_in(run.teacher)
     teacher = saved.build(config)
     teacher.load_state_dict(safetensors.torch.load((run.teacher / WEIGHTS).read()))
     return saved.attach_config(teacher, config)

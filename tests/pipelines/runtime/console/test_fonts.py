@@ -10,7 +10,7 @@ from couplformer.tasks.confusion import matrix_figure
 from data_prep.files import Location
 from pipelines.runtime.console import fonts
 from pipelines.runtime.console.sheets import sheet
-from pipelines.runtime.tasks.mistakes import write_confusion
+from pipelines.runtime.tasks.mistakes import write_figure
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_cyrillic_and_arabic_need_no_installed_font(installed, caplog):
 
 def test_each_script_gets_the_font_that_has_it(installed, tmp_path, caplog):
     def confusion():
-        write_confusion(Location.of(tmp_path), names, lambda: matrix_figure(np.eye(2), names))
+        write_figure(Location.of(tmp_path) / "confusion.png", names, lambda: matrix_figure(np.eye(2), names))
         return np.asarray(Image.open(tmp_path / "confusion.png").convert("L"))
 
     names = ["猫猫猫", "गाय"]
