@@ -17,7 +17,16 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.registry import definition_named
 
 FORMAT_VERSION = 2
-OPTIONAL_KEYS = ("segmenter", "thresholds", "negative_class", "data_draw", "trained_on", "code")  # stored only if used
+OPTIONAL_KEYS = (
+    "segmenter",
+    "thresholds",
+    "negative_class",
+    "data_draw",
+    "data_fold",
+    "trained_on",
+    "code",
+)  # stored only if used
+Draw = Literal["siblings", "content", "stratified"]
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CLASSIFICATION = "classification"
@@ -41,7 +50,8 @@ class ModelConfig:
     threshold: float | None = None  # of two classes, the second is the answer if its probability is above this
     thresholds: list[float] | None = None  # of a multi-label model: the probability above which each label is given
     segmenter: dict[str, Any] | None = None  # its head, its tile and what it ignores; `name` is then the backbone's
-    data_draw: str | None = None  # how `val` was taken from the training images, if it was
+    data_draw: Draw | None = None  # how `val` was taken from the training images, if it was
+    data_fold: list[int] | None = None  # if `val` was a fold: its number, and the number of folds
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
     code: user_code.Code = field(default_factory=dict, repr=False)  # the user's modules that the model imports
 
@@ -63,8 +73,8 @@ class ModelConfig:
         return self.detector or self.segmenter
 
     @property
-    def holdout_draw(self) -> Literal["content", "stratified"]:
-        return "content" if self.data_draw == "content" else "stratified"
+    def holdout_draw(self) -> Draw:
+        return self.data_draw or "stratified"
 
     @property
     def has_unlisted_images(self) -> bool:

@@ -1,10 +1,10 @@
 """A prepared set, opened for reading."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,24 +14,24 @@ import pyarrow.parquet as pq
 from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.holdout import (
-    CONTENT,
+    SIBLINGS,
+    STRATIFIED,
     USUAL_HOLDOUT,
     Draw,
-    choose_holdout,
-    content_ids,
-    exact_ids,
-    held_by_content,
-    linked,
-    numbered,
+    Fold,
+    Holdout,
+    groups_in,
+    held_in,
+    held_in_fold,
     one_sided_classes,
 )
 from data_prep.images import Picture, decoder
-from data_prep.index import ORIGINAL_SIZE, upgraded_index
+from data_prep.index import ORIGINAL_SIZE, source_ids, stored_ids, upgraded_index, with_column
 from data_prep.labels import CLASS_LABELS, LabelCodec
-from data_prep.manifest import INDEX, Manifest
+from data_prep.manifest import INDEX, SPLITS, Manifest
 
-Holdout = float | Literal["auto"]
 HOLDOUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same images
+LEAST_TO_STOP_BY = 30  # groups in `val`
 NUMBER_COLUMNS = ("offset", "size", "crc32", "adler32", "label", "width", "height", *ORIGINAL_SIZE)
 
 
@@ -71,11 +71,12 @@ class Samples:
 class PreparedSet:
     """The manifest and the index of a prepared set, from which its splits are read.
 
-    `holdout` takes that share of `train` as `val`, for a set whose source has no `val` of its own.
+    `holdout` takes that share or fold of `train` as `val`, for a set whose source has no `val` of its own, and 0 gives
+    back what `prepare` held out.
     `auto` takes a tenth if there is no `val` at all. `draw` is the rule for that; by default the set's own.
     """
 
-    def __init__(self, folder: str | Path | Location, holdout: Holdout = 0.0, draw: Draw | None = None) -> None:
+    def __init__(self, folder: str | Path | Location, holdout: Holdout = None, draw: Draw | None = None) -> None:
         self.folder = Location.of(folder)
         self.manifest = Manifest.read(self.folder)
         self._files = self.manifest.files_in(self.folder)
@@ -92,49 +93,74 @@ class PreparedSet:
             black, white = self.manifest.pixel_range
             self.decode = decoder((black, white), len(self.manifest.mean), self.manifest.depth)
         if holdout == "auto":
-            holdout = 0.0 if "val" in self.counts else USUAL_HOLDOUT
-        self.holdout = holdout
+            holdout = None if "val" in self.counts else USUAL_HOLDOUT
+        self.holdout = holdout if holdout or self.manifest.holdout else None
         self.draw: Draw | None = None  # how `val` was taken from `train`, if it was
-        if self.manifest.holdout:
-            self.draw = self.manifest.draw
         if self.holdout:
             self.draw = draw or self.manifest.draw
-            self._hold_out(self.holdout)
+            self._hold_out(self.holdout, self.draw)
+        elif self.holdout == 0:
+            self._set_splits(self._without_val())
+        elif self.manifest.holdout:
+            self.draw = self.manifest.draw
+        self.whole_index = self.index  # with the rows that `without` leaves out
+        self.is_kept = np.ones(len(self.index), dtype=bool)
 
-    def _hold_out(self, fraction: float) -> None:
+    def _hold_out(self, part: float | Fold, draw: Draw) -> None:
+        key = "folds" if isinstance(part, Fold) else "data.holdout"
         if "val" in self.counts and not self.manifest.holdout:
-            raise DataError(f"{self.folder} already has a val split; remove data.holdout")
-        splits = self.index["split"].to_numpy()
-        splits[splits == "val"] = "train"
+            raise DataError(f"{self.folder} already has a val split; remove {key}")
+        splits = self._without_val()
         train = np.flatnonzero(splits == "train")
         rows = self.index.take(train)
-        labels = rows["label"].to_numpy()
-        groups = rows["group"].to_pylist()
-        if self.draw == CONTENT and len(train):
-            ids = content_ids(rows["size"].to_numpy(), rows["crc32"].to_numpy())
-            is_held = held_by_content(ids, labels, groups, fraction, HOLDOUT_SEED)
+        if isinstance(part, Fold):
+            held = train[held_in_fold(rows, part, HOLDOUT_SEED)]
         else:
-            is_held = choose_holdout(labels, groups, fraction, HOLDOUT_SEED)
-        held = train[is_held]
+            ids = source_ids(rows) if draw == SIBLINGS else stored_ids(rows)
+            held = train[held_in(rows, draw, part, HOLDOUT_SEED, ids)]
         if not len(held):
-            raise DataError(f"{self.folder} has too few training images per class for data.holdout")
+            raise DataError(f"{self.folder} has too few training images per class for {key}")
         splits[held] = "val"
-        self.index = self.index.set_column(self.index.schema.get_field_index("split"), "split", pa.array(splits))
-        self.counts |= {"train": len(train) - len(held), "val": len(held)}
+        self._set_splits(splits)
+
+    def _without_val(self) -> np.ndarray:
+        splits = self.index["split"].to_numpy()
+        return np.where(splits == "val", "train", splits)
+
+    def _set_splits(self, splits: np.ndarray) -> None:
+        self.index = with_column(self.index, "split", splits)
+        self.counts = {name: count for name in SPLITS if (count := int((splits == name).sum()))}
+
+    def without(self, left_out: np.ndarray) -> "PreparedSet":
+        """Return the set less the rows that a mask over all of them marks."""
+        part = copy.copy(self)
+        part.index = self.index.filter(~left_out)
+        part.is_kept = self.is_kept.copy()
+        part.is_kept[self.is_kept] = ~left_out
+        part._set_splits(part.index["split"].to_numpy())
+        return part
 
     def holdout_warning(self) -> str | None:
         """Word a warning if a draw by content has left a class on one side only."""
-        if self.draw != CONTENT or self.manifest.codec is not CLASS_LABELS:
+        if self.draw in (None, STRATIFIED) or isinstance(self.holdout, Fold) or self.manifest.codec is not CLASS_LABELS:
             return None
         rows = self.index.filter(pc.not_equal(self.index["split"], "test"))
         return one_sided_classes(rows["label"].to_numpy(), rows["split"].to_numpy() == "val", self.manifest.classes)
 
     def groups(self, split: str) -> np.ndarray:
         """Number the groups of a split's samples. Siblings have the same number, in whichever split they are."""
-        index = self.index
-        ids = exact_ids(content_ids(index["size"].to_numpy(), index["crc32"].to_numpy()), index["adler32"].to_numpy())
-        numbers = linked(ids, numbered(index["group"].to_pylist()))
-        return numbers if split == "all" else numbers[index["split"].to_numpy() == split]
+        return groups_in(self.whole_index)[self.is_kept][self.is_in(split)]
+
+    def too_few_to_stop_by(self) -> str | None:
+        """Say so if the score on `val` is too noisy to end a run by."""
+        groups = self.groups("val")
+        if not 0 < (count := len(np.unique(groups))) < LEAST_TO_STOP_BY:
+            return None
+        return f"val has only {len(groups)} images" + (f" in {count} groups" if count < len(groups) else "")
+
+    def is_in(self, split: str) -> np.ndarray:
+        """Mark a split's rows among all."""
+        return (self.index["split"].to_numpy() == split) | (split == "all")
 
     @property
     def scored_split(self) -> str | None:

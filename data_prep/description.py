@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from data_prep.depth import Depth, pooled
 from data_prep.files import Location
-from data_prep.holdout import CONTENT, Draw
+from data_prep.holdout import SIBLINGS, Draw
 from data_prep.images import PixelRange
 from data_prep.listing import Listing
 from data_prep.manifest import INDEX, SPLITS, Manifest
@@ -34,6 +34,8 @@ def labelling(listing: Listing) -> list[object]:
 def write_description(
     listing: Listing,
     parts: list[Part],
+    index: pa.Table,
+    shards: dict[str, int],
     plan: str,
     draw: Draw | None,
     out: Location,
@@ -41,7 +43,7 @@ def write_description(
     asked_range: PixelRange | None,
 ) -> Manifest:
     """Write the index, and then the manifest, which marks the set as finished. A set with its own val has no `draw`."""
-    index = pa.concat_tables([part.rows for part in parts]).combine_chunks()
+    index = index.combine_chunks()
     stored = parquet_bytes(index)
     (out / INDEX).write(stored)
 
@@ -59,13 +61,13 @@ def write_description(
         splits={split: counts[split] for split in SPLITS if split in counts},
         skipped=sum(len(part.unreadable) for part in parts),
         holdout="val" in counts and draw is not None,
-        draw=draw or CONTENT,
+        draw=draw or SIBLINGS,
         mean=mean.tolist(),
         std=std.tolist(),
         fingerprint=_fingerprint(listing, index, pixel_range if depth else None),
         plan=plan,
         index_sha256=hashlib.sha256(stored).hexdigest(),
-        shards={part.rows["shard"][0].as_py(): part.shard_bytes for part in parts if len(part.rows)},
+        shards=shards,
         pixel_range=pixel_range,
         depth=depth.kind if depth else None,
         class_shares=listing.class_shares,

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.holdout import content_ids, exact_ids
+from data_prep.index import exact_ids, stored_ids
 from data_prep.labels import CLASS_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.writer import Part, ShardJob
@@ -24,7 +24,7 @@ def among_written(listing: Listing, jobs: list[ShardJob], parts: list[Part]) -> 
     if listing.codec is not CLASS_LABELS or listing.in_place:
         return []
     rows = pa.concat_tables([part.rows for part in parts])
-    contents = exact_ids(content_ids(rows["size"].to_numpy(), rows["crc32"].to_numpy()), rows["adler32"].to_numpy())
+    contents = exact_ids(stored_ids(rows), rows["adler32"].to_numpy())
     order = np.argsort(contents)
     labels = rows["label"].to_numpy()
     clashes = (np.diff(contents[order]) == 0) & (np.diff(labels[order]) != 0)

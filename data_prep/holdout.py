@@ -2,39 +2,82 @@
 
 | draw | rule |
 |---|---|
+| `siblings` | as `content`, and look-alikes take the side of their group's first image |
 | `content` | an image's bytes decide its side, or its group's name, so adding or renaming files moves none |
 | `stratified` | the same share of every class, by a seeded shuffle of the whole list; version 0.1.0 had only this |
 """
 
 import hashlib
+import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-Draw = Literal["content", "stratified"]
+from data_prep.errors import DataError
+from data_prep.index import exact_ids, stored_ids
+
+Draw = Literal["siblings", "content", "stratified"]
+SIBLINGS: Draw = "siblings"
 CONTENT: Draw = "content"
 STRATIFIED: Draw = "stratified"
 USUAL_HOLDOUT = 0.1
 
 
-def content_ids(sizes: np.ndarray, checksums: np.ndarray) -> np.ndarray:
-    """Name each image by the length and the CRC-32 of its bytes, which every index has."""
-    return sizes.astype(np.uint64) << np.uint64(32) | checksums.astype(np.uint64)
+class Fold(NamedTuple):
+    number: int  # from 1
+    folds: int
 
 
-def exact_ids(ids: np.ndarray, adler32: np.ndarray) -> np.ndarray:
-    """Mix a second checksum into `content_ids`, which among a million PNGs would agree thousands of times by chance."""
-    return ids ^ (adler32.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+Holdout = float | Literal["auto"] | Fold | None
+
+
+def groups_in(index: pa.Table) -> np.ndarray:
+    """Number the groups of siblings: the images that the source groups, copies, and look-alikes."""
+    ids = exact_ids(stored_ids(index), index["adler32"].to_numpy())
+    return linked(ids, numbered(index["group"].to_pylist()), _look_alikes(index))
+
+
+def _look_alikes(index: pa.Table) -> np.ndarray:
+    numbers = index["look_alikes"].to_numpy()
+    return np.where(numbers > 0, -numbers, np.arange(len(index)))
+
+
+def held_in(index: pa.Table, draw: Draw, fraction: float, seed: int, ids: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows that a draw holds out. `ids` name their bytes."""
+    labels, groups = index["label"].to_numpy(), index["group"].to_pylist()
+    if draw == STRATIFIED or not len(index):
+        return choose_holdout(labels, groups, fraction, seed)
+    lots = index["lot"].to_numpy()
+    if draw == SIBLINGS and lots.any():
+        names = [None if lot else group for lot, group in zip(lots, groups, strict=True)]
+        held = held_by_content(np.where(lots > 0, lots, ids), labels, names, fraction, seed, groups_in(index))
+        if held.any():  # if not, each class is one group; the score then says that it rests on siblings
+            return held
+    return held_by_content(ids, labels, groups, fraction, seed)
+
+
+def held_in_fold(index: pa.Table, fold: Fold, seed: int) -> np.ndarray:
+    """Return a mask of one fold's rows. Each group is in one fold, and each class is spread as evenly as it can be."""
+    from sklearn.model_selection import StratifiedGroupKFold
+
+    labels, groups = index["label"].to_numpy(), groups_in(index)
+    count = len(np.unique(groups))
+    if fold.folds > min(count, occurrences(labels).max(initial=0)):
+        raise DataError(f"{len(index)} images in {count} groups of siblings are too few for {fold.folds} folds")
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a class is smaller than `folds`
+        parts = list(StratifiedGroupKFold(fold.folds, shuffle=True, random_state=seed).split(labels, labels, groups))
+    return np.isin(np.arange(len(index)), parts[fold.number - 1][1])
 
 
 def held_by_content(
-    ids: np.ndarray, labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int
+    ids: np.ndarray, labels: np.ndarray, groups: Sequence[str | None], fraction: float, seed: int, *ties: np.ndarray
 ) -> np.ndarray:
-    """Return a mask that is true for about `fraction` of the images. Identical ones and groups stay together."""
+    """Return a mask that is true for about `fraction` of the images. Copies, groups and `ties` stay together."""
     keys = [group.encode(errors="replace") if group else int(one) for one, group in zip(ids, groups, strict=True)]
     lots = np.array([_lot(key, seed) for key in keys])
-    unit_of = linked(ids, numbered(groups))
+    unit_of = linked(ids, numbered(groups), *ties)
     # A copy can tie two groups together. They then go to train unless both belong in val: in that direction, no image
     # that was trained on is ever scored.
     units_lot = np.zeros(unit_of.max() + 1)
@@ -77,6 +120,12 @@ def numbered(groups: Sequence[str | None]) -> np.ndarray:
     return np.array([first.setdefault(group, row) if group else row for row, group in enumerate(groups)], dtype=int)
 
 
+def occurrences(values: np.ndarray) -> np.ndarray:
+    """Count for each value how often it occurs."""
+    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return counts[place]
+
+
 def one_sided_classes(labels: np.ndarray, held: np.ndarray, classes: Sequence[str]) -> str | None:
     """Word a warning of the classes that a draw by content has left on one side only."""
     in_train, in_val = (set(np.unique(labels[side]).tolist()) for side in (~held, held))
@@ -88,8 +137,9 @@ def one_sided_classes(labels: np.ndarray, held: np.ndarray, classes: Sequence[st
     if not parts or not held.any():
         return None
     return (
-        f"{'; '.join(parts)}. Add images, or hold out the same share of each class with data.draw=stratified "
-        "(for prepare, --draw stratified); that draw changes whenever the files do"
+        f"{'; '.join(parts)}. Add images, cross-validate with `sweep RECIPE folds=5`, or hold out the same share of "
+        "each class with data.draw=stratified (for prepare, --draw stratified), which parts look-alikes and changes "
+        "whenever the files do"
     )
 
 

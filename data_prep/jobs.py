@@ -88,10 +88,10 @@ def rescaling_jobs(jobs: list[ShardJob], parts: list[Part], asked: PixelRange | 
 
 def is_done(job: ShardJob, depth: Depth | None) -> bool:
     """Tell whether an earlier attempt has finished this job, at this depth."""
-    if not job.part.exists():
+    if not (job.part.exists() and job.patterns.exists()):
         return False
     part = read_part(job.part)
-    if bool(part.pixels.moments) != bool(depth) or "adler32" not in part.rows.column_names:
+    if bool(part.pixels.moments) != bool(depth):
         return False
     # A file that could not be read gets another try: it may only have lacked a permission.
     return not part.unreadable and (job.out is None or (job.out / job.shard).size() == part.shard_bytes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from data_prep.errors import DataError
 from data_prep.files import Location
-from data_prep.holdout import CONTENT, STRATIFIED, Draw
+from data_prep.holdout import CONTENT, SIBLINGS, STRATIFIED, Draw
 from data_prep.labels import LabelCodec, MaskReading, codec_for
 
 FORMAT = "couplformer-shards"
@@ -38,7 +38,7 @@ class Manifest:
     class_shares: list[float] | None = None
     has_255: bool = False  # whether that value, which is not among the classes, occurs in the masks
     depth: str | None = None  # the kind of values in a set that is kept at full depth, which has a `mean` per channel
-    draw: Draw = CONTENT  # how hold-outs from this set are drawn
+    draw: Draw = SIBLINGS  # how hold-outs from this set are drawn
     mask_reading: MaskReading | None = None
     replaces: list[str] | None = None  # while the set's files are still in `REPLACEMENT`, the shards of the old set
 

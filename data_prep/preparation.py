@@ -13,14 +13,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
-from data_prep import duplicates, replacing, sources
+from data_prep import duplicates, replacing, siblings, sources
+from data_prep.dataset import PreparedSet
 from data_prep.depth import CHOICES, Depth, depth_of_set
 from data_prep.description import labelling, write_description
 from data_prep.errors import DataError
 from data_prep.files import Location, cache_home
-from data_prep.holdout import CONTENT, STRATIFIED, USUAL_HOLDOUT, Draw
+from data_prep.holdout import SIBLINGS, STRATIFIED, USUAL_HOLDOUT, Draw, held_in
 from data_prep.images import OTHER_DEPTH
+from data_prep.index import source_ids
 from data_prep.jobs import index_jobs, is_done, rescaling_jobs, shard_jobs
 from data_prep.labels import OBJECT_LABELS
 from data_prep.listing import Item, Listing
@@ -28,7 +31,7 @@ from data_prep.manifest import MANIFEST, REPLACEMENT, SPLITS, WORK, Manifest, is
 from data_prep.names import is_clutter
 from data_prep.selection import Selection
 from data_prep.sources.tables.options import TableOptions
-from data_prep.splitting import hold_out, lopsided_classes, with_splits
+from data_prep.splitting import group_by_pattern, hold_out, lopsided_classes, with_splits
 from data_prep.writer import Part, ShardJob, read_part, run_job, some_files
 
 log = logging.getLogger(__name__)
@@ -59,7 +62,9 @@ class PrepareOptions:
     depth: str = "auto"  # `full` keeps every channel and bit, `8` makes 8-bit RGB, and `auto` goes by the images
     include: Sequence[str] = ()  # patterns of the images to read
     exclude: Sequence[str] = ()  # patterns of the files to leave out
-    draw: Draw | None = None  # of hold-outs; by default that of the set which is replaced, or else by content
+    draw: Draw | None = None  # of hold-outs; by default that of the set which is replaced, or else `siblings`
+    group_pattern: str | None = None  # a regular expression that finds each image's group in its path
+    earlier: Sequence[Location] = ()  # sets that were prepared from this source, whose groups keep their sides
 
     def __post_init__(self) -> None:
         if not 0 <= self.holdout < 1:
@@ -98,11 +103,13 @@ def preview(source: str | Path, options: PrepareOptions = PrepareOptions()) -> R
         listing = sources.read(
             source, Path(work), options.layout, options.table, keep_downloads=False, selection=options.selection()
         )
+        if options.group_pattern:
+            group_by_pattern(listing, options.group_pattern)
         has_own_val = any(item.split == "val" for item in listing.items)
         items = with_splits(listing)
-        draw = options.draw or CONTENT
+        draw = options.draw or SIBLINGS
         plan = _planned(listing, items, options, draw)
-        if draw == CONTENT and _needs_holdout(items, options):
+        if draw != STRATIFIED and _needs_holdout(items, options):
             is_small = len(items) <= PREVIEWED_FILES and sum(item.size for item in items) <= PREVIEWED_BYTES
             listing.warnings += hold_out(listing, items, options.holdout, options.seed, draw, reads_files=is_small)
             listing.warnings += lopsided_classes(listing, items) if is_small else []
@@ -150,16 +157,19 @@ def prepare(
         raise DataError(f"the source lies in the output folder {out}; choose another one")
     with _work_folder(out) as work:
         listing = sources.read(source, work / "source", options.layout, options.table, selection=options.selection())
+        if options.group_pattern:
+            group_by_pattern(listing, options.group_pattern)
         has_own_val = any(item.split == "val" for item in listing.items)
         items = with_splits(listing)
+        draws_val = _needs_holdout(items, options)
         replaced = replacing.settled(Manifest.read(out), out) if is_prepared(out) else None
-        draw = options.draw or (replaced.draw if replaced else CONTENT)
+        draw = options.draw or (replaced.draw if replaced else SIBLINGS)
         plan = _planned(listing, items, options, draw)
         for warning in listing.warnings:
             log.warning(warning)
         if replaced and not options.overwrite:
             return _already_prepared(source, out, plan)
-        if draw == CONTENT and _needs_holdout(items, options):
+        if draw != STRATIFIED and draws_val:
             for warning in hold_out(listing, items, options.holdout, options.seed, draw):
                 log.warning(warning)
 
@@ -170,7 +180,7 @@ def prepare(
             jobs = index_jobs(items, parts, options.resize)
         else:
             jobs = shard_jobs(items, listing.codec, target, parts, options.seed, options.shard_samples, options.resize)
-        (work / "shards").write_text("\n".join(job.shard for job in jobs if job.out))
+        (work / "shards").write_text("\n".join([job.shard for job in jobs if job.out] + siblings.spare_names(jobs)))
         done, depth = _write_shards(jobs, _depth(listing, items, options), options, run)
         _report_unreadable(done, work, options.skip_unreadable)
         if not any(len(part.rows) for part in done):
@@ -178,9 +188,28 @@ def prepare(
         copies = duplicates.among_written(listing, jobs, done)
         if warning_of_copies := duplicates.warning(listing, copies, len(items), may_refuse=not options.layout):
             log.warning(warning_of_copies)
+        index = pa.concat_tables([part.rows for part in done])
+        shards = {part.rows["shard"][0].as_py(): part.shard_bytes for part in done if len(part.rows)}
+        index = siblings.with_look_alikes(index, jobs, _indexes([*options.earlier, out]), work)
+        if draw == SIBLINGS and draws_val and index["lot"].to_numpy().any():
+            is_held = held_in(index, draw, options.holdout, options.seed, source_ids(index))
+            index, shards = siblings.moved_across(index, shards, is_held, listing.codec, target)
         own_draw = None if has_own_val else draw
-        manifest = write_description(listing, done, plan, own_draw, target, depth, options.pixel_range)
+        manifest = write_description(listing, done, index, shards, plan, own_draw, target, depth, options.pixel_range)
+        if manifest.holdout:
+            counts = manifest.splits["val"], len(index)
+            log.info("The source has no val or test split, so %d of its %d images are held out as val", *counts)
         return replacing.swap_in(manifest, replaced, out) if replaced else manifest
+
+
+def _indexes(folders: list[Location]) -> list[pa.Table]:
+    """Read the indexes of those folders that hold a set which was drawn with its siblings."""
+    indexes = []
+    for folder in folders:
+        with contextlib.suppress(DataError):  # it is not prepared, or is damaged
+            if (data := PreparedSet(folder)).manifest.draw == SIBLINGS:
+                indexes.append(data.index)
+    return indexes
 
 
 def _depth(listing: Listing, items: list[Item], options: PrepareOptions) -> Depth | None:

@@ -13,6 +13,7 @@ from data_prep.errors import DataError
 class Patterns(NamedTuple):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    group: str | None = None  # a regular expression that finds each image's group in its path
 
 
 WHOLE_SOURCE = Patterns()

@@ -1,18 +1,18 @@
 """Giving each item of a listing its split, before any shard is written."""
 
 import itertools
-import logging
+import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from data_prep.holdout import CONTENT, Draw, choose_holdout, content_ids, held_by_content, one_sided_classes
+from data_prep.errors import DataError
+from data_prep.holdout import STRATIFIED, Draw, choose_holdout, held_by_content, one_sided_classes
+from data_prep.index import content_ids
 from data_prep.labels import CLASS_LABELS
 from data_prep.listing import Item, Listing
 from data_prep.writer import checksums
-
-log = logging.getLogger(__name__)
 
 READING_THREADS = 8
 FILES_AT_ONCE = 256
@@ -28,13 +28,32 @@ def with_splits(listing: Listing) -> list[Item]:
     return items
 
 
+def group_by_pattern(listing: Listing, pattern: str) -> None:
+    """Name each item's group by what a regular expression finds in its path: its parentheses, or else its match."""
+    try:
+        matches = [re.search(pattern, item.name) for item in listing.items]
+    except re.error as error:
+        raise DataError(f"the group pattern {pattern!r} is no regular expression: {error}") from error
+    names = [match and "/".join(filter(None, match.groups() or [match[0]])) for match in matches]
+    missed = [item.name for item, name in zip(listing.items, names, strict=True) if not name]
+    if len(missed) == len(names) or (not missed and len(set(names)) == 1):
+        found = "the same text in every path" if not missed else "nothing in any path"
+        raise DataError(
+            f"the group pattern {pattern!r} finds {found}, such as {listing.items[0].name}. "
+            r"It is a regular expression, such as 'patient(\d+)'."
+        )
+    if missed:
+        listing.warnings.append(f"The group pattern finds nothing in {len(missed)} path(s), such as {missed[0]}")
+    listing.items = [item._replace(group=name or item.group) for item, name in zip(listing.items, names, strict=True)]
+
+
 def hold_out(
     listing: Listing, items: list[Item], fraction: float, seed: int, draw: Draw, reads_files: bool = True
 ) -> list[str]:
     """Move some of the items to `val`, and return any warnings. Without `reads_files` the counts are an estimate."""
     labels = np.array([item.label for item in items])
     groups = [item.group for item in items]
-    if draw == CONTENT:
+    if draw != STRATIFIED:
         held = held_by_content(_ids(listing, items, reads_files), labels, groups, fraction, seed)
     else:
         held = choose_holdout(labels, groups, fraction, seed)
@@ -42,8 +61,7 @@ def hold_out(
         items[number] = items[number]._replace(split="val")
     if not held.any():
         return ["The source has no val or test split; holding any out would leave a class with no images of its own"]
-    log.info("The source has no val or test split, so %d of its %d images are held out as val", held.sum(), len(items))
-    if not reads_files and draw == CONTENT:
+    if not reads_files and draw != STRATIFIED:
         return ["The hold-out depends on the files' bytes, which were not read; its size is an estimate"]
     return []
 

@@ -16,9 +16,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import ExifTags, Image
 
+from data_prep import look_alikes
 from data_prep.depth import Depth, stored_bands
 from data_prep.files import Location
-from data_prep.images import PixelRange, UnreadableImageError, is_cut, is_deep, open_image, upright_rgb, usual_range
+from data_prep.images import (
+    Picture,
+    PixelRange,
+    UnreadableImageError,
+    is_cut,
+    is_deep,
+    open_image,
+    upright_rgb,
+    usual_range,
+)
 from data_prep.index import INDEX_SCHEMA, upgraded_index
 from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.listing import Item
@@ -40,6 +50,11 @@ class ShardJob:
     pixel_range: PixelRange | None = None  # without one, each deep image gets its usual range
     depth: Depth | None = None  # what every image must have, if the set is kept at full depth
 
+    @property
+    def patterns(self) -> Path:
+        """Where its images' patterns go, by which look-alikes are found."""
+        return self.part.with_suffix(".patterns")
+
 
 @dataclass(frozen=True)
 class Part:
@@ -53,6 +68,7 @@ class Part:
 def run_job(job: ShardJob) -> int:
     """Check the job's images, write its shard and its rows of the index, and return the number of images."""
     rows = []
+    thumbnails = []
     unreadable = []
     histogram = np.zeros(3 * 256, dtype=np.int64)
     pixels = PixelFacts()
@@ -60,10 +76,13 @@ def run_job(job: ShardJob) -> int:
     read = _foreign_reader(job.shard) if tar is None else _read_file
     for number, item in enumerate(job.items, job.first_key):
         try:
-            data, suffix, size, original_size = _stored(read(item), item, job, pixels, histogram)
+            original = read(item)
+            data, suffix, picture, original_size = _stored(original, item, job, pixels, histogram)
         except UnreadableImageError as error:
             unreadable.append(f"{item.name}: {error}")
             continue
+        thumbnails.append(look_alikes.thumbnail(picture))
+        size = picture.size if isinstance(picture, Image.Image) else picture.shape[1::-1]
         key = f"{number:09d}"
         offset = item.offset
         label_place = {}
@@ -71,7 +90,8 @@ def run_job(job: ShardJob) -> int:
             offset = tar.add(key, suffix, data)
             label_place = tar.add_labels(key, item, job.codec)
         else:
-            data = read(item)
+            data = original
+        is_changed = item.raw_shape is None and data != original
         row = {
             "key": key,
             "split": item.split,
@@ -87,6 +107,8 @@ def run_job(job: ShardJob) -> int:
             "adler32": zlib.adler32(data),
             "original_width": original_size[0],
             "original_height": original_size[1],
+            "original_id": len(original) << 32 | zlib.crc32(original) if is_changed else 0,
+            "original_adler32": zlib.adler32(original) if is_changed else 0,
         }
         rows.append(row | label_place)
 
@@ -101,6 +123,7 @@ def run_job(job: ShardJob) -> int:
     }
     schema = pa.schema([*INDEX_SCHEMA, *job.codec.index_columns.items()])
     table = pa.Table.from_pylist(rows, schema.with_metadata({"facts": json.dumps(facts)}))
+    job.patterns.write_bytes(look_alikes.patterns_of(thumbnails).tobytes())
     Location.of(job.part).write(parquet_bytes(table))
     return len(job.items)
 
@@ -188,17 +211,17 @@ def some_files(items: list[Item], count: int) -> Iterator[bytes]:
 
 def _stored(
     data: bytes, item: Item, job: ShardJob, facts: PixelFacts, histogram: np.ndarray
-) -> tuple[bytes, str, tuple[int, int], tuple[int, int]]:
-    """Return the bytes to store, their suffix, and the sizes after and before resizing. Count the pixels too."""
+) -> tuple[bytes, str, Picture, tuple[int, int]]:
+    """Return the bytes to store, their suffix, the picture, and its size before resizing. Count the pixels too."""
     if job.depth is None:
         data, suffix, picture, size = _stored_form(data, item, job, facts)
         histogram += picture.histogram()
-        return data, suffix, picture.size, size
+        return data, suffix, picture, size
     data, suffix, bands, gaps, size = stored_bands(data, job.depth, job.resize)
     if job.codec.labelled_size(item) not in (None, size):
         raise UnreadableImageError(job.codec.wrong_size(item, size))
     facts.add_bands(bands, gaps)
-    return data, suffix, (bands.shape[1], bands.shape[0]), size
+    return data, suffix, bands, size
 
 
 def _stored_form(

@@ -32,7 +32,8 @@ REVIEW_FILES = ("classes.csv", "confusion.png", *REVIEW_PAIRS)
 class Options(InferenceOptions):
     data: str = flag(REQUIRED, "a prepared set, or a source to prepare", "DIR")
     split: str | None = flag(
-        None, "train, val, test or all (default: val, else test; all of a new source without splits)"
+        None,
+        "train, val, test or all (default: val, else test, or all of a new source; less the images trained on)",
     )
     int8: bool = flag(False, "score optimize_for_inference(model, int8=True), on the CPU")
     workers: PositiveInt | None = flag(None, "share the images among this many, on Ray")
@@ -59,7 +60,7 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     from data_prep.files import Location
     from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given
-    from pipelines.runtime.inputs.seen_images import SEEN, seen_sentence
+    from pipelines.runtime.inputs.seen_images import caveats
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.scoring.evaluation import RESULTS, evaluate_model
     from pipelines.runtime.tasks.registry import task_of
@@ -86,8 +87,8 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     else:
         scores = evaluate_model(model, data, options.split, options.batch_size, device, review)
 
-    if SEEN in scores:
-        log.warning(seen_sentence(scores[SEEN], scores["count"]))
+    for caveat in caveats(scores):
+        log.warning(caveat)
     text = "\n".join([task.score_line(scores), *interval_note(scores)])
     if table := task.score_table(scores, config_of(model)):
         text = f"{table}\n\n{text}"

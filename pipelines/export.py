@@ -58,6 +58,7 @@ def run(options: Options) -> Output:
     from pipelines.runtime.config.metrics import metric_named
     from pipelines.runtime.inputs.data import open_for_model
     from pipelines.runtime.inputs.models import open_given
+    from pipelines.runtime.inputs.seen_images import caveats
     from pipelines.runtime.tasks.registry import task_of
     from pipelines.runtime.tasks.specification import interval_note, with_interval
 
@@ -101,7 +102,7 @@ def run(options: Options) -> Output:
             raise RunFailedError(
                 f"int8 costs too much, so nothing was written. {line}. To accept that, raise --max-error."
             )
-        text = "\n".join([text, line, *interval_note(value)])
+        text = "\n".join([text, line, *caveats(value), *interval_note(value)])
     out.write(content)
     return Output(value, text)
 

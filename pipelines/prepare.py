@@ -44,10 +44,13 @@ class Options(CommandOptions):
         [], "leave out the files whose name, folder or path matches, such as docs", "PATTERN", action="append"
     )
     holdout: float = flag(0.1, "share kept as val if there is no val or test")
-    draw: Literal["content", "stratified"] | None = flag(
+    draw: Literal["siblings", "content", "stratified"] | None = flag(
         None,
-        "hold out by each image's bytes, so that new files move none, or the same share of each class "
-        "(default: content)",
+        "hold out by each image's bytes, so that new files move none, with look-alikes kept together or not; or the "
+        "same share of each class (default: siblings)",
+    )
+    group_pattern: str | None = flag(
+        None, r"finds in each path what a hold-out keeps together, such as 'patient(\d+)'", "REGEX"
     )
     seed: int = flag(0, "for the hold-out and the shuffle")
     resize: PositiveInt | None = flag(None, "shrink images to this short side (default: keep their bytes)", "SIDE")
@@ -66,7 +69,7 @@ class Options(CommandOptions):
     label_column: str | None = flag(None, "the labels, or 0/1 columns as A,B or A..Z (default: detected)", "COLUMN")
     split_column: str | None = flag(None, "train, val or test (default: detected)", "COLUMN")
     group_column: str | None = flag(
-        None, "what a hold-out keeps together, such as a patient (default: group)", "COLUMN"
+        None, "what a hold-out keeps together (default: group, patient_id and the like)", "COLUMN"
     )
     image_folder: str | None = flag(None, "where a table's images lie (default: in its folder, at any depth)", "DIR")
     single_label: bool = flag(False, "take a label such as 'red,blue' as the name of one class")
@@ -81,16 +84,18 @@ def run(options: Options) -> Output:
 
     from data_prep.dataset import PreparedSet
     from pipelines.runtime.inputs.data import prepare_with_progress
-    from pipelines.runtime.inputs.sample_picture import write_picture
+    from pipelines.runtime.inputs.sample_picture import tell_of_siblings, write_picture
     from pipelines.runtime.locations import input_text, output_location
     from pipelines.runtime.storage.prepared_sources import PICTURE
 
     out = output_location(options.out)
     manifest = prepare_with_progress(input_text(options.source), out, _prepare_options(options), options.workers)
-    if warning := PreparedSet(out).holdout_warning():
+    data = PreparedSet(out)
+    if warning := data.holdout_warning():
         log.warning(warning)
     if options.overwrite or not (out / PICTURE).is_file():
         write_picture(out)
+    tell_of_siblings(data)
     text = _summary(manifest.splits, manifest.classes)
     if manifest.skipped:
         text += f" ({manifest.skipped} skipped)"
@@ -111,7 +116,7 @@ def _dry_run(options: Options) -> Output:
     for warning in reading.warnings:
         log.warning(warning)
     examples = [{"image": name, "class": label, "split": split} for name, label, split in reading.examples]
-    held_out = "; val is held out from train" if reading.holdout else ""
+    held_out = "; val is held out from train, before look-alikes are sought" if reading.holdout else ""
     lines = [
         f"layout: {reading.layout}",
         f"task: {reading.task}",
@@ -135,7 +140,8 @@ def _prepare_options(options: Options) -> "PrepareOptions":
     from data_prep.sources.tables.options import TableOptions
 
     table = TableOptions(**{field.name: getattr(options, field.name) for field in fields(TableOptions)})
-    others = {field.name: getattr(options, field.name) for field in fields(PrepareOptions) if field.name != "table"}
+    names = {field.name for field in fields(PrepareOptions)} - {"table", "earlier"}
+    others = {name: getattr(options, name) for name in names}
     others["depth"] = str(options.depth)  # YAML reads 8 as a number
     return PrepareOptions(table=table, **others)
 

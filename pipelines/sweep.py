@@ -6,6 +6,7 @@ examples:
   couplformer sweep merges-small --dry-run
   couplformer sweep merges-small data.path=shards/cifar10
   couplformer sweep my-sweep.yaml 'seeds=[0, 1, 2]' 'grid.train.lr=[1e-3, 3e-3]'
+  couplformer sweep finetune data.path=photos/ folds=5     # cross-validate a recipe
 """
 
 import logging
@@ -48,7 +49,7 @@ def run(options: Options) -> Output:
                 status = "started"
             else:
                 status = "new"
-            rows.append({"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": status})
+            rows.append({"trial": trial.name, **trial.axes, **trial.repeat, "status": status})
         text = f"{tables.markdown(rows)}\n\n{counted(len(rows), 'trial')} in {folder}"
         if search.trials_left:
             text += f", and up to {search.trials_left} more that Optuna will propose"
@@ -56,7 +57,10 @@ def run(options: Options) -> Output:
 
     result = run_sweep(sweep, trials, family)
     text = f"{result.pop('text')}\n\nTables, LaTeX and plots: {folder}"
-    if result["best"]:
+    if result["best"] and sweep.folds:
+        command = f"couplformer train {shlex.quote(result['best']['run'])} name=NAME"
+        text += f"\nTo train on every fold: {command} data.folds=null data.fold=null data.holdout=0"
+    elif result["best"]:
         text += f"\nTo train the best for longer: couplformer train {shlex.quote(result['best']['run'])} train.epochs=N"
     return Output(result, text, status=1 if unfinished_trials(result) else 0)
 

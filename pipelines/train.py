@@ -61,7 +61,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     # First, so that a wrong key is refused without waiting for PyTorch.
     recipe = recipe_for(source, overrides) if more is None else further_recipe(source, more, overrides)
 
-    from pipelines.runtime.inputs.seen_images import SEEN, seen_sentence
+    from pipelines.runtime.inputs.seen_images import caveats
     from pipelines.runtime.locations import storage_location
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.runtime.tasks.registry import task_named
@@ -88,8 +88,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     for scores in (result.get("test", {}), result):
         if task.main_metric in scores:
             lines.append(task.score_line(scores))
-        if SEEN in scores:
-            lines.append(seen_sentence(scores[SEEN], scores["count"]))
+        lines += caveats(scores)
     if "test" in result:
         lines.append("Go by test: the epoch or the threshold was chosen on val, which flatters its scores.")
     lines += interval_note(result.get("test", result))

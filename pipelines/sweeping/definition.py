@@ -97,6 +97,7 @@ class Sweep(Settings):
     search: Literal["random", "optuna"] = "random"
     random_samples: int = Field(default=10, ge=1)  # with Optuna, those that come before its first proposal
     seeds: list[int] = Field(default=[0], min_length=1)
+    folds: int | None = Field(default=None, ge=2, le=1000)
     asha: Asha | None = None
     max_concurrent: int | None = Field(default=None, ge=1)
     gpus_per_trial: float = Field(default=1, gt=0, le=1)
@@ -122,9 +123,14 @@ def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
 def sweep_with(name_or_path: str | None, changes: dict[str, Any], folder: Path) -> Sweep:
     """Read a sweep, apply the changes, and name it after them unless they name it.
 
-    Without a file, the changes are the whole sweep.
+    Without a file, the changes are the whole sweep. With `folds`, the file may be a recipe.
     """
-    stem, tree = _read(name_or_path, folder, MAX_EXTENDS) if name_or_path else ("sweep", {key: {} for key in SECTIONS})
+    tree: dict[str, Any]
+    stem, tree = "sweep", {key: {} for key in SECTIONS}
+    if name_or_path and "folds" in changes and _names_recipe(source := beside(folder, name_or_path)):
+        stem, tree["recipe"] = read_recipe(source)
+    elif name_or_path:
+        stem, tree = _read(name_or_path, folder, MAX_EXTENDS)
     for key, value in changes.items():
         _override(tree, key, value)
     if "name" not in changes:
@@ -138,6 +144,12 @@ def sweep_with(name_or_path: str | None, changes: dict[str, Any], folder: Path) 
     if isinstance(tree.get("asha"), dict):
         tree["asha"].setdefault("metric", main_metric)
     return checked(Sweep, tree)
+
+
+def _names_recipe(source: str) -> bool:
+    if Path(source).is_file():
+        return not read_yaml(source, SWEEPS, "sweep")[1].keys() & {"recipe", *SECTIONS}
+    return (SHIPPED / f"{source}.yaml").is_file()
 
 
 def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, Any]]:

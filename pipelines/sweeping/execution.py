@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from couplformer import user_code
-from data_prep.dataset import Holdout, PreparedSet
+from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from data_prep.holdout import Draw
+from data_prep.holdout import Draw, Holdout
 from data_prep.selection import Patterns
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import Capacity, capacity_at
@@ -21,7 +21,7 @@ from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.inputs.models import with_pinned_models
 from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage import lease
-from pipelines.runtime.storage.records import check_is_free_for
+from pipelines.runtime.storage.records import check_is_free_for, has_former_defaults
 from pipelines.runtime.storage.run_folder import RunFolder, save_now
 from pipelines.runtime.tasks.checks import check_metric
 from pipelines.runtime.tracking.client import check_reachable, database_file, store_of
@@ -76,6 +76,10 @@ def _run_sweep(sweep: Sweep, trials: list[Trial], family: str | None) -> dict[st
             shared_paths.check_storage(folder.parent)
         planner = _Planner(sweep, folder)
         planner.add(trials)
+        too_few = (data.too_few_to_stop_by() for data in planner.data.values())
+        if sweep.asha and not has_former_defaults(folder) and (reason := next(filter(None, too_few), None)):
+            log.warning("%s, so ASHA stops no trial", reason)
+            sweep = sweep.model_copy(update={"asha": None})
         held.enter_context(lease.hold(folder))
         parent = ParentRun(uri, "sweep", folder, shared.mlflow.experiment, _common_tags(trials))
         keep_definition(sweep, parent)
@@ -203,7 +207,7 @@ class _Planner:
         return plan
 
     def _data_of(self, recipe: Recipe) -> PreparedSet:
-        path, holdout = recipe.data.path, recipe.data.holdout
+        path, holdout = recipe.data.path, recipe.data.held_out
         draw = recipe.data.draw or self.usual_draw
         one_class = not recipe.distill.labels
         key = path, holdout, draw, one_class, recipe.data.patterns

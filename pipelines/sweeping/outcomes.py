@@ -33,7 +33,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Cell:
-    """The trials that differ only in their seed."""
+    """The trials that differ only in their seed and their fold."""
 
     axes: dict[str, Any]
     outcomes: list[Outcome]
@@ -49,13 +49,13 @@ class Cell:
         by_epoch: dict[float, list[float]] = {}
         for outcome in self.outcomes:
             for scores in outcome.evaluations:
-                if outcome.trial.recipe.seed in seeds and metric in scores:
+                if outcome.trial.name in seeds and metric in scores:
                     by_epoch.setdefault(scores["epoch"], []).append(scores[metric])
         return {epoch: mean_and_spread(values) for epoch, values in by_epoch.items() if len(values) == len(seeds)}
 
     @property
     def _seeds(self) -> list[SeedResult]:
-        return [SeedResult(one.trial.recipe.seed, one.status, one.result or {}) for one in self.outcomes]
+        return [SeedResult(one.trial.name, one.status, one.result or {}) for one in self.outcomes]
 
     @property
     def status(self) -> str:

@@ -18,10 +18,14 @@ EFFECTS = "Each switch's effect: on minus off, ± over the pairs that differ in 
 
 
 def markdown(report: dict[str, Any], seeds: int) -> str:
-    parts = [f"Scores on {_split(report)}:", tables.markdown(readable(report["results"]))]
+    parts = [f"Scores on {_split(report)}:", tables.markdown(readable(report["results"])), *_caveat(report, "results")]
     if report["test"] and _split(report) != "test":
-        parts += ["Scores on test:", tables.markdown(readable(report["test"]))]
-    spread = "± is the standard deviation over seeds." if seeds > 1 else "One seed per row."
+        parts += ["Scores on test:", tables.markdown(readable(report["test"])), *_caveat(report, "test")]
+    spread = (
+        f"± is the standard deviation over {_repeats(report)}."
+        if seeds > 1 or "folds" in report
+        else "One seed per row."
+    )
     parts.append(tables.escaped(f"{spread} {report['speed']}".strip()))
     if report["effects"]:
         parts += [EFFECTS, tables.markdown(readable(report["effects"], sign="+"))]
@@ -33,6 +37,17 @@ def markdown(report: dict[str, Any], seeds: int) -> str:
     if verdict := best_sentence(report):
         parts.append(tables.escaped(verdict))
     return "\n\n".join(parts)
+
+
+def _caveat(report: dict[str, Any], table: str) -> list[str]:
+    caveats = report.get("caveats", {})  # a workflow may hold the report of an earlier version
+    return [caveats[table]] if table in caveats else []
+
+
+def _repeats(report: dict[str, Any]) -> str:
+    if "folds" not in report:
+        return "seeds"
+    return f"{report['folds']} folds" + (" and seeds" if len({row["seed"] for row in report["trials"]}) > 1 else "")
 
 
 def best_sentence(report: dict[str, Any]) -> str:
@@ -52,10 +67,11 @@ def latex_tables(report: dict[str, Any]) -> dict[str, Table]:
         shown = readable(rows, heading=lambda metric: metric_named(metric).title)
         caption = f"Scores on {split}."
         if any(row[f"{metric}_std"] is not None for row in rows for metric in metrics_in(row)):
-            caption += " Mean ± standard deviation over seeds."
+            caption += f" Mean ± standard deviation over {_repeats(report)}."
         if len({row["trials"] for row in shown}) == 1:
             caption += f" Trials in each row: {shown[0]['trials']}."
             shown = [{key: text for key, text in row.items() if key != "trials"} for row in shown]
+        caption = " ".join([caption, *_caveat(report, name)])
         best = None
         if report["best"] and len(rows) > 1:
             best = row_of(report["best"]["axes"], rows)

@@ -8,6 +8,7 @@ from typing import Any
 from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.tables import Row
+from pipelines.runtime.inputs.seen_images import COUNTS, caveats
 from pipelines.runtime.storage.seeds import mean_and_spread
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.sweeping import latex, presentation
@@ -33,7 +34,10 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str
         "trials": [_trial_row(outcome, metrics, test_metrics) for outcome in outcomes],
         "published": "",
         "speed": speed,
+        "caveats": _caveats(outcomes),
     }
+    if sweep.folds:
+        report["folds"] = sweep.folds
     if any(cell.published for cell in cells):
         report["published"] = f"Published: {sweep.report.source} How ours differs: {sweep.report.differences}".strip()
     report["best"] = _best(report, outcomes, metrics[0])
@@ -54,6 +58,16 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str
         (folder / "curves.csv").write_text(tables.as_csv(curves), "utf-8", newline="")
         plots.save(plots.curves_figure(cells, sweep.report.curves), folder / "curves")
     return report | {"text": text}
+
+
+def _caveats(outcomes: list[Outcome]) -> dict[str, str]:
+    """Say for each table what overlaps with training, in the trial where most does."""
+    found = {}
+    for table, scores in (("results", [one.result for one in outcomes]), ("test", [one.test for one in outcomes])):
+        worst = max(filter(None, scores), key=lambda one: [one.get(name, 0) for name in COUNTS], default={})
+        if sentences := caveats(worst):
+            found[table] = ". ".join(sentences) + "."
+    return found
 
 
 def _scored_on_test(metrics: list[str], outcomes: list[Outcome]) -> list[str]:
@@ -136,7 +150,7 @@ def _curve_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
 def _trial_row(outcome: Outcome, metrics: list[str], test_metrics: list[str]) -> Row:
     trial = outcome.trial
     result = outcome.result or {}
-    row = {"trial": trial.name, **trial.axes, "seed": trial.recipe.seed, "status": outcome.status}
+    row = {"trial": trial.name, **trial.axes, **trial.repeat, "status": outcome.status}
     row |= {key: result.get(key) for key in (*metrics, "split", "steps", "mlflow_run_id")}
     row["error"] = outcome.error
     row |= {f"test_{metric}": (outcome.test or {}).get(metric) for metric in test_metrics}

@@ -1,4 +1,4 @@
-"""A sweep's trials: conditions x grid x samples x seeds, each a checked recipe."""
+"""A sweep's trials: conditions x grid x samples x seeds x folds, each a checked recipe."""
 
 import itertools
 import json
@@ -21,7 +21,17 @@ from pipelines.runtime.training.plan import check_model
 from pipelines.sweeping.definition import MAX_TRIALS, Distribution, Sweep
 
 PROBLEMS_SHOWN = 10
-SHARED_KEYS = ("name", "storage", "seed", "ray.address", "mlflow.uri", "mlflow.experiment", "mlflow.register")
+SHARED_KEYS = (
+    "name",
+    "storage",
+    "seed",
+    "data.folds",
+    "data.fold",
+    "ray.address",
+    "mlflow.uri",
+    "mlflow.experiment",
+    "mlflow.register",
+)
 # What these keys name is found, checked and sent to the cluster before the first trial starts.
 NOT_FOR_OPTUNA = ("task", "data.path", "model.init", "distill.teacher", "ray.")
 
@@ -33,6 +43,11 @@ class Trial:
     name: str
     axes: dict[str, Any]  # `condition`, and the value on each grid and sampled axis
     recipe: Recipe
+
+    @property
+    def repeat(self) -> dict[str, int]:
+        """What tells it from the other trials of its setting, with which it is averaged."""
+        return {"seed": self.recipe.seed} | ({"fold": self.recipe.data.fold} if self.recipe.data.fold else {})
 
     @property
     def condition(self) -> str:
@@ -74,7 +89,7 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
 def _check_axes(sweep: Sweep) -> None:
     varied = [*sweep.grid, *sweep.sample, *(key for changes in sweep.conditions.values() for key in flatten(changes))]
     if shared := [key for key in varied if key in SHARED_KEYS]:
-        hint = "; use `seeds`" if shared[0] == "seed" else ""
+        hint = {"seed": "; use `seeds`", "data.fold": "; use `folds`"}.get(shared[0], "")
         raise UsageError(f"{shared[0]} cannot vary between trials{hint}")
     if "seed" in sweep.set:
         raise UsageError(f"a sweep's trials take their seed from `seeds`; write seeds: [{sweep.set['seed']}]")
@@ -96,7 +111,8 @@ def _check_search(sweep: Sweep) -> None:
 def trial_count(sweep: Sweep) -> int:
     """Count the trials that the sweep has in the end, if no sample repeats another."""
     samples = sweep.samples if sweep.sample else 1
-    return samples * len(sweep.seeds) * max(1, len(sweep.conditions)) * math.prod(map(len, sweep.grid.values()))
+    repeats = len(sweep.seeds) * (sweep.folds or 1)
+    return samples * repeats * max(1, len(sweep.conditions)) * math.prod(map(len, sweep.grid.values()))
 
 
 def random_samples(sweep: Sweep) -> list[Sample]:
@@ -113,7 +129,7 @@ def trials_of_sample(sweep: Sweep, listed: list[Trial], sample: Sample) -> list[
         if all(like.axes[key] == listed[0].axes[key] for key in sweep.sample):
             axes = like.axes | sample
             values = {key: axes[key] for key in (*sweep.grid, *sweep.sample)}
-            name = _name(axes.get("condition", ""), values, like.recipe.seed)
+            name = _name(axes.get("condition", ""), values, like.recipe.seed, sweep.folds and like.recipe.data.fold)
             trials.append(Trial(name, axes, changed(like.recipe, sample | {"name": name})))
     return trials
 
@@ -128,14 +144,16 @@ def _combinations(sweep: Sweep) -> dict[str, tuple[dict[str, Any], dict[str, Any
         raise UsageError(f"this sweep has {count:,} trials; the limit is {MAX_TRIALS:,}")
 
     combinations = {}
-    factors: list[Any] = [sweep.seeds, conditions, random_samples(sweep), *sweep.grid.values()]
-    for seed, condition, sample, *point in itertools.product(*factors):
+    folds = range(1, sweep.folds + 1) if sweep.folds else [None]
+    factors: list[Any] = [sweep.seeds, folds, conditions, random_samples(sweep), *sweep.grid.values()]
+    for seed, fold, condition, sample, *point in itertools.product(*factors):
         values = dict(zip(sweep.grid, point, strict=True)) | sample
-        name = _name(condition, values, seed)
+        name = _name(condition, values, seed, fold)
         if name in combinations and not sweep.sample:  # random draws may repeat; then they are run once
             raise UsageError(f"two trials would both be {name}; an axis or `seeds` repeats a value")
         axes = {"condition": condition} | values if condition else values
-        tree = merge(sweep.recipe, nest(sweep.set, conditions[condition], values, {"seed": seed, "name": name}))
+        own = {"seed": seed, "name": name} | ({"data.folds": sweep.folds, "data.fold": fold} if fold else {})
+        tree = merge(sweep.recipe, nest(sweep.set, conditions[condition], values, own))
         combinations[name] = (axes, tree)
     return combinations
 
@@ -171,14 +189,15 @@ def short_keys(keys: Iterable[str]) -> dict[str, str]:
     return short if len(set(short.values())) == len(short) else {key: key for key in short}
 
 
-def _name(condition: str, values: dict[str, Any], seed: int) -> str:
+def _name(condition: str, values: dict[str, Any], seed: int, fold: int | None) -> str:
     short = short_keys(values)
     varied = {short[key]: value for key, value in values.items()}
     if condition:
         varied = {"": condition} | varied  # it sorts first, and has no key to show
+    repeat = f"fold={fold}-seed={seed}" if fold else f"seed={seed}"
     if not varied:
-        return f"seed={seed}"
-    return f"{run_name('', varied).lstrip('-=.')}-seed={seed}"
+        return repeat
+    return f"{run_name('', varied).lstrip('-=.')}-{repeat}"
 
 
 def _draw(key: str, distribution: Distribution, sample: int) -> Any:

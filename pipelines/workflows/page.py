@@ -13,6 +13,7 @@ from couplformer.benchmark.report import COLUMNS, noise_warnings
 from pipelines.runtime.config import metrics
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.seen_images import caveats
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import shows_images
 from pipelines.sweeping import latex, presentation
@@ -84,7 +85,7 @@ def render(title: str, about: str, shown: list[DoneStage], curves: bytes | None)
     for kind, heading in (("evaluate", "Scores"), ("export", "Exported files")):
         stages = [stage for stage in shown if stage.kind == kind]
         figures = {f"{s.name}: {caption}": png for s in stages for caption, png in _figures(s).items()}
-        sections.append(Section(heading, [[{"stage": s.name} | s.value for s in stages]], figures))
+        sections.append(Section(heading, [[{"stage": s.name} | s.value for s in stages]], figures, _caveats(stages)))
     builders = {"sweep": _sweep, "analyze": _attention, "benchmark": _speed}
     for stage in shown:
         if stage.kind in builders:
@@ -121,7 +122,14 @@ def _cell(value: Any) -> str:
 
 def _training(stages: list[DoneStage], curves: bytes | None) -> Section:
     rows = [{"stage": s.name, "model": RunFolder(s.folder).recipe().model.name} | s.value for s in stages]
-    return Section("Training", [rows], {"Training curves": curves} if curves else {})
+    return Section("Training", [rows], {"Training curves": curves} if curves else {}, _caveats(stages))
+
+
+def _caveats(stages: list[DoneStage]) -> str:
+    """Say of each stage's score what overlaps with training."""
+    scores = [(stage.name, stage.value) for stage in stages]
+    scores += [(f"{stage.name}, on test", stage.value["test"]) for stage in stages if "test" in stage.value]
+    return " ".join(f"{name}: {caveat}." for name, value in scores for caveat in caveats(value))
 
 
 def _differences(title: str, runs: dict[str, RunFolder]) -> Section:
@@ -140,9 +148,11 @@ def latex_tables(shown: list[DoneStage]) -> list[latex.Table]:
         if stage.kind == "sweep"
         for table in presentation.latex_tables(stage.value).values()
     ]
-    if rows := comparison.scores_over_seeds([stage for stage in shown if stage.kind == "evaluate"]):
+    scored = [stage for stage in shown if stage.kind == "evaluate"]
+    if rows := comparison.scores_over_seeds(scored):
         lines = presentation.readable(rows, heading=lambda metric: metrics.metric_named(metric).title)
-        tables.append(latex.Table("Scores. With several seeds, mean ± standard deviation.", lines))
+        caption = f"Scores. With several seeds, mean ± standard deviation. {_caveats(scored)}"
+        tables.append(latex.Table(caption.strip(), lines))
     return tables
 
 

@@ -112,7 +112,7 @@ class Sweep(Work):
     def _identity(self, code: dict[Any, Any]) -> Any:
         """Leave out the axes' values, which are in the trials' names: more values or seeds extend the same sweep."""
         recipes = [trial.recipe for trial in self.trials]
-        axes = {"seed", *self.sweep.grid, *self.sweep.sample}
+        axes = {"seed", *(["data.fold"] if self.sweep.folds else []), *self.sweep.grid, *self.sweep.sample}
         data = {path: inputs.data_fingerprint(path, self.storage) for path in {recipe.data.path for recipe in recipes}}
         conditions = {}
         for condition, recipe in {trial.axes.get("condition", ""): trial.recipe for trial in self.trials}.items():
@@ -140,7 +140,7 @@ class Sweep(Work):
     def run(self, context: StageContext) -> Value:
         trials = [Trial(trial.name, trial.axes, changed(trial.recipe, context.links)) for trial in self.trials]
         settings = [trial.recipe.data for trial in trials]
-        for path, holdout, patterns in {(data.path, data.holdout, data.patterns) for data in settings}:
+        for path, holdout, patterns in {(data.path, data.held_out, data.patterns) for data in settings}:
             if "best" in self.parts:
                 # Only the splits matter here. The sweep checks the classes for each trial.
                 data = open_data(path, context.folder.parent, holdout, allow_one_class=True, patterns=patterns)

@@ -92,3 +92,21 @@ def served(run):
     from pipelines.runtime.tracking import serving
 
     return serving._load_pyfunc(str(run / "model"))
+
+
+def shot(scene, number=0, side=32):
+    """One of many photographs of a scene, each with its own exposure and noise."""
+    layout = np.random.default_rng([7, scene]).integers(30, 200, (12, 12, 3), dtype=np.uint8)
+    pixels = np.asarray(Image.fromarray(layout).resize((side, side), Image.Resampling.BICUBIC))
+    random = np.random.default_rng([scene, number])
+    exposed = pixels * random.uniform(0.8, 1.2) + random.normal(0, 2, pixels.shape)
+    return Image.fromarray(exposed.clip(0, 255).astype(np.uint8))
+
+
+def bursts(root, scenes, shots, prefix="shot"):
+    """Class folders of several shots of each scene. A scene's class has nothing to do with what it shows."""
+    for scene in scenes:
+        (folder := root / "abcd"[scene % 4]).mkdir(parents=True, exist_ok=True)
+        for number in shots:
+            shot(scene, number).save(folder / f"scene{scene}-{prefix}{number}.png")
+    return root

@@ -13,10 +13,9 @@ from data_prep.sources.tables import flags, label_columns, labelling
 from data_prep.sources.tables.class_names import lists_beside, names_of_numbers, numbered, whole_number
 from data_prep.sources.tables.entries import entries_of
 from data_prep.sources.tables.table import Table
-from data_prep.sources.tables.text import plain
+from data_prep.sources.tables.text import SUBJECTS, plain
 
 _MISSING_VALUES = {"NA", "N/A", "NaN", "nan", "NULL", "null"}  # as R, pandas and databases write them
-_SUBJECT = re.compile(r"(patient|subject|lesion|case|study|video)(id)?")
 _FRACTION = re.compile(r"-?\d+[.,]\d+")
 
 
@@ -106,7 +105,7 @@ def _about_columns(table: Table, classes: list[str]) -> Iterator[str]:
     if splits and table.split_column is None:
         yield f"The column {splits[0]!r} is not used; to give the splits, write train, val or test in a `split` column"
     if table.group_column is None and table.split_column is None and table.split is None:
-        for column in (column for column in table.free_columns if _SUBJECT.fullmatch(plain(table.header[column]))):
+        for column in (column for column in table.free_columns if plain(table.header[column]) in SUBJECTS):
             if 1 < len(table.distinct[column]) < len(table.named_rows):
                 yield (
                     f"The column {table.header[column]!r} is not used; to keep each one's images on one side of the "

@@ -75,7 +75,12 @@ class Table:
 
     @cached_property
     def group_column(self) -> int | None:
-        return self._column("group", self.options.group_column)
+        column = self._column("group", self.options.group_column)
+        if column is None or self.options.group_column or text.plain(self.header[column]).startswith("group"):
+            return column
+        # A column such as `patient_id` may be what is to be learned, or hold one value throughout.
+        is_label = column in self.named_label_columns or len(self.header) == 2
+        return None if is_label or len(self.distinct[column]) < 2 else column
 
     @cached_property
     def free_columns(self) -> list[int]:

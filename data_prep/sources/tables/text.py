@@ -14,12 +14,13 @@ from data_prep.names import is_image_name
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 DELIMITERS = ",;\t| "
 HEADER_WITHIN_ROWS = 30
+SUBJECTS = ("patient", "subject", "participant", "person", "case", "study", "lesion", "slide", "video", "sequence")
 # In order of preference; compared without case, spaces or punctuation.
 USUAL_HEADINGS = {
     "path": ("path", "imagepath", "filepath", "filename", "file", "image", "imagefile", "imagename", "img"),
     "label": ("label", "labels", "class", "classname", "category", "target"),
     "split": ("split", "subset", "set", "partition"),
-    "group": ("group", "groupid"),
+    "group": ("group", "groupid", "patient", "video", *(f"{subject}id" for subject in SUBJECTS)),
 }
 _HEADINGS = {"id", "imageid", "name", *itertools.chain(*USUAL_HEADINGS.values())}
 _PUNCTUATION = re.compile(r"[\W_]")

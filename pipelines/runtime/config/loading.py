@@ -48,6 +48,9 @@ def stored_recipe(tree: dict[str, Any]) -> dict[str, Any]:
 def _upgraded(tree: dict[str, Any]) -> dict[str, Any]:
     """Reword what any recipe file of an earlier release may say."""
     keys = flatten(tree)
+    is_an_old_runs = keys.keys() >= {"data.loader_workers", "data.cache_gb", "storage"} and "data.folds" not in keys
+    if is_an_old_runs and keys.get("data.holdout") == 0:  # which left the data's own hold-out in place
+        tree = nest(tree, {"data.holdout": None})
     if keys.get("train.backend") == "native":
         tree = nest(tree, {"train.backend": "auto"})
     if keys.get("task") in (DETECTION, SEGMENTATION) and keys.get("augment.crop") is True:  # a default without effect

@@ -26,6 +26,7 @@ from couplformer_settings.training import (
     TrainSettings,
 )
 from data_prep.cache import DEFAULT_LIMIT
+from data_prep.holdout import Fold, Holdout
 from data_prep.logins import take_login
 from data_prep.selection import Patterns
 from pipelines.runtime.config.keys import flatten, unseen_character
@@ -60,12 +61,18 @@ class DataSettings(Settings):
     )
     mean: tuple[float, ...] | None = key(None, "Of each channel, from 0 to 1.", unset="measured", min_length=1)
     std: tuple[PositiveFloat, ...] | None = key(None, "Of each channel, on that scale.", unset="measured", min_length=1)
-    holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = key(
-        0.0, "The share of `train` to use as `val`, the same for every seed. `auto` means 0.1 if there is no `val`."
+    holdout: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] | None = key(
+        None,
+        "The share of `train` to use as `val`, the same for every seed. `auto` means 0.1 if there is no `val`. "
+        "0 holds out nothing.",
+        unset="the data's",
     )
-    draw: Literal["content", "stratified"] | None = key(
-        None, "How a hold-out is drawn: `content` or `stratified`.", unset="the data's"
+    draw: Literal["siblings", "content", "stratified"] | None = key(
+        None, "How a hold-out is drawn: `siblings`, `content` or `stratified`.", unset="the data's"
     )
+    group_pattern: str | None = key(None, "A regular expression that finds each image's group in its path.")
+    folds: int | None = key(None, "Cut `train` into this many folds. A sweep's `folds` sets it.", ge=2, le=1000)
+    fold: int | None = key(None, "The fold to use as `val`, from 1.", ge=1)
     balanced: bool = key(False, "Draw all classes equally often. An epoch keeps its length.", tasks=CLASSIFIERS)
     ignore: int | None = key(255, "The mask value that is no class, or `null`.", tasks=(SEGMENTATION,), ge=0, le=255)
     loader_workers: int | None = key(
@@ -91,7 +98,19 @@ class DataSettings(Settings):
 
     @property
     def patterns(self) -> Patterns:
-        return Patterns(self.include, self.exclude)
+        return Patterns(self.include, self.exclude, self.group_pattern)
+
+    @property
+    def held_out(self) -> Holdout:
+        return Fold(self.fold, self.folds) if self.fold and self.folds else self.holdout
+
+    @model_validator(mode="after")
+    def _one_way_to_hold_out(self) -> "DataSettings":
+        if (self.fold or self.folds) and not (self.fold and self.folds and self.fold <= self.folds):
+            raise ValueError("data.fold goes from 1 to data.folds; to train every fold, run `sweep RECIPE folds=5`")
+        if self.folds and self.holdout not in (None, AUTO):
+            raise ValueError("a fold takes the place of a hold-out; set data.holdout=null")
+        return self
 
     @field_validator("path")
     @classmethod

@@ -11,10 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from data_prep import sources
-from data_prep.dataset import Holdout, PreparedSet
+from data_prep.dataset import PreparedSet
 from data_prep.errors import OneClassError, UnclearMasksError
 from data_prep.files import Location
-from data_prep.holdout import CONTENT, STRATIFIED, Draw
+from data_prep.holdout import SIBLINGS, Draw, Holdout
 from data_prep.images import PixelRange, range_holding
 from data_prep.manifest import INDEX, Manifest, is_prepared
 from data_prep.preparation import PrepareOptions, prepare, preview, run_here
@@ -30,6 +30,7 @@ from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.prepared_sources import (
     PREPARED_SOURCES,
     READING,
+    copies_of,
     copy_with,
     is_checked,
     mark_checked,
@@ -74,7 +75,7 @@ def prepare_with_progress(
 def open_data(
     path: str,
     storage: Location,
-    holdout: Holdout = 0.0,
+    holdout: Holdout = None,
     address: str | None = None,
     allow_one_class: bool = False,
     draw: Draw | None = None,
@@ -93,7 +94,7 @@ def open_data(
     path = input_text(path)
     location = Location.of(path)
     chosen = patterns_for(location, patterns)
-    options = PrepareOptions(layout=layout, draw=draw, include=chosen.include, exclude=chosen.exclude)
+    options = replace(options_for(chosen, draw), layout=layout)
     source = source_of(location)
     if not is_prepared(location) or (source and (not _is_whole(location) or chosen != patterns_for(location))):
         location = _prepared_once(source or path, storage, address, allow_one_class, options, fingerprint)
@@ -105,9 +106,13 @@ def open_data(
     return data
 
 
+def options_for(patterns: Patterns, draw: Draw | None) -> PrepareOptions:
+    return PrepareOptions(draw=draw, include=patterns.include, exclude=patterns.exclude, group_pattern=patterns.group)
+
+
 def open_for_model(path: str, storage: Location, config: "ModelConfig") -> PreparedSet:
     """Open data to show to a trained model. A source is read and split as the model's own was."""
-    draw = STRATIFIED if config.data_draw == STRATIFIED else None
+    draw = config.holdout_draw if config.data_draw else None
     opened = partial(open_data, path, storage, allow_one_class=True, draw=draw, fingerprint=config.data_fingerprint)
     reading = (config.head_settings or {}).get("reading")
     if reading and reading["layout"] != classes.USUAL:
@@ -157,7 +162,7 @@ def _prepared_once(
     fingerprint: str | None,
 ) -> Location:
     source = sources.resolve(path)
-    patterns = Patterns(tuple(options.include), tuple(options.exclude))
+    patterns = Patterns(tuple(options.include), tuple(options.exclude), options.group_pattern)
     stem = re.sub(r"[^\w-]", "_", source.rsplit("/", 1)[-1], flags=re.ASCII)[:40]
     if options.pixel_range:
         stem += "-{}_{}".format(*options.pixel_range)
@@ -171,7 +176,8 @@ def _prepared_once(
     if fingerprint and (own := copy_with(fingerprint, storage, signature)) and _is_whole(own):
         note_source(own, source, patterns)
         return own
-    if options.draw and not _serves(storage / PREPARED_SOURCES / f"{stem}-{signature}", options.draw):
+    options = replace(options, draw=options.draw or SIBLINGS)
+    if not _serves(storage / PREPARED_SOURCES / f"{stem}-{signature}", options.draw):
         stem += f"-{options.draw}"
     cached = storage / PREPARED_SOURCES / f"{stem}-{signature}"
     # A set that an earlier version read differently stays, for the runs and the models that were trained on it.
@@ -180,6 +186,8 @@ def _prepared_once(
         cached = reread
     if is_prepared(cached):
         options = replace(options, draw=Manifest.read(cached).draw)
+    else:
+        options = replace(options, earlier=copies_of(source, storage))
     try:
         cached = _up_to_date(cached, reread, source, options, address)
     except OneClassError:
@@ -198,10 +206,10 @@ def _prepared_once(
     return cached
 
 
-def _serves(usual: Location, draw: Draw) -> bool:
+def _serves(usual: Location, draw: Draw | None) -> bool:
     """Tell whether a source's usual prepared copy has, or would get, the `val` that this draw gives."""
     if not is_prepared(usual):
-        return draw == CONTENT
+        return draw == SIBLINGS
     manifest = Manifest.read(usual)
     return not manifest.holdout or manifest.draw == draw
 

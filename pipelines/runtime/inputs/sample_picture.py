@@ -1,19 +1,25 @@
-"""The picture that `prepare` leaves: some samples, read back from the shards, with their labels."""
+"""The pictures that `prepare` leaves: some samples with their labels, and some groups of siblings."""
+
+import logging
 
 import numpy as np
 from PIL import Image
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
+from data_prep.holdout import occurrences
 from data_prep.images import Picture
 from data_prep.manifest import Manifest
 from data_prep.mask_files import UNLABELLED
 from data_prep.reader import ShardReader
 from pipelines.runtime.console import sheets
-from pipelines.runtime.console.output import printable
-from pipelines.runtime.storage.prepared_sources import PICTURE
+from pipelines.runtime.console.output import counted, printable
+from pipelines.runtime.storage.prepared_sources import PICTURE, SIBLINGS_PICTURE
+
+log = logging.getLogger(__name__)
 
 MOST_SAMPLES = 24
+SHOWN_OF_A_GROUP = 6
 SIDE = 192
 BOX_COLOUR = (255, 255, 0)
 MASK_OPACITY = 0.5
@@ -39,6 +45,44 @@ def write_picture(folder: Location) -> None:
         caption = f"{samples.codec.caption(label, classes)} ({samples.split[row].as_py()})"
         captions.append(f"{printable(caption)}\n{printable(samples.source[row].as_py())}")
     sheets.write_sheet(folder / PICTURE, pictures, captions)
+    _write_siblings(folder / SIBLINGS_PICTURE, data, reader)
+
+
+def tell_of_siblings(data: PreparedSet) -> None:
+    groups = data.groups("all")
+    sizes = occurrences(groups)
+    if not (grouped := sizes > 1).any():
+        return
+    is_named = grouped & data.index["group"].is_valid().to_numpy()
+    look_alike = data.index["look_alikes"].to_numpy() > 0
+    causes = [cause for cause, rows in (("as the source names them", is_named), ("by look", look_alike)) if rows.any()]
+    text = f"{grouped.sum()} of the {len(groups)} images have siblings ({' and '.join(causes) or 'copies'}), "
+    text += f"in {counted(len(set(groups[grouped])), 'group')} of up to {sizes.max()}."
+    if data.draw and not np.isin(data.groups("val"), data.groups("train")).any():
+        text += " Each group is on one side of the hold-out."
+    if (picture := data.folder / SIBLINGS_PICTURE).is_file():
+        text += f" To see some, look at {picture}"
+    log.info(text)
+
+
+def _write_siblings(file: Location, data: PreparedSet, reader: ShardReader) -> None:
+    """Draw the largest group, which is the likeliest to be wrong, and a few others."""
+    groups = data.groups("all")
+    sizes = np.bincount(groups)
+    if sizes.max() < 2:
+        return file.remove()
+    random = np.random.default_rng(0)
+    chosen = dict.fromkeys([sizes.argmax(), *random.permutation(np.flatnonzero(sizes > 1))[:5]])
+    samples = reader.samples
+    pictures = []
+    captions = []
+    for number, group in enumerate(chosen, 1):
+        rows = random.permutation(np.flatnonzero(groups == group))[:SHOWN_OF_A_GROUP].tolist()
+        for row, picture in zip(rows, reader.pictures(rows), strict=True):
+            pictures.append(_fitted(_visible(picture, data.manifest)))
+            caption = f"group {number}, {sizes[group]} images ({samples.split[row].as_py()})"
+            captions.append(f"{caption}\n{printable(samples.source[row].as_py())}")
+    sheets.write_sheet(file, pictures, captions)
 
 
 def _varied_rows(labels: np.ndarray) -> list[int]:

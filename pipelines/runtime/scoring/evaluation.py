@@ -27,8 +27,8 @@ from pipelines.runtime.cluster.connection import local_cpus
 from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs import seen_images
 from pipelines.runtime.inputs.models import open_given
-from pipelines.runtime.inputs.seen_images import SEEN, count_seen, holds_most
 from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.scoring import data_audit
 from pipelines.runtime.storage.prepared_sources import PREPARED_SOURCES
@@ -54,7 +54,10 @@ def evaluate_model(
     config = config_of(model)
     check_task(config, data)
     task = task_of(model)
+    is_asked = bool(split)
     data, split = scored_part(config, data, split)
+    if not is_asked:
+        check_has_unseen(config, data, split)
     scores, scoring = score_split(model, data, split, batch_size, device, cpus)
     if review:
         task.write_review(review, scoring.task, config, scoring.samples, DEFAULT_LIMIT)
@@ -83,8 +86,7 @@ def score_split(
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
     if not are_finite(scores, task):
         raise NotFiniteError
-    if seen := count_seen(scoring.samples, config.trained_on):
-        scores[SEEN] = seen
+    scores |= seen_images.overlap(data, split, seen_images.with_list(config, data).trained_on)
     return scores | task.certainty(scoring.task, data.manifest, data.groups(split)), scoring
 
 
@@ -123,24 +125,33 @@ def _batches(
 
 
 def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tuple[PreparedSet, str]:
-    """Choose what to score: on a model's own data what training scored, and all of other data that had no splits."""
+    """Choose what to score: on a model's own data what training scored, and all of other data that had no splits.
+
+    Unless a split is asked for, the images that the model was trained on are left out.
+    """
+    config = seen_images.with_list(config, data)
+    chosen = split
     if config.data_fingerprint == data.manifest.fingerprint:
-        data = _held_out_as_in_training(config, data)
-    elif "train" in data.counts and holds_most(data.split("train"), config.trained_on):
+        data = seen_images.split_as_in_training(config, data)
+    elif seen_images.holds_most(data, config.trained_on):
         log.info("This is the model's own data, with other images than it had")
-        data = _held_out_as_in_training(config, data)
+        data = seen_images.split_as_in_training(config, data)
     elif data.manifest.holdout and data.folder.parent.name == PREPARED_SOURCES:
-        split = split or "all"
-        if config.has_unlisted_images:
-            log.warning("This model does not list its images; any that it was trained on are scored too")
-    return as_the_model_takes_it(data, config.preprocessing), split or data.scored_split or "all"
+        chosen = split or "all"
+    if config.has_unlisted_images:
+        log.warning("This model does not list its images; any that it was trained on are scored too")
+    chosen = chosen or data.scored_split or "all"
+    if not split:
+        data = seen_images.unseen(data, chosen, config.trained_on)
+    return as_the_model_takes_it(data, config.preprocessing), chosen
 
 
-def _held_out_as_in_training(config: ModelConfig, data: PreparedSet) -> PreparedSet:
-    has_own_val = "val" in data.counts and not data.manifest.holdout
-    if has_own_val or not config.data_holdout:
-        return data
-    return PreparedSet(data.folder, config.data_holdout, config.holdout_draw)
+def check_has_unseen(config: ModelConfig, data: PreparedSet, split: str) -> None:
+    if seen_images.is_seen(data.index, seen_images.with_list(config, data).trained_on)[data.is_in(split)].all():
+        raise UsageError(
+            f"the model was trained on every image that would be scored ({split} of {data.folder}). "
+            f"Give it other data, or pass --split {split} to score them anyway."
+        )
 
 
 def check_depth(manifest: Manifest, preprocessing: Preprocessing, where: str) -> None:

@@ -15,7 +15,14 @@ from data_prep.manifest import INDEX, MANIFEST, Manifest
 from pipelines.runtime.errors import UsageError, brief
 from pipelines.runtime.storage import lease
 from pipelines.runtime.storage.checkpoints import MARKER, STATE, Checkpoints
-from pipelines.runtime.storage.prepared_sources import CHECKED, PICTURE, PREPARED_SOURCES, if_unused, source_of
+from pipelines.runtime.storage.prepared_sources import (
+    CHECKED,
+    PICTURE,
+    PREPARED_SOURCES,
+    SIBLINGS_PICTURE,
+    if_unused,
+    source_of,
+)
 from pipelines.runtime.storage.records import CHECKPOINTS, RESULT, folders_under, read_record
 
 log = logging.getLogger(__name__)
@@ -122,7 +129,7 @@ def _of_prepared_source(folder: Location, source: str, storage: Location) -> Was
         with if_unused(folder) as is_unused:
             # Once its source has changed or gone, the set is the only copy of what the runs were trained on.
             can_go = is_unused and not _is_needed(manifest.fingerprint, storage) and _is_unchanged(source, folder)
-            ours = {*manifest.shards, INDEX, MANIFEST, CHECKED, PICTURE} if can_go else set()
+            ours = {*manifest.shards, INDEX, MANIFEST, CHECKED, PICTURE, SIBLINGS_PICTURE} if can_go else set()
             yield {name: size for name, size in folder.file_sizes().items() if name in ours}
 
     with claim() as files:

@@ -21,7 +21,7 @@ from pipelines.runtime.storage.seeds import SeedResult, counted_seeds, mean_over
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-NOT_SCORES = ("count", "steps", "best_step", "groups")
+NOT_SCORES = ("count", "steps", "best_step", "groups", "left_out")
 # The fingerprint stands for these; on the same data they follow from it, unless they were set.
 OF_THE_DATA = ("data.mean", "data.std")
 REMOTE_READERS = 16
@@ -62,11 +62,11 @@ def _code(record: Row) -> Row:
     return {f"code.{path}": digest[:8] for path, digest in record.get("code", {}).items()}
 
 
-def scored_images(run: Row) -> tuple[str, bool, str, float, str, int]:
+def scored_images(run: Row) -> tuple[str, bool, str, str, str, int]:
     """Name the images that a run, or a group of runs, was scored on. Only scores on the same images compare."""
-    holdout = run["settings"].get("data.holdout", 0)
-    draw = run["settings"].get("data.draw") or "stratified" if holdout else ""
-    return run["data_fingerprint"], run["split"] is None, str(run["split"]), holdout, draw, run["count"] or 0
+    holdout = [run["settings"].get(key) or 0 for key in ("data.holdout", "data.folds", "data.fold")]
+    draw = run["settings"].get("data.draw") or "stratified" if any(holdout) else ""
+    return run["data_fingerprint"], run["split"] is None, str(run["split"]), str(holdout), draw, run["count"] or 0
 
 
 def varying_keys(runs: list[Row]) -> list[str]:

@@ -13,6 +13,7 @@ from pipelines.runtime.errors import UsageError
 
 PREPARED_SOURCES = ".data"
 PICTURE = "samples.png"
+SIBLINGS_PICTURE = "siblings.png"
 CHECKED = "reading-checked"  # it holds the `READING` by which the set was prepared, or with which it was compared
 READING = "3"  # raise it when a release reads some source differently
 FORMAT_VERSION = 1
@@ -36,9 +37,10 @@ def patterns_for(folder: Location, asked: Patterns = WHOLE_SOURCE) -> Patterns:
     """Return the patterns that apply to a path. A prepared source keeps its own, and other sets take none."""
     if source_of(folder) and not any(asked):
         note = note_of(folder).read_json()
-        return Patterns(tuple(note.get("include", ())), tuple(note.get("exclude", ())))
+        return Patterns(tuple(note.get("include", ())), tuple(note.get("exclude", ())), note.get("group"))
     if any(asked) and not source_of(folder) and is_prepared(folder):
-        raise UsageError(f"{folder} is already a prepared set, so data.include and data.exclude cannot apply")
+        keys = "data.group_pattern" if asked.group else "data.include and data.exclude"
+        raise UsageError(f"{folder} is already a prepared set, so {keys} cannot apply")
     return asked
 
 
@@ -47,6 +49,12 @@ def copy_with(fingerprint: str, storage: Location, signature: str = "") -> Locat
     home = storage / PREPARED_SOURCES
     folders = (home / name for name in home.children() if name.endswith(signature))
     return next((one for one in folders if is_prepared(one) and Manifest.read(one).fingerprint == fingerprint), None)
+
+
+def copies_of(source: str, storage: Location) -> list[Location]:
+    """Find the sets that were prepared from a source, as it is or as it was."""
+    home = storage / PREPARED_SOURCES
+    return [home / name for name in sorted(home.children()) if source_of(home / name) == source]
 
 
 def note_source(folder: Location, source: str, patterns: Patterns) -> None:

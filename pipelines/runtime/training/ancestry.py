@@ -28,22 +28,27 @@ def ancestors(run: RunFolder) -> list[ModelConfig]:
 
 
 def trained_on(run: RunFolder, data: PreparedSet) -> str:
-    return seen_images.trained_on(data.split("train"), ancestors(run))
+    return seen_images.trained_on(data, ancestors(run))
+
+
+def unseen(run: RunFolder, data: PreparedSet) -> PreparedSet:
+    """Leave the images that the run or its ancestors train on out of the splits that it is scored on."""
+    if run.record().get("scores_unseen"):  # a run of an earlier version goes on as it began
+        listed = trained_on(run, data)
+        for split in ("val", "test"):
+            data = seen_images.unseen(data, split, listed)
+    return data
 
 
 def warn_of_seen_images(run: RunFolder, data: PreparedSet) -> None:
-    if data.scored_split is None:
+    if (split := data.scored_split) is None:
         return
-    scored = data.split(data.scored_split)
-    if seen := seen_images.count_seen(scored, trained_on(run, data)):
-        log.warning(seen_images.seen_sentence(seen, len(scored)).replace("were trained on", "are trained on"))
-    elif data.draw and any(_may_have_seen_val(one, data) for one in ancestors(run)):
+    data = unseen(run, data)
+    counts = seen_images.overlap(data, split, trained_on(run, data))
+    for caveat in seen_images.caveats(counts | {"count": data.counts[split]}):
+        log.warning(caveat.replace("were trained on", "are trained on"))
+    if data.draw and any(seen_images.with_list(one, data).has_unlisted_images for one in ancestors(run)):
         log.warning("The earlier model does not list its images, so it may have trained on some that are now in val")
-
-
-def _may_have_seen_val(config: ModelConfig, data: PreparedSet) -> bool:
-    as_trained = (config.data_fingerprint, config.data_holdout, config.holdout_draw)
-    return config.has_unlisted_images and as_trained != (data.manifest.fingerprint, data.holdout, data.draw)
 
 
 def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], config: ModelConfig) -> str:

@@ -8,11 +8,12 @@ from data_prep.errors import OneClassError
 from data_prep.files import Location
 from data_prep.holdout import USUAL_HOLDOUT
 from data_prep.manifest import is_prepared
-from data_prep.preparation import PrepareOptions, Reading, preview
+from data_prep.preparation import Reading, preview
 from data_prep.selection import Patterns
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.inputs.data import options_for
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.prepared_sources import patterns_for, source_of
 from pipelines.runtime.training.plan import ANY_DATA, check_model, count_steps, outline
@@ -24,7 +25,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     warnings: list[str] = []
     patterns = patterns_for(location, recipe.data.patterns)
     if is_prepared(location) and patterns == patterns_for(location):
-        data = PreparedSet(location, recipe.data.holdout, recipe.data.draw)
+        data = PreparedSet(location, recipe.data.held_out, recipe.data.draw)
         layout = "prepared"
         manifest = data.manifest
         splits = data.counts
@@ -36,7 +37,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         if reading.depth:
             bands = reading.depth.channels
             manifest = replace(manifest, mean=[0.0] * bands, std=[1.0] * bands, depth=reading.depth.kind)
-        splits = _with_holdout(reading.splits, recipe)
+        splits = _with_holdout(reading, recipe)
     if "train" not in splits:
         raise UsageError(f"{recipe.data.path} has no 'train' split; it has {', '.join(splits)}")
     config, parameters = outline(recipe, manifest)
@@ -56,7 +57,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
 
 
 def _reading(source: str, recipe: Recipe, patterns: Patterns) -> Reading:
-    options = PrepareOptions(draw=recipe.data.draw, include=patterns.include, exclude=patterns.exclude)
+    options = options_for(patterns, recipe.data.draw)
     try:
         return preview(source, options)
     except OneClassError:
@@ -65,9 +66,12 @@ def _reading(source: str, recipe: Recipe, patterns: Patterns) -> Reading:
         return preview(source, replace(options, layout="folders"))
 
 
-def _with_holdout(splits: dict[str, int], recipe: Recipe) -> dict[str, int]:
+def _with_holdout(reading: Reading, recipe: Recipe) -> dict[str, int]:
     """Estimate the split that `data.holdout` makes. The real one depends on the images."""
-    share = recipe.data.holdout
+    splits = reading.splits
+    share = 1 / recipe.data.folds if recipe.data.folds else recipe.data.holdout
+    if share == 0 and reading.holdout:
+        return {"train": sum(splits.values())}
     if share == "auto":
         share = 0 if "val" in splits else USUAL_HOLDOUT
     if not share or "train" not in splits:

@@ -16,14 +16,14 @@ from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
-from data_prep.holdout import CONTENT
+from data_prep.holdout import STRATIFIED, Fold
 from data_prep.manifest import Manifest
 from data_prep.order import steps_per_epoch
 from data_prep.read_ahead import fitting_window
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.config.loading import changed
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.recipe import DEFAULTS, Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import check_pixel_range
 from pipelines.runtime.inputs.models import absolute
@@ -143,6 +143,7 @@ def count_steps(recipe: Recipe, training_images: int) -> int:
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     manifest = data.manifest
     recipe = open_keys.filled_in(_for_data(recipe, manifest), storage, data)
+    recipe = _without_blind_choices(recipe, storage, data)
     task = task_named(recipe.task)
     config, parameters = outline(recipe, manifest)
     if recipe.train.keep_best:
@@ -154,12 +155,16 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         raise UsageError(
             f"the val of {data.folder} has the {data.draw} draw; to draw it again, also set data.holdout=0.1"
         )
-    config = replace(config, data_fingerprint=manifest.fingerprint, data_holdout=data.holdout, data_draw=data.draw)
+    config = replace(config, data_fingerprint=manifest.fingerprint, data_draw=data.draw)
+    if isinstance(data.holdout, Fold):
+        config = replace(config, data_fold=list(data.holdout))
+    else:
+        config = replace(config, data_holdout=data.holdout or 0.0)
     samples = data.split("train")
     if recipe.data.shuffle_window is None and not all(shard.location.is_local for shard in samples.shards):
         recipe = changed(recipe, {"data.shuffle_window": _window(recipe, storage, samples)})
     return Plan(
-        recipe=_resolved(recipe, task, config, storage),
+        recipe=_resolved(recipe, task, config, storage, data),
         task=task,
         run=storage / str(recipe.name),
         data=data.folder,
@@ -170,6 +175,24 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         steps=count_steps(recipe, len(samples)),
         code=user_code.collect(recipe.code_references),
     )
+
+
+def _without_blind_choices(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
+    """Drop what a recipe would decide on a `val` that was given up, or that is too small to stop by."""
+    train = recipe.train
+    changes: dict[str, Any] = {}
+    if recipe.data.holdout == 0 and "val" not in data.counts and (train.keep_best or train.threshold is True):
+        log.warning("With data.holdout=0 there is no val to choose an epoch or a threshold on; the last model is kept")
+        changes = {"train.keep_best": None, "train.best_mode": "auto", "train.patience": None}
+        if train.threshold is True:
+            changes["train.threshold"] = DEFAULTS["train.threshold"]
+    elif train.patience and (reason := data.too_few_to_stop_by()):
+        run = RunFolder(storage / str(recipe.name))
+        if not run.exists():
+            log.warning("%s, so train.patience is off and every epoch is trained", reason)
+        if not (run.exists() and run.recipe().train.patience):  # a run goes on as it began
+            changes = {"train.patience": None}
+    return changed(recipe, changes) if changes else recipe
 
 
 def _window(recipe: Recipe, storage: Location, samples: Samples) -> int | None:
@@ -190,7 +213,7 @@ def _for_data(recipe: Recipe, manifest: Manifest) -> Recipe:
     return init_model.inherited(recipe, manifest)
 
 
-def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Location) -> Recipe:
+def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Location, data: PreparedSet) -> Recipe:
     """Write into the recipe what it left to the model and the data."""
     tree: dict[str, Any] = recipe.model_dump()
     tree["storage"] = storage.uri
@@ -203,11 +226,10 @@ def _resolved(recipe: Recipe, task: TaskSpec, config: ModelConfig, storage: Loca
         tree["model"].pop("img_size", None)
 
     preprocessing = config.preprocessing
-    tree["data"].update(
-        image_size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std, holdout=config.data_holdout
-    )
+    tree["data"].update(image_size=preprocessing.size, mean=preprocessing.mean, std=preprocessing.std)
+    tree["data"]["holdout"] = None if config.data_fold else data.holdout
     # The stratified draw goes unnamed, so that such a run compares equal with one of version 0.1.0.
-    tree["data"]["draw"] = CONTENT if config.data_draw == CONTENT else None
+    tree["data"]["draw"] = None if config.data_draw == STRATIFIED else config.data_draw
     if task.takes("data.fit"):
         tree["data"].update(crop_pct=preprocessing.crop_pct, fit=preprocessing.fit)
     return Recipe(**tree)

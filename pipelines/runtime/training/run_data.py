@@ -9,7 +9,7 @@ from data_prep.images import PixelRange
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.inputs.models import absolute
-from pipelines.runtime.inputs.sample_picture import write_picture
+from pipelines.runtime.inputs.sample_picture import tell_of_siblings, write_picture
 from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.model_folders import names_folder
 from pipelines.runtime.storage.prepared_sources import PICTURE, source_of
@@ -22,7 +22,7 @@ def open_for_run(recipe: Recipe, run: RunFolder, storage: Location) -> PreparedS
     data = open_data(
         recipe.data.path,
         storage,
-        recipe.data.holdout,
+        recipe.data.held_out,
         recipe.ray.address,
         allow_one_class=not recipe.distill.labels,
         draw=recipe.data.draw or run.draw(),
@@ -32,6 +32,8 @@ def open_for_run(recipe: Recipe, run: RunFolder, storage: Location) -> PreparedS
     )
     if source_of(data.folder) and not run.exists():
         _leave_picture(data.folder)
+    if not run.exists():
+        tell_of_siblings(data)
     if recipe.distill.labels and (warning := data.holdout_warning()):
         log.warning(warning)
     return data
@@ -47,7 +49,8 @@ def _leave_picture(folder: Location) -> None:
 def how_it_was_read(data: PreparedSet) -> dict[str, object]:
     """Return what a run records of its data, besides the fingerprint."""
     pixel_range = None if data.manifest.depth else data.manifest.pixel_range
-    return {"source": source_of(data.folder) or data.folder.uri, "draw": data.draw, "pixel_range": pixel_range}
+    source = source_of(data.folder) or data.folder.uri
+    return {"source": source, "draw": data.draw, "pixel_range": pixel_range, "scores_unseen": True}
 
 
 def _earlier_range(recipe: Recipe, run: RunFolder) -> PixelRange | OwnRange | None:

@@ -28,7 +28,7 @@ from data_prep.reader import ShardReader
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.seen_images import SEEN, count_seen
+from pipelines.runtime.inputs.seen_images import overlap
 from pipelines.runtime.scoring.evaluation import are_finite, score_split
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
@@ -57,7 +57,7 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     if world.device.type == "cuda" and (reason := why_unsupported(world.device)):
         raise UsageError(f"on {os.uname().nodename}, {reason}. Install a build that has them, or set ray.gpu=false.")
     keep_freed_memory()
-    data = PreparedSet(plan.data, recipe.data.holdout, plan.config.holdout_draw)
+    data = ancestry.unseen(run, PreparedSet(plan.data, recipe.data.held_out, plan.config.holdout_draw))
 
     torch.manual_seed(recipe.seed)
     if plan.code:
@@ -97,8 +97,8 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     outcome: dict[str, Any] = {"steps": trainer.step}
     if world.rank == 0:
         plan = replace(plan, config=replace(plan.config, trained_on=ancestry.trained_on(run, data)))
-        if scored is not None and (seen := count_seen(scored.reader.samples, plan.config.trained_on)):
-            outcome[SEEN] = seen
+        if plan.scored_split:
+            outcome |= overlap(data, plan.scored_split, plan.config.trained_on)
     if metric := recipe.train.keep_best:
         _write_model(run.last_model, trainer, plan, scores)
         outcome |= {"best_step": trainer.best.step, LAST + metric: scores.get(metric)}

@@ -1,13 +1,13 @@
 import io
 import zlib
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from data_prep.dataset import PreparedSet
+from data_prep.index import with_column
 from data_prep.preparation import PrepareOptions, prepare
-from pipelines.runtime.inputs.seen_images import count_seen, trained_on
+from pipelines.runtime.inputs.seen_images import is_seen, trained_on
 
 
 def two_pngs_with_one_length_and_crc():
@@ -27,9 +27,13 @@ def test_a_png_is_not_taken_for_another_with_its_crc_and_a_copy_is_found(tmp_pat
     (tmp_path / "photos/train/b").mkdir()
     Image.new("RGB", (4, 4)).save(tmp_path / "photos/train/b/1.png")
     prepare(tmp_path / "photos", tmp_path / "set", PrepareOptions())
-    train, test = map(PreparedSet(tmp_path / "set").split, ("train", "test"))
-    assert count_seen(test, trained_on(train, [])) == 1
+    new, old = PreparedSet(tmp_path / "set"), PreparedSet(tmp_path / "set")
+
+    def count_seen(scored, trained):
+        return is_seen(scored.index, trained_on(trained, []))[scored.is_in("test")].sum()
+
+    assert count_seen(new, new) == 1
 
     # A set of the first release has only the CRC. The copy is still found, whichever side that set is on.
-    old_train, old_test = (replace(samples, adler32=0 * samples.adler32) for samples in (train, test))
-    assert count_seen(old_test, trained_on(train, [])) == count_seen(test, trained_on(old_train, [])) == 2
+    old.index = with_column(old.index, "adler32", np.zeros(4, dtype=int))
+    assert count_seen(old, new) == count_seen(new, old) == 2

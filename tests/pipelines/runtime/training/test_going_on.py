@@ -72,14 +72,14 @@ def test_a_folder_grows_three_times_and_nothing_scored_was_trained_on(first, cap
     assert "Classes kept: 3 (blue, green, red); new: 1 (amber)." in caplog.text and "trained on" not in caplog.text
 
 
-def test_a_score_on_an_ancestors_images_says_so(first, tmp_path, cli, caplog):
+def test_a_score_on_an_ancestors_images_leaves_them_out(first, tmp_path, cli, caplog):
     source, run = first
     other = tmp_path / "other"
     class_folders(other / "train", per_class=4, seed=5)
     shutil.copytree(source, other / "val")
     seen = len(images_in(source, run.parent, "train"))
     result = train_here(small_recipe(other, run.parent, "name=child", f"model.init={run}"))
-    assert result["seen_in_training"] == seen and f"{seen} of the 60 scored images are trained on" in caplog.text
+    assert (result["left_out"], result["count"]) == (seen, 60 - seen) and f"{seen} image(s) that are" in caplog.text
 
     shutil.rmtree(run)
     _, out, error = cli("evaluate", run.parent / "child", "--data", source, "--split", "all", "--json")
@@ -125,7 +125,7 @@ def test_a_few_known_images_do_not_make_new_data_the_models_own(first, tmp_path,
     for number in range(3):
         shutil.copy(source / f"red/{number}.png", new / f"red/known-{number}.png")
     scores = json.loads(cli("evaluate", run, "--data", new, "--json")[1])
-    assert scores["count"] == 33 and scores["seen_in_training"] > 0
+    assert scores["count"] + scores["left_out"] == 33 and scores["count"] >= 30
 
 
 def as_the_first_release_left_it(run):
@@ -186,7 +186,7 @@ def test_a_run_of_the_first_release_keeps_its_draw_when_its_source_is_prepared_a
     finished = train_here(small_recipe(source, storage, "data.draw=stratified", f"data.holdout={holdout}"))
     as_the_first_release_left_it(storage / "run")
     (storage / "run/result.json").unlink()
-    assert PreparedSet(open_data(str(source), Location.of(storage)).folder).draw == "content"
+    assert PreparedSet(open_data(str(source), Location.of(storage)).folder).draw == "siblings"
 
     assert train_here(small_recipe(source, storage, f"data.holdout={holdout}"))["eval_loss"] == finished["eval_loss"]
     scores = json.loads(cli("evaluate", storage / "run", "--data", source, "--json")[1])
