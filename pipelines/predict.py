@@ -10,13 +10,16 @@ examples:
   couplformer predict runs/my-run s3://bucket/shards --out s3://bucket/answers.parquet --workers 16
 """
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, PositiveInt
 
 from pipelines.runtime.console.options import OVERWRITE, REQUIRED, InferenceOptions, flag, positional
 from pipelines.runtime.console.output import Output, counted
 from pipelines.runtime.errors import UsageError
+
+if TYPE_CHECKING:
+    from pipelines.runtime.tasks.specification import TaskSpec
 
 
 class Options(InferenceOptions):
@@ -64,11 +67,13 @@ def run(options: Options) -> Output:
     from pipelines.predicting.in_process import Destinations, predict_here
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.locations import output_location
+    from pipelines.runtime.tasks.registry import task_of
 
     request = Request(
         options.batch_size, options.top, options.min_score, options.tile, options.pixel_range, bool(options.embeddings)
     )
     model = open_given(options, options.model)
+    _check_for_task(options, task_of(model))
     execution.check_sources(sources, config_of(model), options.split)
     request.predictor(model)  # refuses now an option that does not fit the model
     if options.out and to_parquet:
@@ -85,11 +90,24 @@ def run(options: Options) -> Output:
     return predict_here(predictor, list(sources), options.split, destinations)
 
 
+def _check_for_task(options: Options, task: "TaskSpec") -> None:
+    from pipelines.runtime.tasks.specification import TaskSpec
+
+    idle = {"top", "min_score", "tile"} - set(task.definition.answerer.options)
+    if type(task).drawings is TaskSpec.drawings and not options.explain:
+        idle.add("draw")
+    if given := idle & options.model_fields_set:
+        hint = "; --explain draws heat maps" if given == {"draw"} else ""
+        raise UsageError(f"--{min(given).replace('_', '-')} does not apply, since this model is {task.noun}{hint}")
+
+
 def _check(options: Options, to_parquet: bool) -> None:
     out = options.out or ""
     if to_parquet:
         if options.explain:
             raise UsageError("--explain draws a file for each image, and does not go with a Parquet --out")
+        if "draw" in options.model_fields_set:
+            raise UsageError("--draw does not apply, since nothing is drawn with a Parquet --out")
         if options.overwrite:
             raise UsageError("a Parquet --out is added to, and never replaced; leave out --overwrite")
         if options.embeddings and options.embeddings.rstrip("/") != out.rstrip("/"):

@@ -31,6 +31,7 @@ class Answerer(ABC):
     """Only `Predictor` asks it about images. An answer is a dataclass."""
 
     takes_batches = True
+    options: tuple[str, ...] = ()  # which of `top`, `min_score` and `tile` its answers depend on
     served_options: tuple[str, ...] = ()  # the options of `Predictor` that the MLflow model takes as `params`
 
     @abstractmethod
@@ -69,6 +70,8 @@ class Answerer(ABC):
 
 class WholeImageAnswerer(Answerer):
     """For a plain timm model, which gives one row of outputs for each image."""
+
+    options: tuple[str, ...] = ("top",)
 
     @abstractmethod
     def from_outputs(self, outputs: Tensor, config: ModelConfig, top: int) -> Any:

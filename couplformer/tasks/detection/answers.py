@@ -30,7 +30,7 @@ class Detected:
 
 
 class ObjectAnswerer(OnBackboneAnswerer):
-    served_options = ("min_score",)
+    options = served_options = ("min_score",)
 
     def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Detected]:
         [(picture, size)] = inputs

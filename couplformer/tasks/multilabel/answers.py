@@ -17,6 +17,8 @@ class Labelled:
 
 
 class MultiLabelAnswerer(LabelAnswerer):
+    options = ()
+
     def from_outputs(self, outputs: Tensor, config: ModelConfig, top: int) -> Labelled:
         scores = dict(zip(config.classes, outputs.sigmoid().tolist(), strict=True))
         labels = [name for name, is_given in zip(scores, config.given(outputs).tolist(), strict=True) if is_given]

@@ -28,6 +28,8 @@ class Segmented:
 
 
 class MaskAnswerer(OnBackboneAnswerer):
+    options = ("tile",)
+
     def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Segmented]:
         [(picture, size)] = inputs
         config = predictor.config

@@ -59,6 +59,11 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     config = noted_origin(recipe) or config_of(source_model(recipe))
     if recipe.model.name != AUTO and _architecture(recipe.model.name) != _architecture(config.name):
         raise UsageError(f"model.init is a {config.name}, not a {recipe.model.name}; add model.name={AUTO}")
+    if recipe.model.name not in (AUTO, config.name, _architecture(config.name)):
+        raise UsageError(
+            f"model.name={recipe.model.name} has no effect, since the weights are those of {recipe.model.init}; "
+            f"write model.init={recipe.model.name}"
+        )
     arguments = {key: value for key, value in config.arguments.items() if key not in FROM_THE_DATA}
     offered: dict[str, Any] = {}
     if _has_same_input(config.preprocessing, manifest):

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.files import Location
+from pipelines.runtime.config.idle_keys import check_given, idle_keys
+from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed, load_recipe, merge, read_recipe, validate
-from pipelines.runtime.config.overrides import parse_overrides
+from pipelines.runtime.config.overrides import nest, parse_overrides
 from pipelines.runtime.config.recipe import Recipe
-from pipelines.runtime.config.yaml_files import SHIPPED, as_yaml, parse_yaml
+from pipelines.runtime.config.yaml_files import SHIPPED, as_yaml, parse_yaml, read_yaml
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.prepared_sources import source_of
@@ -86,6 +88,8 @@ def _load_tree(tree: dict[str, Any], overrides: Sequence[str]) -> Recipe:
 def _load(source: str, overrides: Sequence[str]) -> Recipe:
     """Load a recipe. A new run from the recipe of a trial or a stage is not part of that sweep or workflow."""
     recipe = load_recipe(source, overrides)
+    if not RunFolder(storage_location(recipe.storage) / str(recipe.name)).exists():  # a run goes on as it began
+        _check_effects(recipe, source, overrides)
     if not isinstance(written := read_recipe(source)[1].get("storage"), str):
         return recipe
     home = storage_location(written)
@@ -103,6 +107,17 @@ def _load(source: str, overrides: Sequence[str]) -> Recipe:
             home = home.parent
         tree["storage"] = home.uri
     return validate(tree)
+
+
+def _check_effects(recipe: Recipe, source: str, overrides: Sequence[str]) -> None:
+    """Check the overrides, and the keys that the file itself gives. A run's recipe names every key, used or not."""
+    given = set(flatten(parse_overrides(overrides)))
+    written = flatten(nest(read_yaml(source, SHIPPED, "recipe")[1]))
+    is_a_runs = Path(source).name == RECIPE and "storage" in written
+    if not is_a_runs and (own := written.keys() & idle_keys(recipe).keys()):
+        before_overrides = validate(merge(read_recipe(source)[1], {"data.path": "-"}))
+        given |= own & idle_keys(before_overrides).keys()
+    check_given([(recipe, given)])
 
 
 def _is_parent(folder: Location) -> bool:

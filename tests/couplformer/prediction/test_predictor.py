@@ -37,7 +37,7 @@ def image_and_its_forms(config, folder):
 def test_it_gives_predicts_answer_for_each_kind_of_input(kind, tmp_path, cli):
     model = saved(CONFIGS[kind], tmp_path / "model")
     file, others = image_and_its_forms(CONFIGS[kind], tmp_path)
-    words = ["--min-score", "0", "--embeddings", "found.parquet", "--json"]
+    words = ["--embeddings", "found.parquet", "--json", *(["--min-score", "0"] if CONFIGS[kind].detector else [])]
     [expected] = json.loads(cli("predict", model, file, *words)[1])
     [stored] = pq.read_table(tmp_path / "found.parquet").to_pylist()
     assert stored["image"] == str(file) and expected.get("objects") != []

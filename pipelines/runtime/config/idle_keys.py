@@ -1,0 +1,58 @@
+"""Refusing a key that the rest of its recipe leaves without effect.
+
+Only keys that the user has just given are refused. So turning something off does not mean resetting its details.
+"""
+
+from collections.abc import Iterable
+
+from couplformer_settings.keys import names_code
+from pipelines.runtime.config.recipe import DEFAULTS, Recipe
+from pipelines.runtime.errors import UsageError
+
+USUAL = DEFAULTS | {"model.merge": "pool", "model.scale": "length"}
+
+
+def idle_keys(recipe: Recipe) -> dict[str, str]:
+    """Find the keys whose value is not the default and yet changes nothing, each with the reason."""
+    model, augment, train = recipe.model, recipe.augment, recipe.train
+    has_tag = "." in model.name and ":" not in model.name
+    attention = model.arguments.get("attention", "coupled")
+    is_full = not names_code(attention) and "coupled" not in attention
+    rules = {
+        "model.name": (
+            has_tag and not model.init,
+            f"it would train from random weights. For the pretrained ones, write model.init={model.name}",
+        ),
+        "model.merge": (is_full, "it applies to coupled attention, and model.attention is full"),
+        "model.scale": (is_full, "it applies to coupled attention, and model.attention is full"),
+        "augment.crop_padding": (augment.crop in (False, "resized"), "it needs augment.crop=pad"),
+        "augment.crop_min_area": (augment.crop in (False, "pad"), "it needs augment.crop=resized"),
+        "augment.mix_probability": (not (augment.mixup or augment.cutmix), "it needs augment.mixup or augment.cutmix"),
+        "train.warmup_epochs": (train.warmup_steps is not None, "train.warmup_steps replaces it; set that to null"),
+        "train.schedule": (train.lr_drops is not None, "train.lr_drops replaces it; set that to null"),
+        "train.best_mode": (not train.keep_best, "it needs train.keep_best"),
+        "distill.temperature": (not recipe.distill.logits, "it needs distill.logits above 0"),
+        "analysis.images": (not recipe.analysis.track, "it needs analysis.track=true"),
+    }
+    values = recipe.flat()
+    return {
+        key: f"{key}={values[key]} has no effect: {reason}"
+        for key, (is_idle, reason) in rules.items()
+        if is_idle and values.get(key, USUAL[key]) != USUAL[key]
+    }
+
+
+def check_given(trials: Iterable[tuple[Recipe, Iterable[str]]]) -> None:
+    """Refuse a key that has an effect in none of the recipes that were given it. Each recipe comes with those keys."""
+    reasons: dict[str, list[str | None]] = {}
+    for recipe, given in trials:
+        idle = idle_keys(recipe)
+        values = recipe.flat()
+        for key in given:
+            if key == "model.name" and key in idle:  # other models beside it do not make this one pretrained
+                raise UsageError(idle[key])
+            if values.get(key) != USUAL.get(key):
+                reasons.setdefault(key, []).append(idle.get(key))
+    for found in reasons.values():
+        if all(found):
+            raise UsageError(str(found[0]))
