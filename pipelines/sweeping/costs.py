@@ -14,12 +14,15 @@ from typing import Any
 
 import torch
 
+from couplformer import user_code
+from couplformer.backends import PLAIN
 from couplformer.benchmark import timing
 from couplformer.benchmark.cases import Case, Subject
 from couplformer.benchmark.counting import multiply_adds
 from couplformer.benchmark.report import NOISY
 from couplformer.benchmark.workloads import workload_of
 from couplformer.hardware import describe_hardware
+from couplformer.models.layers import Block
 from data_prep.files import Location
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.training.plan import Plan
@@ -27,10 +30,10 @@ from pipelines.runtime.training.plan import Plan
 log = logging.getLogger(__name__)
 
 COSTS = "costs.json"
-ROUNDS = 3
+ROUNDS = 5
 MODELS_AT_ONCE = 12  # those that take turns are all in memory
 
-Costs = dict[str, float | None]
+Costs = dict[str, Any]
 
 
 def stored_costs(plans: dict[str, Plan], folder: Location, batch_size: int) -> tuple[dict[str, Costs], str] | None:
@@ -55,6 +58,8 @@ def _architecture(plan: Plan) -> str:
     facts = [config.name, config.arguments, config.preprocessing.size, plan.parameters]
     if config.head_settings:  # some of them cost time and no parameters
         facts.append(config.head_settings)
+    if config.code:
+        facts.append(user_code.fingerprint(config.code))
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -68,23 +73,51 @@ def _measure(plans: dict[str, Plan], batch_size: int, device: torch.device) -> d
     subjects = {key: _subject(plan) for key, plan in plans.items()}
     models: dict[str, Costs] = {}
     for key, subject in subjects.items():
-        macs = multiply_adds(subject.build(subject.size), (subject.channels, *subject.size))
+        model = subject.build(subject.size)
+        backend = _backend(model, device)
+        macs = multiply_adds(model, (subject.channels, *subject.size))
         models[key] = {"parameters": plans[key].parameters, "macs": macs}
+        if batch_size:
+            models[key] |= {"images_per_second": None, "images_per_second_std": None, "backend": backend}
     if not batch_size:
         return {"batch_size": 0, "models": models, "note": ""}
 
     log.info("Timing %s", counted(len(subjects), "model"))
-    keys = list(subjects)
     is_noisy = False
-    for start in range(0, len(keys), MODELS_AT_ONCE):
-        group = keys[start : start + MODELS_AT_ONCE]
-        timed = timing.time_in_turn([_inference(subjects[key], batch_size, device) for key in group], ROUNDS, device)
-        for key, rounds in zip(group, timed, strict=True):
-            if rounds:  # otherwise it ran out of memory
-                seconds = [statistics.median(turn) for turn in rounds]
-                models[key]["images_per_second"] = batch_size / statistics.median(seconds)
-                is_noisy |= max(seconds) > NOISY * min(seconds)
+    for key, speeds in _speeds(subjects, batch_size, device).items():
+        models[key]["images_per_second"] = statistics.median(speeds)
+        models[key]["images_per_second_std"] = statistics.stdev(speeds)
+        is_noisy |= max(speeds) > NOISY * min(speeds)
     return {"batch_size": batch_size, "models": models, "note": _note(batch_size, device, is_noisy)}
+
+
+def _speeds(subjects: dict[str, Subject], batch_size: int, device: torch.device) -> dict[str, list[float]]:
+    """Measure each model's images per second in each round. A model that runs out of memory is left out.
+
+    The first model takes part in every group, and a later group is scaled by how much the machine has drifted.
+    """
+    first, *others = subjects
+    speeds: dict[str, list[float]] = {}
+    for start in range(0, len(others) or 1, MODELS_AT_ONCE - 1):
+        group = [first, *others[start : start + MODELS_AT_ONCE - 1]]
+        timed = timing.time_in_turn([_inference(subjects[key], batch_size, device) for key in group], ROUNDS, device)
+        found = {
+            key: [batch_size / statistics.median(turn) for turn in rounds]
+            for key, rounds in zip(group, timed, strict=True)
+            if rounds
+        }
+        drift = 1.0
+        if first in speeds and first in found:
+            drift = statistics.median(found.pop(first)) / statistics.median(speeds[first])
+        speeds |= {key: [speed / drift for speed in own] for key, own in found.items()}
+    return speeds
+
+
+def _backend(model: torch.nn.Module, device: torch.device) -> str:
+    """Name what the blocks compute on. Other layers, and blocks with a user's attention, run on PyTorch's operators."""
+    probe = torch.zeros(1, 1, 1, 1, device=device)
+    backends = (block.backend_for(probe) for block in model.modules() if isinstance(block, Block))
+    return ", ".join(dict.fromkeys(backend.name if backend else PLAIN.name for backend in backends)) or PLAIN.name
 
 
 def _inference(subject: Subject, batch_size: int, device: torch.device) -> Callable[[], object]:
@@ -97,6 +130,7 @@ def _note(batch_size: int, device: torch.device, is_noisy: bool) -> str:
     if device.type == "cpu":
         machine = f"{hardware['cpu']} with {counted(int(hardware['threads']), 'thread')}"
     note = f"Images/s is eager float32 inference in batches of {batch_size}, on {machine}."
+    note += f" It is the median ± standard deviation of {ROUNDS} rounds, in which this sweep's models took turns."
     if is_noisy:
         note += f" The timings were noisy: a model's rounds differ by more than {NOISY - 1:.0%}."
     return note

@@ -15,10 +15,13 @@ from pipelines.runtime.cluster import connection
 from pipelines.runtime.cluster.capacity import cluster_capacity
 from pipelines.runtime.cluster.placement import place
 from pipelines.runtime.cluster.ray_train import on_workers
+from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console.output import counted
 from pipelines.runtime.errors import brief, describe
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.client import find_run
+from pipelines.runtime.tracking.logged_model import INFERENCE_SPEED, log_model_metrics, on_split
 from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.runtime.training.plan import Plan
@@ -58,6 +61,7 @@ def publish(
         folder.copy_from(Path(scratch))
         with parent.if_mlflow_answers():
             parent.client.log_artifacts(parent.run_id, scratch)
+    _show_in_mlflow(parent, sweep, outcomes)
 
     if best := report["best"]:
         run = RunFolder(folder / best["trial"])
@@ -67,6 +71,36 @@ def publish(
             best["registered"] = register_run(run, shared.mlflow.register, parent.client.tracking_uri)
             parent.update_record(registered=shared.mlflow.register)
     return report
+
+
+def _show_in_mlflow(parent: ParentRun, sweep: Sweep, outcomes: list[Outcome]) -> None:
+    """Give the sweep's run the keys that its trials share, and each trial's run what was measured after it ended."""
+    first, *others = (outcome.settings for outcome in outcomes)
+    axes = list(outcomes[0].trial.axes)
+    shared = {
+        key: value
+        for key, value in first.items()
+        if not is_operational(key) and key not in ("seed", "data.path", *axes)
+        if all(other.get(key) == value for other in others)
+    }
+    values = {f"sweep.{key}": value for key, value in sweep.grid.items()}
+    values |= {"sweep.seeds": sweep.seeds} | ({"sweep.conditions": list(sweep.conditions)} if sweep.conditions else {})
+    parent.show_settings(shared | {"sweep.axes": ", ".join(axes) or "none"}, values)
+    with parent.if_mlflow_answers():
+        for outcome in outcomes:
+            if outcome.result and (run := find_run(parent.client, outcome.result["mlflow_run_id"])):
+                log_model_metrics(parent.client, run, _trial_metrics(outcome, outcome.result))
+
+
+def _trial_metrics(outcome: Outcome, result: dict[str, Any]) -> dict[str, Any]:
+    costs = outcome.costs
+    macs = costs.get("macs")
+    return (
+        on_split(result["split"], result)
+        | on_split("test", outcome.test)
+        | {INFERENCE_SPEED: costs.get("images_per_second"), "gmac": macs and macs / 1e9}
+        | {"parameters": costs["parameters"]}
+    )
 
 
 def _evaluations(run: Location, metrics: list[str]) -> list[dict[str, float]]:

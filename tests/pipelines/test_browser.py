@@ -101,7 +101,6 @@ def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos)
 
             page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}/artifacts/review/augmented.png")
             page.wait_for_function("[...document.images].some(image => image.naturalWidth > 1000)")
-            expect(page.get_by_text("model", exact=True).first).to_be_visible()
             expect(
                 page.get_by_text(f"benchmark-{next(ids[name] for name in ids if 'speed' in name)[:8]}")
             ).to_be_visible()

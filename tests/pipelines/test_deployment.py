@@ -89,4 +89,4 @@ def test_the_mlflow_model_matches_predict_on_a_raw_jpeg(finished_run, jpeg, tmp_
         without_the_project(program, f"sqlite:///{store}/mlflow.db", f"runs:/{run_id}/model", jpeg[0], cwd=tmp_path)
         == jpeg[1]
     )
-    assert not list(store.rglob("*.pkl")) and couplformer.load(store / "mlartifacts" / run_id / "artifacts/model")
+    assert not list(store.rglob("*.pkl")) and couplformer.load(next(store.glob("mlartifacts/models/*/artifacts")))

@@ -19,6 +19,7 @@ from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.model_folders import model_folder, names_folder, saved_at
 from pipelines.runtime.tracking.client import open_existing, run_id_in, tracking_uri
+from pipelines.runtime.tracking.logged_model import files_of
 from pipelines.runtime.tracking.model_registry import ADDRESS, REGISTERED, run_behind
 
 IN_MLFLOW = ("runs:/", REGISTERED)
@@ -98,12 +99,14 @@ def local_copy(text: str, scratch: Path, storage: str | None, mlflow_uri: str | 
 
 def _fetch_from_mlflow(text: str, uri: str, scratch: Path) -> None:
     client = open_existing(uri)
+    from mlflow.artifacts import download_artifacts
     from mlflow.exceptions import MlflowException
 
     scratch.mkdir(exist_ok=True)
     try:
+        files = files_of(client, run_id_in(text))
         for name in (CONFIG, WEIGHTS):
-            client.download_artifacts(run_id_in(text), f"model/{name}", str(scratch))
+            download_artifacts(f"{files}/{name}", dst_path=str(scratch), tracking_uri=uri)
     except (MlflowException, OSError) as error:
         raise UsageError(f"{text} has no model in {without_password(uri)}: {error}") from error
 

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import getpass
 import logging
 import os
 import re
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 DATABASE = "mlflow.db"
 PROBE_SECONDS = 5
 SEND_IMAGES = "COUPLFORMER_SEND_IMAGES"
-CHARTS = ("confusion.png", "curves.png", "depth.png", "resolution.png", "results.png", "test.png")
+CHARTS = ("confusion.png", "cost.png", "curves.png", "depth.png", "resolution.png", "results.png", "test.png")
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 
@@ -231,7 +232,13 @@ def reattach(client: "MlflowClient", run_id: str | None, experiment: str, name: 
     if run_id:
         store = without_password(client.tracking_uri)
         log.warning("%s does not have the MLflow run that %s had before, so it gets a new one", store, name)
-    return client.create_run(experiment, run_name=name).info.run_id
+    return create_run(client, experiment, name, {})
+
+
+def create_run(client: "MlflowClient", experiment: str, name: str, tags: dict[str, str]) -> str:
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        tags = {"mlflow.user": os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()} | tags
+    return client.create_run(experiment, tags=tags, run_name=name).info.run_id
 
 
 def log_metrics(client: "MlflowClient", run_id: str, metrics: dict[str, float], step: int = 0) -> None:

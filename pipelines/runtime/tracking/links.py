@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pipelines.runtime.config.metrics import Shown, metrics_shown
 from pipelines.runtime.errors import without_password
 from pipelines.runtime.tracking.client import DATABASE, database_file, is_server
+from pipelines.runtime.tracking.logged_model import COSTS, SPLITS
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -49,10 +50,15 @@ def runs_page(client: "MlflowClient") -> str:
     MLflow shows no metric until a user picks one. So the columns are stored in the experiment, as a shared view.
     """
     newest = max((experiment.experiment_id for experiment in client.search_experiments()), key=int, default="0")
-    scores = {prefix + metric.name for metric in metrics_shown(Shown.RUNS) for prefix in ("", f"{BEST}/")}
-    for parent in client.search_runs([newest], f"tags.{BEST} != ''"):  # a sweep may choose by any metric
-        scores.update(parent.data.metrics)
-    columns = ["attributes.`Dataset`", f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
-    columns += [f"metrics.`{name}`" for name in sorted(scores)]
+    runs = [run.data for run in client.search_runs([newest])]
+    # A sweep may choose by any metric.
+    chosen = [name for run in runs if BEST in run.tags for name in run.metrics]
+    names = [*(name.removeprefix(f"{BEST}/") for name in chosen), *(one.name for one in metrics_shown(Shown.RUNS))]
+    scores = [f"{split}/{name}" for name in names for split in SPLITS]
+    for run in runs:
+        if not run.metrics.keys() & set(scores):  # it is still training, or is of version 0.2.0 or earlier
+            scores += [name for name in names if name in run.metrics]
+    columns = ["attributes.`Dataset`", "attributes.`Models`", f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
+    columns += [f"metrics.`{name}`" for name in dict.fromkeys([*scores, *COSTS, *chosen])]
     client.set_experiment_tag(newest, f"mlflow.sharedViewState.{VIEW}", json.dumps({"selectedColumns": columns}))
     return f"#/experiments/{newest}/runs?{FOR_TRAINING}&viewStateShareKey={VIEW}"

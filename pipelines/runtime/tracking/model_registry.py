@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pipelines.runtime.errors import RunFailedError, UsageError, brief, without_password
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import open_client, open_existing
+from pipelines.runtime.tracking.logged_model import model_id_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 REGISTERED = "models:/"
+LOGGED = "models:/m-"  # the source of a version that was registered from its logged model, as the UI does
 ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+)|/latest)")
 
 
@@ -33,7 +35,7 @@ def run_behind(model: str, uri: str) -> str:
         files = client.get_model_version_download_uri(name, version.version)
     except MlflowException as error:
         raise UsageError(f"{model} is not in the registry of {without_password(uri)}: {brief(error)}") from error
-    if not version.run_id or not files.rstrip("/").endswith("/model"):
+    if not version.run_id or not (files.rstrip("/").endswith("/model") or version.source.startswith(LOGGED)):
         raise UsageError(f"{model} was not registered from the `model` folder of a training run")
     return f"runs:/{version.run_id}"
 
@@ -74,7 +76,7 @@ def _version_of(client: "MlflowClient", name: str, run_id: str) -> str:
     """Find the version of `name` that is this run's model, or create it."""
     from mlflow.exceptions import MlflowException
 
-    client.get_run(run_id)  # the registry would accept a run that is in another store
+    run = client.get_run(run_id)  # the registry would accept a run that is in another store
     try:
         client.create_registered_model(name)
     except MlflowException as error:
@@ -84,4 +86,4 @@ def _version_of(client: "MlflowClient", name: str, run_id: str) -> str:
         if version.name == name:
             return str(version.version)
     # Unlike the path of its files, this source still holds after the storage has moved.
-    return str(client.create_model_version(name, f"runs:/{run_id}/model", run_id).version)
+    return str(client.create_model_version(name, f"runs:/{run_id}/model", run_id, model_id=model_id_of(run)).version)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from data_prep.files import Location
+from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.errors import brief
 from pipelines.runtime.storage.records import KINDS, SAFE_DEFAULTS, read_record, record_name
 from pipelines.runtime.tracking.client import experiment_id, log_metrics, noted_store, open_client, reattach
@@ -64,6 +65,16 @@ class ParentRun:
         with self.if_mlflow_answers():
             log_metrics(self.client, self.run_id, {f"{BEST}/{metric}": score})
             self.client.set_tag(self.run_id, BEST, text[:1000])
+
+    def show_settings(self, fixed: dict[str, Any], growing: dict[str, Any]) -> None:
+        """Log parameters. MLflow lets none change, so the `growing` ones, which a command may extend, are tags."""
+        from mlflow.entities import Param, RunTag
+
+        with self.if_mlflow_answers():
+            known = self.client.get_run(self.run_id).data.params
+            params = [Param(key, as_text(value)) for key, value in fixed.items() if key not in known]
+            tags = [RunTag(key, as_text(value)[:1000]) for key, value in growing.items()]
+            self.client.log_batch(self.run_id, params=params, tags=tags)
 
     def update_record(self, **facts: Any) -> None:
         self.file.write_json(self.file.read_json() | facts)

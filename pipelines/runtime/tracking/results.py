@@ -13,6 +13,7 @@ from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import (
     check_reachable,
+    create_run,
     experiment_id,
     log_files,
     log_metrics,
@@ -104,7 +105,7 @@ def _record(target: Target, result: dict[str, Any], report: Path) -> str:
         except MlflowException:
             log.warning("The training run is not in this MLflow store, so the benchmark is recorded on its own")
     experiment = experiment or experiment_id(client, EXPERIMENT, target.storage)
-    run_id = client.create_run(experiment, tags=tags, run_name="benchmark").info.run_id
+    run_id = create_run(client, experiment, "benchmark", tags)
     status = "FAILED"
     try:
         log_metrics(client, run_id, benchmark_metrics(result))

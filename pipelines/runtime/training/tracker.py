@@ -36,9 +36,9 @@ from pipelines.runtime.tracking.client import (
 )
 from pipelines.runtime.tracking.code_version import code_version
 from pipelines.runtime.tracking.links import BEST, run_link
+from pipelines.runtime.tracking.logged_model import log_model, log_model_metrics, on_split
 from pipelines.runtime.tracking.packaging import write_mlflow_model
 from pipelines.runtime.tracking.statuses import correct_statuses
-from pipelines.runtime.tracking.uploads import upload_folder
 from pipelines.runtime.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -182,13 +182,15 @@ class Tracker:
 
     def _send_outcome(self) -> None:
         log.info("Logging the model to MLflow")
+        result = self.run.result() or {}
         with tempfile.TemporaryDirectory() as scratch:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
-            (Path(scratch) / RESULT).write_bytes((self.plan.run / RESULT).read())
-            upload_folder(self.client, self.run_id, Path(scratch))
+            log_model(self.client, self.run_id, Path(scratch) / "model", result.get("best_step") or result["steps"])
+        log_files(self.client, self.run_id, self.plan.run, [RESULT])
+        scores = on_split(result["split"], result) | on_split("test", result.get("test"))
+        log_model_metrics(self.client, self.client.get_run(self.run_id), scores | {"parameters": self.plan.parameters})
         self._send_review(self.run.review.children())
         # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.
-        result = self.run.result() or {}
         if step := result.get("best_step"):
             scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
             best = {f"{BEST}/{key}": value for key, value in scored["metrics"].items() if key in result}

@@ -81,6 +81,20 @@ def test_the_sweeps_mlflow_run_shows_its_best_score_and_only_that_trial_is_regis
     assert version.run_id == output.value["trials"][1]["mlflow_run_id"] and best["registered"] == "models:/best/1"
 
 
+def test_mlflow_can_sort_the_trials_by_their_scores_and_costs(study):
+    file, folder, output = study
+    client = MlflowClient(f"sqlite:///{folder.parent}/mlflow.db")
+    command.run(command.Options(sweep=str(file), overrides=[], dry_run=False))
+    for trial, row in zip(output.value["trials"], output.value["results"], strict=True):
+        expected = {"val/eval_loss": trial["eval_loss"], "test/eval_loss": trial["test_eval_loss"]}
+        expected |= {"inference/images_per_second": row["images_per_second"], "gmac": row["macs"] / 1e9}
+        for name, value in (expected | {"parameters": row["parameters"]}).items():
+            assert [point.value for point in client.get_metric_history(trial["mlflow_run_id"], name)] == [value]
+    parent = client.get_run(output.value["mlflow_run_id"]).data
+    assert (parent.params["data.holdout"], parent.params["sweep.axes"]) == ("0.25", "train.lr")
+    assert "train.lr" not in parent.params and json.loads(parent.tags["sweep.train.lr"]) == [1e-6, 5e-3]
+
+
 def test_a_wider_grid_extends_the_sweep_and_says_so(study, cli):
     file, folder, _ = study
 

@@ -112,7 +112,8 @@ def test_a_submitted_workflow_trains_across_both_nodes(cluster, server, photos):
     runs = {child.info.run_name.split("-")[0]: child for child in children}
     assert len(children) == 4 and {run.info.status for run in children} == {parent.status} == {"FINISHED"}
     assert runs["model"].data.metrics["top1"] == runs["score"].data.metrics["top1"] == 100
-    assert "model" in {file.path for file in client.list_artifacts(runs["model"].info.run_id)}
+    [logged] = client.get_run(runs["model"].info.run_id).outputs.model_outputs
+    assert "MLmodel" in {file.path for file in client.list_logged_model_artifacts(logged.model_id)}
     assert {file.path for file in client.list_artifacts(parent.run_id)} == {"report.html", "curves.pdf", "tables.tex"}
     assert not list(cluster.folder.rglob("run.json"))
 

@@ -1,5 +1,6 @@
 """MLflow's real client against a server on loopback that is slow, busy or Databricks."""
 
+import functools
 import http.server
 import json
 import threading
@@ -69,18 +70,19 @@ def test_an_upload_outlasts_a_busy_or_slow_server_and_not_a_refusal(server, tmp_
     (tmp_path / "model/weights").write_bytes(weights := bytes(range(256)) * 999)
     (tmp_path / "a.json").write_text("{}")
     client = MlflowClient(server.url)
+    send = functools.partial(client.log_artifact, "7")
     server.troubles = [503, "hang up", 429, 502, "slow"]
-    uploads.upload_folder(client, "7", tmp_path)
+    uploads.upload_folder(client, send, tmp_path)
     assert server.files == [("a.json", b"{}"), ("model/weights", weights)]
     assert uploads.os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "1"
 
     server.troubles = [413]
     with pytest.raises(Exception, match="413"):
-        uploads.upload_folder(client, "7", tmp_path)
+        uploads.upload_folder(client, send, tmp_path)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
     server.troubles = [503, 503]
     with pytest.raises(Exception, match="503"):
-        uploads.upload_folder(client, "7", tmp_path)
+        uploads.upload_folder(client, send, tmp_path)
 
 
 def test_on_databricks_an_experiment_is_a_path(server, tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.tracking.logged_model import files_of
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,8 @@ def test_exported_models_decide_as_predict_does(tuned, strips, cli, tmp_path):
     import mlflow
 
     run, result = tuned
-    run = shutil.copytree(run.parent / f"mlartifacts/{result['mlflow_run_id']}/artifacts/model", tmp_path / "model")
+    logged = files_of(MlflowClient(f"sqlite:///{run.parent}/mlflow.db"), result["mlflow_run_id"])
+    run = shutil.copytree(logged.removeprefix("file://"), tmp_path / "model")
     # The chosen threshold may decide as the largest logit does. One that halves the images cannot.
     answers = json.loads(cli("predict", run, strips / "val", "--json")[1])
     threshold = np.median([row["score"] if row["label"] == "=bad" else 1 - row["score"] for row in answers])

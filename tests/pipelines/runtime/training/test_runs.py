@@ -1,5 +1,6 @@
 """Whole runs with real shards and MLflow, and their worker in this process."""
 
+import getpass
 import json
 import shutil
 
@@ -61,8 +62,14 @@ def test_a_finished_run_has_its_files_and_its_mlflow_record(finished_run):
     tags = run.data.tags
     assert (tags["owner"], tags["code.version"], tags["hardware.device"]) == ("007", couplformer.__version__, "cpu")
     assert tags["checkpoint.latest"] == str(finished_run / "checkpoints" / "step-000000024")
-    assert {"model", "recipe.yaml", "result.json"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
+    assert {"recipe.yaml", "result.json"} <= {file.path for file in client.list_artifacts(run.info.run_id)}
     assert str(finished_run.parent) in run.info.artifact_uri
+
+    [model] = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run.info.run_id}'")
+    assert (model.status, model.params["model.merge"]) == ("READY", "pool")
+    assert [output.model_id for output in run.outputs.model_outputs] == [model.model_id]
+    assert {metric.key: metric.value for metric in model.metrics}["test/top1"] == run.data.metrics["test/top1"] == 100
+    assert "val/top1" not in run.data.metrics and run.info.user_id == tags["mlflow.user"] == getpass.getuser()
 
 
 def test_a_finished_run_is_left_as_it_is(finished_run):
