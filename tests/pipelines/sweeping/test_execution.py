@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from making import BIN, ROOT, files_in, small_recipe, train_here
+from making import BIN, ROOT, class_folders, files_in, small_recipe, train_here
 from mlflow import MlflowClient
 from rescoring import assert_scores_are_the_models, distance, plain_scores
 
@@ -83,10 +83,13 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
 def test_asha_ends_a_losing_ddp_trial_and_the_next_one_still_gets_its_cores(write, tmp_path, photos, monkeypatch):
     shutil.copy(ROOT / "examples/row_attention.py", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    class_folders(tmp_path / "more/train", per_class=24, seed=4)
+    shutil.copytree(photos / "test", tmp_path / "more/test")
     settings = {
         "ray.workers": 2,
         "ray.gpu": False,
-        "data.holdout": 0.25,
+        "data.path": str(tmp_path / "more"),
+        "data.holdout": 0.7,  # ASHA needs more than a handful
         "model.attention": "row_attention:RowAttention",
     }
     conditions = {"good": {}, "bad": {"train.lr": 1e-9, "train.epochs": 5000}, "after": {"train.epochs": 1}}
