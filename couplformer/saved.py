@@ -170,7 +170,7 @@ def safe_config(folder: Path, trust_code: bool) -> ModelConfig:
     if config.code_names and not trust_code and os.environ.get("COUPLFORMER_TRUST_CODE") != "1":
         raise CouplformerError(
             f"this model would run {' and '.join(config.code_names)}. If you trust that code, pass --trust-code "
-            "(in Python, trust_code=True; for MLflow, set COUPLFORMER_TRUST_CODE=1)."
+            "(in Python, trust_code=True; for MLflow and model.init, set COUPLFORMER_TRUST_CODE=1)."
         )
     return config
 
