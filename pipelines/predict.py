@@ -63,28 +63,24 @@ def run(options: Options) -> Output:
     from couplformer.hardware import choose_device
     from couplformer.saved import config_of
     from pipelines.predicting import execution
-    from pipelines.predicting.answering import Request
+    from pipelines.predicting.answering import predictor_for
     from pipelines.predicting.in_process import Destinations, predict_here
     from pipelines.runtime.inputs.models import open_given
     from pipelines.runtime.locations import output_location
     from pipelines.runtime.tasks.registry import task_of
 
-    request = Request(
-        options.batch_size, options.top, options.min_score, options.tile, options.pixel_range, bool(options.embeddings)
-    )
     model = open_given(options, options.model)
     _check_for_task(options, task_of(model))
     execution.check_sources(sources, config_of(model), options.split)
-    request.predictor(model)  # refuses now an option that does not fit the model
+    predictor_for(model, options)  # refuses now an option that does not fit the model
     if options.out and to_parquet:
-        choices = execution.Choices(options.split, options.workers, options.device)
-        result = execution.predict_to_parquet(model, sources, request, output_location(options.out), choices)
+        result = execution.predict_to_parquet(model, sources, output_location(options.out), options)
         text = f"{counted(result['images'], 'image')}: {result['out']}"
         if result["unreadable"]:
             text += f"\n{result['unreadable']} of them could not be read or answered; the column `error` says why"
         return Output(result, text, 2 if result["unreadable"] == result["images"] else 0)
 
-    predictor = request.predictor(model.to(choose_device(options.device)))
+    predictor = predictor_for(model.to(choose_device(options.device)), options)
     drawings = OutputLocation(output_location(options.draw).uri, options.overwrite)
     destinations = Destinations(table, embeddings, drawings, options.explain)
     return predict_here(predictor, list(sources), options.split, destinations)

@@ -14,31 +14,15 @@ from couplformer.prediction.pictures import decoded
 from couplformer.prediction.predictor import Predictor
 from data_prep.images import UnreadableImageError, decoder
 from data_prep.names import printable
+from pipelines.predict import Options
 from pipelines.predicting import reading
 from pipelines.predicting.entries import Entry
 from pipelines.runtime.errors import UsageError
 
 
-@dataclass(frozen=True)
-class Request:
-    """The flags of `predict` that say what to ask. A task uses those that apply to it."""
-
-    batch_size: int
-    top: int
-    min_score: float
-    tile: int | None
-    pixel_range: tuple[float, float] | None
-    with_embeddings: bool
-
-    def predictor(self, model: nn.Module) -> Predictor:
-        return Predictor(
-            model,
-            batch_size=self.batch_size,
-            top=self.top,
-            min_score=self.min_score,
-            tile=self.tile,
-            pixel_range=self.pixel_range,
-        )
+def predictor_for(model: nn.Module, options: Options) -> Predictor:
+    """A task uses those of the options that apply to it."""
+    return Predictor(model, **options.model_dump(include={"batch_size", "top", "min_score", "tile", "pixel_range"}))
 
 
 @dataclass

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -14,7 +13,7 @@ from couplformer.hardware import choose_device
 from couplformer.saved import ModelConfig, config_of, model_files
 from data_prep.files import Location
 from data_prep.manifest import Manifest
-from pipelines.predicting.answering import Request
+from pipelines.predict import Options
 from pipelines.predicting.folder import FINGERPRINT, PredictionFolder
 from pipelines.predicting.listing import Kind, Source
 from pipelines.predicting.worker import PartWorker, PredictionJob
@@ -39,18 +38,7 @@ RECENT_PARTS = 100
 ANY_BATCH = 1 << 20  # workers share no batch here, so its size does not limit their number
 
 
-@dataclass(frozen=True)
-class Choices:
-    """The command's flags, beyond those of a `Request`."""
-
-    split: str | None
-    workers: int | None
-    device: str
-
-
-def predict_to_parquet(
-    model: nn.Module, sources: dict[Source, str], request: Request, out: Location, choices: Choices
-) -> dict[str, Any]:
+def predict_to_parquet(model: nn.Module, sources: dict[Source, str], out: Location, options: Options) -> dict[str, Any]:
     """Give each of the sources' images a row in `out`. The same call continues after an interruption."""
     folder = PredictionFolder(out)
     folder.check_is_free()
@@ -60,20 +48,20 @@ def predict_to_parquet(
     files = model_files(model, config)
     settings = {
         FINGERPRINT: folder.fingerprint_of(files),
-        "--top": request.top,
-        "--min-score": request.min_score,
-        "--tile": request.tile,
-        "--pixel-range": list(request.pixel_range or ()) or None,
-        "--split": choices.split,
-        "--embeddings": request.with_embeddings,
+        "--top": options.top,
+        "--min-score": options.min_score,
+        "--tile": options.tile,
+        "--pixel-range": list(options.pixel_range or ()) or None,
+        "--split": options.split,
+        "--embeddings": bool(options.embeddings),
     }
-    on_ray = bool(choices.workers) or not connection.is_private(None)
+    on_ray = bool(options.workers) or not connection.is_private(None)
     with contextlib.ExitStack() as held:
         if on_ray:
             held.enter_context(connection.joined(None))
-            placement = _placement(choices)
+            placement = _placement(options)
         else:
-            device = choose_device(choices.device)
+            device = choose_device(options.device)
         lease.wait_for_expiry(folder.plan)
         held.enter_context(lease.hold(folder.plan))
         folder.add(sources, settings, part_size, with_sizes=not takes_batches)
@@ -83,7 +71,7 @@ def predict_to_parquet(
         if left := folder.parts_left():
             if len(left) < len(counts):
                 log.info("Continuing: %d of %d parts are already written", len(counts) - len(left), len(counts))
-            job = PredictionJob(folder, files, missing_code(config), request)
+            job = PredictionJob(folder, files, missing_code(config), options)
             with _followed(left, sum(counts)) as on_done:
                 if on_ray:
                     held.enter_context(connection.connected(None))
@@ -96,10 +84,10 @@ def predict_to_parquet(
         return {"out": out.uri, "images": sum(counts), "unreadable": folder.finish(), "parts": len(counts)}
 
 
-def _placement(choices: Choices) -> Placement:
-    if choices.device not in ("auto", "cpu", "cuda"):
+def _placement(options: Options) -> Placement:
+    if options.device not in ("auto", "cpu", "cuda"):
         raise UsageError("on Ray, each worker is given its own GPU; --device may be cpu or cuda")
-    asked = RaySettings(workers=choices.workers, gpu="auto" if choices.device == "auto" else choices.device == "cuda")
+    asked = RaySettings(workers=options.workers, gpu="auto" if options.device == "auto" else options.device == "cuda")
     try:
         return place(asked, ANY_BATCH, capacity_at(None))
     except UsageError as error:

@@ -11,6 +11,7 @@ import torch
 import couplformer
 from couplformer.user_code import Code
 from data_prep.files import Location
+from pipelines.predict import Options
 from pipelines.predicting import answering
 from pipelines.predicting.folder import PredictionFolder
 from pipelines.runtime.cluster.shared_paths import not_shared
@@ -23,7 +24,7 @@ class PredictionJob:
     folder: PredictionFolder
     model_files: dict[str, bytes] = field(repr=False)
     code: Code = field(repr=False)
-    request: answering.Request
+    options: Options = field(repr=False)
 
 
 class PartWorker:
@@ -38,17 +39,17 @@ class PartWorker:
             for name, content in job.model_files.items():
                 Path(scratch, name).write_bytes(content)
             model = couplformer.load(scratch, trust_code=True)  # the command has checked --trust-code
-        self.predictor = job.request.predictor(model.to(device))
+        self.predictor = answering.predictor_for(model.to(device), job.options)
         answerer = self.predictor.answerer
         config = self.predictor.config
         example = pa.Table.from_pylist([answerer.row(answerer.example(config), config)])
-        embedding = [("embedding", pa.list_(pa.float32()))] if job.request.with_embeddings else []
+        embedding = [("embedding", pa.list_(pa.float32()))] if job.options.embeddings else []
         self.schema = pa.schema([("image", pa.string()), *example.schema, *embedding, ("error", pa.string())])
 
     def predict(self, number: int) -> None:
         """Write the answers of one part."""
         entries = self.job.folder.entries(number)
-        results = answering.results(self.predictor, entries, self.job.request.with_embeddings, self.cpus)
+        results = answering.results(self.predictor, entries, bool(self.job.options.embeddings), self.cpus)
         table = pa.Table.from_pylist([result.row | {"embedding": result.embedding} for result in results], self.schema)
         self._check_visible()  # a mount that was lost meanwhile must not be stored as missing images
         self.job.folder.write_answers(number, table)
