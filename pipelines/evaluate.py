@@ -1,8 +1,9 @@
-"""Score a model on one split of a data set.
+"""Score a model on one split of a data set, or compare several on the same images.
 
 examples:
   couplformer evaluate runs/quickstart --data digits
   couplformer evaluate runs/my-run --data shards/photos --split test --review review/
+  couplformer evaluate runs/old runs/new --data photos/
   couplformer evaluate resnet18.a1_in1k --data imagenet/val --split all
   couplformer evaluate runs/coco --data shards/coco --workers 8 --out detections.json
 """
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console.options import OVERWRITE, REQUIRED, InferenceOptions, flag
+from pipelines.runtime.console.options import OVERWRITE, REQUIRED, InferenceOptions, flag, positional
 from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import UsageError
 
@@ -27,9 +28,11 @@ log = logging.getLogger("pipelines.evaluate")
 REVIEW_LISTS = ("mistakes", "wrong-labels", "near-duplicates")  # each is a table and a sheet of pictures
 REVIEW_PAIRS = (f"{name}.{kind}" for name in (*REVIEW_LISTS, "thresholds") for kind in ("csv", "png"))
 REVIEW_FILES = ("classes.csv", "confusion.png", *REVIEW_PAIRS)
+CHANGES = "changes.csv"  # the review of several models
 
 
 class Options(InferenceOptions):
+    others: list[str] = positional([], "models to compare with it, on images that none was trained on", "OTHER")
     data: str = flag(REQUIRED, "a prepared set, or a source to prepare", "DIR")
     split: str | None = flag(
         None,
@@ -46,6 +49,8 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     """Score a model. If its task has a results file, that goes into `results_folder`, or else where `out` says."""
     from pipelines.runtime.storage.outputs import note_as_own, output_file, output_folder
 
+    if options.others:
+        return _compare(options)
     if options.out:
         output_file(options.out, options.overwrite, ".json")
     review = output_folder(options.review, options.overwrite, REVIEW_FILES) if options.review else None
@@ -102,6 +107,36 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     elif options.out:
         text += f"\nNothing was written to --out, since {task.noun} has no file of results; see --review and --json."
     return Output(scores, text)
+
+
+def _compare(options: Options) -> Output:
+    from pipelines.runtime.storage.outputs import output_folder
+
+    if unusable := [name for name in ("int8", "workers", "out") if getattr(options, name)]:
+        raise UsageError(f"--{unusable[0]} is for one model at a time")
+    texts = [options.model, *options.others]
+    if len(set(texts)) < len(texts):
+        raise UsageError("a model is named twice")
+    review = output_folder(options.review, options.overwrite, (CHANGES,)) if options.review else None
+
+    from couplformer.hardware import choose_device
+    from couplformer.saved import config_of
+    from pipelines.runtime.console import tables
+    from pipelines.runtime.inputs.data import open_for_model
+    from pipelines.runtime.inputs.models import open_given, short_names
+    from pipelines.runtime.locations import storage_location
+    from pipelines.runtime.scoring import comparison
+    from pipelines.runtime.tasks.registry import task_of
+
+    models = [open_given(options, text) for text in texts]
+    data = open_for_model(options.data, storage_location(options.storage), config_of(models[-1]))
+    named = dict(zip(short_names(texts), models, strict=True))
+    found = comparison.compare(named, data, options.split, options.batch_size, choose_device(options.device))
+    text = comparison.as_text(found, task_of(models[0]).main_metric)
+    if review:
+        (review / CHANGES).write(tables.as_csv(comparison.changed_images(found)).encode())
+        text += f"\nFixed and broken images: {review / CHANGES}"
+    return Output(found, text)
 
 
 def _results_file(options: Options, name: str, split: str) -> "Location":

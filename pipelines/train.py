@@ -19,14 +19,16 @@ recipes:
 import os
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from pipelines.runtime.console.options import CommandOptions, flag, positional
+from pipelines.runtime.console.options import BATCH_SIZE, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output, printable, size_text
+from pipelines.runtime.errors import UsageError
 
 if TYPE_CHECKING:
+    from pipelines.runtime.config.recipe import Recipe
     from pipelines.runtime.storage.run_folder import RunFolder
 
 NOTABLE_BYTES = 10 << 20
@@ -92,6 +94,12 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     if "test" in result:
         lines.append("Go by test: the epoch or the threshold was chosen on val, which flatters its scores.")
     lines += interval_note(result.get("test", result))
+    if (target := recipe.train.target_precision) and result.get("precision", 1) < target:
+        lines.append(f"No threshold reaches train.target_precision={target} on val; this one comes nearest.")
+    if more and task.main_metric in result and recipe.distill.labels:
+        compared, text = _against_its_start(recipe, RunFolder(folder), task.main_metric)
+        result = result | {"comparison": compared}
+        lines += ["", text, ""]
     lines.append(f"Model:  {folder / 'model'}")
     if "best_step" in result:
         lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"
@@ -104,6 +112,25 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
         result = result | {"registered": registered}
         lines.append(f"Registered: {registered}")
     return Output(result | {"run": folder.uri, "model": (folder / "model").uri}, "\n".join(lines))
+
+
+def _against_its_start(recipe: "Recipe", run: "RunFolder", metric: str) -> tuple[dict[str, Any] | None, str]:
+    """Compare a run's model with the one that it started from, whose own result may be of other images."""
+    from couplformer.hardware import choose_device
+    from pipelines.runtime.inputs.models import open_model, short_names
+    from pipelines.runtime.scoring import comparison
+    from pipelines.runtime.training import init_model, run_data
+
+    old, new = short_names([str(recipe.model.init), run.location.uri])
+    models = {old: init_model.source_model(recipe), new: open_model(run.location.uri, trust_code=True)}
+    data = run_data.open_for_run(recipe, run, run.location.parent)
+    batch_size = min(BATCH_SIZE, recipe.train.micro_batch_limit or recipe.train.batch_size)
+    device = choose_device("auto" if recipe.ray.gpu else "cpu")
+    try:
+        compared = comparison.compare(models, data, None, batch_size, device)
+    except UsageError as error:  # such as a class that the old model lacks
+        return None, printable(f"{old} cannot be scored beside it: {error}")
+    return compared, comparison.as_text(compared, metric)
 
 
 def _space_line(run: "RunFolder", storage: str) -> str | None:

@@ -57,6 +57,12 @@ def holds_most(data: PreparedSet, listed: str | None) -> bool:
     return 2 * _is_among(records, _as_in_the_source(data.index)[data.is_in("train")]).sum() > len(records)
 
 
+def count_gone(data: PreparedSet, listed: str | None) -> int:
+    """Count the listed images that the set no longer has."""
+    stored = _records(stored_ids(data.index), data.index["adler32"].to_numpy())
+    return int((~_is_among(_listed(listed), np.concatenate([stored, _as_in_the_source(data.index)]))).sum())
+
+
 def is_seen(index: pa.Table, listed: str | None) -> np.ndarray:
     records = _listed(listed)
     stored = _records(stored_ids(index), index["adler32"].to_numpy())

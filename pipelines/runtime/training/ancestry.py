@@ -51,6 +51,22 @@ def warn_of_seen_images(run: RunFolder, data: PreparedSet) -> None:
         log.warning("The earlier model does not list its images, so it may have trained on some that are now in val")
 
 
+def describe_new_data(start: ModelConfig, data: PreparedSet) -> str | None:
+    """Say how the data differs from that of the model that a run starts from, if that model lists its images."""
+    if start.data_fingerprint == data.manifest.fingerprint:
+        return "The data has not changed since that model was trained."
+    if not (listed := seen_images.with_list(start, data).trained_on):
+        return None
+    new = int((~seen_images.is_seen(data.index, listed))[data.is_in("train")].sum())
+    gone = seen_images.count_gone(data, listed)
+    if not new and not gone:
+        return "That model had the same training images; labels or held-out images have changed."
+    return (
+        f"The data has changed since that model was trained: {new} of the {data.counts['train']} training images "
+        f"are new to it, and {gone} that it was trained on are gone."
+    )
+
+
 def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], config: ModelConfig) -> str:
     """Say what a model takes from `source`, and what is left out."""
     old = config_of(source)

@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.torch
 
 from couplformer import user_code
-from couplformer.saved import WEIGHTS, plain_tensors
+from couplformer.saved import WEIGHTS, config_of, plain_tensors
 from data_prep.errors import DataError
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
@@ -86,6 +86,8 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
             run.starting_weights.write(safetensors.torch.save(plain_tensors(taken)))
             source = init_model.source_model(plan.recipe)
             log.info(ancestry.describe_start(plan.recipe.model.init, source, taken, plan.config))
+            if changes := ancestry.describe_new_data(config_of(source), data):
+                log.info(changes)
         if plan.recipe.model.init and not init_model.noted_origin(plan.recipe):  # at first, and after it has moved
             init_model.note_origin(run, plan.recipe)
         if plan.recipe.distill.teacher:

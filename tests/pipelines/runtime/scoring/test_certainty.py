@@ -67,7 +67,7 @@ def test_a_student_keeps_its_teachers_threshold(flagger, tmp_path):
         recipe = small_recipe(shards.parent, tmp_path, f"distill.teacher={flagger}", *words)
         return make_plan(recipe, Location.of(tmp_path), PreparedSet(shards.parent)).config
 
-    logits = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+    logits = 0.02 * torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
     expected = couplformer.load(flagger).config.decide(logits)
     assert not torch.equal(expected, logits.argmax(1))
     assert torch.equal(student().decide(logits), expected)

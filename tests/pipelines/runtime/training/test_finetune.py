@@ -50,7 +50,7 @@ def test_the_best_and_the_last_model_are_kept_and_score_as_recorded(tuned, strip
     best = max(scored, key=lambda entry: (entry["metrics"]["macro_f1"], -entry["metrics"]["eval_loss"]))
     assert (result["best_step"], result["steps"]) == (best["step"], reached["step"] + 2 * 6)
     assert "Ended early: no better macro_f1" in cli("train", run / "recipe.yaml")[1]
-    assert re.search(rf"\| =bad +\| {result['precision/_bad']:.3f}", cli("evaluate", run, "--data", strips)[1])
+    assert re.search(rf"\| =bad +\| \d+ +\| {result['precision/_bad']:.3f}", cli("evaluate", run, "--data", strips)[1])
     assert result["out_of_patience"] and not result["stopped_early"] and result["macro_f1"] > 0.6
     for model, expected in ((run, best["metrics"]), (run / "last", scored[-1]["metrics"])):
         scores = json.loads(cli("evaluate", model, "--data", strips, "--json", "--review", "seen")[1])
@@ -63,7 +63,8 @@ def test_mlflow_gets_the_pictures_and_the_scores_of_each_class(tuned):
     run, result = tuned
     client = MlflowClient(f"sqlite:///{run.parent}/mlflow.db")
     logged = {file.path.removeprefix("review/") for file in client.list_artifacts(result["mlflow_run_id"], "review")}
-    assert logged == {"augmented.png", "confusion.png", "mistakes.png", "mistakes.csv", "classes.csv"}
+    pairs = {f"{name}.{kind}" for name in ("mistakes", "thresholds") for kind in ("csv", "png")}
+    assert logged == {"augmented.png", "confusion.png", "classes.csv", *pairs}
     metrics = client.get_run(result["mlflow_run_id"]).data.metrics
     assert metrics["best/recall/_bad"] == result["recall/_bad"] and metrics["macro_f1"] == result["last_macro_f1"]
     mistakes = list(csv.DictReader((run / "review/mistakes.csv").open()))
