@@ -82,7 +82,10 @@ def run(options: Options) -> Output:
     text = tables.markdown(
         [{key: f"{value:.3f}" if isinstance(value, float) else value for key, value in row.items()} for row in rows]
     )
-    return Output({"models": rows, "out": out.uri, "files": files}, f"{text}\n\nTable and figures: {out}")
+    return Output(
+        {"models": rows, "split": locality.splits_of(found), "out": out.uri, "files": files},
+        f"{text}\n\nTable and figures: {out}",
+    )
 
 
 if __name__ == "__main__":

@@ -24,13 +24,14 @@ class Options(CommandOptions):
 
 def run(options: Options) -> Output:
     from pipelines.runtime.console import tables
+    from pipelines.runtime.storage.records import has_former_defaults
     from pipelines.runtime.storage.run_folder import RunFolder
     from pipelines.sweeping.definition import load_sweep
     from pipelines.sweeping.execution import run_sweep, sweep_folder
     from pipelines.sweeping.extending import extending, family_of
     from pipelines.sweeping.report import unfinished_trials
     from pipelines.sweeping.search import Search
-    from pipelines.sweeping.trials import list_trials
+    from pipelines.sweeping.trials import check_effects, list_trials
 
     sweep = load_sweep(options.sweep, options.overrides)
     logging.getLogger("pipelines.sweep").info("Checking the trials")
@@ -38,6 +39,8 @@ def run(options: Options) -> Output:
     family = family_of(options.sweep, options.overrides)
     sweep = extending(sweep, trials, family, sweep_folder(sweep, trials).parent)
     folder = sweep_folder(sweep, trials)
+    if not has_former_defaults(folder):  # a sweep of an earlier release goes on as it began
+        check_effects(sweep, trials)
     if options.dry_run:
         search = Search(sweep, trials, folder)
         rows = []
@@ -56,7 +59,7 @@ def run(options: Options) -> Output:
         return Output({"sweep": folder.uri, "trials": rows}, text)
 
     result = run_sweep(sweep, trials, family)
-    text = f"{result.pop('text')}\n\nTables, LaTeX and plots: {folder}"
+    text = f"{result.pop('text')}\n\nTables, LaTeX, plots and report.html: {folder}"
     if result["best"] and sweep.folds:
         command = f"couplformer train {shlex.quote(result['best']['run'])} name=NAME"
         text += f"\nTo train on every fold: {command} data.folds=null data.fold=null data.holdout=0"

@@ -26,9 +26,14 @@ def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def depth_figure(tables: dict[str, list[Row]]) -> Figure:
-    """Plot the three measures against the layer."""
+def depth_figure(
+    tables: dict[str, list[Row]], split: str | None = None, colours: dict[str, str] | None = None
+) -> Figure:
+    """Plot the three measures against the layer. `split` names the images that they were measured on."""
+    colours = colours or {name: f"C{number}" for number, name in enumerate(tables)}
     figure = Figure(figsize=(WIDTH, 3.6), layout="constrained")
+    if split:
+        figure.suptitle(f"On {split}", fontsize="medium")
     titles = {
         "mad": "MAD (share of the diagonal)",
         "entropy": "entropy (share of uniform)",
@@ -38,11 +43,10 @@ def depth_figure(tables: dict[str, list[Row]]) -> Figure:
         for number, (name, rows) in enumerate(tables.items()):
             layers, values = (np.array([row[column] for row in rows]) for column in ("layer", key))
             shift = 0.16 * (number - (len(tables) - 1) / 2)
-            axes.plot(layers + shift, values, f"C{number}.", alpha=0.5)
+            axes.plot(layers + shift, values, ".", color=colours[name], alpha=0.5)
             depths = np.unique(layers)
-            axes.plot(
-                depths + shift, [values[layers == depth].mean() for depth in depths], f"C{number}-", label=plain(name)
-            )
+            means = [values[layers == depth].mean() for depth in depths]
+            axes.plot(depths + shift, means, color=colours[name], label=plain(name))
         axes.set(xlabel="layer", ylabel=title, ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)

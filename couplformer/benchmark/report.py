@@ -101,26 +101,35 @@ def write_report(result: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "benchmark.json").write_text(json.dumps(result, indent=2))
     (folder / "benchmark.md").write_text(table(result) + "\n")
-    if len({(row["height"], row["width"]) for row in result["rows"]}) > 1:
-        try:
-            _plot(result["rows"], folder / "resolution.png")
-        except ImportError:
-            log.warning("matplotlib is not installed, so there are no plots")
+    try:
+        figure = resolution_figure(result["rows"])
+    except ImportError:
+        log.warning("matplotlib is not installed, so there are no plots")
+        return
+    if figure:
+        from matplotlib import rc_context
+
+        figure.savefig(folder / "resolution.png", dpi=110)
+        with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+            figure.savefig(folder / "resolution.pdf")
 
 
-def _plot(rows: list[Row], file: Path) -> None:
-    from matplotlib import rc_context
+def resolution_figure(rows: list[Row], colours: dict[str, str] | None = None) -> Any:
+    """Draw time and memory against the image size, or return None if there is only one size."""
+    if len({(row["height"], row["width"]) for row in rows}) == 1:
+        return None
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
     measures = {"ms_per_image": "time per image (ms)", "peak_memory_mib": "peak memory (MiB)"}
     measures = {key: title for key, title in measures.items() if any(row.get(key) for row in rows)}
     if not measures:
-        return
+        return None
     lines: dict[tuple[str, ...], list[Row]] = {}
     for row in sorted(rows, key=lambda row: row["height"] * row["width"]):
         lines.setdefault((row["model"], row["mode"], row["precision"], f"batch {row['batch']}"), []).append(row)
-    models = list(dict.fromkeys(name[0] for name in lines))
+    models = dict.fromkeys(name[0] for name in lines)
+    colours = colours or {model: f"C{number}" for number, model in enumerate(models)}
     variants = list(dict.fromkeys(name[1:] for name in lines))
     sizes = {row["height"] * row["width"]: f"{row['height']}x{row['width']}" for row in rows}
 
@@ -129,9 +138,9 @@ def _plot(rows: list[Row], file: Path) -> None:
         for name, line in lines.items():
             points = [(row["height"] * row["width"], row[key]) for row in line if row.get(key)]
             variant = variants.index(name[1:])
-            colour = f"C{models.index(name[0]) % 10}"
-            style = colour + MARKERS[variant % len(MARKERS)] + DASHES[variant % len(DASHES)]
-            axes.plot([x for x, _ in points], [y for _, y in points], style, label=", ".join(name).replace("$", r"\$"))
+            style = MARKERS[variant % len(MARKERS)] + DASHES[variant % len(DASHES)]
+            label = ", ".join(name).replace("$", r"\$")
+            axes.plot([x for x, _ in points], [y for _, y in points], style, color=colours[name[0]], label=label)
         axes.set(xscale="log", yscale="log", xlabel="image size (pixels)", ylabel=title)
         axes.set_xticks(list(sizes), list(sizes.values()))
         axes.xaxis.set_minor_formatter(NullFormatter())
@@ -140,6 +149,4 @@ def _plot(rows: list[Row], file: Path) -> None:
         )
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
-    figure.savefig(file, dpi=110)
-    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
-        figure.savefig(file.with_suffix(".pdf"))
+    return figure

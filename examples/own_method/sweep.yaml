@@ -6,3 +6,4 @@ conditions:
   near: {model.attention: {class: method:NearAttention, reach: 1}}
   focal: {train.loss: {class: method:focal_loss, gamma: 2}}
 seeds: [0, 1, 2]
+report: {curves: [loss, top1]}

@@ -112,7 +112,9 @@ class Sweep(Settings):
 
     @property
     def metrics(self) -> list[str]:
-        return [*self.report.metrics, *self.report.curves, *([self.asha.metric] if self.asha else [])]
+        """The scores that every trial must report. The training loss is none, and can only be a curve."""
+        curves = [name for name in self.report.curves if name != "loss"]
+        return [*self.report.metrics, *curves, *([self.asha.metric] if self.asha else [])]
 
 
 def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
@@ -131,8 +133,13 @@ def sweep_with(name_or_path: str | None, changes: dict[str, Any], folder: Path) 
         stem, tree["recipe"] = read_recipe(source)
     elif name_or_path:
         stem, tree = _read(name_or_path, folder, MAX_EXTENDS)
+    has_sample = bool(tree["sample"])  # an override may then remove its last axis
     for key, value in changes.items():
         _override(tree, key, value)
+    if "samples" in tree and not (has_sample or tree["sample"]):
+        raise UsageError("samples has no effect: it needs `sample`, with the keys to draw")
+    if "random_samples" in changes and tree.get("search") != "optuna":
+        raise UsageError("random_samples has no effect: it needs search=optuna")
     if "name" not in changes:
         varied = {k: v for k, v in changes.items() if not is_operational(k) and k.split(".")[0] not in PRESENTATION}
         varied.pop("seeds", None)  # more seeds extend the same sweep

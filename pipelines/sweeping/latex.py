@@ -22,7 +22,7 @@ SYMBOLS = {letter: "\\" + letter for letter in "#%&_{}"} | {
     "ß": r"\ss{}",
 }
 ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030c\u0327", "`'^~=u.\"rvc", strict=True))
-NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?( ± [\d.]+)?")
+NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?( ± [\d.]+)?( \[.*\])?")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""A sweep's results as figures, with a panel for each metric."""
+"""A sweep's results as figures, with a panel for each metric. A colour stands for the same settings in all of them."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +14,110 @@ from pipelines.runtime.config.metrics import metric_named
 from pipelines.sweeping.outcomes import Cell
 from pipelines.sweeping.trials import short_keys
 
-MOST_LINES = 10
+MOST_COLOURS = 10
 MOST_COLUMNS = 3
+MOST_PANELS = 9  # for one metric's curves
+COSTS = {"images_per_second": ("inference (images/s)", 1), "macs": ("multiply-adds an image (millions)", 1e6)}
 
 Point = tuple[float, float, float]  # position, mean, spread
 
 
-def results_figure(cells: list[Cell], metrics: list[str]) -> Figure:
+class Colours:
+    """Chooses the axes that the colours stand for, and the numeric one that lines are drawn along, if any."""
+
+    def __init__(self, cells: list[Cell]) -> None:
+        counts = _varying(cells)
+        self.varying = list(counts)
+        numeric = [key for key in counts if all(type(cell.axes[key]) in (int, float) for cell in cells)]
+        self.along = next((key for key in numeric if counts[key] > 2), None)
+        if self.along and len(_groups(cells, set(counts) - {self.along})) > MOST_COLOURS:
+            self.along = None
+        if self.along and len(counts) > 1:
+            self.keys = set(counts) - {self.along}
+        else:
+            self.keys = {"condition"} if "condition" in counts else set(self.varying[-1:])
+        self.labels = list(_groups(cells, self.keys))
+        if len(self.labels) > MOST_COLOURS:  # some would look alike
+            self.keys = set()
+            self.labels = [""]
+
+    def label(self, cell: Cell) -> str:
+        return _label(cell, self.keys)
+
+    def of(self, cell: Cell) -> str:
+        return f"C{self.labels.index(self.label(cell))}"
+
+
+def results_figure(cells: list[Cell], metrics: list[str], split: str) -> Figure:
     """Draw lines along the numeric axis with the most values, if there is one, and otherwise rows of dots."""
-    counts = _varying(cells)
-    varying = list(counts)
-    numeric = [key for key in varying if all(type(cell.axes[key]) in (int, float) for cell in cells)]
-    along = next((key for key in numeric if counts[key] > 2), None)
-    if along and len(lines := _groups(cells, set(varying) - {along})) <= MOST_LINES:
-        figure = _as_lines(lines, metrics, along)
-    else:
-        figure = _as_dots(cells, metrics, varying)
+    colours = Colours(cells)
+    titles = {metric: _title(metric, split) for metric in metrics}
+    if colours.along:
+        return _with_legend(_as_lines(cells, titles, colours, colours.along))
+    return _with_legend(_as_dots(cells, titles, colours))
+
+
+def cost_figure(cells: list[Cell], metric: str, split: str) -> Figure | None:
+    """Draw a score against each cost that was measured. The bars are standard deviations."""
+    colours = Colours(cells)
+    scored = [cell for cell in cells if cell.mean(metric)[0] is not None]
+    costs = [key for key in COSTS if any(cell.outcomes[0].costs.get(key) for cell in scored)]
+    if not costs:
+        return None
+    others = set(colours.varying) - colours.keys
+    figure = Figure(figsize=(WIDTH, 3.4 + 0.125 * len(colours.labels)), layout="constrained")
+    for axes, key in zip(figure.subplots(1, len(costs), squeeze=False, sharey=True)[0], costs, strict=True):
+        title, unit = COSTS[key]
+        for cell in scored:
+            own = cell.outcomes[0].costs
+            if not own.get(key):
+                continue
+            mean, spread = cell.mean(metric)
+            place = own[key] / unit, mean
+            bars = {"xerr": (own.get(f"{key}_std") or 0) / unit, "yerr": spread or 0}
+            axes.errorbar(*place, **bars, marker="o", color=colours.of(cell), label=colours.label(cell))
+            if others and len(scored) <= 2 * MOST_COLOURS:
+                axes.annotate(_label(cell, others), place, (4, 4), textcoords="offset points", fontsize="small")
+        axes.set(xlabel=title, xlim=(0, 1.1 * axes.get_xlim()[1]))
+    figure.axes[0].set_ylabel(_title(metric, split))
     return _with_legend(figure)
 
 
-def curves_figure(cells: list[Cell], metrics: list[str]) -> Figure:
-    """Draw each setting's mean and spread against the epoch. Of several axes, the one with the fewest values makes
-    the columns.
-    """
-    counts = _varying(cells)
-    column_keys = {key for key in list(counts)[1:][-1:] if counts[key] <= MOST_COLUMNS}
-    columns = _groups(cells, column_keys)
-    line_keys = set(counts) - column_keys
-    lines = list(_groups(cells, line_keys))
-    named = len(lines) if len(lines) <= MOST_LINES else 0  # more would share their colours
-    figure = Figure(figsize=(WIDTH, 0.5 + 2.7 * len(metrics) + 0.125 * named), layout="constrained")
-    panels = figure.subplots(len(metrics), len(columns), squeeze=False, sharex=True, sharey="row")
-    for row, metric in zip(panels, metrics, strict=True):
-        row[0].set_ylabel(plain(metric_named(metric).title))
-        for axes, (title, members) in zip(row, columns.items(), strict=True):
+def curves_figure(cells: list[Cell], metrics: list[str], split: str) -> Figure:
+    """Draw each setting's mean and spread against the epoch. Settings of one colour get a panel each."""
+    colours = Colours(cells)
+    groups = _groups(cells, set(colours.varying) - colours.keys)
+    if len(groups) > MOST_PANELS:
+        groups = {"": cells}
+    columns = min(len(groups), MOST_COLUMNS)
+    rows = math.ceil(len(groups) / columns)
+    height = 0.5 + 2.7 * rows * len(metrics) + 0.125 * len(colours.labels)
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    panels = figure.subplots(rows * len(metrics), columns, squeeze=False).reshape(len(metrics), -1)
+    for own, metric in zip(panels, metrics, strict=True):
+        for number, (axes, (title, members)) in enumerate(zip(own, groups.items(), strict=False)):
             axes.set_title(title.replace("=", "=\n", 1) if len(title) > 24 else title, fontsize="medium")
-            axes.set_xlabel("epoch")
+            axes.set(xlabel="epoch", ylabel="" if number % columns else _title(metric, split))
+            if number:
+                axes.sharey(own[0])
             for cell in members:
-                label = _label(cell, line_keys)
-                _draw_curve(axes, cell.curve(metric), f"C{lines.index(label) % 10}", label if named else "")
+                _draw_curve(axes, cell.curve(metric), colours.of(cell), colours.label(cell))
+        for unused in own[len(groups) :]:
+            unused.remove()
     return _with_legend(figure)
+
+
+def save(figure: Figure, stem: Path) -> None:
+    """Write the figure as a PNG for the screen, and as PDF and SVG for a paper."""
+    figure.savefig(stem.with_suffix(".png"), dpi=110)
+    figure.set_layout_engine("none")  # it has been laid out, which takes most of the time
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        figure.savefig(stem.with_suffix(".pdf"))
+    figure.savefig(stem.with_suffix(".svg"))
+
+
+def _title(metric: str, split: str) -> str:
+    return plain(metric_named(metric).title_on(split))
 
 
 def _varying(cells: list[Cell]) -> dict[str, int]:
@@ -66,48 +131,44 @@ def _with_legend(figure: Figure) -> Figure:
     for axes in figure.axes:
         axes.grid(alpha=0.3)
         handles, labels = axes.get_legend_handles_labels()
-        legend |= dict(zip(labels, handles, strict=True))
+        legend |= {label: handle for label, handle in zip(labels, handles, strict=True) if label}
     if legend:
-        figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=2, frameon=False)
+        columns = 2 if max(map(len, legend)) > 20 else 4
+        figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
 
-def save(figure: Figure, stem: Path) -> None:
-    """Write the figure as a PNG for the screen, and as PDF and SVG for a paper."""
-    figure.savefig(stem.with_suffix(".png"), dpi=110)
-    figure.set_layout_engine("none")  # it has been laid out, which takes most of the time
-    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
-        figure.savefig(stem.with_suffix(".pdf"))
-    figure.savefig(stem.with_suffix(".svg"))
-
-
-def _as_lines(lines: dict[str, list[Cell]], metrics: list[str], along: str) -> Figure:
-    ticks = sorted({cell.axes[along] for members in lines.values() for cell in members})
+def _as_lines(cells: list[Cell], titles: dict[str, str], colours: Colours, along: str) -> Figure:
+    ticks = sorted({cell.axes[along] for cell in cells})
     scale = "log" if 0 < 16 * ticks[0] <= ticks[-1] else "linear"
-    figure = Figure(figsize=(WIDTH, 3.2 + 0.25 * len(lines)), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
-        for number, (label, members) in enumerate(lines.items()):
-            _draw(axes, [(cell.axes[along], cell) for cell in members], metric, number, label, as_line=True)
-        axes.set(xlabel=plain(along), ylabel=metric_named(metric).title, xscale=scale)
+    figure = Figure(figsize=(WIDTH, 3.2 + 0.25 * len(colours.labels)), layout="constrained")
+    for axes, (metric, title) in zip(figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True):
+        if along in colours.keys:  # each point has a colour of its own, so a grey line joins them
+            _draw(axes, [(cell.axes[along], cell) for cell in cells], metric, "lightgrey", "", as_line=True)
+        for label, members in _groups(cells, colours.keys).items():
+            positioned = [(cell.axes[along], cell) for cell in members]
+            _draw(axes, positioned, metric, colours.of(members[0]), label, as_line=True)
+        axes.set(xlabel=plain(along), ylabel=title, xscale=scale)
         if len(ticks) <= 9 and all(type(tick) is int for tick in ticks):
             axes.set_xticks(ticks, map(str, ticks))
             axes.minorticks_off()
     return figure
 
 
-def _as_dots(cells: list[Cell], metrics: list[str], varying: list[str]) -> Figure:
-    """Of several `varying` axes, colour by the last, which has the fewest values. The others make the rows."""
-    colour_keys = {varying[-1]} if len(varying) > 1 else set()
-    row_keys = set(varying) - colour_keys
-    colours = _groups(cells, colour_keys)
+def _as_dots(cells: list[Cell], titles: dict[str, str], colours: Colours) -> Figure:
+    """The axes that the colours do not stand for make the rows. Without any, each colour has its row."""
+    row_keys = set(colours.varying) - colours.keys
+    shared_rows = len(colours.labels) if row_keys else 1
+    row_keys = row_keys or colours.keys
     rows = list(_groups(cells, row_keys))
-    figure = Figure(figsize=(WIDTH, 1.2 + 0.35 * len(rows) + 0.25 * len(colours)), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False, sharey=True)[0], metrics, strict=True):
-        for number, (label, members) in enumerate(colours.items()):
-            shift = 0.5 * ((number + 0.5) / len(colours) - 0.5)  # so that one row's dots do not cover each other
+    height = 1.2 + max(0.35, 0.15 * shared_rows) * len(rows) + 0.125 * len(colours.labels)
+    figure = Figure(figsize=(WIDTH, height), layout="constrained")
+    panels = figure.subplots(1, len(titles), squeeze=False, sharey=True)[0]
+    for axes, (metric, title) in zip(panels, titles.items(), strict=True):
+        for number, (label, members) in enumerate(_groups(cells, colours.keys).items()):
+            shift = 0.6 * ((number % shared_rows + 0.5) / shared_rows - 0.5)  # or a row's dots would cover each other
             positioned = [(rows.index(_label(cell, row_keys)) + shift, cell) for cell in members]
-            _draw(axes, positioned, metric, number, label, as_line=False)
-        title = metric_named(metric).title
+            _draw(axes, positioned, metric, colours.of(members[0]), label, as_line=False)
         axes.set(xlabel=title, yticks=range(len(rows)), yticklabels=rows, ylim=(len(rows) - 0.5, -0.5))
         axes.locator_params("x", nbins=4)
     return figure
@@ -117,7 +178,7 @@ def _draw_curve(axes: Any, curve: dict[float, Any], colour: str, label: str) -> 
     if not curve:
         return
     means, spreads = np.array(list(curve.values()), dtype=float).T
-    axes.plot(list(curve), means, color=colour, marker=".", label=label)
+    axes.plot(list(curve), means, color=colour, marker="." if len(curve) < 30 else "", label=label)
     axes.fill_between(list(curve), means - spreads, means + spreads, color=colour, alpha=0.15, linewidth=0)
 
 
@@ -138,15 +199,14 @@ def _groups(cells: list[Cell], keys: set[str]) -> dict[str, list[Cell]]:
     return groups
 
 
-def _draw(axes: Any, cells: list[tuple[float, Cell]], metric: str, number: int, label: str, as_line: bool) -> None:
-    """Draw cells at their positions, in one colour: our means with their spreads, and the published values."""
-    colour = f"C{number % 10}"
-    ours: list[Point] = []
+def _draw(axes: Any, cells: list[tuple[float, Cell]], metric: str, colour: str, label: str, as_line: bool) -> None:
+    """Draw cells at their positions, in one colour: the measured means with their spreads, and the published values."""
+    measured: list[Point] = []
     published: list[Point] = []
     for position, cell in sorted(cells, key=lambda pair: pair[0]):
         mean, spread = cell.mean(metric)
         if mean is not None:
-            ours.append((position, mean, spread or 0))
+            measured.append((position, mean, spread or 0))
         if isinstance(value := cell.published.get(metric), float):
             published.append((position, value, 0))
 
@@ -159,5 +219,5 @@ def _draw(axes: Any, cells: list[tuple[float, Cell]], metric: str, number: int, 
         else:
             axes.errorbar(means, positions, xerr=spreads, linestyle="none", color=colour, **style)
 
-    draw_points(ours, "-", marker="o", markerfacecolor=colour, label=label or "ours")
+    draw_points(measured, "-", marker="o", markerfacecolor=colour, label=label)
     draw_points(published, ":", marker="D", markerfacecolor="none", label=f"{label} (published)".strip())

@@ -26,6 +26,7 @@ from pipelines.runtime.tracking.model_registry import register_run
 from pipelines.runtime.tracking.parent_run import ParentRun
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.worker_setup import for_worker
+from pipelines.sweeping import set_up
 from pipelines.sweeping.choice import best_score
 from pipelines.sweeping.costs import measure_costs, stored_costs
 from pipelines.sweeping.definition import Sweep
@@ -56,8 +57,9 @@ def publish(
         evaluations = _evaluations(plan.run, sweep.report.curves)
         outcomes.append(Outcome(trial, plan.recipe.flat(), run.result(), error, test, costs[trial.name], evaluations))
 
+    described = set_up.of_sweep(folder, [{"trial": trial.name, **trial.axes} for trial in trials])
     with tempfile.TemporaryDirectory() as scratch:
-        report = write_report(sweep, outcomes, Path(scratch), speed)
+        report = write_report(sweep, outcomes, Path(scratch), speed, described)
         folder.copy_from(Path(scratch))
         with parent.if_mlflow_answers():
             parent.client.log_artifacts(parent.run_id, scratch)
@@ -80,7 +82,7 @@ def _show_in_mlflow(parent: ParentRun, sweep: Sweep, outcomes: list[Outcome]) ->
     shared = {
         key: value
         for key, value in first.items()
-        if not is_operational(key) and key not in ("seed", "data.path", *axes)
+        if not is_operational(key) and key not in ("seed", "data.fold", "data.path", *axes)
         if all(other.get(key) == value for other in others)
     }
     values = {f"sweep.{key}": value for key, value in sweep.grid.items()}

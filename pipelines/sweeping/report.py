@@ -1,28 +1,28 @@
-"""A sweep's results: mean and spread over seeds on val and on test, the best trial, and each switch's effect."""
+"""A sweep's results: mean and spread over seeds on val and on test, the best trial, and paired differences."""
 
-import json
+import statistics
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipelines.runtime.config.recipe import is_operational
+from couplformer.tasks.uncertainty import mean_with_interval
+from data_prep.files import Location
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.tables import Row
 from pipelines.runtime.inputs.seen_images import COUNTS, caveats
-from pipelines.runtime.storage.seeds import mean_and_spread
 from pipelines.runtime.tasks.registry import task_named
-from pipelines.sweeping import latex, presentation
+from pipelines.sweeping import differences, latex, presentation, web_page
 from pipelines.sweeping.choice import best_trial
 from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.outcomes import Cell, Outcome, cells_of
 
-TABLES = ("results", "test", "effects", "trials")
+TABLES = ("results", "test", "differences", "effects", "trials")
 
 
-def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str = "") -> dict[str, Any]:
+def write_report(
+    sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str = "", set_up: dict[str, list[Row]] | None = None
+) -> dict[str, Any]:
     """Write the tables and the plots into `folder`, and return the tables. `speed` says how speeds were measured."""
-    from pipelines.sweeping import plots  # matplotlib is slow to import, and a dry run does not need it
-
     metrics = sweep.report.metrics
     cells = cells_of(sweep, outcomes)
     test_metrics = _scored_on_test(metrics, outcomes)
@@ -30,12 +30,19 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str
     report: dict[str, Any] = {
         "results": _result_rows(cells, metrics),
         "test": _result_rows(test_cells, test_metrics) if test_metrics else [],
-        "effects": effects(sweep, outcomes),
+        "effects": differences.effects(sweep, outcomes),
         "trials": [_trial_row(outcome, metrics, test_metrics) for outcome in outcomes],
         "published": "",
         "speed": speed,
         "caveats": _caveats(outcomes),
+        **(set_up or {}),
     }
+    split = presentation.split_of(report)
+    baseline = differences.baseline_of(sweep)
+    report["baseline"] = differences.baseline_name(baseline)
+    report["differences"] = differences.from_baseline(baseline, cells, metrics, split)
+    if test_metrics and split != "test":
+        report["differences"] += differences.from_baseline(baseline, test_cells, test_metrics, "test")
     if sweep.folds:
         report["folds"] = sweep.folds
     if any(cell.published for cell in cells):
@@ -51,12 +58,22 @@ def write_report(sweep: Sweep, outcomes: list[Outcome], folder: Path, speed: str
     for name, table in for_paper.items():
         (folder / f"{name}.tex").write_text(latex.tabular(table), "utf-8")
     (folder / "tables.tex").write_text(latex.document(list(for_paper.values())), "utf-8")
-    plots.save(plots.results_figure(cells, metrics), folder / "results")
-    if test_metrics:
-        plots.save(plots.results_figure(test_cells, test_metrics), folder / "test")
     if curves := _curve_rows(cells, sweep.report.curves):
         (folder / "curves.csv").write_text(tables.as_csv(curves), "utf-8", newline="")
-        plots.save(plots.curves_figure(cells, sweep.report.curves), folder / "curves")
+
+    from pipelines.sweeping import plots  # matplotlib is slow to import, and a dry run does not need it
+
+    figures = {
+        "results": plots.results_figure(cells, metrics, split),
+        "test": plots.results_figure(test_cells, test_metrics, "test") if test_metrics else None,
+        "cost": plots.cost_figure(cells, metrics[0], split),
+        "curves": plots.curves_figure(cells, sweep.report.curves, split) if curves else None,
+    }
+    for name, figure in figures.items():
+        if figure:
+            plots.save(figure, folder / name)
+    sections = web_page.sweep_sections(report, Location.of(folder), ("Set-up", "Results"))
+    (folder / web_page.PAGE).write_text(web_page.render(sweep.name, "", sections), "utf-8", "replace")
     return report | {"text": text}
 
 
@@ -94,48 +111,29 @@ def unfinished_trials(report: dict[str, Any]) -> list[Row]:
     return [row for row in report["trials"] if row["status"] in ("failed", "unfinished")]
 
 
-def effects(sweep: Sweep, outcomes: list[Outcome]) -> list[Row]:
-    """Average each switch's effect, on minus off, separately for each point of the grid."""
-    rows = []
-    for key in sweep.report.effects:
-        points: dict[str, list[tuple[Outcome, Outcome]]] = {}
-        for off, on in _pairs(outcomes, key):
-            point = {axis: value for axis, value in on.trial.axes.items() if axis in sweep.grid and axis != key}
-            points.setdefault(json.dumps(point), []).append((off, on))
-        for point_text, pairs in points.items():
-            row = {"effect of": key} | json.loads(point_text) | {"pairs": len(pairs)}
-            for metric in sweep.report.metrics:
-                changes = [(on.result or {})[metric] - (off.result or {})[metric] for off, on in pairs]
-                row[metric], row[f"{metric}_std"] = mean_and_spread(changes)
-            rows.append(row)
-    return rows
-
-
-def _pairs(outcomes: list[Outcome], key: str) -> list[tuple[Outcome, Outcome]]:
-    """Pair the finished trials that differ in `key` alone, as (off, on)."""
-    alike: dict[str, dict[bool, Outcome]] = {}
-    for outcome in outcomes:
-        if outcome.status != "finished":
-            continue
-        # As it was given: resolved, it follows from the kind of crop.
-        settings = outcome.settings | {"data.crop_pct": outcome.trial.recipe.data.crop_pct}
-        rest = {other: value for other, value in settings.items() if other != key and not is_operational(other)}
-        alike.setdefault(json.dumps(rest, sort_keys=True), {})[bool(settings.get(key))] = outcome
-    return [(pair[False], pair[True]) for pair in alike.values() if len(pair) == 2]
-
-
 def _result_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:
     rows = []
     for cell in cells:
         row = dict(cell.axes)
         for metric in metrics:
             row[metric], row[f"{metric}_std"] = cell.mean(metric)
+            if cell.outcomes[0].trial.recipe.data.folds:
+                row[f"{metric}_low"], row[f"{metric}_high"] = _interval_over_folds(cell, metric)
             if any(metric in other.published for other in cells):
                 row[f"{metric}_published"] = cell.published.get(metric)
         row |= cell.outcomes[0].costs
         row["trials"] = cell.status
         rows.append(row)
     return rows
+
+
+def _interval_over_folds(cell: Cell, metric: str) -> tuple[float | None, float | None]:
+    """The seeds of one fold are scored on the same images, and so count as one."""
+    folds: dict[int | None, list[float]] = {}
+    for outcome in cell.outcomes:
+        if outcome.status == "finished" and (score := (outcome.result or {}).get(metric)) is not None:
+            folds.setdefault(outcome.trial.recipe.data.fold, []).append(score)
+    return mean_with_interval(list(map(statistics.fmean, folds.values())))[1:] if folds else (None, None)
 
 
 def _curve_rows(cells: list[Cell], metrics: list[str]) -> list[Row]:

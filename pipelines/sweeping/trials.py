@@ -4,17 +4,18 @@ import itertools
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from couplformer_settings.keys import CODE_KEYS
+from pipelines.runtime.config.idle_keys import check_given
 from pipelines.runtime.config.keys import as_text, flatten
 from pipelines.runtime.config.loading import changed, check_attention_keys, merge, run_name, validate
 from pipelines.runtime.config.overrides import nest
-from pipelines.runtime.config.recipe import Recipe
+from pipelines.runtime.config.recipe import Recipe, is_operational
 from pipelines.runtime.errors import UsageError, is_users_mistake
 from pipelines.runtime.tasks.checks import check_keys, check_metric
 from pipelines.runtime.training.plan import check_model
@@ -80,10 +81,35 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
 
     for_each_trial(unchecked, add)
     for key in sweep.report.effects:
-        states = {json.dumps(value): bool(value) for value in (trial.recipe.flat().get(key) for trial in trials)}
-        if sorted(states.values()) != [False, True]:
-            raise UsageError(f"report.effects: {key} must take one off and one on value; it takes {', '.join(states)}")
+        if not effect_pairs(trials, key):
+            raise UsageError(f"report.effects: no two trials differ in {key} and in nothing else")
     return trials
+
+
+def check_effects(sweep: Sweep, trials: list[Trial], excused: Collection[str] = ()) -> None:
+    """Refuse a recipe key that the sweep sets, and that changes nothing in any trial."""
+    given = ([*sweep.set, *trial.axes, *sweep.conditions.get(trial.axes.get("condition", ""), {})] for trial in trials)
+    check_given(zip((trial.recipe for trial in trials), given, strict=True), excused)
+
+
+def effect_pairs(trials: list[Trial], key: str) -> list[tuple[Trial, Trial]]:
+    """Pair the trials that differ in `key` alone. A pair's first has the key off, or else at its first value."""
+    alike: dict[str, dict[str, Trial]] = {}
+    is_on: dict[str, bool] = {}
+    for trial in trials:
+        settings = {name: value for name, value in trial.recipe.flat().items() if not is_operational(name)}
+        own = {name: settings.pop(name) for name in list(settings) if name == key or name.startswith(f"{key}.")}
+        value = json.dumps(own, sort_keys=True)
+        is_on[value] = bool(own.get(key))
+        alike.setdefault(json.dumps(settings, sort_keys=True), {})[value] = trial
+    first = min(is_on, key=is_on.__getitem__)
+    return [
+        (group[first], trial)
+        for group in alike.values()
+        if first in group
+        for value, trial in group.items()
+        if value != first
+    ]
 
 
 def _check_axes(sweep: Sweep) -> None:

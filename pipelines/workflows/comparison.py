@@ -1,19 +1,14 @@
-"""Setting runs side by side in a report: how their recipes differ, and their scores over seeds."""
-
-from typing import Any
+"""Setting runs side by side in a report: which they are, and their scores over seeds."""
 
 from data_prep.files import Location
 from pipelines.runtime.config.keys import as_text
 from pipelines.runtime.config.metrics import METRICS
-from pipelines.runtime.config.recipe import is_operational
 from pipelines.runtime.console.tables import Row
-from pipelines.runtime.storage.inventory import varying_keys
 from pipelines.runtime.storage.model_folders import names_folder
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.storage.seeds import SeedResult, counted_seeds, mean_over_seeds
+from pipelines.sweeping.set_up import settings_of
 from pipelines.workflows.work import DoneStage
-
-DATA = "data (fingerprint)"
 
 
 def run_of(model: str) -> RunFolder | None:
@@ -35,37 +30,12 @@ def compared_runs(shown: list[DoneStage]) -> dict[str, RunFolder]:
     return runs
 
 
-def condition_runs(sweep: DoneStage) -> dict[str, RunFolder]:
-    """Name each condition's first trial. These share their seed and their place in the grid."""
-    runs: dict[str, RunFolder] = {}
-    for row in sweep.value["trials"]:
-        if "condition" in row:
-            runs.setdefault(row["condition"], RunFolder(sweep.folder / row["trial"]))
-    return runs
-
-
-def recipe_differences(runs: dict[str, RunFolder]) -> list[Row]:
-    """Make a row for each key in which the runs differ, with a column for each run."""
-    settings = {name: _settings(run) for name, run in runs.items() if run.exists()}
-    keys = varying_keys([{"settings": own, "data_fingerprint": own[DATA]} for own in settings.values()])
-    return [
-        {"recipe key": key} | {name: as_text(own[key]) if key in own else None for name, own in settings.items()}
-        for key in keys
-    ]
-
-
-def _settings(run: RunFolder) -> dict[str, Any]:
-    recipe = run.recipe().flat()
-    computed = {key: value for key, value in recipe.items() if not is_operational(key) and key != "data.path"}
-    return computed | {DATA: run.record()["data_fingerprint"]}
-
-
 def scores_over_seeds(stages: list[DoneStage]) -> list[Row]:
     """Average the `evaluate` stages that differ only in the seed of their model."""
     groups: dict[str, list[SeedResult]] = {}
     for stage in stages:
         run = run_of(stage.models[0])
-        settings = _settings(run) if run else {"model": stage.models[0]}
+        settings = settings_of(run) if run else {"model": stage.models[0]}
         seed = settings.pop("seed", None)
         is_last = Location(stage.models[0]).name == "last"
         key = as_text([settings, is_last, stage.conditions, stage.value["split"]])

@@ -86,6 +86,7 @@ class Workflow:
     common: Recipe  # its name, storage, `ray` and `mlflow` hold for the whole workflow
     stages: dict[str, Stage]  # each after those that it needs
     home: Path  # the file's folder
+    shared_keys: frozenset[str] = frozenset()  # every training stage gets them, whether it needs them or not
 
     @property
     def folder(self) -> Location:
@@ -131,7 +132,7 @@ def load_workflow(name_or_path: str, overrides: Sequence[str] = ()) -> Workflow:
         _check_references(stage, stages)
     file = Path(name_or_path).expanduser()
     home = file.absolute().parent if file.is_file() else WORKFLOWS
-    return Workflow(str(tree.get("about") or ""), common, _in_order(stages), home)
+    return Workflow(str(tree.get("about") or ""), common, _in_order(stages), home, frozenset(shared | for_all))
 
 
 def _with_shared_keys(

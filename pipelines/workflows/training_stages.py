@@ -7,6 +7,7 @@ from couplformer.errors import nearest
 from data_prep.files import Location
 from pipelines.runtime.cluster.capacity import Capacity
 from pipelines.runtime.cluster.placement import Placement
+from pipelines.runtime.config.idle_keys import check_given
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import FORMERLY_ON, changed, merge, read_recipe, validate
 from pipelines.runtime.config.recipe import Recipe, is_operational
@@ -28,7 +29,7 @@ from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
 from pipelines.sweeping.report import unfinished_trials
 from pipelines.sweeping.search import Search, with_samples
-from pipelines.sweeping.trials import Trial, list_trials, trial_count
+from pipelines.sweeping.trials import Trial, check_effects, list_trials, trial_count
 from pipelines.sweeping.versions import code_of, for_current_code, usual_name
 from pipelines.workflows import inputs
 from pipelines.workflows.definition import Workflow
@@ -45,6 +46,8 @@ class Train(Work):
             base = read_recipe(beside(workflow.home, str(base)))[1]
         self.recipe = _in_workflow(validate(merge(base, settings)), workflow)
         check_keys(self.recipe)
+        if not has_former_defaults(workflow.folder):
+            check_given([(self.recipe, flatten(settings))], workflow.shared_keys)
         self.code = [user_code.collect(self.recipe.code_references)]
         self.storage = workflow.folder.parent
 
@@ -90,6 +93,8 @@ class Sweep(Work):
         self.sweep = sweep_with(name, settings, workflow.home)
         self.parts = parts
         listed = list_trials(self.sweep, check_models=False)
+        if not has_former_defaults(workflow.folder):
+            check_effects(self.sweep, listed, workflow.shared_keys)
         self.trials = [Trial(trial.name, trial.axes, _in_workflow(trial.recipe, workflow)) for trial in listed]
         self.code = [code_of(listed)]
         self.storage = workflow.folder.parent

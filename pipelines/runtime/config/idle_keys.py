@@ -3,7 +3,7 @@
 Only keys that the user has just given are refused. So turning something off does not mean resetting its details.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from couplformer_settings.keys import names_code
 from pipelines.runtime.config.recipe import DEFAULTS, Recipe
@@ -42,7 +42,7 @@ def idle_keys(recipe: Recipe) -> dict[str, str]:
     }
 
 
-def check_given(trials: Iterable[tuple[Recipe, Iterable[str]]]) -> None:
+def check_given(trials: Iterable[tuple[Recipe, Iterable[str]]], excused: Collection[str] = ()) -> None:
     """Refuse a key that has an effect in none of the recipes that were given it. Each recipe comes with those keys."""
     reasons: dict[str, list[str | None]] = {}
     for recipe, given in trials:
@@ -51,7 +51,7 @@ def check_given(trials: Iterable[tuple[Recipe, Iterable[str]]]) -> None:
         for key in given:
             if key == "model.name" and key in idle:  # other models beside it do not make this one pretrained
                 raise UsageError(idle[key])
-            if values.get(key) != USUAL.get(key):
+            if key not in excused and values.get(key) != USUAL.get(key):
                 reasons.setdefault(key, []).append(idle.get(key))
     for found in reasons.values():
         if all(found):

@@ -29,6 +29,10 @@ class Metric:
         """The label of a plot's axis, such as "top-1 (%)"."""
         return f"{self.label} ({self.unit})" if self.unit else self.label
 
+    def title_on(self, split: str) -> str:
+        """Name the split too, unless the metric is measured while training."""
+        return self.title if self.label.startswith("training") else f"{self.title} on {split}"
+
     def number(self, value: float, spread: float | None = None, sign: str = "") -> str:
         """Format a value for a table, such as "97.25 ± 0.10"."""
         text = f"{value:{sign}.{self.digits}f}"
@@ -78,7 +82,7 @@ _BUILT_IN = (
     Metric("mask_ap50", "mask AP50"),
     Metric("mask_ap75", "mask AP75"),
     *LOCALITY,
-    Metric("images_per_second", "images/s", shown=Shown.CURVES),
+    Metric("images_per_second", "training images/s", shown=Shown.CURVES),
 )
 METRICS = {metric.name: metric for metric in _BUILT_IN}
 LAST = "last_"  # with train.keep_best, a result also has the last model's score under this prefix

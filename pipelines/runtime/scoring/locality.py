@@ -29,6 +29,7 @@ class Analysis:
     rows: list[Row]
     images: int
     example: tuple[np.ndarray, list[Maps]]
+    split: str
 
 
 def at_size(model: nn.Module, size: tuple[int, int] | None) -> nn.Module:
@@ -78,12 +79,16 @@ def analyse(
     maps = attention_maps(model, images_shown.to(next(model.parameters()).device))
     rows = locality_on(model, preprocessing, samples, images, batch_size)
     return Analysis(
-        rows, min(images, len(samples)), (np.asarray(preprocessing.visible(preprocessing.middle(picture))), maps)
+        rows, min(images, len(samples)), (np.asarray(preprocessing.visible(preprocessing.middle(picture))), maps), split
     )
 
 
 def _as_input(picture: Picture, preprocessing: Preprocessing) -> np.ndarray:
     return preprocessing.normalised(preprocessing.middle(picture)).transpose(2, 0, 1)
+
+
+def splits_of(found: dict[str, Analysis]) -> str:
+    return " or ".join(sorted({result.split for result in found.values()}))
 
 
 def write_files(found: dict[str, Analysis], query: tuple[float, float], folder: Path) -> None:
@@ -94,7 +99,7 @@ def write_files(found: dict[str, Analysis], query: tuple[float, float], folder: 
     pq.write_table(table, folder / "locality.parquet")
     examples = {name: result.example for name, result in found.items()}
     drawn = {
-        "depth": figures.depth_figure({name: result.rows for name, result in found.items()}),
+        "depth": figures.depth_figure({name: result.rows for name, result in found.items()}, splits_of(found)),
         "maps": figures.maps_figure(examples),
         "factors": figures.factors_figure(examples),
         "query": figures.query_figure(examples, query),

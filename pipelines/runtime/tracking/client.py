@@ -31,7 +31,16 @@ log = logging.getLogger(__name__)
 DATABASE = "mlflow.db"
 PROBE_SECONDS = 5
 SEND_IMAGES = "COUPLFORMER_SEND_IMAGES"
-CHARTS = ("confusion.png", "cost.png", "curves.png", "depth.png", "resolution.png", "results.png", "test.png")
+CHARTS = (
+    "confusion.png",
+    "cost.png",
+    "curves.png",
+    "depth.png",
+    "resolution.png",
+    "results.png",
+    "test.png",
+    "thresholds.png",
+)
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 

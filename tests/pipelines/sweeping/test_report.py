@@ -4,12 +4,14 @@ import csv
 
 import pytest
 import yaml
+from matplotlib.lines import Line2D
+from scipy import stats
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.console import tables
 from pipelines.runtime.training.plan import make_plan
-from pipelines.sweeping import plots, report
+from pipelines.sweeping import differences, plots, report
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.outcomes import Outcome, cells_of
 from pipelines.sweeping.trials import list_trials
@@ -36,7 +38,7 @@ def test_an_effect_is_found_for_a_key_that_is_left_out_or_that_others_follow_fro
         )
         for trial, top1 in zip(list_trials(sweep), (50, 53), strict=True)
     ]
-    assert [(row["pairs"], row["top1"]) for row in report.effects(sweep, outcomes)] == [(1, 3)]
+    assert [(row["pairs"], row["top1"]) for row in differences.effects(sweep, outcomes)] == [(1, 3)]
 
 
 def test_means_spreads_effects_and_published_figures(tmp_path):
@@ -94,12 +96,49 @@ def test_curves_give_each_epochs_mean_over_the_seeds_that_count(write, tmp_path)
     rows = list(csv.DictReader((tmp_path / "curves.csv").read_text().splitlines()))
     assert [float(row["mean"]) for row in rows] == [20, 40, 5, 7, 1, 2]
     assert (rows[1]["epoch"], float(rows[1]["std"]), rows[2]["std"]) == ("2", pytest.approx(800**0.5), "")
-    figure = plots.curves_figure(cells_of(sweep, outcomes), ["top1"])
+    figure = plots.curves_figure(cells_of(sweep, outcomes), ["top1"], "val")
     assert len(figure.legends[0].texts) == 2
     assert {axes.get_title(): [list(line.get_ydata()) for line in axes.lines] for axes in figure.axes} == {
         "heads=1": [[20, 40]],
         "heads=2": [[5, 7], [1, 2]],
     }
+
+
+def test_differences_are_paired_by_seed_and_any_key_has_an_effect(write, tmp_path):
+    conditions = {"other": {"model.attention": "full"}, "baseline": {}}
+    shown = {"effects": ["model.attention"], "curves": ["loss"]}
+    sweep = load_sweep(write(conditions=conditions, seeds=[0, 1, 2], report=shown))
+    scores = [11, 10, 52, 50, 93, 90]  # the seeds differ by far more than the conditions
+    outcomes = [
+        Outcome(trial, trial.recipe.flat(), {"top1": top1, "stopped_early": False}, test={"top1": 2 * top1})
+        for trial, top1 in zip(list_trials(sweep, check_models=False), scores, strict=True)
+    ]
+    result = report.write_report(sweep, outcomes, tmp_path)
+    expected = stats.ttest_rel(scores[::2], scores[1::2]).confidence_interval()
+    on_val, on_test = result["differences"]
+    for row in (on_val, *result["effects"]):
+        assert (row["top1"], row["top1_low"], row["top1_high"]) == pytest.approx((2, *expected))
+    assert (on_test["condition"], on_test["split"], on_test["top1"]) == ("other", "test", 4)
+    assert result["effects"][0]["to"] == "full"
+    assert "+2.00 [-0.48, +4.48]" in result["text"] and "+2.00 [-0.48" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("grid", [{}, {"model.heads": [1, 2]}, {"model.heads": [1, 2, 4]}], ids=str)
+def test_a_colour_means_one_thing_in_all_figures(write, grid):
+    sweep = load_sweep(write(conditions={"a": {}, "b": {"train.lr": 0.1}}, grid=grid))
+    result, curve = {"top1": 1, "stopped_early": False}, [{"epoch": 1, "top1": 1}]
+    trials = list_trials(sweep, check_models=False)
+    cells = cells_of(sweep, [Outcome(one, {}, result, costs={"macs": 9}, evaluations=curve) for one in trials])
+    drawn = [plots.results_figure(cells, ["top1"], "val"), plots.curves_figure(cells, ["top1"], "val")]
+    for figure in [*drawn, plots.cost_figure(cells, "top1", "val")]:
+        axes = figure.axes[0]
+        handles, labels = axes.get_legend_handles_labels()
+        lines = [handle if isinstance(handle, Line2D) else handle[0] for handle in handles]
+        assert {(label, line.get_color()) for label, line in zip(labels, lines, strict=True)} == {
+            ("a", "C0"),
+            ("b", "C1"),
+        }
+        assert "top-1 (%) on val" in (axes.get_xlabel(), axes.get_ylabel())
 
 
 def test_users_text_stays_text_in_tables():
