@@ -10,7 +10,7 @@ from timm.models.swin_transformer import SwinTransformer
 from torch import Tensor, nn
 
 from couplformer.errors import CouplformerError
-from couplformer.models.backbone import BODY, OnBackbone
+from couplformer.models.backbone import BODY, OnBackbone, timm_part
 from couplformer.saved import ModelConfig, config_of
 
 MOST_CHANNELS = 16
@@ -19,7 +19,7 @@ NEW_CLASS_MARGIN = 1.0
 
 def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) -> dict[str, Tensor]:
     """Select the weights that `target` can take from `source`, under its names. `config` describes the target."""
-    given = _at_size_of(source, target.backbone.body if isinstance(target, OnBackbone) else target).state_dict()
+    given = _at_size_of(source, timm_part(target)).state_dict()
     own = target.state_dict()
     old = config_of(source)
     if old.classes != config.classes:

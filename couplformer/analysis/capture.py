@@ -17,7 +17,7 @@ from couplformer.analysis.maps import DenseMaps, FactoredMaps, Maps
 from couplformer.errors import CouplformerError
 from couplformer.models import Couplformer
 from couplformer.models.attention import FullAttention
-from couplformer.models.backbone import OnBackbone
+from couplformer.models.backbone import timm_part
 
 Row = dict[str, Any]
 Receiver = Callable[[int, Maps], None]
@@ -26,7 +26,7 @@ MEASURES = ("mad", "mad_pixels", "entropy", "self_weight")
 
 def check_analysable(model: nn.Module) -> None:
     """Refuse a model whose attention maps cannot be had."""
-    model = _attending_part(model)
+    model = timm_part(model)
     if isinstance(model, Couplformer):
         for block, _ in _blocks(model):
             if not _has_true_maps(type(block.attn)):
@@ -103,7 +103,7 @@ def summary(rows: list[Row]) -> dict[str, float]:
 @torch.no_grad()
 def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
     check_analysable(model)
-    model = _attending_part(model)
+    model = timm_part(model)
     with contextlib.ExitStack() as undo:
         for part in model.modules():  # one by one, since frozen norms stay in eval mode during training
             undo.callback(setattr, part, "training", part.training)
@@ -111,10 +111,6 @@ def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
         for module, hook in hooks:
             undo.enter_context(module.register_forward_pre_hook(hook))
         model.eval()(images)
-
-
-def _attending_part(model: nn.Module) -> nn.Module:
-    return model.backbone.body if isinstance(model, OnBackbone) else model
 
 
 def _blocks(model: Any) -> list[tuple[Any, int]]:

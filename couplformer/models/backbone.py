@@ -91,6 +91,11 @@ class OnBackbone(nn.Module):
         return {BODY + name for name in getattr(self.backbone.body, "no_weight_decay", set)()}
 
 
+def timm_part(model: nn.Module) -> nn.Module:
+    """Return the part of a model that `model.name` names: all of it, or what lies under its heads."""
+    return model.backbone.body if isinstance(model, OnBackbone) else model
+
+
 def _nearest_stage(stage_strides: list[int], stride: int) -> int:
     """Find the last stage that has this stride, or else the nearest one."""
     last_first = reversed(range(len(stage_strides)))

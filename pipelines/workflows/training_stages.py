@@ -21,6 +21,7 @@ from pipelines.runtime.tasks.checks import check_keys
 from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.tracking.client import wait_until_reachable
 from pipelines.runtime.tracking.model_registry import registered_as
+from pipelines.runtime.training.init_model import explicit_overrides
 from pipelines.runtime.training.job import Job
 from pipelines.runtime.training.open_keys import former_defaults
 from pipelines.runtime.training.plan import check_model, place_run
@@ -214,6 +215,6 @@ def _identity(recipe: Recipe, data: str, code: user_code.Code) -> dict[str, Any]
         if (value := computed.pop(key, False)) is not True:
             computed[key] = value
     if recipe.model.init:  # where even a default counts, since it replaces that model's value
-        computed |= task_named(recipe.task).insisted_keys(recipe)
+        computed |= explicit_overrides(recipe)
     computed |= {key: model_fingerprint(model) for key, model in recipe.source_models.items()}
     return computed | {"data.path": data, "code": user_code.digests(code)}

@@ -5,14 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import nn
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.classification import DEFINITION, Classification
-from couplformer.tasks.classification.distillation import Distillation, teachers_columns
 from couplformer.tasks.classification.scores import OF_FLAGGING, by_image, class_table, score_names, worst_mistakes
 from couplformer.tasks.confusion import confusion_figure
 from couplformer.tasks.uncertainty import ByImage
@@ -101,31 +99,6 @@ class ClassificationSpec(WholeImageSpec):
             KitTransform(recipe.augment, config.preprocessing, recipe.seed),
         )
 
-    def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:
-        if (its_task := config_of(teacher).task) != self.name:
-            raise UsageError(f"distill.teacher must be a classifier, and {recipe.distill.teacher} is for {its_task}")
-        _check_is_8_bit(config.preprocessing.depth, config_of(teacher))
-        if recipe.distill.features:
-            if set(recipe.train.image_scales or ()) - {1}:  # the term's form and size depend on the student's grid
-                raise UsageError("distill.features needs images of one size; remove it, or train.image_scales")
-            only_features = recipe.distill.model_copy(update={"logits": 0, "labels": 1})
-            task = Distillation(Classification(model.eval(), config.preprocessing), teacher, only_features)
-            images = torch.zeros(1, *config.preprocessing.size, 3, dtype=torch.uint8)
-            with torch.no_grad():
-                task.loss_with_parts(model, {"images": images, "labels": torch.zeros(1, dtype=torch.long)})
-
-    def taught_manifest(self, recipe: Recipe, manifest: Manifest, teacher: ModelConfig) -> Manifest:
-        _check_is_8_bit(manifest.depth, teacher)
-        if not recipe.distill.labels:
-            return replace(manifest, classes=teacher.classes)
-        if recipe.distill.logits:
-            teachers_columns(manifest.classes, teacher.classes)
-        return manifest
-
-    def taught(self, task: Task, recipe: Recipe, teacher: nn.Module) -> Task:
-        assert isinstance(task, Classification)
-        return Distillation(task, teacher, recipe.distill)
-
     def trained_config(self, config: ModelConfig, scores: Scores, scored: Task) -> ModelConfig:
         return replace(config, threshold=scores.get("threshold", config.threshold))
 
@@ -193,15 +166,6 @@ class ClassificationSpec(WholeImageSpec):
 
 def _has_two_sides(config: ModelConfig) -> bool:
     return len(config.classes) == 2 or config.negative_class is not None
-
-
-def _check_is_8_bit(depth: str | None, teacher: ModelConfig) -> None:
-    if teacher.preprocessing.depth:
-        raise UsageError("distillation takes only 8-bit RGB images, and the teacher was trained at full depth")
-    if depth:
-        own = teacher.preprocessing.pixel_range
-        remedy = f"--pixel-range {own[0]} {own[1]}" if own else "--depth 8"
-        raise UsageError(f"distillation takes only 8-bit RGB images; prepare the data with {remedy}")
 
 
 def _class_weights(recipe: Recipe, counts: np.ndarray) -> list[float] | None:

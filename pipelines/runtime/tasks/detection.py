@@ -53,6 +53,7 @@ class DetectionSpec(OnBackboneSpec):
     codec = OBJECT_LABELS
     main_metric = "box_ap"
     recipes = "coco or coco-small"
+    head_keys = tuple(f"detection.{key}" for key in TRAINED_FOR)
     takes_only_rgb = True
     results_name = "detections"
 
@@ -91,10 +92,6 @@ class DetectionSpec(OnBackboneSpec):
 
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         return {f"detection.{key}": value for key, value in (source.detector or {}).items() if key in TRAINED_FOR}
-
-    def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
-        given = recipe.detection.model_dump(include=TRAINED_FOR, exclude_unset=True)
-        return {f"detection.{key}": value for key, value in given.items()}
 
     def training(self, recipe: Recipe, config: ModelConfig, model: Any, samples: Samples) -> Training:
         self.prepare_backbone(recipe, model)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import nn
-
 from couplformer.saved import ModelConfig
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
@@ -18,9 +16,6 @@ class OnBackboneSpec(TaskSpec):
             model.freeze_unused()
         except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
             raise UsageError(f"{config.name} cannot be a backbone for images of any size: {error}") from error
-
-    def backbone(self, model: nn.Module) -> nn.Module:
-        return model.get_submodule("backbone.body")
 
     def prepare_backbone(self, recipe: Recipe, model: Any) -> None:
         model.freeze_unused()

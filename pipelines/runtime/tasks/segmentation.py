@@ -45,6 +45,7 @@ class SegmentationSpec(OnBackboneSpec):
     other_metrics = ("pixel_accuracy",)
     by_class = ("iou/",)
     recipes = "segment"
+    head_keys = ("data.ignore", *(f"segmentation.{key}" for key in (*TRAINED_FOR, "tile", "short_side")))
     has_review = True
 
     def image_size(self, recipe: Recipe) -> Size:
@@ -84,13 +85,6 @@ class SegmentationSpec(OnBackboneSpec):
         own["short_side"] = source.preprocessing.short_side
         return {f"segmentation.{key}": value for key, value in own.items()} | {
             "data.ignore": source.segmenter["ignore"]
-        }
-
-    def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
-        given = recipe.segmentation.model_dump(include={*TRAINED_FOR, "tile", "short_side"}, exclude_unset=True)
-        ignore = recipe.data.model_dump(include={"ignore"}, exclude_unset=True)
-        return {f"segmentation.{key}": value for key, value in given.items()} | {
-            f"data.{key}": value for key, value in ignore.items()
         }
 
     def renumbered_keys(self, recipe: Recipe, source: ModelConfig, manifest: Manifest) -> dict[str, Any]:

@@ -66,6 +66,7 @@ class TaskSpec(ABC):
     family: str | None = None  # it takes the recipe keys whose fields name this, the task itself, or no task
     recipes: str = "a recipe for that task"  # what to suggest to someone who has this kind of data
     takes_recipes_of: str | None = None  # a task whose recipes turn into this one's when their data is for this one
+    head_keys: tuple[str, ...] = ()  # those of `inherited_keys` for which even null or the default is a choice
     takes_only_rgb = False  # of 8 bits; otherwise a model may also be grey, or take images at their full depth
     least_images_per_gpu = 1  # a run gets no more GPUs by default than can each have this many of a batch
     has_review = False  # whether `write_review` does anything
@@ -105,16 +106,8 @@ class TaskSpec(ABC):
         """Return the recipe keys that a new run takes from its data or its teacher. The data may be another task's."""
         return {}
 
-    def backbone(self, model: nn.Module) -> nn.Module:
-        """Return the part of the model that `model.name` names."""
-        return model
-
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         """Return the task's own recipe keys that a run takes over from `model.init`, unless it sets them."""
-        return {}
-
-    def insisted_keys(self, recipe: Recipe) -> dict[str, Any]:
-        """Return the keys that `inherited_keys` could give, where the recipe sets them itself."""
         return {}
 
     def renumbered_keys(self, recipe: Recipe, source: ModelConfig, manifest: Manifest) -> dict[str, Any]:
@@ -134,20 +127,6 @@ class TaskSpec(ABC):
     def trained_config(self, config: ModelConfig, scores: Scores, scored: Task) -> ModelConfig:
         """Add to the configuration what was chosen during scoring, before the model is saved."""
         return config
-
-    # Learning from a teacher, for a task that takes the `distill` keys
-
-    def check_teacher(self, recipe: Recipe, config: ModelConfig, model: nn.Module, teacher: nn.Module) -> None:
-        """Refuse a teacher that this model cannot learn from. The data, and so the classes, are not yet known."""
-        raise UsageError(f"{self.noun} cannot learn from a teacher")
-
-    def taught_manifest(self, recipe: Recipe, manifest: Manifest, teacher: ModelConfig) -> Manifest:
-        """Describe the data as the student will see it, and refuse a teacher that does not fit it."""
-        return manifest
-
-    def taught(self, task: Task, recipe: Recipe, teacher: nn.Module) -> Task:
-        """Add the teacher to what `training` returned."""
-        raise NotImplementedError
 
     # Scores
 

@@ -13,7 +13,6 @@ from couplformer import user_code
 from couplformer.models.factory import FROM_THE_DATA
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import CONFIG, ModelConfig, config_of, model_folder
-from data_prep.labels import CLASS_LABELS, MULTI_LABELS
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
@@ -24,8 +23,6 @@ from pipelines.runtime.locations import storage_location
 from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.registry import task_named
-
-WHOLE_IMAGE_TASKS = {CLASS_LABELS.task, MULTI_LABELS.task}  # `data.image_size` means the same in both
 
 
 def source_model(recipe: Recipe) -> nn.Module:
@@ -71,13 +68,20 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     else:
         arguments.pop("in_chans", None)
     model = arguments | recipe.model.arguments | {"name": config.name, "init": absolute(recipe.model.init)}
-    offered |= task_named(recipe.task).inherited_keys(config)
-    if config.task == recipe.task or {config.task, recipe.task} == WHOLE_IMAGE_TASKS:
+    task, source_task = task_named(recipe.task), task_named(config.task)
+    offered |= task.inherited_keys(config)
+    if (task.family or task.name) == (source_task.family or source_task.name):  # the size means the same in both
         offered["data.image_size"] = config.preprocessing.size
     given = flatten(recipe.model_dump(exclude_unset=True, exclude_none=True))
-    given |= task_named(recipe.task).insisted_keys(recipe)  # there, null may be a choice
+    given |= explicit_overrides(recipe)
     recipe = changed(recipe, {"model": model} | {key: value for key, value in offered.items() if key not in given})
-    return changed(recipe, task_named(recipe.task).renumbered_keys(recipe, config, manifest)) if manifest else recipe
+    return changed(recipe, task.renumbered_keys(recipe, config, manifest)) if manifest else recipe
+
+
+def explicit_overrides(recipe: Recipe) -> dict[str, Any]:
+    """Return the heads' settings that the user set, which override those of `model.init`."""
+    given = flatten(recipe.model_dump(exclude_unset=True))
+    return {key: given[key] for key in task_named(recipe.task).head_keys if key in given}
 
 
 def _architecture(name: str) -> str:

@@ -11,6 +11,7 @@ import torch
 from couplformer import saved, user_code
 from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
+from couplformer.models.backbone import timm_part
 from couplformer.saved import ModelConfig
 from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
@@ -25,7 +26,6 @@ from pipelines.runtime.cluster.placement import Placement, place
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import DEFAULTS, Recipe
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.data import check_pixel_range
 from pipelines.runtime.inputs.models import absolute
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.checks import check_keys, check_metric
@@ -33,7 +33,7 @@ from pipelines.runtime.tasks.registry import task_named, tasks_for
 from pipelines.runtime.tasks.specification import TaskSpec, check_chosen_on_val
 from pipelines.runtime.training import init_model, model_input, open_keys, rehearsal
 from pipelines.runtime.training.model_limits import check_model_size
-from pipelines.runtime.training.teacher import noted_teacher, source_teacher, teachers_config
+from pipelines.runtime.training.teacher import check_teacher, noted_teacher, taught_manifest
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def _check_model(recipe: Recipe, task: TaskSpec) -> None:
         check_analysable(model)
     rehearsal.check_step(recipe, task, config, model)
     if recipe.distill.teacher and not noted_teacher(recipe):
-        task.check_teacher(recipe, config, model, source_teacher(recipe))
+        check_teacher(recipe, config, model)
 
 
 def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
@@ -122,9 +122,7 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
     recipe = _for_data(recipe, manifest)
     task = task_named(recipe.task)
     if recipe.distill.teacher:
-        teacher = teachers_config(recipe)
-        manifest = task.taught_manifest(recipe, manifest, teacher)
-        check_pixel_range(manifest, teacher, recipe.data.path, "teacher")
+        manifest = taught_manifest(recipe, manifest)
     _check_kind_of_data(recipe, manifest)
     with user_code.using(user_code.collect(recipe.code_references)):
         config = _model_config(recipe, task, manifest)
@@ -132,7 +130,7 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe, config)
     model = saved.build(config)
-    arguments = factory.resolved_arguments(task.backbone(model), config.name, config.arguments)
+    arguments = factory.resolved_arguments(timm_part(model), config.name, config.arguments)
     return replace(config, arguments=arguments), sum(parameter.numel() for parameter in model.parameters())
 
 

@@ -39,7 +39,7 @@ from pipelines.runtime.training.feeding import feed
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
 from pipelines.runtime.training.step_faults import naming_faults
-from pipelines.runtime.training.teacher import load_teacher
+from pipelines.runtime.training.teacher import with_teacher
 
 
 def train_worker(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
     parts = plan.task.training(recipe, plan.config, model, data.split("train"))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
-    task = plan.task.taught(parts.task, recipe, load_teacher(run)) if recipe.distill.teacher else parts.task
+    task = with_teacher(parts.task, recipe, run) if recipe.distill.teacher else parts.task
     trainer = Trainer(
         task,
         _with_best_mode(recipe.train),
