@@ -76,6 +76,8 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
     device = choose_device("cpu" if options.int8 or options.workers else options.device)
     if options.int8 and not task.scores_in_int8:
         raise UsageError(f"--int8 does not apply, since this model is {task.noun}; try `export --int8 --data DIR`")
+    if options.out and not task.results_name:
+        raise UsageError(f"--out does not apply, since this model is {task.noun}; see --review and --json")
     if options.review and not task.has_review:
         raise UsageError(f"--review does not apply, since this model is {task.noun}")
     if options.int8:
@@ -104,8 +106,6 @@ def run(options: Options, results_folder: "Location | None" = None) -> Output:
         out.write(json.dumps(scores.pop(RESULTS)).encode())
         scores["out"] = out.uri
         text += f"\n{name.capitalize()}: {out}"
-    elif options.out:
-        text += f"\nNothing was written to --out, since {task.noun} has no file of results; see --review and --json."
     return Output(scores, text)
 
 

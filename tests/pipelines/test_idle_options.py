@@ -56,3 +56,8 @@ def test_predict_refuses_a_flag_that_the_task_ignores(cli, tmp_path, task, words
     picture((9, 9, 9), (32, 32)).save(tmp_path / "a.png")
     status, _, error = cli("predict", saved(CONFIGS[task], tmp_path / "model"), tmp_path / "a.png", *words.split())
     assert status == 2 and f"{words.split()[0]} does not apply" in error
+
+
+def test_evaluate_refuses_a_file_of_results_that_it_would_not_write(cli, finished_run, shards):
+    status, _, error = cli("evaluate", finished_run, "--data", shards, "--out", "results.json")
+    assert status == 2 and "--out does not apply" in error

@@ -5,12 +5,12 @@ import os
 import shlex
 import shutil
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipelines.runtime.config.metrics import Shown, metrics_shown
 from pipelines.runtime.errors import without_password
 from pipelines.runtime.tracking.client import DATABASE, database_file, is_server
-from pipelines.runtime.tracking.logged_model import COSTS, SPLITS
+from pipelines.runtime.tracking.logged_model import COSTS, INFERENCE_SPEED, SPLITS
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -60,5 +60,18 @@ def runs_page(client: "MlflowClient") -> str:
             scores += [name for name in names if name in run.metrics]
     columns = ["attributes.`Dataset`", "attributes.`Models`", f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
     columns += [f"metrics.`{name}`" for name in dict.fromkeys([*scores, *COSTS, *chosen])]
-    client.set_experiment_tag(newest, f"mlflow.sharedViewState.{VIEW}", json.dumps({"selectedColumns": columns}))
+    view: dict[str, Any] = {"selectedColumns": columns}
+    timed = (run.metrics for run in runs if INFERENCE_SPEED in run.metrics)
+    if score := next((name for metrics in timed for name in scores if name in metrics), None):
+        view |= _chart_against_speed(score)
+    client.set_experiment_tag(newest, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
     return f"#/experiments/{newest}/runs?{FOR_TRAINING}&viewStateShareKey={VIEW}"
+
+
+def _chart_against_speed(score: str) -> dict[str, Any]:
+    """Make the part of a view that puts this chart first. MLflow adds its usual ones below."""
+    section = {"uuid": "cost", "name": "Score against speed", "display": True, "isReordered": True}
+    chart = {"uuid": "speed", "type": "SCATTER", "metricSectionId": section["uuid"], "runsCountToCompare": 100}
+    chart |= {"xaxis": {"key": INFERENCE_SPEED, "type": "METRIC"}, "yaxis": {"key": score, "type": "METRIC"}}
+    chart |= {"deleted": False, "isGenerated": False}
+    return {"compareRunCharts": [chart], "compareRunSections": [section], "isAccordionReordered": True}

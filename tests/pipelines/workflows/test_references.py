@@ -40,7 +40,11 @@ def test_the_stages_make_and_pass_on_the_right_models(write, run_here, finished_
     # The report shows what differs between the models, also for one that it only scores, and averages over seeds.
     report = next(tmp_path.glob("runs/mine/report-*"))
     text = Page(report / "report.html").text
-    assert "train.epochs4224" in text and "seed0101" in text and "train.lr" not in text
+    assert (
+        "train.epochs4224" in text
+        and "seed0101" in text
+        and text.count("train.lr") == text.count("train.lr=0.005") == 1
+    )
     assert "cannot be put down to any one of them" in text
     losses = [plain_scores(run, photos / "test")["eval_loss"] for run in (model, *tmp_path.glob("runs/mine/again-*"))]
     spread = rf"{statistics.mean(losses):.3f} $\pm$ {statistics.stdev(losses):.3f}"
