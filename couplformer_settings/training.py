@@ -31,7 +31,9 @@ class TrainSettings(Settings):
         "Gradients accumulate up to the global batch. Batch norm sees one micro-batch at a time.",
         operational=True,
     )
-    loss: UserCode = key(None, "Your own loss, as `package.module:Name`.", unset="cross-entropy", tasks=CLASSIFIERS)
+    loss: UserCode = key(
+        None, "Your own loss, as `package.module:Name`.", unset="cross-entropy", tasks=(*CLASSIFIERS, SEGMENTATION)
+    )
     optimizer: Annotated[str | dict[str, Any], code_or("adamw", "sgd", "muon")] = key(
         "adamw",
         "`adamw`, `sgd`, your own `package.module:Name`, or `muon` for the hidden weight matrices. "

@@ -13,6 +13,7 @@ from couplformer.tasks.segmentation import scores, tiles
 from couplformer.tasks.segmentation.masks import IGNORED
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
+from couplformer.training.user_loss import UserLoss
 from couplformer.training.world import World
 
 AUXILIARY_WEIGHT = 0.4
@@ -21,10 +22,17 @@ AUXILIARY_WEIGHT = 0.4
 class Segmentation:
     """`class_weights` says what each class's pixels count for in the loss."""
 
-    def __init__(self, model: nn.Module, config: ModelConfig, class_weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: ModelConfig,
+        class_weights: Sequence[float] | None = None,
+        user_loss: UserLoss | None = None,
+    ) -> None:
         assert config.segmenter is not None
         self.model = model
         self.config = config
+        self.user_loss = user_loss
         self.tile = config.segmenter["tile"]
         self.normalise = Normalise(config.preprocessing)
         self.class_weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
@@ -39,6 +47,8 @@ class Segmentation:
 
     def _loss(self, logits: Tensor, masks: Tensor) -> Tensor:
         """An image's loss is the mean over all of its pixels, so that it does not depend on the rest of its batch."""
+        if self.user_loss:
+            return self.user_loss.summed(logits.float(), masks)
         if self.class_weights is not None:
             self.class_weights = self.class_weights.to(masks.device)
         total = F.cross_entropy(logits.float(), masks, self.class_weights, ignore_index=IGNORED, reduction="sum")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import nn
 
@@ -13,10 +14,12 @@ from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.segmentation import DEFINITION, masks
 from couplformer.tasks.segmentation.batches import SegmentationEvaluation, SegmentationTraining
+from couplformer.tasks.segmentation.masks import IGNORED
 from couplformer.tasks.segmentation.scores import SCORES, by_image
 from couplformer.tasks.segmentation.training import Segmentation
 from couplformer.tasks.uncertainty import ByImage
 from couplformer.training.loop import Batch, Task
+from couplformer.training.user_loss import user_loss
 from data_prep.dataset import PreparedSet, Samples
 from data_prep.files import Location
 from data_prep.labels import MASK_LABELS
@@ -94,12 +97,18 @@ class SegmentationSpec(OnBackboneSpec):
         values = {name: value for value, name in mask_classes.by_value(manifest).items()}
         return {"data.ignore": values.get(source.segmenter["ignored_class"], recipe.data.ignore)}
 
+    def loss_inputs(self, config: ModelConfig, images: int) -> tuple[torch.Tensor, torch.Tensor]:
+        masks = torch.zeros(images, 8, 8, dtype=torch.long)
+        masks[:, 0] = IGNORED
+        return torch.zeros(images, len(config.classes), 8, 8), masks
+
     def training(self, recipe: Recipe, config: ModelConfig, model: Any, samples: Samples) -> Training:
         self.prepare_backbone(recipe, model)
         labels = mask_classes.label_by_value(config, samples.manifest)
+        weights = mask_classes.weights(recipe, config, samples.manifest)
         scales = recipe.segmentation.min_scale, recipe.segmentation.max_scale
         return Training(
-            Segmentation(model, config, mask_classes.weights(recipe, config, samples.manifest)),
+            Segmentation(model, config, weights, user_loss(recipe.train.loss)),
             SegmentationTraining(config.preprocessing, labels, recipe.augment, scales, recipe.seed),
             SegmentationEvaluation(config.preprocessing, labels),
         )

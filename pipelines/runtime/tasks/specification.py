@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
@@ -97,6 +98,11 @@ class TaskSpec(ABC):
     @abstractmethod
     def check_trainable(self, recipe: Recipe, config: ModelConfig, model: nn.Module) -> None:
         """Try out a new model, and refuse one that would fail in a worker."""
+
+    def loss_inputs(self, config: ModelConfig, images: int) -> tuple[Tensor, Tensor]:
+        """Make up outputs and targets on which to try a user's loss, if the task takes `train.loss`."""
+        outputs = torch.zeros(images, len(config.classes))
+        return outputs, outputs.index_fill(1, torch.tensor(0), 1)
 
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
         """Refuse data that is for this task but does not fit the recipe."""

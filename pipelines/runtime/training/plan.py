@@ -126,7 +126,7 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
     _check_kind_of_data(recipe, manifest)
     with user_code.using(user_code.collect(recipe.code_references)):
         config = _model_config(recipe, task, manifest)
-        rehearsal.check_loss(recipe, config)
+        rehearsal.check_loss(recipe, task, config)
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe, config)
     model = saved.build(config)

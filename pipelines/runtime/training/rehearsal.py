@@ -9,29 +9,32 @@ from PIL import Image
 from torch import nn
 
 from couplformer import saved, user_code
+from couplformer.errors import CouplformerError
 from couplformer.saved import ModelConfig
 from couplformer.training import checkpoint, optimisation
 from couplformer.training.augmentation import TrainingTransform, global_generators_restored
 from couplformer.training.average import Average
 from couplformer.training.best import Best
 from couplformer.training.draws import seed_global_generators
-from couplformer.training.user_loss import UserLoss, user_loss
+from couplformer.training.user_loss import UserLoss
 from couplformer_settings.training import TrainSettings
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks.specification import TaskSpec
 
 IMAGES = 3
+# Until the data is known the classes are made up, and a loss may fail for that alone, but not in these ways.
+SLIPS = (NameError, AttributeError, TypeError, ImportError, CouplformerError)
 
 
 def check_step(recipe: Recipe, task: TaskSpec, config: ModelConfig, model: nn.Module) -> None:
-    """Try all that does not depend on the data's classes."""
+    """Try each piece. The data is not yet known."""
     if config.code_names:
         with user_code.explaining(f"{' with '.join(config.code_names)} failed"):
             task.check_trainable(recipe, config, model)
     else:
         task.check_trainable(recipe, config, model)
-    user_loss(recipe.train.loss)
+    check_loss(recipe, task, config, SLIPS)
     if name := user_code.name_of(recipe.augment.custom):
         preprocessing = config.preprocessing
         noise = np.random.default_rng(0).integers(256, size=(*preprocessing.size, preprocessing.bands or 3))
@@ -46,14 +49,19 @@ def check_step(recipe: Recipe, task: TaskSpec, config: ModelConfig, model: nn.Mo
             raise UsageError(f"{name} would not continue from a checkpoint; keep what it remembers in `self.state`")
 
 
-def check_loss(recipe: Recipe, config: ModelConfig) -> None:
-    if recipe.train.loss:
-        loss = UserLoss(recipe.train.loss)
-        outputs = torch.zeros(IMAGES, len(config.classes), requires_grad=True)
-        targets = torch.zeros_like(outputs)
-        targets[:, 0] = 1
-        with user_code.explaining(f"{loss.function.name} failed"):
-            loss.summed(outputs.clone(), targets).backward()
+def check_loss(
+    recipe: Recipe, task: TaskSpec, config: ModelConfig, faults: tuple[type[Exception], ...] = (Exception,)
+) -> None:
+    if not recipe.train.loss:
+        return
+    loss = UserLoss(recipe.train.loss)
+    outputs, targets = task.loss_inputs(config, IMAGES)
+    with user_code.explaining(f"{loss.function.name} failed"):
+        try:
+            loss.summed(outputs.requires_grad_().clone(), targets).backward()
+        except Exception as error:
+            if isinstance(error, faults):
+                raise
 
 
 def _continues_exactly(settings: TrainSettings, config: ModelConfig) -> bool:

@@ -8,13 +8,16 @@ import pytest
 import torch
 from lab import EVERYTHING, FILES, write_lab
 from making import picture, small_recipe, train_here, weights
+from masks import label_table, mask_folders
 from mlflow import MlflowClient
 
 import couplformer
 from couplformer import user_code
+from data_prep.files import Location
 from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.config.loading import changed, load_recipe
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.checkpoints import Checkpoints
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.trials import list_trials
@@ -91,6 +94,15 @@ def test_a_users_cross_entropy_gets_the_targets_of_our_own(project, shards, tmp_
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "ours"))
 
 
+def test_a_segmenter_and_a_multi_label_model_take_a_loss_too(project, tmp_path):
+    (project / "still.py").write_text("def loss(outputs, targets): return 0 * outputs.flatten(1).sum(1) + 7")
+    segment = ["task=segmentation", "segmentation.channels=16", "data.image_size=32"]
+    for data, words in {mask_folders(tmp_path / "masks"): segment, label_table(tmp_path): []}.items():
+        storage = tmp_path / f"runs-{data.name}"
+        train_here(small_recipe(data, storage, *words, "train.max_steps=1", "train.loss=still:loss"))
+        assert journal.entries_after(Location.of(storage / "run"), 0)[0]["metrics"]["loss"] == 7
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "words", "said"),
     [
@@ -143,6 +155,9 @@ def test_after_an_edit_a_sweep_has_new_trials_for_exactly_those_that_import_it(p
         trials = json.loads(cli("sweep", *words, "--dry-run", "--json")[1])["trials"]
         return [(trial["status"], "-code=" in trial["trial"]) for trial in trials]
 
+    edit(project / "losses.py", "np.random", "np.randon")
+    assert "np.randon.rand()" in cli("sweep", *words, "--dry-run")[2]
+    edit(project / "losses.py", "np.randon", "np.random")
     edit(project / "lab/sizes.py", "1.0", "2.0")
     assert states() == [("finished", False), ("new", True)]
     edit(project / "lab/sizes.py", "2.0", "1.0")
