@@ -63,7 +63,17 @@ def test_sampled_axes_repeat_and_extend(write):
         ({"set": {"ray.workers": 999, "train.batch_size": 9999}}, "can hold at most"),
         ({"report": {"effects": ["augment.cutmix"]}}, "no two trials differ in augment.cutmix"),
         ({"set": {"model.attention": "full"}, "grid": {"model.merge": ["pool", "concat"]}}, "has no effect"),
-        ({"grid": {"model.name": ["couplformer_tiny.swin_in1k"]}}, "random weights"),
+        (
+            {
+                "set": {
+                    "model.name": "couplformer_tiny.swin_in1k",
+                    "model.attention": "full",
+                    "model.value_conv": 0,
+                    "model.heads": 2,
+                }
+            },
+            "random weights",
+        ),
         ({"samples": 3}, "needs `sample`"),
         ({"conditions": ["a", "b"]}, "conditions must hold keys and values"),
         ({"grid": {"train.lr": [1, 2]}, "set": {"train.lr": 3}}, "also given in `set`"),
