@@ -66,7 +66,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     rounds = parser.parse_args().rounds
 
-    steps = {("Swin-T", "a user's"): own_loop(timm.create_model(SWIN, drop_path_rate=DROP_PATH))}
+    steps = {}
+    for title, is_fused in (("Swin-T", False), ("Swin-T, fused attention", True)):
+        timm.layers.set_fused_attn(True, experimental=is_fused)
+        steps[title, "a user's"] = own_loop(timm.create_model(SWIN, drop_path_rate=DROP_PATH))
     for title, (name, arguments) in OURS.items():
         create = functools.partial(timm.create_model, name, drop_path_rate=DROP_PATH, **arguments)
         steps[title, "a user's"] = own_loop(create())
@@ -80,10 +83,11 @@ def main() -> None:
             step()
             seconds[case] = min(seconds[case], time.process_time() - start)
 
+    peer = min(taken for (title, _), taken in seconds.items() if title.startswith("Swin-T"))
     print(f"On {torch.cuda.get_device_name()}, in bf16, with {BATCH} images of {SIDE} x {SIDE}\n")
-    print("| model | loop | host ms | of Swin-T's |\n|---|---|---|---|")
+    print("| model | loop | host ms | of the quicker Swin-T's |\n|---|---|---|---|")
     for (title, loop), taken in seconds.items():
-        print(f"| {title} | {loop} | {1000 * taken:.1f} | {taken / next(iter(seconds.values())):.2f} |")
+        print(f"| {title} | {loop} | {1000 * taken:.1f} | {taken / peer:.2f} |")
 
 
 if __name__ == "__main__":

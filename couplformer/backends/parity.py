@@ -21,6 +21,7 @@ from couplformer.models.grids import size_mask, zero_padding
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 5e-2}
 HEAD_DIM = 32  # as in every shipped model but the smallest; Triton compiles other kernels for each
 WIDTH = 2 * HEAD_DIM
+MOST_SUMMED = 1000  # cells at full strength; PyTorch sums some gradients in fp16, which would overflow
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,8 @@ def compare(backend: Backend, device: torch.device, dtype: torch.dtype, full_siz
     """
     differences = []
     with torch.random.fork_rng([device] if device.type == "cuda" else []), precision.without_tf32():
-        _seed(device)
         for case in _cases(full_size):
-            # Drawn on the host, so that every device is tried on the numbers that the tests have tried.
+            _seed(device)  # the numbers are drawn on the host, so every device gets those that the tests have tried
             for weight in case.module.to("cpu").parameters():
                 weight.data = torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.5)
             case.module.to(device)
@@ -89,19 +89,21 @@ def _norm_and_merge(backend: Backend, x: Tensor, parts: Any, mask: Tensor | None
 def _cases(full_size: bool) -> Iterator[Case]:
     from couplformer.models.layers import Block  # which imports the back ends
 
-    def mean_block(heads: int) -> Block:
-        return Block(heads * HEAD_DIM, CoupledAttention(heads * HEAD_DIM, heads, merge="mean"), 1.5, drop_path=0.25)
+    def mean_block(heads: int, drop_path: float = 0.0) -> Block:
+        return Block(heads * HEAD_DIM, CoupledAttention(heads * HEAD_DIM, heads, merge="mean"), 1.5, drop_path)
 
     pool = CoupledAttention(WIDTH, 2, dropout=0.25, merge="pool", offset_bias=2)
-    concat = Block(WIDTH, CoupledAttention(WIDTH, 2, merge="concat", offset_bias=2, value_conv=3), 1.5, 0.25)
+    concat = Block(WIDTH, CoupledAttention(WIDTH, 2, merge="concat", offset_bias=2, value_conv=3), 1.5, 0.0)
     full = Block(9 * HEAD_DIM, FullAttention(9 * HEAD_DIM, 9, offset_bias=3), 0.5, 0.0)
     merging = nn.ModuleList([nn.LayerNorm(WIDTH), nn.LayerNorm(4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH, bias=False)])
     # The blocks have three widths, for the three ways in which a back end may compute an MLP.
     yield Case("pool", _attention, pool, (2, 2, 67, 3 * WIDTH), [(2, 67), (1, 41)])  # wider than one tile
     yield Case("concat", _block, concat, (2, 9, 4, WIDTH), [(7, 3), (9, 4)])
-    yield Case("mean", _block, mean_block(5), (4, 2, 1, 5 * HEAD_DIM))
+    yield Case("mean", _block, mean_block(5), (1, 3, 2, 5 * HEAD_DIM))
     yield Case("full attention", _block, full, (1, 2, 5, 9 * HEAD_DIM))
     yield Case("patch merging", _norm_and_merge, merging, (1, 4, 6, WIDTH))
+    # A case of its own, since a device's draws may drop a branch from every image, and hide its faults.
+    yield Case("drop path", _block, mean_block(1, drop_path=0.4), (6, 1, 2, HEAD_DIM))
 
     if full_size:
         yield Case("full attention at 25 x 42", _block, full, (2, 25, 42, 9 * HEAD_DIM), [(25, 42), (19, 30)])
@@ -110,7 +112,8 @@ def _cases(full_size: bool) -> Iterator[Case]:
             at = f"at {height} x {width}"
             yield Case(f"pool {at}", _attention, pool, (batch, height, width, 3 * WIDTH))
             yield Case(f"concat {at}", _block, concat, (batch, height, width, WIDTH))
-            yield Case(f"mean {at}", _block, mean_block(heads), (batch, height, width, heads * HEAD_DIM))
+            mean = mean_block(heads, drop_path=0.25 if batch > 8 else 0.0)
+            yield Case(f"mean {at}", _block, mean, (batch, height, width, heads * HEAD_DIM))
 
 
 def _results(case: Case, backend: Backend, x: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -122,6 +125,7 @@ def _results(case: Case, backend: Backend, x: Tensor, dtype: torch.dtype) -> dic
     branch = result.detach() - zero_padding(x, mask) if case.step is _block else result.detach()  # x would hide errors
     # Along the branch, the terms of a sum such as the gain's gradient agree in sign, and do not cancel.
     direction = branch + torch.arange(result.numel(), device=x.device).view(result.shape).sin() * branch.std() / 4
+    direction /= max(1, math.prod(x.shape[:3]) / MOST_SUMMED)
     gradients = torch.autograd.grad(result, list(inputs.values()), direction, allow_unused=True)
     named = zip(inputs, gradients, strict=True)
     found = {f"the gradient of {name}": gradient.float() for name, gradient in named if gradient is not None}

@@ -115,7 +115,9 @@ def _as_rank(rank: int, devices: list[torch.device], folder: Path) -> None:
 
 def _change_in_weights(device: torch.device) -> Tensor:
     # In float32 and without drop path, whose draws differ by rank, the ranks' halves add up to the whole batch.
-    trainer = _trainer(device, drop_path=0.0, precision="fp32", cuda_graphs=False)
+    # AdamW and clipping would both hide a gradient of the wrong size.
+    plain_steps = {"optimizer": "sgd", "momentum": 0.0, "clip_grad": None, "weight_decay": 0.0}
+    trainer = _trainer(device, drop_path=0.0, precision="fp32", cuda_graphs=False, **plain_steps)
     world = trainer.world
     before = _weights(trainer.model)
     for batch in _Stripes().between(0, 3):

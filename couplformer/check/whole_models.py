@@ -1,14 +1,15 @@
 """The part of the check that compares whole shipped models with their plain form, in each way that they can run."""
 
+import collections
 import copy
 from collections.abc import Iterator
 from typing import Any
 
 import timm
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from couplformer import precision
+from couplformer import backends, precision
 from couplformer.backends import parity
 from couplformer.check.processes import FAILED, OK
 from couplformer.hardware import choose_device
@@ -18,7 +19,7 @@ from couplformer.inference import optimize_for_inference
 MODELS: list[tuple[str, dict[str, Any], bool]] = [
     ("couplformer_cifar", {}, False),
     ("couplformer_tiny", {"merge": "mean"}, False),
-    ("couplformer_tiny.swin_in1k", {}, False),
+    ("couplformer_tiny.swin_in1k", {}, True),
     ("couplformer_tiny", {}, True),
 ]
 FLOAT32_TOLERANCE = 1e-2  # not less, since a rounding can change which channel `pool` takes
@@ -52,7 +53,9 @@ def _rows(name: str, arguments: dict[str, Any], compiles: bool, device: torch.de
             optimised = optimize_for_inference(model)
             with precision.autocast(dtype, device):
                 optimised(images.flip(0))  # on a GPU this records, and the next call replays
-                forms["optimised"] = {"the logits": optimised(images).float()}
+                forms["optimised"] = {"the result": optimised(images).float()}
+        with precision.autocast(dtype, device):
+            backend = backends.for_input("native", torch.zeros(1, 1, 1, 8, device=device))
         plains = expected if dtype == torch.float32 else _results(plain, images, dtype)
         for form, results in forms.items():
             found = []
@@ -64,6 +67,7 @@ def _rows(name: str, arguments: dict[str, Any], compiles: bool, device: torch.de
             yield {
                 "model": ",".join([name, *(f"{key}={value}" for key, value in arguments.items())]),
                 "form": form,
+                "backend": backend.name,
                 "precision": next(key for key, value in precision.DTYPES.items() if value == dtype),
                 "status": OK if worst.is_close else FAILED,
                 "detail": str(worst),
@@ -73,8 +77,10 @@ def _rows(name: str, arguments: dict[str, Any], compiles: bool, device: torch.de
 def _results(model: Any, images: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
     with precision.autocast(dtype, images.device):
         logits = model(images).float()
-    gradients = torch.autograd.grad(logits.sin().sum(), list(model.parameters()))
-    return {
-        "the logits": logits.detach(),
-        "the gradient": nn.utils.parameters_to_vector(g.flatten() for g in gradients),
-    }
+    parameters = dict(model.named_parameters())
+    gradients = torch.autograd.grad(logits.sin().sum(), list(parameters.values()))
+    # By kind, such as `attn.gain`. In one vector, the large matrices would hide any error in the small tables.
+    kinds = collections.defaultdict(list)
+    for name, gradient in zip(parameters, gradients, strict=True):
+        kinds[".".join(name.removeprefix("_orig_mod.").split(".")[-2:])].append(gradient.flatten())
+    return {"the result": logits.detach()} | {f"the gradient of {kind}": torch.cat(kinds[kind]) for kind in kinds}

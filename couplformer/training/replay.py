@@ -109,6 +109,8 @@ class Replay:
             self.refuse(f"the step waits for the GPU, at {waits[0]}")
             return outcome
         after = _State(stepper)
+        if after.scale.get("scale", 1) < before.scale.get("scale", 1):  # fp16 skipped the step, which proves nothing
+            return outcome
         try:
             inputs = {name: torch.empty_like(values, device=self.device) for name, values in batch.items()}
             graph = torch.cuda.CUDAGraph()
@@ -122,8 +124,10 @@ class Replay:
                 self.refuse(f"a recorded step differs from an ordinary one: {wrong[0]}")
             else:
                 self.recording = recording
-        except RuntimeError as error:  # such as too little memory after all
+        except Exception as error:  # such as too little memory after all
             stepper.drop_gradients()
+            if stepper.scaler.is_enabled():  # or it would take the next step for the rest of this one
+                stepper.scaler._per_optimizer_states.clear()
             self.refuse(f"recording failed: {' '.join(str(error).split())[:200]}")
         after.put_back()
         return outcome
@@ -135,7 +139,7 @@ class _State:
     def __init__(self, stepper: Stepper) -> None:
         self.scaler = stepper.scaler
         self.scale = self.scaler.state_dict()
-        self.live = stepper.changing_tensors()
+        self.live = {name: group for name, group in stepper.changing_tensors().items() if group}
         self.copies = {name: [tensor.detach().clone() for tensor in group] for name, group in self.live.items()}
 
     @torch.no_grad()

@@ -94,7 +94,7 @@ def steps(trainer, batch, count):
     [
         (classification, {"clip_grad": 1.0, "ema": 0.99, "layer_decay": 0.9}),
         (classification, {"optimizer": "muon", "micro_batch_size": 2, "grad_checkpointing": True}),
-        (classification, {"optimizer": "sgd", "layer_decay": 0.9}),
+        (classification, {"optimizer": "sgd", "momentum": 0, "layer_decay": 0.9}),
         (classification, {"optimizer": "sgd", "precision": "fp16"}),
         (multilabel, {"freeze_backbone": True}),
         (distillation, {}),

@@ -52,8 +52,8 @@ class Launch:
 
 
 _receivers: list[Callable[[Launch], None]] = []
-# What Triton made of each launch: the compiled kernel on its grid, and the constants in the kernel's own order.
-_known_launches: dict[tuple[Any, ...], tuple[Callable[..., None], list[Any]]] = {}
+# What Triton made of each launch: the compiled kernel, its handles, and the constants in the kernel's order.
+_known_launches: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], list[Any]]] = {}
 
 
 def launch(
@@ -71,18 +71,28 @@ def launch(
         with torch.cuda.device(device):
             return launch(kernel, programs, tensors, numbers, **constants)
 
-    kinds = [None if tensor is None else (tensor.dtype, tensor.data_ptr() % ALIGNMENT) for tensor in tensors]
-    key = (kernel, device, programs, numbers, *kinds, *constants.values())
-    if known := _known_launches.get(key):
-        return known[0](*tensors, *numbers, *known[1], stream=torch._C._cuda_getCurrentRawStream(device))
+    key: list[Any] = [kernel, device, programs, *numbers, *constants.values()]
+    addresses = 0
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+        else:
+            key.append(tensor.dtype)
+            addresses |= tensor.data_ptr()
+    is_aligned = addresses % ALIGNMENT == 0
+    if is_aligned and (known := _known_launches.get(tuple(key))):
+        compiled, handles, ordered = known
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        return compiled.run(programs, 1, 1, stream, *handles, *tensors, *numbers, *ordered)
 
     source = load(kernel)
     compiled = source[(programs,)](*tensors, *numbers, **constants)
-    if device >= 0:  # on a CPU, the interpreter compiles nothing
+    if is_aligned and device >= 0:  # on a CPU, the interpreter compiles nothing
         if len(_known_launches) >= MOST_KNOWN_LAUNCHES:
             _known_launches.clear()
+        handles = compiled.function, compiled.packed_metadata, None, None, None  # no hooks, as Inductor launches
         ordered = [constants[name] for name in source.arg_names[len(tensors) + len(numbers) :]]
-        _known_launches[key] = compiled[programs, 1, 1], ordered
+        _known_launches[tuple(key)] = compiled, handles, ordered
 
 
 @contextlib.contextmanager
