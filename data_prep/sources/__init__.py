@@ -123,7 +123,7 @@ def read(
     if are_shards:
         selection.root = foreign_shards.folder_of(Location.of(source)).uri
         listing = foreign_shards.read(Location.of(source), work, selection)
-        listing.warnings += findings.about_classes(listing)
+        listing.warnings += [*findings.about_encodings(listing), *findings.about_classes(listing)]
     else:
         path = downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source)
         listing = _read_local(source, _locate(path, work, layout, selection), work, table, selection)

@@ -1,15 +1,15 @@
 """The warnings that every reader shares: about a source's classes, and about the files that were not used."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
+from data_prep.errors import DataError
+from data_prep.files import Location
 from data_prep.labels import CLASS_LABELS, MULTI_LABELS
 from data_prep.listing import Listing
-from data_prep.names import look_alike_warnings, printable, some_of, suffix_of
+from data_prep.names import look_alike_warnings, printable, some_of, stem_of, suffix_of
 from data_prep.sources import archives, class_lists, label_files
 from data_prep.sources.survey import Survey
-from data_prep.text import Decoded, decode
+from data_prep.text import SAVE_AS_UTF_8, Decoded, decode
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xml", ".json", ".yaml", ".yml", ".names", ".labels")
 
@@ -29,13 +29,17 @@ def about_classes(listing: Listing) -> Iterator[str]:
 
 
 def about_encodings(listing: Listing) -> Iterator[str]:
-    """Warn where a class's name rests on a guess. Any bytes are valid Windows-1252, whatever they were meant as."""
+    """Warn where a class's name rests on a guess. Refuse a guess that garbles a class, or the name of an image."""
     unusual = [name for name in listing.classes if not name.isascii()]
-    files = sorted(file for file in listing.explained if suffix_of(file) in _TEXT_SUFFIXES and os.path.isfile(file))
+    not_found = [stem_of(part) for item in listing.items if not item.size for part in item.name.split("/")]
+    names = unusual + [name for name in dict.fromkeys(not_found) if not name.isascii()]
+    files = sorted(file for file in listing.explained if names and suffix_of(file) in _TEXT_SUFFIXES)
     guessed: dict[str, Decoded] = {}
-    for file in files if unusual else []:
-        if (decoded := decode(Path(file).read_bytes())).is_guessed:
+    for file in files:
+        if Location(file).is_file() and (decoded := decode(Location(file).read())).is_guessed:
             guessed[file] = decoded
+            if garbled := next(filter(decoded.garbles, names), None):
+                raise DataError(f"{printable(file)}, which seems to name {garbled!r}, {SAVE_AS_UTF_8}")
     if names := [name for name in unusual if any(name in decoded.text for decoded in guessed.values())]:
         file, decoded = next(iter(guessed.items()))
         yield (

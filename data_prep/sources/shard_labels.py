@@ -9,7 +9,7 @@ from data_prep.errors import DataError
 from data_prep.listing import Item, numbered_classes
 from data_prep.names import some_of
 from data_prep.sources.tables.text import plain
-from data_prep.text import decode
+from data_prep.text import SAVE_AS_UTF_8, decode
 
 SUFFIXES = ("cls", "json", "txt")  # in order of preference
 # A JSON object's keys, in order of preference. The first group that it has gives a number, a name or both.
@@ -23,11 +23,17 @@ FEW_SAMPLES = 8  # among so few, every class may occur only once
 class Label(NamedTuple):
     number: int | None
     name: str | None
+    is_garbled: bool = False
 
 
 def label_in(content: bytes, suffix: str) -> Label:
     """Raise a ValueError, which says what the member holds instead, if it has no label."""
-    text = decode(content).text.strip()
+    decoded = decode(content)
+    label = _label_in_text(decoded.text.strip(), suffix)
+    return label._replace(is_garbled=decoded.garbles(label.name or ""))
+
+
+def _label_in_text(text: str, suffix: str) -> Label:
     if suffix != "json":
         return _label([text])
     try:
@@ -66,6 +72,8 @@ def _is_a_name(text: str) -> bool:
 
 def numbered(samples: list[tuple[Item, Label]], listed: list[str] | None, source: str) -> tuple[list[str], list[Item]]:
     """Return the classes, and the items with their labels. `listed` are the names in a `classes.txt`."""
+    if garbled := next((item.name for item, label in samples if label.is_garbled), None):
+        raise DataError(f"the label of {garbled} {SAVE_AS_UTF_8}")
     labels = {label for _, label in samples}
     if all(label.number is not None for label in labels):
         items = [item._replace(label=label.number or 0) for item, label in samples]

@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from layouts import write
 from making import encoded, picture
+from source_files import tar_bytes
 
 from data_prep import sources
 
@@ -105,7 +106,33 @@ def test_an_encoding_is_either_stated_or_said_to_be_guessed(read):
     stated = '<?xml version="1.0" encoding="GBK"?>' + voc("红色")
     listing, warnings = read({"a.jpg": PHOTO, "b.jpg": PHOTO, "a.xml": voc("红色"), "b.xml": stated.encode("gbk")})
     assert listing.classes == ["红色"] and "guessed" not in warnings
-    assert "b.xml, are not UTF-8, so their encoding was guessed" in read({"b.xml": voc("红色").encode("gbk")})[1]
+    assert "b.xml, are not UTF-8, so their encoding was guessed" in read({"b.xml": voc("thé").encode("cp1252")})[1]
+
+
+@pytest.mark.parametrize("name", ["Größe", "sac à main", "Œuf", "l\u2019été", "45°", "ação", "Öl", "10 µm"])
+def test_western_names_in_windows_1252_are_read(read, name):
+    assert read({"a.jpg": PHOTO, "a.xml": voc(name).encode("cp1252")})[0].classes == [name]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "first", "second"),
+    [("shift_jis", "猫", "ネコ"), ("shift_jis", "良品", "不良"), ("cp1251", "кот", "ёж"), ("gbk", "红色", "狗")],
+)
+@pytest.mark.parametrize("kind", ["table", "voc", "yolo", "shard", "paths"])
+def test_names_in_another_legacy_encoding_are_refused_with_the_cause(read, kind, encoding, first, second):
+    images = {"a.jpg": PHOTO, "b.jpg": PHOTO}
+    texts = {
+        "table": {"labels.csv": f"path,label\na.jpg,{first}\nb.jpg,{second}\n"},
+        "voc": {"a.xml": voc(first), "b.xml": voc(second)},
+        "yolo": {"a.txt": BOX, "b.txt": BOX, "classes.txt": f"{first}\n{second}\n"},
+        "shard": {"a.txt": first, "b.txt": second},
+        "paths": {"labels.csv": f"path,label\na.jpg,cat\nb.jpg,dog\n{first}.jpg,dog\n"},
+    }[kind]
+    files = images | {name: text.encode(encoding) for name, text in texts.items()}
+    if kind == "shard":
+        files = {"0.tar": tar_bytes(dict(sorted(files.items())))}
+    listing, message = read(files, "labels.csv" if kind == "paths" else "")
+    assert listing is None and "Save it as UTF-8" in message
 
 
 @pytest.mark.parametrize(
