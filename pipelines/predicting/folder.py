@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 from couplformer.saved import CONFIG
 from data_prep.files import PARTIAL_NAME, Location
+from data_prep.sources import foreign_shards
 from data_prep.writer import MAX_IMAGE_BYTES, parquet_bytes
 from pipelines.predicting import changes
 from pipelines.predicting.entries import Entry, Lister
@@ -38,7 +39,7 @@ ENTRY_COLUMNS = {
     "size": pa.int64(),
     "crc32": pa.int64(),
     "original_size": pa.list_(pa.int64()),
-    "source": pa.struct({"name": pa.string(), "uri": pa.binary(), "kind": pa.string(), "stamp": pa.string()}),
+    "source": pa.struct(dict.fromkeys(Source._fields, pa.string()) | {"uri": pa.binary()}),
 }
 
 Planned = tuple[Source, Entry]
@@ -150,11 +151,15 @@ class PredictionFolder:
         rows = _table_in(self._planned(number, "entries")).to_pylist()
         if rows and "source" not in rows[0]:
             signatures = self.record()["sources"]
-            rows = [row | {"source": _source_in_format_1(row, signatures), "original_size": None} for row in rows]
+            copied_from = "\n".join(uri for uri, signature in signatures.items() if _was_copied(uri, signature))
+            rows = [
+                row | {"source": _source_in_format_1(row, signatures, copied_from), "original_size": None}
+                for row in rows
+            ]
         planned = []
         for row in rows:
             stored = row.pop("source")
-            source = Source(stored["name"], os.fsdecode(stored["uri"]), Kind(stored["kind"]), stored["stamp"])
+            source = Source(**stored | {"uri": os.fsdecode(stored["uri"]), "kind": Kind(stored["kind"])})
             size = tuple(row["original_size"] or ()) or None
             planned.append((source, Entry(**row | {"path": os.fsdecode(row["path"]), "original_size": size})))
         return planned
@@ -196,7 +201,7 @@ def _table_in(file: Location) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(file.read())).read()
 
 
-def _source_in_format_1(row: dict[str, Any], signatures: dict[str, str]) -> dict[str, Any]:
+def _source_in_format_1(row: dict[str, Any], signatures: dict[str, str], copied_from: str) -> dict[str, Any]:
     """Upgrade an entry. Only a prepared set's signature is a stamp; other sources count as changed."""
     path = os.fsdecode(row["path"])
     if row["size"] is None:
@@ -207,10 +212,13 @@ def _source_in_format_1(row: dict[str, Any], signatures: dict[str, str]) -> dict
         sets = [uri for uri, signature in signatures.items() if len(signature) == SHA256_DIGITS]
         uri = next((uri for uri in sets if path.startswith(f"{uri}/")), sets[0])
         return {"name": uri, "uri": uri, "kind": Kind.PREPARED, "stamp": signatures[uri]}
-    # A copied image does not say which archive it came from. Of several, none may take its row away.
-    archives = [uri for uri in signatures if not uri.endswith(".tar") and not os.path.isdir(uri)]
-    uri = archives[0] if len(archives) == 1 else ""
-    return {"name": uri, "uri": uri, "kind": Kind.ARCHIVE, "stamp": ""}
+    return {"name": "", "uri": copied_from, "kind": Kind.ARCHIVE, "stamp": changes.MERGED}
+
+
+def _was_copied(uri: str, signature: str) -> bool:
+    """Tell whether format 1 copied a source's images, which then do not say where they came from."""
+    is_in_place = len(signature) == SHA256_DIGITS or uri.lower().endswith((".tar", ".csv", ".tsv", ".txt", ".json"))
+    return not is_in_place and not foreign_shards.shards_at(Location(uri))
 
 
 def _listed(sources: list[Source], lister: Lister) -> Iterator[Planned]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from data_prep import sources
 from data_prep.files import Location, Stamp
 from data_prep.listing import files_under
+from data_prep.logins import take_login
 from data_prep.manifest import MANIFEST, Manifest, is_prepared
 from data_prep.names import arrays_are_images, is_clutter, printable, suffix_of
 from data_prep.sources import archives, cifar, coco, foreign_shards, idx
@@ -51,12 +52,13 @@ class Source(NamedTuple):
     uri: str
     kind: Kind
     stamp: str  # changes with the content, and stays when the source is moved
+    digest: str = ""  # of a local file that has been planned; it also stays when a copy gets a new time
 
 
 def find_sources(texts: list[str]) -> dict[Source, str]:
     """List the sources that IMAGE arguments name, once each, with the place of the argument that named it."""
     found: dict[str, tuple[Source, str]] = {}
-    for given in (one for typed in texts for one in _expanded(input_text(typed))):
+    for given in (one for typed in texts for one in _expanded(input_text(take_login(typed)))):
         is_named = given in sources.NAMED and not os.path.exists(given)
         place = given if is_named else Location.of(given).uri
         own = [Source(given, given, Kind.DATASET, given)] if is_named else _sources_at(given)

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from making import encoded, picture
 from PIL import Image
+from servers import web_server
 from small_models import CONFIGS, saved
 
 import couplformer
@@ -199,6 +200,22 @@ def test_a_project_that_is_moved_or_copied_with_its_answers_keeps_one_row_each(a
     assert answers("photos") == pytest.approx(before, abs=1e-6)
 
 
+def test_a_copy_with_new_times_replaces_the_deleted_original_but_other_images_do_not(answers, model):
+    images = {f"{number}.bmp": image(number, "BMP") for number in range(3)}
+    write({f"old/{name}": content for name, content in images.items()})
+    write({"old/a.zip": packed(".zip", {"0.png": image(3)})})
+    answers("old")
+    shutil.copytree("old", "copy", copy_function=shutil.copy)
+    shutil.rmtree("old")
+    expected = {f"copy/{name}": content for name, content in (images | {"a.zip:0.png": image(3)}).items()}
+    assert answers("copy") == scores_of(model, expected)
+
+    other = write({"next/0.bmp": image(9, "BMP")})
+    shutil.copystat("copy/0.bmp", "next/0.bmp")  # the same name, size and time
+    shutil.rmtree("copy")
+    assert answers("next") == scores_of(model, expected | other)
+
+
 def test_another_image_under_the_same_relative_path_gets_its_whole_path(answers, model, monkeypatch, tmp_path):
     write({"a/photos/0.png": image(0), "b/photos/0.png": image(1)})
     for folder in ("a", "b"):
@@ -219,6 +236,16 @@ def test_on_s3_shards_archives_and_changed_files_are_answered(cli, model, bucket
         assert len(rows) == 3 and found == scores_of(model, images | {"photo": content})
 
 
+def test_the_login_of_an_address_is_in_no_name(answers, cli, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("COUPLFORMER_LOGINS", "{}")
+    write({"site/a.png": image(0), "site/0.tar": packed(".tar", {"0.png": image(1)})})
+    with web_server(tmp_path / "site", login="ada:open-sesame") as server:
+        address = server.url.replace("://", "://ada:open-sesame@")
+        found = answers(f"{address}/a.png", f"{address}/0.tar")
+        assert cli("predict", model, f"{address}/a.png")[1].startswith(f"{server.url}/a.png: ")
+    assert set(found) == {f"{server.url}/a.png", f"{server.url}/0.tar:0.png"}
+
+
 def test_long_and_equal_names_get_drawings_of_their_own_which_are_never_taken_for_input(cli, tmp_path):
     segmenter = saved(CONFIGS["segmentation"], tmp_path / "model")
     names = ["é" * 121 + "1.png", "é" * 121 + "2.png", "a/0.png", "b/0.png", "b/0.mask.png", "photo"]
@@ -230,14 +257,21 @@ def test_long_and_equal_names_get_drawings_of_their_own_which_are_never_taken_fo
         assert widths == {f"new/{name}": 8 + number for number, name in enumerate(names)}
 
 
-def test_a_folder_of_format_1_keeps_one_row_each_when_its_inputs_are_named_again(answers, tmp_path):
-    write({"new/0.png": image(0), "a.zip": packed(".zip", {"0.png": image(1)})})
-    write({"tars/0.tar": packed(".tar", {"0.png": image(2)})})
-    before = answers("new", "tars", "a.zip")
+@pytest.mark.parametrize("archives", [["a.zip"], ["a.zip", "b.zip"]])
+def test_a_folder_of_format_1_keeps_one_row_each_when_its_inputs_are_named_again(
+    answers, cli, model, tmp_path, archives
+):
+    write({name: packed(".zip", {"0.png": image(3 + number)}) for number, name in enumerate(archives)})
+    write({"new/0.png": image(0), "tars/0.tar": packed(".tar", {"0.png": image(2)})})
+    before = answers("new", "tars", *archives)
     plan = tmp_path / "out.parquet/_plan"
     entries = pq.read_table(plan / "000000.entries")
     pq.write_table(entries.drop_columns(["source", "original_size"]), plan / "000000.entries")
-    signatures = {str(tmp_path / name): "0" * 12 for name in ("tars", "a.zip")}
+    signatures = {str(tmp_path / name): "0" * 12 for name in ("tars", *archives)}
     record = json.loads((plan / "prediction.json").read_text()) | {"format_version": 1, "sources": signatures}
     (plan / "prediction.json").write_text(json.dumps(record))
-    assert answers("new", "tars", "a.zip") == before
+    if len(archives) > 1:
+        status, _, error = cli("predict", model, "a.zip", "--out", "out.parquet")
+        assert status == 2 and f"Also name {tmp_path / 'b.zip'}" in error
+    assert answers("new") == pytest.approx(before, abs=1e-6)
+    assert answers("new", "tars", *archives) == pytest.approx(before, abs=1e-6)
