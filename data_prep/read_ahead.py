@@ -152,9 +152,12 @@ class ReadAhead:
             self.has_warned = True
             log.warning(
                 "The cache in %s (at most %.3g GiB) has no room for all the blocks in use, so some samples cost a "
-                "request each. Raise data.cache_gb, or start a run with a smaller data.shuffle_window.",
+                "request each. Raise data.cache_gb, or %s.",
                 cache.folder,
                 cache.limit / 2**30,
+                "shuffle the shards, which are sorted by class: unpack them into class folders, and prepare those"
+                if sortedness(self.shards.samples.label) > MOST_SORTED
+                else "start a run with a smaller data.shuffle_window",
             )
 
     def _all_needs(self, passes: Iterator[Pass]) -> Iterator[Need]:
