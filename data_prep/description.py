@@ -88,7 +88,7 @@ def _channel_statistics(parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
     """Compute each channel's mean and standard deviation over the training images, or over all if there are none."""
     training = [part for part in parts if _is_training(part)]
     histogram = np.sum([part.histogram for part in training or parts], axis=0, dtype=np.float64)
-    shares = histogram / histogram.sum(1, keepdims=True)
+    shares = histogram / histogram.sum(1, keepdims=True).clip(min=1)  # there may be no data at all
     levels = np.arange(256) / 255
     mean = shares @ levels
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))

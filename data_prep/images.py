@@ -23,7 +23,8 @@ MAX_PIXELS = 80_000_000
 MAX_CHANNELS = 16
 MAX_DECODED_BYTES = 1 << 30  # at four bytes a value or more, as a model gets them
 GDAL_NO_DATA = 42113  # a TIFF's tag
-USUAL_NO_DATA = (-9999, -32768, -99999, -(2**31))
+USUAL_NO_DATA = (-9999, -32767, -32768, -99999, -999999, -(2**31) + 1, -(2**31), 1e20)
+LONE_NO_DATA = -999  # a CT scan has it as a real value, but then also others near it
 LARGEST_VALUE = 1e30  # beyond it lie the least and the greatest float, which also stand for no data
 OTHER_DEPTH = "it has another depth than the rest of the data"
 # Chosen by content, not by name. Leaving out the rest keeps Pillow from starting Ghostscript for an EPS file.
@@ -143,12 +144,14 @@ def _filled(values: np.ndarray, tag: Any, pixel_range: PixelRange | None) -> tup
         tagged = [float(tag.replace(",", "."))]
     except (AttributeError, ValueError):
         tagged = []
-    if not tagged and values.min() > max(USUAL_NO_DATA) and values.max() < LARGEST_VALUE:
+    if not tagged and values.min() > LONE_NO_DATA and values.max() < max(USUAL_NO_DATA):
         return values, None
     gaps = ~((values > -LARGEST_VALUE) & (values < LARGEST_VALUE))
     for marker in (*tagged, *USUAL_NO_DATA):
         if abs(marker) < LARGEST_VALUE:
             gaps |= values == float(marker)
+    if (lone := values == float(LONE_NO_DATA)).any() and not (values[~(gaps | lone)] < LONE_NO_DATA / 10).any():
+        gaps |= lone
     if pixel_range and pixel_range[0] < 0:  # a range that begins at such a value is of data that took it for real
         gaps &= values != float(pixel_range[0])
     return (np.where(gaps, values.dtype.type(0), values), gaps) if gaps.any() else (values, None)
@@ -273,8 +276,14 @@ def is_deep(image: Image.Image) -> bool:
 
 def deep_values(image: Image.Image, pixel_range: PixelRange | None = None) -> np.ndarray:
     """Return a deep image's values, with 0 where it has no data."""
+    return deep_values_and_gaps(image, pixel_range)[0].astype(np.float32)
+
+
+def deep_values_and_gaps(
+    image: Image.Image, pixel_range: PixelRange | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
     tag = image.tag_v2.get(GDAL_NO_DATA) if isinstance(image, TiffImagePlugin.TiffImageFile) else None
-    return _filled(np.asarray(image), tag, pixel_range)[0].astype(np.float32)
+    return _filled(np.asarray(image), tag, pixel_range)
 
 
 def usual_range(image: Image.Image) -> PixelRange:

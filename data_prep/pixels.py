@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from data_prep import depth
-from data_prep.images import PixelRange, deep_values, is_deep, range_holding, usual_range
+from data_prep.images import PixelRange, deep_values_and_gaps, is_deep, range_holding, usual_range
 from data_prep.manifest import Manifest
 
 OVERSHOOT = 1.1  # values may pass a usual range's end by this factor, as those of a resampled image do
@@ -29,9 +29,11 @@ class PixelFacts:
 
     def add(self, name: str, image: Image.Image, asked: PixelRange | None) -> None:
         if is_deep(image):
-            values = deep_values(image)
-            self.lowest = min(self.lowest, float(values.min()))
-            (self.float_peaks if image.mode == "F" else self.integer_peaks).append(float(values.max()))
+            values, gaps = deep_values_and_gaps(image)
+            values = values if gaps is None else values[~gaps]
+            if values.size:
+                self.lowest = min(self.lowest, float(values.min()))
+                (self.float_peaks if image.mode == "F" else self.integer_peaks).append(float(values.max()))
             if (used := list(asked or usual_range(image))) not in self.ranges_used:
                 self.ranges_used.append(used)
         elif image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema()[1] != 255:
@@ -68,7 +70,7 @@ def range_of_set(all_facts: Iterable[PixelFacts]) -> PixelRange | None:
     lowest = min(facts.lowest for facts in deep)
     floats = [peak for facts in deep for peak in facts.float_peaks]
     integers = [peak for facts in deep for peak in facts.integer_peaks]
-    highest = max(floats + integers)
+    highest = max(floats + integers, default=0.0)
     if lowest < -(OVERSHOOT - 1) * abs(highest):
         return lowest, max(highest, lowest + 1e-6 * abs(lowest))
     whites = {white for facts in deep for _, white in facts.ranges_used}

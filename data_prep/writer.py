@@ -23,6 +23,7 @@ from data_prep.images import (
     Picture,
     PixelRange,
     UnreadableImageError,
+    deep_values_and_gaps,
     is_cut,
     is_deep,
     open_image,
@@ -214,9 +215,7 @@ def _stored(
 ) -> tuple[bytes, str, Picture, tuple[int, int]]:
     """Return the bytes to store, their suffix, the picture, and its size before resizing. Count the pixels too."""
     if job.depth is None:
-        data, suffix, picture, size = _stored_form(data, item, job, facts)
-        histogram += picture.histogram()
-        return data, suffix, picture, size
+        return _stored_form(data, item, job, facts, histogram)
     data, suffix, bands, gaps, size = stored_bands(data, job.depth, job.resize)
     if job.codec.labelled_size(item) not in (None, size):
         raise UnreadableImageError(job.codec.wrong_size(item, size))
@@ -225,11 +224,14 @@ def _stored(
 
 
 def _stored_form(
-    data: bytes, item: Item, job: ShardJob, facts: PixelFacts
+    data: bytes, item: Item, job: ShardJob, facts: PixelFacts, histogram: np.ndarray
 ) -> tuple[bytes, str, Image.Image, tuple[int, int]]:
     """Return the bytes to store, their suffix, the picture that they decode to, and its size before resizing."""
+    gaps = None
     if item.raw_shape is None:
         image = open_image(data)
+        if is_deep(image):
+            gaps = deep_values_and_gaps(image, job.pixel_range)[1]
         suffix = _KEPT_AS.get(image.format or "")
         loses_values = is_cut(data, image)
         picture = upright_rgb(image, job.pixel_range)
@@ -252,8 +254,12 @@ def _stored_form(
     if job.resize and min(picture.size) > job.resize:
         width, height = (max(1, round(side * job.resize / min(picture.size))) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.LANCZOS)
-        return *_encode(picture, "jpg" if suffix == "jpg" else "png"), size
-    return (data, suffix, picture, size) if suffix else (*_encode(picture, "png"), size)
+        data, suffix, picture = _encode(picture, "jpg" if suffix == "jpg" else "png")
+    elif suffix is None:
+        data, suffix, picture = _encode(picture, "png")
+    has_data = None if gaps is None else Image.fromarray(~gaps).resize(picture.size)
+    histogram += picture.histogram(has_data)
+    return data, suffix, picture, size
 
 
 def _encode(picture: Image.Image, suffix: str) -> tuple[bytes, str, Image.Image]:

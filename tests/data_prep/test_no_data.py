@@ -49,6 +49,9 @@ def first_tile(data):
         (LEAST, "f4", "-3.40282e+38"),
         (np.finfo(float).min, "f8", None),
         (-32768, "i2", None),
+        (-32767, "i2", None),
+        (-999, "f4", None),
+        (1e20, "f4", None),
         (65535, "u2", "65535"),
         (-1.5, "f4", "-1,5"),
     ],
@@ -68,8 +71,19 @@ def test_no_data_sets_no_scale_for_pictures_or_resized_tiles(tmp_path, cli):
     real = tiles(tmp_path / "source", -500, "f4", "-500", shape=(16, 16))
     assert cli("prepare", "source", "--out", "pictures", "--depth", 8)[0] == 0
     assert np.array_equal(first_tile(PreparedSet(tmp_path / "pictures"))[..., 0], np.rint(real[0].filled(0)))
-    assert cli("prepare", "source", "--out", "small", "--resize", 8, "--holdout", 0)[0] == 0
-    assert PreparedSet(tmp_path / "small").manifest.mean == pytest.approx([real.mean() / 255], rel=0.01)
+    for number, options in enumerate([["--resize", 8], ["--depth", 8], ["--depth", 8, "--resize", 8]]):
+        assert cli("prepare", "source", "--out", number, "--holdout", 0, *options)[0] == 0
+        assert PreparedSet(tmp_path / str(number)).manifest.mean[0] == pytest.approx(real.mean() / 255, rel=0.01)
+
+
+def test_values_below_zero_keep_their_own_range_and_a_ct_scan_its_air(tmp_path, cli):
+    scan = np.arange(-1024, -768, dtype="f4").reshape(16, 16)
+    scan[-1] = -9999
+    write(tmp_path / "source", {"0/0.tif": tiff(scan), "1/1.tif": tiff(scan[::-1])})
+    assert cli("prepare", "source", "--out", "pictures", "--depth", 8, "--holdout", 0)[0] == 0
+    assert PreparedSet(tmp_path / "pictures").manifest.pixel_range == [-1024, -785]
+    assert cli("prepare", "source", "--out", "full", "--holdout", 0)[0] == 0
+    assert np.array_equal(first_tile(PreparedSet(tmp_path / "full"))[:-1, :, 0], scan[:-1])
 
 
 def test_a_set_whose_range_took_the_value_for_real_still_has_it(tmp_path, cli):
