@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from couplformer.backends import PLAIN
+from couplformer.models.layers import Block
+
 
 def multiply_adds(model: nn.Module, shape: tuple[int, ...]) -> int | None:
     """Count those of one image's matrix products and convolutions. None if the model needs real values to run."""
@@ -35,3 +38,10 @@ def kept_for_backward(model: nn.Module, images: Tensor, forward: Callable[[Tenso
         forward(images)
     weights = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+
+def backend_of(model: torch.nn.Module, device: torch.device) -> str:
+    """Name what the blocks compute on. Other layers, and blocks with a user's attention, run on PyTorch's operators."""
+    probe = torch.zeros(1, 1, 1, 1, device=device)
+    backends = (block.backend_for(probe) for block in model.modules() if isinstance(block, Block))
+    return ", ".join(dict.fromkeys(backend.name if backend else PLAIN.name for backend in backends)) or PLAIN.name

@@ -19,6 +19,7 @@ NOISY = 1.25  # two measures of the same thing that differ by this factor cannot
 COLUMNS: dict[str, tuple[str, Callable[[Row], str]]] = {
     "model": ("model", lambda row: _escaped(row["model"])),
     "mode": ("mode", lambda row: row["mode"] + ("" if row["precision"] == "fp32" else f" {row['precision']}")),
+    "back end": ("backend", "{backend}".format_map),
     "input": ("batch", "{batch}x{height}x{width}".format_map),
     "M params": ("parameters", lambda row: f"{row['parameters'] / 1e6:.1f}"),
     "GMAC": ("macs", lambda row: f"{row['macs'] / 1e9:.3g}"),

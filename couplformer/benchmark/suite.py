@@ -14,7 +14,7 @@ import torch
 from couplformer.backends.cpu import library
 from couplformer.benchmark import arguments, headline, timing
 from couplformer.benchmark.cases import Case, Subject, exported_file, groups_of_cases, without_cpu_modes
-from couplformer.benchmark.counting import multiply_adds
+from couplformer.benchmark.counting import backend_of, multiply_adds
 from couplformer.benchmark.memory import measure_memory
 from couplformer.benchmark.report import Row
 from couplformer.errors import CouplformerError
@@ -71,8 +71,9 @@ def _baseline(subjects: list[Subject], asked: str | None) -> str:
 
 def _count(case: Case) -> Row:
     model = case.subject.build(case.size)
+    backend = backend_of(model, case.device)
     macs = multiply_adds(model, (case.subject.channels, *case.size))
-    return {"parameters": sum(parameter.numel() for parameter in model.parameters()), "macs": macs}
+    return {"parameters": sum(parameter.numel() for parameter in model.parameters()), "macs": macs, "backend": backend}
 
 
 def _measure_group(
@@ -82,6 +83,7 @@ def _measure_group(
         {"model": case.subject.label, "mode": case.mode, "precision": case.precision, "batch": case.batch}
         | {"height": case.size[0], "width": case.size[1], "status": "ok"}
         | counted[case.subject.label, case.size]
+        | ({} if (case.mode, case.precision) == ("eager", "fp32") else {"backend": None})  # the others choose their own
         for case in cases
     ]
     torch.compiler.reset()  # or a long benchmark would reach the limit on recompiling, and silently run eagerly

@@ -15,16 +15,15 @@ from typing import Any
 import torch
 
 from couplformer import user_code
-from couplformer.backends import PLAIN
 from couplformer.benchmark import timing
 from couplformer.benchmark.cases import Case, Subject
-from couplformer.benchmark.counting import multiply_adds
+from couplformer.benchmark.counting import backend_of, multiply_adds
 from couplformer.benchmark.report import NOISY
 from couplformer.benchmark.workloads import workload_of
 from couplformer.hardware import describe_hardware
-from couplformer.models.layers import Block
 from data_prep.files import Location
 from pipelines.runtime.console.output import counted
+from pipelines.runtime.storage.records import record_name
 from pipelines.runtime.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -44,6 +43,16 @@ def stored_costs(plans: dict[str, Plan], folder: Location, batch_size: int) -> t
     if stored.get("batch_size") != batch_size or not stored["models"].keys() >= set(keys.values()):
         return None
     return {name: stored["models"][key] for name, key in keys.items()}, stored["note"]
+
+
+def borrow_costs(plans: dict[str, Plan], folder: Location, batch_size: int) -> bool:
+    """In a workflow, copy the costs of another sweep that has timed all these models, so that each has one speed."""
+    if (folder.parent / record_name("workflow")).is_file():
+        for other in (folder.parent / name for name in folder.parent.children()):
+            if stored_costs(plans, other, batch_size):
+                (folder / COSTS).write((other / COSTS).read())
+                return True
+    return False
 
 
 def measure_costs(plans: dict[str, Plan], folder: Location, batch_size: int, device: torch.device) -> None:
@@ -74,7 +83,7 @@ def _measure(plans: dict[str, Plan], batch_size: int, device: torch.device) -> d
     models: dict[str, Costs] = {}
     for key, subject in subjects.items():
         model = subject.build(subject.size)
-        backend = _backend(model, device)
+        backend = backend_of(model, device)
         macs = multiply_adds(model, (subject.channels, *subject.size))
         models[key] = {"parameters": plans[key].parameters, "macs": macs}
         if batch_size:
@@ -113,13 +122,6 @@ def _speeds(subjects: dict[str, Subject], batch_size: int, device: torch.device)
     return speeds
 
 
-def _backend(model: torch.nn.Module, device: torch.device) -> str:
-    """Name what the blocks compute on. Other layers, and blocks with a user's attention, run on PyTorch's operators."""
-    probe = torch.zeros(1, 1, 1, 1, device=device)
-    backends = (block.backend_for(probe) for block in model.modules() if isinstance(block, Block))
-    return ", ".join(dict.fromkeys(backend.name if backend else PLAIN.name for backend in backends)) or PLAIN.name
-
-
 def _inference(subject: Subject, batch_size: int, device: torch.device) -> Callable[[], object]:
     return Case(subject, "eager", subject.size, batch_size, "fp32", device).prepare(scratch=Path())  # it writes nothing
 
@@ -130,7 +132,7 @@ def _note(batch_size: int, device: torch.device, is_noisy: bool) -> str:
     if device.type == "cpu":
         machine = f"{hardware['cpu']} with {counted(int(hardware['threads']), 'thread')}"
     note = f"Images/s is eager float32 inference in batches of {batch_size}, on {machine}."
-    note += f" It is the median ± standard deviation of {ROUNDS} rounds, in which this sweep's models took turns."
+    note += f" It is the median ± standard deviation of {ROUNDS} rounds, in which the models took turns."
     if is_noisy:
         note += f" The timings were noisy: a model's rounds differ by more than {NOISY - 1:.0%}."
     return note

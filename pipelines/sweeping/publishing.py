@@ -28,7 +28,7 @@ from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.worker_setup import for_worker
 from pipelines.sweeping import set_up
 from pipelines.sweeping.choice import best_score
-from pipelines.sweeping.costs import measure_costs, stored_costs
+from pipelines.sweeping.costs import borrow_costs, measure_costs, stored_costs
 from pipelines.sweeping.definition import Sweep
 from pipelines.sweeping.final_scores import lacks_test_scores, score_on_test, stored_test_scores
 from pipelines.sweeping.outcomes import Outcome
@@ -116,7 +116,7 @@ def _evaluations(run: Location, metrics: list[str]) -> list[dict[str, float]]:
 def _fill_in(sweep: Sweep, plans: dict[str, Plan], folder: Location) -> None:
     """Measure the costs and the scores on test that are not stored yet. The other scores are reported without them."""
     batch_size = sweep.report.speed_batch_size
-    untimed = plans if stored_costs(plans, folder, batch_size) is None else {}
+    untimed = {} if stored_costs(plans, folder, batch_size) or borrow_costs(plans, folder, batch_size) else plans
     unscored = [
         plan for plan in plans.values() if sweep.report.test and lacks_test_scores(RunFolder(plan.run), plan.data)
     ]

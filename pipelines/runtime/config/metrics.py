@@ -82,7 +82,7 @@ _BUILT_IN = (
     Metric("mask_ap50", "mask AP50"),
     Metric("mask_ap75", "mask AP75"),
     *LOCALITY,
-    Metric("images_per_second", "training images/s", shown=Shown.CURVES),
+    Metric("images_per_second", "training images/s"),
 )
 METRICS = {metric.name: metric for metric in _BUILT_IN}
 LAST = "last_"  # with train.keep_best, a result also has the last model's score under this prefix
