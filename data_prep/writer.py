@@ -30,7 +30,7 @@ from data_prep.images import (
     upright_rgb,
     usual_range,
 )
-from data_prep.index import INDEX_SCHEMA, upgraded_index
+from data_prep.index import INDEX_SCHEMA
 from data_prep.labels import CLASS_LABELS, LabelCodec
 from data_prep.listing import Item
 from data_prep.pixels import PixelFacts
@@ -133,10 +133,8 @@ def read_part(path: Path) -> Part:
     table = pq.ParquetFile(path).read()
     facts = json.loads(table.schema.metadata[b"facts"])
     histogram = np.array(facts["histogram"]).reshape(3, 256)
-    pixels = PixelFacts(**facts.get("pixels", {}))
-    return Part(
-        upgraded_index(table.replace_schema_metadata()), facts["shard_bytes"], histogram, facts["unreadable"], pixels
-    )
+    pixels = PixelFacts(**facts["pixels"])
+    return Part(table.replace_schema_metadata(), facts["shard_bytes"], histogram, facts["unreadable"], pixels)
 
 
 def parquet_bytes(table: pa.Table) -> bytes:

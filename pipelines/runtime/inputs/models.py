@@ -17,7 +17,7 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.locations import input_text, storage_location
-from pipelines.runtime.storage.model_folders import model_folder, names_folder, saved_at
+from pipelines.runtime.storage.model_folders import config_in, model_folder, names_folder, saved_at
 from pipelines.runtime.tracking.client import open_existing, run_id_in, tracking_uri
 from pipelines.runtime.tracking.logged_model import files_of
 from pipelines.runtime.tracking.model_registry import ADDRESS, REGISTERED, run_behind
@@ -74,7 +74,7 @@ def model_and_modes(text: str) -> tuple[str, str]:
 
 def model_code(address: str) -> user_code.Code:
     folder = saved_at(address)
-    return missing_code(ModelConfig.from_json((folder / CONFIG).read(), folder / CONFIG)) if folder else {}
+    return missing_code(config_in(folder)) if folder else {}
 
 
 def missing_code(config: ModelConfig) -> user_code.Code:

@@ -17,6 +17,7 @@ from couplformer.tasks.definition import TaskDefinition
 from couplformer.tasks.registry import definition_named
 from data_prep import images
 from data_prep.files import Location
+from pipelines.runtime.storage.model_folders import config_in
 from pipelines.runtime.tracking import serving
 
 LOADER = "couplformer_serving"
@@ -27,7 +28,7 @@ COLUMN_TYPES = {str: "string", float: "double", int: "long", bool: "boolean", by
 
 def write_mlflow_model(model: Location, target: Path) -> None:
     """Write an MLflow model that is also an ordinary model folder. It holds source files and weights, and no pickle."""
-    config = ModelConfig.from_json((model / CONFIG).read(), model / CONFIG)
+    config = config_in(model)
     definition = definition_named(config.task)
     needed = [*REQUIREMENTS, *definition.requirements, *(FULL_DEPTH_REQUIREMENTS if config.preprocessing.depth else ())]
     versions = {name: importlib.metadata.version(name).partition("+")[0] for name in needed}

@@ -10,6 +10,7 @@ from couplformer.transfer import class_layers
 from data_prep.dataset import PreparedSet
 from pipelines.runtime.console.output import first_names, printable
 from pipelines.runtime.inputs import seen_images
+from pipelines.runtime.storage.model_folders import config_in
 from pipelines.runtime.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,8 @@ def ancestors(run: RunFolder) -> list[ModelConfig]:
     found = []
     if run.origin.is_file():
         found.append(ModelConfig.from_json(json.dumps(run.origin.read_json()["config"]), run.origin))
-    if (file := run.teacher / CONFIG).is_file():
-        found.append(ModelConfig.from_json(file.read(), file))
+    if (run.teacher / CONFIG).is_file():
+        found.append(config_in(run.teacher))
     return found
 
 
