@@ -171,7 +171,7 @@ def test_numbers_after_the_path_are_labels_that_a_list_names(read, source, first
     [
         ({"t.csv": "id,label\n0,1\n1,2\n2,1\n3,2\n", "classes.txt": "a\nb\nc\nd"}, "Did not use classes.txt"),
         ({"t.csv": "id,label,new_label\n0,a,a\n1,b,a\n2,a,b\n3,b,b\n"}, "Did not take 'new_label'"),
-        ({"t.csv": "id,label,patient_id\n0,a,p\n1,b,p\n2,a,q\n3,b,q\n"}, "--group-column"),
+        ({"t.csv": "id,label,study\n0,a,p\n1,b,p\n2,a,q\n3,b,q\n"}, "--group-column"),
         ({"0/a.jpg": PHOTO, "1/b.jpg": PHOTO + b"1", "classes.txt": "cat\ndog"}, "class names in classes.txt"),
     ],
 )
