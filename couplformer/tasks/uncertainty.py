@@ -10,6 +10,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 RESAMPLES = 300  # only their spread is used, which needs far fewer than their percentiles would
+# A few mistakes say little about how they cluster, so the spread allows for this much of a group that is all wrong.
+UNSEEN_FAILURE = 0.25
 PERCENTAGES = ("top1", "top5")  # every other score with an interval runs from 0 to 1
 
 
@@ -30,6 +32,7 @@ class ByImage:
     class_counts: dict[str, int]  # the images that have each class
     # For a score that rests on only some of the images, such as a recall: which ones
     rests_on: Mapping[str, np.ndarray] = field(default_factory=dict)
+    is_right_or_wrong: bool = False  # whether an image is one or the other, so that a whole group may be wrong
 
 
 def mean_with_interval(values: Sequence[float]) -> Estimate:
@@ -55,8 +58,11 @@ def intervals(images: ByImage, groups: np.ndarray) -> dict[str, list[float]]:
     found = {}
     for name, value in images.weighted(np.ones(len(groups))).items():
         top = 100 if name in PERCENTAGES else 1
-        count = len(np.unique(groups[images.rests_on.get(name, slice(None))]))
-        low, high = _wilson(value / top, np.array(resampled[name]) / top, count) if math.isfinite(value) else (0, 1)
+        _, sizes = np.unique(groups[images.rests_on.get(name, slice(None))], return_counts=True)
+        low, high = 0.0, 1.0
+        if len(sizes) > 1 and math.isfinite(value):
+            spread = _spread(resampled[name], len(sizes)) / top
+            low, high = _wilson(value / top, spread, sizes, UNSEEN_FAILURE * images.is_right_or_wrong)
         found[name] = [top * low, top * high]
     return found
 
@@ -126,12 +132,12 @@ def _spread(resampled: Sequence[float] | np.ndarray, count: int) -> float:
     return float(np.std(resampled, ddof=1)) * math.sqrt(count / (count - 1))
 
 
-def _wilson(share: float, resampled: np.ndarray, count: int) -> tuple[float, float]:
-    if count < 2:
-        return 0.0, 1.0
-    spread = _spread(resampled, count)
-    images = share * (1 - share) / spread**2 if 0 < share < 1 and spread > 1e-9 else count
-    weight = _quantile(count) ** 2 / images
+def _wilson(share: float, spread: float, sizes: np.ndarray, unseen_failure: float) -> tuple[float, float]:
+    images = equal_groups = float(sizes.sum() ** 2 / np.square(sizes).sum())  # if siblings always agreed
+    if 0 < share < 1 and spread > 1e-9:
+        allowance = unseen_failure / equal_groups
+        images = (share * (1 - share) + allowance) / (spread**2 + allowance / equal_groups)
+    weight = _quantile(len(sizes)) ** 2 / images
     centre = share + weight / 2
     half = math.sqrt(max(0.0, weight * share * (1 - share)) + weight**2 / 4)
     return max(0.0, min(share, (centre - half) / (1 + weight))), min(1.0, max(share, (centre + half) / (1 + weight)))

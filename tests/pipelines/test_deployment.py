@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 
+import onnx
 import onnxruntime
 import pytest
 import timm
@@ -55,6 +56,20 @@ def test_an_int8_file_is_scored_beside_the_model(cli, finished_run, shards, tmp_
     result = json.loads(cli("export", finished_run, "--out", "q.onnx", "--int8", "--data", shards, "--json")[1])
     assert (result["top1"], result["model_top1"], result["count"]) == (100, 100, 15)
     assert b"MatMulInteger" in (tmp_path / "q.onnx").read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_data", [True, False])
+def test_an_int8_file_that_costs_too_much_is_not_written(cli, finished_run, shards, tmp_path, monkeypatch, has_data):
+    def ruined(exported):
+        for tensor in exported.graph.initializer:
+            if tensor.name.startswith("head") and tensor.name.endswith("weight"):
+                tensor.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(tensor), tensor.name))
+        return exported
+
+    monkeypatch.setattr(onnx_export, "quantised", ruined)
+    status, _, error = cli("export", finished_run, "--out", "q.onnx", "--int8", *["--data", shards] * has_data)
+    assert status == 1 and "--max-error" in error and not (tmp_path / "q.onnx").exists()
 
 
 @pytest.mark.slow

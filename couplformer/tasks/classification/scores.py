@@ -149,7 +149,9 @@ def by_image(answers: Answers, classes: Sequence[str]) -> ByImage:
             scores |= flagging(answers, negative, weights)
         return scores | {name: ratio(right[label], true[label]) for name, label in recalls.items()}
 
-    return ByImage(weighted, ~is_right, dict(zip(classes, counts.tolist(), strict=True)), rests_on)
+    return ByImage(
+        weighted, ~is_right, dict(zip(classes, counts.tolist(), strict=True)), rests_on, is_right_or_wrong=True
+    )
 
 
 def _ranked_classes(counts: np.ndarray) -> list[int]:

@@ -190,4 +190,4 @@ def by_image(answers: Answers, classes: Sequence[str]) -> ByImage:
     rests_on = {f"recall/{name}": truth[:, label] for label, name in named}
     rests_on |= {f"precision/{name}": predicted[:, label] for label, name in named}
     counts = dict(zip(classes, truth.sum(0).tolist(), strict=True))
-    return ByImage(weighted, (truth != predicted).sum(1), counts, rests_on)
+    return ByImage(weighted, (truth != predicted).sum(1), counts, rests_on, is_right_or_wrong=True)

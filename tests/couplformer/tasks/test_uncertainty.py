@@ -30,7 +30,7 @@ def test_intervals_hold_the_truth_and_would_not_without_the_groups(monkeypatch):
         answers, groups = grouped(random, 60)
         is_right = answers.predicted == answers.labels
         images = uncertainty.ByImage(
-            lambda weights, right=is_right: {"top1": 100 * weights @ right / weights.sum()}, ~is_right, {}
+            lambda weights, right=is_right: {"top1": 100 * weights @ right / weights.sum()}, ~is_right, {}, {}, True
         )
         found = [intervals(images, own)["top1"] for own in (groups, np.arange(len(groups)))]
         held.append([low <= truth <= high for low, high in found])
@@ -41,7 +41,7 @@ def test_intervals_hold_the_truth_and_would_not_without_the_groups(monkeypatch):
 def test_a_few_right_answers_are_no_certainty():
     answers, groups = grouped(np.random.default_rng(0), 10, gap=50)
     low, high = intervals(scores.by_image(answers, "ab"), groups)["top1"]
-    assert 60 < low < 75 and high == 100
+    assert 50 < low < 75 and high == 100
     assert intervals(scores.by_image(answers, "ab"), groups * 0)["top1"] == [0, 100]
 
 
