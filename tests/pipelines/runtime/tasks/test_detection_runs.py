@@ -23,6 +23,7 @@ from data_prep.preparation import prepare
 from pipelines.runtime.config.loading import load_recipe, validate
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.run_folder import Checkpoints
+from pipelines.runtime.tracking.logged_model import files_of
 from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping.definition import load_sweep
 from pipelines.sweeping.trials import list_trials
@@ -90,7 +91,7 @@ def test_predict_draws_on_a_copy_and_the_mlflow_model_agrees(detector, data, cli
     run = client.get_run(json.loads((detector / "result.json").read_text())["mlflow_run_id"])
     script = "import mlflow, sys; model = mlflow.pyfunc.load_model(sys.argv[1]);"
     script += "print(model.predict([open(sys.argv[2], 'rb').read()]).x[0])"
-    command = [BIN / "python", "-c", script, f"{run.info.artifact_uri}/model", files[0]]
+    command = [BIN / "python", "-c", script, str(files_of(client, run.info.run_id)), files[0]]
     assert float(subprocess.check_output(command)) == pytest.approx(rows[0]["objects"][0]["box"][0], abs=0.02)
 
 

@@ -30,7 +30,7 @@ def strips(tmp_path_factory):
         for name, count, level in (("=bad", 8, 100), ("007", 40, 130)):
             (root / split / name).mkdir(parents=True)
             for number in range(scale * count):
-                image = picture((level + int(random.normal(0, 14)),) * 3, (60, 10), number)
+                image = picture((level + int(random.normal(0, 14)),) * 3, (60, 10), [scale, number])
                 image.save(root / split / name / f"{number}.png")
     return root
 
