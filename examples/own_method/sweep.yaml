@@ -1,6 +1,7 @@
 # In this folder: couplformer sweep sweep.yaml
 name: own-method
 recipe: quickstart
+set: {data.holdout: 0.15}  # the methods are compared on val, and test stays untouched by the choice
 conditions:
   baseline: {}
   near: {model.attention: {class: method:NearAttention, reach: 1}}

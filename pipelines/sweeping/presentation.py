@@ -77,7 +77,7 @@ def _paired_tables(report: dict[str, Any]) -> dict[str, str]:
     if unit == "seed":
         interval += " It covers the luck of training, and not that of the scored images."
     captions = {
-        "differences": f"Each setting minus the baseline ({report.get('baseline')}), paired by {unit}. {interval}",
+        "differences": f"Each setting minus {report.get('baseline')}, paired by {unit}. {interval}",
         "effects": f"Each key's effect on {split_of(report)}, over the pairs that differ in nothing else. {interval}",
     }
     return {name: caption for name, caption in captions.items() if report.get(name)}

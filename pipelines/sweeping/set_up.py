@@ -1,5 +1,6 @@
 """What a report says of its runs before any score: what they share, and how they differ."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,7 +49,7 @@ def shared(runs: Iterable[RunFolder]) -> list[Row]:
         "data": _each(map(_data, runs)),
         "val": _each(_val(own, run.result() or {}) for own, run in zip(every, runs, strict=True)),
         "seeds": ", ".join(map(str, sorted({own["seed"] for own in every}))),
-        "commit": _each(run.record().get("commit") or "not recorded" for run in runs),
+        "commit": _each(_commit(run) or "not recorded" for run in runs),
         "own code": _each(f"{path} ({digest})" for run in runs for path, digest in _code(run).items()),
         "trained on": _each(map(_machine, runs)),
     }
@@ -75,7 +76,7 @@ def _circumstances(run: RunFolder) -> dict[str, Any]:
     """Select what can set runs apart besides their recipes."""
     hardware = _hardware(run)
     facts = {"back end": hardware.get("backend"), "device": hardware.get("device"), "workers": hardware.get("workers")}
-    facts |= {"commit": run.record().get("commit")} | {f"code: {path}": one for path, one in _code(run).items()}
+    facts |= {"commit": _commit(run)} | {f"code: {path}": one for path, one in _code(run).items()}
     return {name: value for name, value in facts.items() if value is not None}
 
 
@@ -85,6 +86,10 @@ def _each(texts: Iterable[str]) -> str:
 
 def _keys(values: dict[str, Any]) -> str:
     return ", ".join(f"{key}={as_text(value)}" for key, value in values.items())
+
+
+def _commit(run: RunFolder) -> str | None:
+    return re.sub(r"^([0-9a-f]{12})[0-9a-f]+", r"\1", run.record().get("commit") or "") or None
 
 
 def _code(run: RunFolder) -> dict[str, str]:

@@ -12,10 +12,10 @@ from pipelines.sweeping import latex, presentation
 TEMPLATE = Path(__file__).with_name("page.html")
 PAGE = "report.html"
 FIGURES = {
-    "results.png": "Each setting's results",
-    "test.png": "Each setting's results on test",
-    "cost.png": "Each setting's score against its cost",
-    "curves.png": "Each setting over training",
+    "results.png": "Each setting's results. The bars are standard deviations",
+    "test.png": "Each setting's results on test. The bars are standard deviations",
+    "cost.png": "Each setting's score against its cost. The bars are standard deviations",
+    "curves.png": "Each setting over training. The bands are standard deviations",
 }
 
 

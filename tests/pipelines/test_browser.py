@@ -70,7 +70,7 @@ def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos)
         printed = next(line for line in ui.stderr if "http://" in line)
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-            page = browser.new_page(viewport={"width": 1500, "height": 900})
+            page = browser.new_page(viewport={"width": 2600, "height": 900})
             page.set_default_timeout(90_000)
             # On a first visit MLflow opens its assistant over the last columns, until the user closes it.
             page.add_init_script('localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = "true"')
@@ -106,6 +106,8 @@ def test_from_a_sweep_to_a_table_and_what_the_ui_displays_of_it(storage, photos)
             ).to_be_visible()
             page.goto(f"{home}/experiments/1/runs/{ids[trials[0]]}")
             expect(page.get_by_text(re.compile("^speed/eager-fp32/.*/images_per_second"))).to_be_attached()
+            page.goto(home + page.locator('a[href*="/models/m-"]').first.get_attribute("href").removeprefix("#"))
+            expect(page.get_by_text("About this logged model")).to_be_visible()
 
             page.goto(f"{home}/experiments/1/runs/{ids['mine']}/artifacts/report.html")
             report = page.frame_locator("iframe")

@@ -58,12 +58,14 @@ def runs_page(client: "MlflowClient") -> str:
     for run in runs:
         if not run.metrics.keys() & set(scores):  # it is still training, or is of version 0.2.0 or earlier
             scores += [name for name in names if name in run.metrics]
-    columns = ["attributes.`Dataset`", "attributes.`Models`", f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
+    columns = ["attributes.`Models`", f"tags.`{BEST}`", f"tags.`{CONDITION}`"]
     columns += [f"metrics.`{name}`" for name in dict.fromkeys([*scores, *COSTS, *chosen])]
     view: dict[str, Any] = {"selectedColumns": columns}
     timed = (run.metrics for run in runs if INFERENCE_SPEED in run.metrics)
     if score := next((name for metrics in timed for name in scores if name in metrics), None):
         view |= _chart_against_speed(score)
+    else:  # beside the costs, this wide column would push the scores off the screen
+        columns.append("attributes.`Dataset`")
     client.set_experiment_tag(newest, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
     return f"#/experiments/{newest}/runs?{FOR_TRAINING}&viewStateShareKey={VIEW}"
 
