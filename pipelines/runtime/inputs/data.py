@@ -114,6 +114,9 @@ def open_for_model(path: str, storage: Location, config: "ModelConfig") -> Prepa
     """Open data to show to a trained model. A source is read and split as the model's own was."""
     draw = config.holdout_draw if config.data_draw else None
     opened = partial(open_data, path, storage, allow_one_class=True, draw=draw, fingerprint=config.data_fingerprint)
+    own = copy_with(config.data_fingerprint, storage) if config.data_fingerprint else None
+    if own and source_of(own) == Location.of(input_text(path)).uri:  # its groups hold for new files too
+        opened = partial(opened, patterns=Patterns(group=patterns_for(own).group))
     reading = (config.head_settings or {}).get("reading")
     if reading and reading["layout"] != classes.USUAL:
         opened = partial(opened, layout=reading["layout"])

@@ -106,6 +106,15 @@ def test_patients_in_a_table_that_grows(tmp_path):
     assert result["count"] and not patients_in("val") & (trained | patients_in("train"))
 
 
+def test_a_runs_group_pattern_holds_when_its_folder_has_grown(tmp_path, cli):
+    source = bursts(tmp_path / "photos", range(40), [0])
+    result = train_here(small_recipe(source, tmp_path / "runs", "train.epochs=1", r"data.group_pattern=scene\d+"))
+    for scene in range(40):
+        shot(100 + scene).save(source / f"{'abcd'[scene % 4]}/scene{scene}-other-view.png")
+    scores, _ = scored(cli, "evaluate", "runs/run", "--data", source)
+    assert scores["count"] == 2 * result["count"] and "left_out" not in scores
+
+
 def test_no_hold_out_means_no_score_and_a_handful_stops_nothing(tmp_path, cli, caplog):
     source = bursts(tmp_path / "photos", range(40), [0])
     keys = ["train.keep_best=top1", "train.patience=1", "train.lr=1e-9", "train.epochs=4"]
