@@ -60,14 +60,15 @@ def main() -> None:
             threshold = threshold_for(Target(recall=0.95), new.labels > 0, new.margins(0))
             true_recall = np.mean(flagged_margins > np.log(threshold / (1 - threshold)))
             # Without the log-odds there is no PR-AUC, which takes most of the time.
-            new, old, chosen = (
+            after, before, chosen = (
                 by_image(replace(one, log_odds=one.log_odds[:, :0]), CLASSES)
                 for one in (new, old, new.at_threshold(threshold))
             )
             low, high = intervals(chosen, groups)["recall"]
             held["recall where 95% was chosen"].append(low <= true_recall <= high)
-            _, low, high = differences(new, old, groups)["top1"]
-            held["difference in top1"].append(low <= true_gain <= high)
+            gain = differences(after, before, groups)["top1"]
+            assert gain.low is not None and gain.high is not None
+            held["difference in top1"].append(gain.low <= true_gain <= gain.high)
         rows.append({"groups": count} | {name: f"{100 * np.mean(hits):.1f}" for name, hits in held.items()})
     print(tables.markdown(rows))
 

@@ -106,7 +106,9 @@ def as_text(comparison: Row, main_metric: str) -> str:
     lines = []
     for row in others:
         if changes := row.get("differences"):
-            cells = {metric_named(name).title: _difference(name, changes[name]) for name in names if name in changes}
+            cells: Row = {
+                metric_named(name).title: _difference(name, changes[name]) for name in names if name in changes
+            }
             rows.append({"model": f"{row['model']} minus {first['model']}"} | cells)
             lines.append(_verdict(row["model"], first["model"], main_metric, changes[main_metric]))
             for change in ("fixed", "broken"):
