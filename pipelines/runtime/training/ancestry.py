@@ -64,7 +64,7 @@ def describe_new_data(start: ModelConfig, data: PreparedSet) -> str | None:
         return "That model had the same training images; labels or held-out images have changed."
     return (
         f"The data has changed since that model was trained: {new} of the {data.counts['train']} training images "
-        f"are new to it, and {gone} that it was trained on are gone."
+        f"are new to it, and {gone} of its own are gone."
     )
 
 

@@ -49,7 +49,7 @@ def test_more_says_what_changed_and_scores_its_start_and_runs_keeps_the_two_apar
         picture((30, 200, 30), seed=70 + number).save(folder / f"new{number}.png")
     status, out, error = cli("train", misled, "--more", 1)
     assert status == 0, error
-    assert "2 of the 50 training images are new to it, and 1 that it was trained on are gone" in error
+    assert "2 of the 50 training images are new to it, and 1 of its own are gone" in error
     assert "misled-more1 minus misled" in out
     out = cli("runs", "--storage", misled.parent)[1]
     assert out.count("| run ") == 2 and "compare only within one" in out
