@@ -188,7 +188,7 @@ def test_it_gives_the_same_answers_by_every_route(run, folder, cli, tmp_path):
     assert cli("predict", run, *files, "--out", "values.parquet")[0] == 0
     assert pq.read_table(tmp_path / "values.parquet")["value"].to_pylist() == values
 
-    [logged] = run.parent.glob("*/*/artifacts/model")
+    [logged] = run.parent.glob("mlartifacts/models/*/artifacts")
     script = "import mlflow, sys; model = mlflow.pyfunc.load_model(sys.argv[1]);"
     script += "print(model.predict([open(sys.argv[2], 'rb').read()]).value[0])"
     served = subprocess.check_output([sys.executable, "-c", script, logged, files[0]])
