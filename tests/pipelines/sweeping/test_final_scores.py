@@ -28,7 +28,7 @@ def test_without_labels_the_teachers_threshold_decides_and_test_is_not_scored(tm
     prepare(tmp_path / "source", data := tmp_path / "set")
     train_here(small_recipe(data, tmp_path, "name=teacher", "train.epochs=8", "train.threshold=0.9999"))
     taught = [f"distill.teacher={tmp_path / 'teacher'}", "distill.labels=0", "train.epochs=8"]
-    result = train_here(small_recipe(data, tmp_path, *taught))
+    result = train_here(small_recipe(data, tmp_path, *taught, "train.threshold=false"))  # so that the two differ
     files = sorted((tmp_path / "source/val").rglob("*.png"))
     theirs, ours = (
         [answer.label for answer in couplformer.Predictor(tmp_path / name)(files)] for name in ("teacher", "run")
