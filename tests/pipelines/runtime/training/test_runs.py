@@ -179,10 +179,10 @@ def test_a_name_that_looks_like_a_number_is_read_back_as_text(shards, storage):
 
 def test_a_run_from_before_a_models_argument_existed_is_still_the_same_run(finished_run, shards, storage):
     file = shutil.copytree(finished_run, storage / "run") / "recipe.yaml"
-    file.write_text(older := file.read_text().replace("  local: false\n", ""))
-    assert "local" not in older and train_here(small_recipe(shards, storage, "train.epochs=4"))["count"] == 15
-    with pytest.raises(UsageError, match="model.local: False -> True"):
-        train_here(small_recipe(shards, storage, "train.epochs=4", "model.local=true"))
+    file.write_text(older := file.read_text().replace("  value_conv: 0\n", ""))
+    assert "value_conv" not in older and train_here(small_recipe(shards, storage, "train.epochs=4"))["count"] == 15
+    with pytest.raises(UsageError, match="model.value_conv: 0 -> 3"):
+        train_here(small_recipe(shards, storage, "train.epochs=4", "model.value_conv=3"))
 
 
 def test_a_run_continues_after_the_model_that_it_started_from_has_moved_or_gone(
