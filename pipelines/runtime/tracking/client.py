@@ -42,7 +42,13 @@ CHARTS = (
     "thresholds.png",
 )
 DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
-PATH_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
+PATH_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 
 
 def tracking_uri(asked: str | None, storage: Location) -> str:
@@ -309,5 +315,5 @@ def follow_a_move(database: Path) -> None:
             runs = connection.execute("SELECT run_uuid FROM runs WHERE instr(artifact_uri, ?) = 1", [f"{old}/"])
             if not any((folder / run_id).is_dir() for (run_id,) in runs.fetchall()):
                 continue  # a user's own experiment, whose files are elsewhere
-            for table, column in PATH_COLUMNS.items():
+            for table, column in PATH_COLUMNS:
                 connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", [old, folder.as_uri()])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pipelines.runtime.errors import RunFailedError, UsageError, brief, without_password
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import open_client, open_existing
-from pipelines.runtime.tracking.logged_model import model_id_of
+from pipelines.runtime.tracking.logged_model import files_of, model_id_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 REGISTERED = "models:/"
-LOGGED = "models:/m-"  # the source of a version that was registered from its logged model, as the UI does
 ADDRESS = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+)|/latest)")
 
 
@@ -32,10 +31,11 @@ def run_behind(model: str, uri: str) -> str:
             version = client.get_model_version(name, address["version"])
         else:
             version = client.get_model_version_by_alias(name, address["alias"] or "latest")
-        files = client.get_model_version_download_uri(name, version.version)
+        files = client.get_model_version_download_uri(name, version.version).rstrip("/")
+        is_a_runs_model = version.run_id and (files.endswith("/model") or files == files_of(client, version.run_id))
     except MlflowException as error:
         raise UsageError(f"{model} is not in the registry of {without_password(uri)}: {brief(error)}") from error
-    if not version.run_id or not (files.rstrip("/").endswith("/model") or version.source.startswith(LOGGED)):
+    if not is_a_runs_model:
         raise UsageError(f"{model} was not registered from the `model` folder of a training run")
     return f"runs:/{version.run_id}"
 
@@ -85,5 +85,7 @@ def _version_of(client: "MlflowClient", name: str, run_id: str) -> str:
     for version in client.search_model_versions(f"run_id = '{run_id}'"):
         if version.name == name:
             return str(version.version)
-    # Unlike the path of its files, this source still holds after the storage has moved.
-    return str(client.create_model_version(name, f"runs:/{run_id}/model", run_id, model_id=model_id_of(run)).version)
+    # MLflow cannot load a logged model from a version whose source is `runs:/ID/model`.
+    model_id = model_id_of(run)
+    source = files_of(client, run_id) if model_id else f"runs:/{run_id}/model"
+    return str(client.create_model_version(name, source, run_id, model_id=model_id).version)

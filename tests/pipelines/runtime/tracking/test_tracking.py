@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ from making import small_recipe, train_here
 from mlflow import MlflowClient
 
 from pipelines.runtime.inputs.models import model_and_modes, with_pinned_models
+from pipelines.runtime.tracking.client import open_client
 from pipelines.runtime.tracking.links import run_link
 from pipelines.runtime.tracking.results import benchmark_metrics
 from pipelines.workflows.definition import load_workflow
@@ -57,6 +59,10 @@ def test_a_registered_model_is_found_by_its_alias_wherever_that_points(finished_
     assert status == 0 and json.loads(out)["registered"] == "models:/colours/2"
     train_here(first)  # repeating an old command does not take the alias back
     assert found() == (f"runs:/{new['mlflow_run_id']}", new["eval_loss"])
+
+    moved = shutil.copytree(storage, storage.parent / "moved")
+    files = open_client(f"sqlite:///{moved}/mlflow.db").get_model_version_download_uri("colours", "2")
+    assert files.startswith(moved.as_uri()) and Path(files.removeprefix("file://"), "MLmodel").is_file()
 
     for model, cause in [("models:/colours@nobody", "not in the registry"), ("models:/colours", "NAME@ALIAS")]:
         status, _, error = cli("evaluate", model, "--data", shards)
