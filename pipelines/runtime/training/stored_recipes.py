@@ -88,8 +88,11 @@ def _load_tree(tree: dict[str, Any], overrides: Sequence[str]) -> Recipe:
 def _load(source: str, overrides: Sequence[str]) -> Recipe:
     """Load a recipe. A new run from the recipe of a trial or a stage is not part of that sweep or workflow."""
     recipe = load_recipe(source, overrides)
-    if not RunFolder(storage_location(recipe.storage) / str(recipe.name)).exists():  # a run goes on as it began
+    try:
         _check_effects(recipe, source, overrides)
+    except UsageError:
+        if not RunFolder(storage_location(recipe.storage) / str(recipe.name)).exists():  # a run goes on as it began
+            raise
     if not isinstance(written := read_recipe(source)[1].get("storage"), str):
         return recipe
     home = storage_location(written)
