@@ -70,10 +70,10 @@ def cost_figure(cells: list[Cell], metric: str, split: str) -> Figure | None:
         title, unit = COSTS[key]
         for cell in scored:
             own = cell.outcomes[0].costs
-            if not own.get(key):
+            if not (cost := own.get(key)):
                 continue
             mean, spread = cell.mean(metric)
-            place = own[key] / unit, mean
+            place = cost / unit, mean
             bars = {"xerr": (own.get(f"{key}_std") or 0) / unit, "yerr": spread or 0}
             axes.errorbar(*place, **bars, marker="o", color=colours.of(cell), label=colours.label(cell))
             if others and len(scored) <= 2 * MOST_COLOURS:
