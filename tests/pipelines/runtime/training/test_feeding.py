@@ -52,9 +52,16 @@ def test_tasks_and_data_without_the_device_path_refuse_the_key(shards, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("device", "crop", "expected"), [("cuda", "resized", True), ("cuda", "pad", False), ("cpu", "resized", False)]
+    ("device", "card", "crop", "expected"),
+    [
+        ("cuda", (9, 0), "resized", True),
+        ("cuda", (8, 6), "resized", False),
+        ("cuda", (9, 0), "pad", False),
+        ("cpu", None, "resized", False),
+    ],
 )
-def test_auto_takes_the_device_where_a_gpu_can_make_the_crops(device, crop, expected):
+def test_auto_takes_a_gpu_that_has_a_jpeg_decoder_and_can_make_the_crops(device, card, crop, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
     recipe = load_recipe("imagenet", [f"augment.crop={crop}"])
     preprocessing = Preprocessing((224, 224), (0.5,) * 3, (0.5,) * 3)
     assert feeding._asks_for_device(recipe, preprocessing, torch.device(device)) == expected
