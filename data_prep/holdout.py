@@ -8,7 +8,7 @@
 """
 
 import hashlib
-import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -60,15 +60,21 @@ def held_in(index: pa.Table, draw: Draw, fraction: float, seed: int, ids: np.nda
 
 def held_in_fold(index: pa.Table, fold: Fold, seed: int) -> np.ndarray:
     """Return a mask of one fold's rows. Each group is in one fold, and each class is spread as evenly as it can be."""
-    from sklearn.model_selection import StratifiedGroupKFold
-
     labels, groups = index["label"].to_numpy(), groups_in(index)
-    count = len(np.unique(groups))
-    if fold.folds > min(count, occurrences(labels).max(initial=0)):
-        raise DataError(f"{len(index)} images in {count} groups of siblings are too few for {fold.folds} folds")
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a class is smaller than `folds`
-        parts = list(StratifiedGroupKFold(fold.folds, shuffle=True, random_state=seed).split(labels, labels, groups))
-    return np.isin(np.arange(len(index)), parts[fold.number - 1][1])
+    _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
+    if fold.folds > min(len(sizes), occurrences(labels).max(initial=0)):
+        raise DataError(f"{len(index)} images in {len(sizes)} groups of siblings are too few for {fold.folds} folds")
+    # The largest groups go first, each to the fold that has the least of its class, and of those to the smallest.
+    lots = [_lot(group, seed) for group in range(len(sizes))]
+    of_class: dict[int, list[int]] = defaultdict(lambda: [0] * fold.folds)
+    totals = [0] * fold.folds
+    fold_of = np.empty(len(sizes), dtype=int)
+    for group in np.lexsort((lots, -sizes)):
+        counts = of_class[labels[first[group]]]
+        fold_of[group] = chosen = min(zip(counts, totals, range(fold.folds), strict=True))[2]
+        counts[chosen] += sizes[group]
+        totals[chosen] += sizes[group]
+    return fold_of[groups] == fold.number - 1
 
 
 def held_by_content(

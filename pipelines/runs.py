@@ -21,6 +21,7 @@ from pipelines.runtime.errors import UsageError
 
 Row = dict[str, Any]
 MOST_COLUMNS = 5  # of settings; beyond that, a row names only those in which it is unusual
+OVERLAPS = {"seen_in_training": "it trained on scored images", "siblings_in_training": "it trained on their siblings"}
 OTHER_IMAGES = (
     "Each table was scored on other images, so compare only within one. "
     "To score two models on the same images: couplformer evaluate OLD NEW --data DIR"
@@ -89,6 +90,10 @@ def _table(groups: list[Row], keys: list[str], metrics: list[str]) -> str:
         first, *others = group["runs"]
         row = {"run": f"{first} (+{len(others)})" if others else first}
         row |= {metric: _score(group["scores"].get(metric), metric) for metric in metrics}
+        main = next((metric for metric in metrics if metric in group["test_scores"]), None)
+        row |= {f"{main} on test": _score(group["test_scores"][main], main)} if main else {}
+        if overlaps := [note for name, note in OVERLAPS.items() if name in group["scores"] | group["test_scores"]]:
+            row["too high, since"] = overlaps[0]
         row |= {"seeds": len(group["seeds"]) or None, "split": group["split"], "data": group["data_fingerprint"][:8]}
         states = [state if not others else f"{count} {state}" for state, count in group["status"].items()]
         row |= {"size": size_text(group["bytes"]), "status": ", ".join(states)}

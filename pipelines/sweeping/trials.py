@@ -88,7 +88,8 @@ def list_trials(sweep: Sweep, check_models: bool = True) -> list[Trial]:
 
 def check_effects(sweep: Sweep, trials: list[Trial], excused: Collection[str] = ()) -> None:
     """Refuse a recipe key that the sweep sets, and that changes nothing in any trial."""
-    given = ([*sweep.set, *trial.axes, *sweep.conditions.get(trial.axes.get("condition", ""), {})] for trial in trials)
+    common = [*sweep.set, "model.name"]  # a pretrained tag there is a mistake wherever it was written
+    given = ([*common, *trial.axes, *sweep.conditions.get(trial.axes.get("condition", ""), {})] for trial in trials)
     check_given(zip((trial.recipe for trial in trials), given, strict=True), excused)
 
 
@@ -117,6 +118,8 @@ def _check_axes(sweep: Sweep) -> None:
     if shared := [key for key in varied if key in SHARED_KEYS]:
         hint = {"seed": "; use `seeds`", "data.fold": "; use `folds`"}.get(shared[0], "")
         raise UsageError(f"{shared[0]} cannot vary between trials{hint}")
+    if sweep.asha and sweep.folds:
+        raise UsageError("ASHA would stop the hard folds and average the easy ones; set asha=null to cross-validate")
     if "seed" in sweep.set:
         raise UsageError(f"a sweep's trials take their seed from `seeds`; write seeds: [{sweep.set['seed']}]")
     if twice := [key for key in (*sweep.grid, *sweep.sample) if varied.count(key) > 1 or key in sweep.set]:

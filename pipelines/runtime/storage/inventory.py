@@ -46,7 +46,8 @@ def read_run(folder: Location, storage: Location) -> Row | None:
             "seed": recipe["seed"],
             "data_fingerprint": record["data_fingerprint"],
             "split": result.get("split"),
-            "scores": {k: v for k, v in result.items() if type(v) in (int, float) and k not in NOT_SCORES},
+            "scores": _numbers(result),
+            "test_scores": _numbers(result.get("test", {})),
             "count": result.get("count"),
             "intervals": result.get("intervals", {}),
             "bytes": sum(sizes.values()),
@@ -55,6 +56,10 @@ def read_run(folder: Location, storage: Location) -> Row | None:
     except (UsageError, DataError, OSError, yaml.YAMLError, KeyError, AttributeError, TypeError) as error:
         log.warning("%s is left out: %s", folder, brief(error))
         return None
+
+
+def _numbers(scores: Row) -> Row:
+    return {name: value for name, value in scores.items() if type(value) in (int, float) and name not in NOT_SCORES}
 
 
 def _code(record: Row) -> Row:
@@ -100,6 +105,11 @@ def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
         seeds = counted_seeds(SeedResult(run["seed"], run["status"], run["scores"]) for run in group)
         metrics = dict.fromkeys(metric for seed in seeds for metric in seed.scores)
         scores = {metric: dict(zip(("mean", "std"), mean_over_seeds(seeds, metric), strict=True)) for metric in metrics}
+        on_test = counted_seeds(SeedResult(run["seed"], run["status"], run["test_scores"]) for run in group)
+        test_scores = {
+            metric: dict(zip(("mean", "std"), mean_over_seeds(on_test, metric), strict=True))
+            for metric in dict.fromkeys(metric for seed in on_test for metric in seed.scores)
+        }
         if len(seeds) == 1:  # of several, the spread over them is shown
             intervals = next(run["intervals"] for run in group if run["scores"] is seeds[0].scores)
             for metric in scores.keys() & intervals.keys():
@@ -112,6 +122,7 @@ def over_seeds(runs: list[Row], keys: list[str]) -> Iterator[Row]:
             "split": next((run["split"] for run in group if run["scores"]), None),
             "count": next((run["count"] for run in group if run["scores"]), None),
             "scores": scores,
+            "test_scores": test_scores,
             "bytes": sum(run["bytes"] for run in group),
             "settings": {key: group[0]["settings"][key] for key in keys if key in group[0]["settings"]},
         }

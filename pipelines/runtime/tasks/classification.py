@@ -69,7 +69,8 @@ class ClassificationSpec(WholeImageSpec):
         if teacher is None or teacher.threshold is None or not recipe.distill.logits:
             return {}
         train = recipe.train
-        is_decided = "threshold" in train.model_fields_set or train.target_key or train.negative_class
+        is_fixed = "threshold" in train.model_fields_set and train.threshold is not True  # `finetune` says true
+        is_decided = is_fixed or train.target_key or train.negative_class
         classes = data.manifest.classes if recipe.distill.labels else teacher.classes
         negative = teacher.classes[teacher.negative or 0]
         if is_decided or negative not in classes:

@@ -176,11 +176,16 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
 
 
 def _without_blind_choices(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
-    """Drop what a recipe would decide on a `val` that was given up, or that is too small to stop by."""
+    """Drop what a recipe would decide on a `val` that was given up, is a fold, or is too small to stop by."""
     train = recipe.train
     changes: dict[str, Any] = {}
-    if recipe.data.holdout == 0 and "val" not in data.counts and (train.keep_best or train.threshold is True):
-        log.warning("With data.holdout=0 there is no val to choose an epoch or a threshold on; the last model is kept")
+    has_no_val = recipe.data.holdout == 0 and "val" not in data.counts
+    # A fold is there to be scored, and a choice made on it would raise its score.
+    if (has_no_val or recipe.data.folds) and (train.keep_best or train.threshold is True):
+        if has_no_val:
+            log.warning(
+                "With data.holdout=0 there is no val to choose an epoch or a threshold on; the last model is kept"
+            )
         changes = {"train.keep_best": None, "train.best_mode": "auto", "train.patience": None}
         if train.threshold is True:
             changes["train.threshold"] = DEFAULTS["train.threshold"]

@@ -28,7 +28,7 @@ from data_prep.reader import ShardReader
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.seen_images import overlap
+from pipelines.runtime.inputs.seen_images import CHOSEN, overlap
 from pipelines.runtime.scoring.evaluation import are_finite, score_split
 from pipelines.runtime.scoring.locality import locality_on
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
@@ -113,18 +113,18 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
         plan.task.write_review(run.review, parts.task, plan.config, scored.reader.samples, cache)
     if plan.scored_split and world.rank == 0:
         outcome |= plan.task.certainty(parts.task, data.manifest, data.groups(plan.scored_split))
-    if _needs_test(plan, data, trainer):
+    has_chosen = bool(recipe.train.keep_best or plan.task.chooses_threshold(recipe, plan.config))
+    if has_chosen and _can_score_test(plan, data, trainer):
         attach_config(model, plan.task.trained_config(plan.config, scores, trainer.task))
         outcome["test"], _ = score_split(model, data, "test", _scored_batch_size(plan, world), world.device, cpus)
+    elif has_chosen and plan.scored_split:
+        outcome[CHOSEN] = True
     return scores | outcome
 
 
-def _needs_test(plan: Plan, data: PreparedSet, trainer: Trainer) -> bool:
-    """Tell whether `val` made a choice, so that its score is too high, and there are other labelled images to score."""
-    recipe = plan.recipe
-    has_chosen = recipe.train.keep_best or plan.task.chooses_threshold(recipe, plan.config)
+def _can_score_test(plan: Plan, data: PreparedSet, trainer: Trainer) -> bool:
     has_finished = trainer.step == plan.steps or trainer.is_out_of_patience
-    return bool(has_chosen and has_finished and recipe.distill.labels and "test" in data.counts)
+    return bool(has_finished and plan.recipe.distill.labels and "test" in data.counts)
 
 
 def _scored_batch_size(plan: Plan, world: World) -> int:

@@ -72,6 +72,7 @@ def test_a_student_keeps_its_teachers_threshold(flagger, tmp_path):
     assert not torch.equal(expected, logits.argmax(1))
     assert torch.equal(student().decide(logits), expected)
     assert torch.equal(student("distill.labels=0").decide(logits), expected)
+    assert torch.equal(student("train.threshold=true").decide(logits), expected)  # as the recipe `finetune` has it
     assert student("train.threshold=false").threshold is None
 
 

@@ -10,6 +10,7 @@ from making import bursts, shot, small_recipe, train_here
 from data_prep.files import Location
 from data_prep.preparation import PrepareOptions, prepare
 from pipelines.runtime.inputs.data import open_data
+from pipelines.runtime.inputs.seen_images import caveats
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.training.stored_recipes import further_recipe
 from pipelines.sweeping.definition import sweep_with
@@ -69,7 +70,7 @@ def test_copies_in_a_sources_own_splits(memorised, tmp_path, cli):
 def test_a_sweep_whose_test_copies_train_says_so(tmp_path, cli):
     for split in ("train", "test"):
         bursts(tmp_path / "copied" / split, range(20), [0])
-    recipe = small_recipe(tmp_path / "copied", tmp_path / "runs", "train.epochs=1")
+    recipe = small_recipe(tmp_path / "copied", tmp_path / "runs", "train.epochs=1", "train.keep_best=top1")
     sweep = sweep_with(None, {"recipe": recipe.model_dump(exclude_unset=True), "folds": 2}, tmp_path)
     outcomes = []
     for trial in list_trials(sweep):
@@ -79,6 +80,7 @@ def test_a_sweep_whose_test_copies_train_says_so(tmp_path, cli):
         outcomes.append(Outcome(trial, trial.recipe.flat(), result, test=stored_test_scores(run)))
     report = write_report(sweep, outcomes, tmp_path)
     assert [row["trial"] for row in report["trials"]] == ["fold=1-seed=0", "fold=2-seed=0"]
+    assert not any("best_step" in one.result for one in outcomes)  # a fold chooses nothing
     assert report["results"][0]["top1"] == pytest.approx(sum(one.result["top1"] for one in outcomes) / 2)
     assert [one.test["count"] for one in outcomes] == [one.result["count"] for one in outcomes] == [10, 10]
     assert "10 image(s) that were trained on are left out" in report["text"] and "over 2 folds" in report["text"]
@@ -132,3 +134,14 @@ def test_a_recipe_is_cross_validated_without_a_sweep_file(cli, shards):
     trials = scored(cli, "sweep", "quickstart", f"data.path={shards}", "folds=3", "--dry-run")[0]["trials"]
     assert [trial["fold"] for trial in trials] == [1, 2, 3]
     assert "sweep RECIPE folds=5" in cli("train", "data.folds=3")[2]
+    assert "ASHA would stop the hard folds" in cli("sweep", "quickstart", "folds=3", "asha.grace_epochs=2")[2]
+
+
+def test_a_score_says_that_it_chose_or_was_trained_on(tmp_path, cli):
+    bursts(tmp_path / "only", range(40), [0])
+    for split in ("train", "test"):
+        bursts(tmp_path / "copied" / split, range(8), [0])
+    chosen = train_here(small_recipe(tmp_path / "only", tmp_path / "runs", "name=a", "train.keep_best=top1"))
+    assert any("flatters" in sentence for sentence in caveats(chosen))
+    train_here(small_recipe(tmp_path / "copied", tmp_path / "runs", "name=b", "train.epochs=1"))
+    assert cli("runs")[1].count("it trained on scored images") == 1
