@@ -117,12 +117,12 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
 def _against_its_start(recipe: "Recipe", run: "RunFolder", metric: str) -> tuple[dict[str, Any] | None, str]:
     """Compare a run's model with the one that it started from, whose own result may be of other images."""
     from couplformer.hardware import choose_device
-    from pipelines.runtime.inputs.models import open_model, short_names
+    from pipelines.runtime.inputs.models import open_runs_model, short_names
     from pipelines.runtime.scoring import comparison
     from pipelines.runtime.training import init_model, run_data
 
     old, new = short_names([str(recipe.model.init), run.location.uri])
-    models = {old: init_model.source_model(recipe), new: open_model(run.location.uri, trust_code=True)}
+    models = {old: init_model.source_model(recipe), new: open_runs_model(run)}
     data = run_data.open_for_run(recipe, run, run.location.parent)
     batch_size = min(BATCH_SIZE, recipe.train.micro_batch_limit or recipe.train.batch_size)
     device = choose_device("auto" if recipe.ray.gpu else "cpu")

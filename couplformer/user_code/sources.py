@@ -14,6 +14,7 @@ from couplformer.errors import CouplformerError
 Code = dict[str, str]  # the source of each file, by its path below the folder that it is imported from
 
 OUR_PACKAGES = ("couplformer", "couplformer_settings", "data_prep", "pipelines", "__main__")
+OUR_LIBRARIES = ("timm", "torch", "torchvision")  # an editable copy is still a library, and must be loaded only once
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -57,25 +58,25 @@ def read_modules(module: str, stored: Code | None = None) -> Code:
                 continue
             path = name.replace(".", "/") + (".py" if spec.submodule_search_locations is None else "/__init__.py")
             code[path] = _text_of(spec.origin)
-        waiting += _imported_by(path, code[path])
-        if "import_module" in code[path]:  # it may put a name together, and mean any module of its package
-            waiting += _package_of(name, stored)
+        for imported in _imported_by(path, code[path]):
+            waiting += _modules_beside(path, stored) if imported is None else [imported]
     return {path: source for path, source in code.items() if path.partition("/")[0] not in compiled}
 
 
-def _package_of(module: str, stored: Code | None) -> list[str]:
-    top = module.partition(".")[0]
-    paths = [Path(path) for path in stored or () if path.startswith(f"{top}/")]
-    if stored is None and (spec := users_spec(top)):
+def _modules_beside(path: str, stored: Code | None) -> list[str]:
+    """List the modules of the file's own package, and none of those below or above it."""
+    package = Path(path).parent
+    paths = [Path(other) for other in stored or () if Path(other).parent == package]
+    if stored is None and package.parts and (spec := users_spec(".".join(package.parts))):
         folders = map(Path, spec.submodule_search_locations or ())
-        paths = [file.relative_to(folder.parent) for folder in folders for file in folder.rglob("*.py")]
-    return [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths]
+        paths = [package / file.name for folder in folders for file in folder.glob("*.py")]
+    return [".".join(other.with_suffix("").parts).removesuffix(".__init__") for other in paths]
 
 
 def users_spec(module: str) -> ModuleSpec | None:
     """Find a module on the disk without importing its packages. A library's module counts as not found."""
     top, *below = module.split(".")
-    if top in OUR_PACKAGES or top in sys.stdlib_module_names:
+    if top in OUR_PACKAGES + OUR_LIBRARIES or top in sys.stdlib_module_names:
         return None
     spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
     if spec is None or LIBRARY_FOLDERS & set(Path(spec.origin or "").parts):
@@ -101,8 +102,8 @@ def _text_of(file: str) -> str:
         raise CouplformerError(f"cannot read {file}: {error}") from None
 
 
-def _imported_by(path: str, source: str) -> Iterator[str]:
-    """Name each module that the file may import, also inside a function."""
+def _imported_by(path: str, source: str) -> Iterator[str | None]:
+    """Name each module that the file may import, also inside a function. None stands for a name that it computes."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # importing the file will show the line
@@ -111,6 +112,9 @@ def _imported_by(path: str, source: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module") and node.args:
+            name = node.args[0].value if isinstance(node.args[0], ast.Constant) else None
+            yield name if isinstance(name, str) and not name.startswith(".") else None
         elif isinstance(node, ast.ImportFrom):
             start = package[: len(package) + 1 - node.level] if node.level else []
             base = [*start, *filter(None, [node.module])]

@@ -35,7 +35,7 @@ from pipelines.sweeping.publishing import publish
 from pipelines.sweeping.search import Search
 from pipelines.sweeping.supply import Supply
 from pipelines.sweeping.trials import Trial, for_each_trial
-from pipelines.sweeping.versions import code_of, keep_definition, usual_name
+from pipelines.sweeping.versions import code_of, keep_definition
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,8 @@ def _links(trial: Trial, uri: str, parent_run_id: str) -> dict[str, Any]:
     """Make the recipe keys that show a trial in MLflow as part of its sweep. Only the best trial is registered."""
     links: dict[str, Any] = {**nested_under(uri, parent_run_id), "mlflow.register": None}
     if trial.condition and CONDITION not in trial.recipe.mlflow.tags:
-        version = trial.name.removeprefix(usual_name(trial.name))  # or MLflow would average it with the old code's
+        # Or MLflow would average the trial with those from before an edit.
+        version = f"-code={user_code.fingerprint(code)}" if (code := code_of([trial])) else ""
         links[f"mlflow.tags.{CONDITION}"] = printable(trial.condition)[:1000] + version
     return links
 

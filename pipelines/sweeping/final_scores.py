@@ -5,7 +5,7 @@ import torch
 from couplformer.saved import config_of
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from pipelines.runtime.inputs.models import open_model
+from pipelines.runtime.inputs.models import open_runs_model
 from pipelines.runtime.inputs.seen_images import unseen
 from pipelines.runtime.scoring.evaluation import score_split, scored_part
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -42,7 +42,7 @@ def _reads_labels(run: RunFolder) -> bool:
 def score_on_test(run: RunFolder, data: Location, device: torch.device, cpus: int | None = None) -> None:
     train = run.recipe().train
     batch_size = min(LARGEST_BATCH, train.micro_batch_limit or train.batch_size)
-    model = open_model(run.location.uri, trust_code=True)  # the sweep's own recipe names that code
+    model = open_runs_model(run)
     config = config_of(model)
     own, _ = scored_part(config, PreparedSet(data), "test")
     scores, _ = score_split(model, unseen(own, "test", config.trained_on), "test", batch_size, device, cpus)

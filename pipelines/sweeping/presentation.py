@@ -62,7 +62,7 @@ def differences_note(rows: list[Row]) -> str:
     keys = [row["differs in"] for row in methods]
     methods = [row for row, key in zip(methods, keys, strict=True) if key.rpartition(".")[0] not in keys]
     methods = [row for row in methods if not row["differs in"].startswith("code: ")]
-    note = "The recipes, the code and the machines differ in nothing else."
+    note = "The recipes and the code differ in nothing else."
     if any(sum(row[name] != row[first] for row in methods) > 1 for name in others):
         note = "Several keys differ, so a difference in the scores cannot be put down to any one of them."
     if "back end" in (row["differs in"] for row in rows):

@@ -48,7 +48,7 @@ class Train(Work):
         self.recipe = _in_workflow(validate(merge(base, settings)), workflow)
         check_keys(self.recipe)
         if not has_former_defaults(workflow.folder):
-            check_given([(self.recipe, flatten(settings))], workflow.shared_keys)
+            check_given([(self.recipe, [*flatten(settings), "model.name"])], workflow.shared_keys)
         self.code = [user_code.collect(self.recipe.code_references)]
         self.storage = workflow.folder.parent
 

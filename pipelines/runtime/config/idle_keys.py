@@ -17,14 +17,17 @@ def idle_keys(recipe: Recipe) -> dict[str, str]:
     model, augment, train = recipe.model, recipe.augment, recipe.train
     has_tag = "." in model.name and ":" not in model.name
     attention = model.arguments.get("attention", "coupled")
-    is_full = not names_code(attention) and "coupled" not in attention
+    uncoupled = (
+        names_code(attention) or "coupled" not in attention,
+        "it applies to coupled attention, and the model has none",
+    )
     rules = {
         "model.name": (
             has_tag and not model.init,
             f"it would train from random weights. For the pretrained ones, write model.init={model.name}",
         ),
-        "model.merge": (is_full, "it applies to coupled attention, and model.attention is full"),
-        "model.scale": (is_full, "it applies to coupled attention, and model.attention is full"),
+        "model.merge": uncoupled,
+        "model.scale": uncoupled,
         "augment.crop_padding": (augment.crop in (False, "resized"), "it needs augment.crop=pad"),
         "augment.crop_min_area": (augment.crop in (False, "pad"), "it needs augment.crop=resized"),
         "augment.mix_probability": (not (augment.mixup or augment.cutmix), "it needs augment.mixup or augment.cutmix"),

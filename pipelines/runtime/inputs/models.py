@@ -18,11 +18,20 @@ from pipelines.runtime.console.options import ModelOptions
 from pipelines.runtime.errors import UsageError, without_password
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.model_folders import config_in, model_folder, names_folder, saved_at
+from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.client import open_existing, run_id_in, tracking_uri
 from pipelines.runtime.tracking.logged_model import files_of
 from pipelines.runtime.tracking.model_registry import ADDRESS, REGISTERED, run_behind
 
 IN_MLFLOW = ("runs:/", REGISTERED)
+
+
+def open_runs_model(run: RunFolder) -> nn.Module:
+    """Open the model of a run that was just checked against the user's recipe and code. Only that code is trusted."""
+    config = config_in(run.model)
+    is_named = set(config.code_names) <= set(map(user_code.name_of, run.recipe().code_references))
+    is_same = user_code.digests(config.code).items() <= run.record().get("code", {}).items()
+    return open_model(run.location.uri, trust_code=is_named and is_same)
 
 
 def open_model(

@@ -79,6 +79,8 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
             return _tracked(plan, uri, lambda _: {})
         run.start(plan.recipe, plan.fingerprint, **run_data.how_it_was_read(data))
         run.keep_code(plan.code, user_code.digests(plan.code))
+        if plan.code:
+            log.info("Stored with the run: %s", ", ".join(sorted(plan.code)))
         if not run.checkpoints.steps() and (commit := project_commit()):
             run.update_record(commit=commit)
         if plan.recipe.model.init and not run.starting_weights.is_file():  # workers may not reach the source

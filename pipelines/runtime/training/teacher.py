@@ -89,6 +89,8 @@ def copy_teacher(run: RunFolder, recipe: Recipe) -> None:
 def with_teacher(student: Task, recipe: Recipe, run: RunFolder) -> Task:
     assert isinstance(student, Classification)
     config = config_in(run.teacher)
+    if config.code_names:  # `source_teacher` has refused such a one, so this file was changed since
+        raise UsageError(f"{run.teacher} has code of its own, and such a model cannot be a teacher")
     teacher = saved.build(config)
     teacher.load_state_dict(safetensors.torch.load((run.teacher / WEIGHTS).read()))
     return Distillation(student, saved.attach_config(teacher, config), recipe.distill)

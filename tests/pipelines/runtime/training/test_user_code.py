@@ -12,14 +12,16 @@ from masks import label_table, mask_folders
 from mlflow import MlflowClient
 
 import couplformer
-from couplformer import user_code
+from couplformer import CouplformerError, user_code
 from data_prep.files import Location
 from pipelines.runtime.cluster.faults import WorkerLostError
 from pipelines.runtime.config.loading import changed, load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage import journal
 from pipelines.runtime.storage.checkpoints import Checkpoints
+from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.sweeping.definition import load_sweep
+from pipelines.sweeping.final_scores import score_on_test
 from pipelines.sweeping.trials import list_trials
 
 QUICK = ["data.image_size=16", "train.batch_size=8", "train.epochs=2", "train.lr=0.05"]
@@ -141,6 +143,22 @@ def test_a_module_that_is_imported_by_a_computed_name_is_stored(project):
     with user_code.using(code):
         assert user_code.collect(["lab.registry:gain"]) == code
         assert user_code.resolve("lab.registry:gain")("sizes") == 1
+
+
+def test_a_mention_or_a_literal_name_stores_no_other_file(project):
+    (project / "lab/credentials.py").write_text("TOKEN = 'secret'")
+    source = "import importlib  # for import_module\ndef gain(): return importlib.import_module('lab.sizes').GAIN"
+    (project / "lab/registry.py").write_text(source)
+    assert set(user_code.collect(["lab.registry:gain"])) - {"lab/__init__.py"} == {"lab/registry.py", "lab/sizes.py"}
+
+
+def test_a_sweep_does_not_run_code_that_was_put_into_a_trials_model(finished_run, shards, tmp_path):
+    run = RunFolder(Location.of(shutil.copytree(finished_run, tmp_path / "copied")))
+    config = json.loads((run.model / "config.json").read())
+    config["arguments"]["attention"] = "theirs:Attention"
+    (run.model / "config.json").write_json(config)
+    with pytest.raises(CouplformerError, match="trust"):
+        score_on_test(run, Location.of(shards), torch.device("cpu"))
 
 
 def test_after_an_edit_a_sweep_has_new_trials_for_exactly_those_that_import_it(project, shards, tmp_path, cli):
