@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 RESAMPLES = 300  # only their spread is used, which needs far fewer than their percentiles would
 # A few mistakes say little about how they cluster, so the spread allows for this much of a group that is all wrong.
@@ -149,4 +148,6 @@ def _around(value: float, spread: float, count: int) -> Estimate:
 
 
 def _quantile(count: int) -> float:
+    from scipy.special import stdtrit  # here, since `python -m couplformer.check` trains without SciPy
+
     return float(stdtrit(count - 1, 0.975))

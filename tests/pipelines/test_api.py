@@ -6,7 +6,7 @@ import os
 import nbformat
 import numpy as np
 import pytest
-from making import ROOT
+from making import ROOT, class_folders
 from nbclient import NotebookClient
 
 from pipelines import api
@@ -68,7 +68,7 @@ ray.shutdown()
 
 @pytest.mark.slow
 @pytest.mark.e2e
-def test_the_notebook_runs_and_leaves_its_own_ray_and_logging_alone(finished_run, photos, tmp_path, monkeypatch):
+def test_the_notebook_runs_and_leaves_its_own_ray_and_logging_alone(finished_run, tmp_path, monkeypatch):
     # As for a private cluster: only this file keeps Ray from asking cloud metadata addresses.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -78,7 +78,8 @@ def test_the_notebook_runs_and_leaves_its_own_ray_and_logging_alone(finished_run
     assert not any(line.startswith(("!", "%")) for cell in code for line in cell.source.splitlines())
     [settings] = [cell for cell in code if "parameters" in cell.metadata.get("tags", ())]
     keys = {"model.init": str(finished_run), "train.epochs": 2, "ray.workers": 1}
-    settings.source += f"\nSOURCE = Path({str(photos / 'train')!r})\nKEYS = {keys!r}"
+    source = class_folders(tmp_path / "photos", per_class=16, seed=2)  # which the starting model has not seen
+    settings.source += f"\nSOURCE = Path({str(source)!r})\nKEYS = {keys!r}"
     notebook.cells = [nbformat.v4.new_code_cell(BEFORE), *notebook.cells, nbformat.v4.new_code_cell(AFTER)]
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert (tmp_path / "mine.onnx").is_file()

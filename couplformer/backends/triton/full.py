@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from couplformer.backends.triton.launching import ceil_div, launch, operator, power_of_two, shapes_of
+from couplformer.backends.triton.launching import ceil_div, launch, operator, power_of_two, shapes_of, warps
 
 TILE_SIDE = 8  # as in kernels/full.py
 WIDEST_HEAD = 64
@@ -77,6 +77,6 @@ def _launch(kernel: str, tensors: tuple[Any, ...], **constants: int) -> None:
         PADDED=max(16, power_of_two(head_dim)),
         RADIUS=side // 2,
         **constants,
-        num_warps=4,
+        **warps(4),
         num_stages=1,
     )

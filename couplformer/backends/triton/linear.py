@@ -51,7 +51,7 @@ def _mlp_launch(kernel: str, tensors: tuple[Tensor | None, ...], count: int, wei
         HIDDEN=hidden,
         ROWS=MLP_ROWS,
         COLUMNS=MLP_COLUMNS,
-        TERMS=32 if width % 64 else 64,
+        TERMS=64 if width > 512 else 32,  # the other way round, some widths spill registers on sm_80
         num_warps=8,
         num_stages=3,
         maxnreg=128,  # so that two programs share a processor, and one loads while the other computes

@@ -45,7 +45,7 @@ def test_ordinary_aliases_still_work():
         ("train train.lr\u00a0=1", "U+00A0 (no-break space)"),
         ("sweep merges-small name=my\u00a0run", "U+00A0 (no-break space)"),
         ("workflow quickstart name=my\u00a0run", "U+00A0 (no-break space)"),
-        ("sweep merges-small samples=1e20", "10,000 trials"),
+        ('sweep merges-small sample.train.lr={"uniform":[0.1,1]} samples=1e20', "10,000 trials"),
     ],
     ids=lambda text: text[:40],
 )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,7 +64,9 @@ def test_copies_in_a_sources_own_splits(memorised, tmp_path, cli):
     scores, error = scored(cli, "evaluate", run, "--data", "copied")
     assert scores["siblings_in_training"] == scores["left_out"] // 2 and "have a sibling in train" in error
     stage = DoneStage("scores", "evaluate", Location.of(tmp_path), scores, [str(run)])
-    assert "have a sibling in train" in page.render("", "", [stage], None)
+    report = page.Report({"title": ""}, SimpleNamespace(common=SimpleNamespace(name=""), about=""), [stage])
+    written = report.run(SimpleNamespace(folder=Location.of(tmp_path)))
+    assert "have a sibling in train" in Location.of(written["out"]).read().decode()
     assert "have a sibling in train" in page.latex_tables([stage])[0].caption
 
 

@@ -203,6 +203,8 @@ def test_two_workers_train_in_a_sweep_and_score_as_one_does(data, cli, detector,
     two = command(
         "evaluate", detector, "--data", data / "shards", "--out", "two.json", "--workers", "2", "--device", "cpu"
     )
+    assert one.pop("class_counts") == two.pop("class_counts")
+    assert one.pop("intervals") == {name: pytest.approx(ends) for name, ends in two.pop("intervals").items()}
     assert one["box_ap"] > 0 and one | {"out": 0} == pytest.approx(two | {"out": 0}, abs=1e-9) and two["count"] == 5
 
     (tmp_path / "mine.yaml").write_text("recipe: coco-small")
