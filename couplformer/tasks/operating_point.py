@@ -1,10 +1,9 @@
 """What each threshold would give, and the one that reaches a target recall or precision."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import expit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +37,7 @@ class Curve:
         flagged = np.bincount(place)[::-1].cumsum()[::-1]
         right = np.bincount(place, truth)[::-1].cumsum()[::-1]
         wrong = flagged - right
-        return cls(expit(cuts), right / max(1, right[0]), right / flagged, wrong / max(1, wrong[0]))
+        return cls(_probability(cuts), right / max(1, right[0]), right / flagged, wrong / max(1, wrong[0]))
 
     def place_of(self, target: Target) -> int:
         """Meet the target at the least cost, and take whatever more that cost buys.
@@ -74,3 +73,8 @@ def curve_figure(curve: Curve, in_use: dict[str, float], title: str) -> "Figure"
         axes.grid(alpha=0.3)
     axes.legend(loc="lower left")
     return figure
+
+
+def _probability(log_odds: Any) -> Any:
+    """The logistic function. `python -m couplformer.check` imports this module without SciPy."""
+    return np.exp(-np.logaddexp(0, -log_odds))
