@@ -65,7 +65,7 @@ def held_in_fold(index: pa.Table, fold: Fold, seed: int) -> np.ndarray:
     if fold.folds > min(len(sizes), occurrences(labels).max(initial=0)):
         raise DataError(f"{len(index)} images in {len(sizes)} groups of siblings are too few for {fold.folds} folds")
     # The largest groups go first, each to the fold that has the least of its class, and of those to the smallest.
-    lots = [_lot(group, seed) for group in range(len(sizes))]
+    lots = np.array([_lot(group, seed) for group in range(len(sizes))])
     of_class: dict[int, list[int]] = defaultdict(lambda: [0] * fold.folds)
     totals = [0] * fold.folds
     fold_of = np.empty(len(sizes), dtype=int)

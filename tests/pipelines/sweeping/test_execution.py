@@ -65,7 +65,8 @@ def test_a_failed_trial_stops_no_other_and_only_it_runs_again(write, tmp_path, p
     assert [float(row["epoch"]) for row in curves] == [1, 2] * 3
     assert [float(row["mean"]) for row in curves[1::2]] == [row["eval_loss"] for row in trials.values()]
     client = MlflowClient(f"sqlite:///{tmp_path}/runs/mlflow.db")
-    assert [client.get_run(row["mlflow_run_id"]).data.tags["condition"] for row in trials.values()] == [*conditions]
+    tags = [client.get_run(row["mlflow_run_id"]).data.tags["condition"] for row in trials.values()]
+    assert [tag.partition("-code=")[:2] for tag in tags] == [("ours", ""), ("theirs", "-code="), ("last", "")]
 
     # Each row's scores are those of its own model, which is the one that `train` makes from the same keys.
     monkeypatch.syspath_prepend(tmp_path)

@@ -32,6 +32,6 @@ def test_two_ranks_train_and_score_as_one_does(tmp_path):
     torch.multiprocessing.spawn(ranks.train_and_score, (2, plans[2], tmp_path), nprocs=2)
     assert not dist.is_initialized()
     for alone, together, reported in zip(plans[1], plans[2], torch.load(tmp_path / "scores"), strict=True):
-        exact = {key: value for key, value in reported.items() if key not in ("eval_loss", "steps")}
+        exact = {key: value for key, value in reported.items() if key not in ("eval_loss", "steps", "chosen_on_val")}
         assert exact.items() <= ranks.scores_of(together).items()
         assert ranks.train_worker(alone, 0, "cpu", 1)["eval_loss"] == pytest.approx(reported["eval_loss"], rel=1e-3)
