@@ -86,7 +86,9 @@ class PreparedSet:
             raise DataError(f"{self.folder / INDEX} is missing; prepare the set again") from None
         if hashlib.sha256(stored).hexdigest() != self.manifest.index_sha256:
             raise DataError(f"{self.folder / INDEX} does not match its manifest; prepare the set again")
-        self.index = upgraded_index(pq.ParquetFile(pa.BufferReader(stored)).read())
+        index = pq.ParquetFile(pa.BufferReader(stored)).read()
+        self._knows_look_alikes = "look_alikes" in index.column_names
+        self.index = upgraded_index(index)
         self.counts = dict(self.manifest.splits)
         self.decode = decoder()
         if self.manifest.depth and self.manifest.pixel_range:
@@ -113,6 +115,11 @@ class PreparedSet:
         splits = self._without_val()
         train = np.flatnonzero(splits == "train")
         rows = self.index.take(train)
+        if isinstance(part, Fold) and not self._knows_look_alikes:
+            raise DataError(
+                f"{self.folder} was prepared by an earlier version, which looked for no siblings, so folds would part "
+                "them. Run `couplformer prepare SOURCE --out DIR` with a new DIR, and cross-validate on that."
+            )
         if isinstance(part, Fold):
             held = train[held_in_fold(rows, part, HOLDOUT_SEED)]
         else:

@@ -1,10 +1,12 @@
 """Siblings stay on one side of a hold-out and in one fold."""
 
+import hashlib
 import json
 import re
 import tarfile
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from making import bursts, read_back, shot
 from PIL import Image
@@ -53,6 +55,17 @@ def test_bursts_stay_together_in_the_index_and_in_the_shards(tmp_path, cli):
     assert PreparedSet(tmp_path / "set", 0).counts == {"train": 240}
     with pytest.raises(DataError, match="240 images in 60 groups of siblings are too few for 61 folds"):
         PreparedSet(tmp_path / "set", Fold(1, 61))
+
+
+def test_a_set_whose_siblings_were_never_sought_has_no_folds(tmp_path):
+    prepare(bursts(tmp_path / "source", range(8), [0, 1]), tmp_path / "set")
+    index, manifest = tmp_path / "set/index.parquet", tmp_path / "set/manifest.json"
+    pq.write_table(pq.read_table(index).drop_columns(["look_alikes", "lot"]), index)  # as 0.2.0 wrote it
+    digest = hashlib.sha256(index.read_bytes()).hexdigest()
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"index_sha256": digest}))
+    assert sum(PreparedSet(tmp_path / "set").counts.values()) == 16
+    with pytest.raises(DataError, match="earlier version, which looked for no siblings"):
+        PreparedSet(tmp_path / "set", Fold(1, 2))
 
 
 def test_a_mask_moves_with_its_image(tmp_path):
