@@ -174,11 +174,13 @@ class PreparedSet:
         """The split that models are scored on unless another is asked for."""
         return next((name for name in ("val", "test") if name in self.counts), None)
 
-    def split(self, name: str) -> Samples:
-        """Return one split's samples, or every sample if `name` is `all`."""
+    def split(self, name: str, repeats: int | None = None) -> Samples:
+        """Return one split's samples, or every sample if `name` is `all`. Each is listed `repeats` times."""
         if name != "all" and name not in self.counts:
             raise DataError(f"{self.folder} has no {name!r} split; it has {', '.join(self.counts)} (or use 'all')")
         rows = self.index if name == "all" else self.index.filter(pc.equal(self.index["split"], name))
+        if repeats:
+            rows = rows.take(np.arange(len(rows)).repeat(repeats))
         names = pc.unique(rows["shard"])
         codec = self.manifest.codec
         label_places = None

@@ -12,7 +12,7 @@ segmentation:
   min_scale: 0.7
   max_scale: 1.3
 train:
-  epochs: 4  # each takes one crop of every image; give a hundred images 20 or more
+  epochs: 4  # each takes a crop of every image, or several of few or large ones (data.repeats)
   batch_size: 4
   lr: 2e-3
   layer_decay: 0.08  # the backbone's share of that rate

@@ -78,7 +78,7 @@ def other_kinds():
         "multilabel": (table, [*CLASSIFIER, "train.threshold=true"]),
         "segmentation": (
             mask_folders(Path("sources/masks"), (("train", 4), ("val", 2))),
-            [*SEGMENTER, "model.init=null"],
+            [*SEGMENTER, "model.init=null", "data.repeats=1"],
         ),
         "full-depth": (deep_images(Path("sources/deep")), CLASSIFIER),
         "detection": (coco_layout(Path("sources/shapes"), train=4, val=2), [*DETECTOR, "train.warmup_steps=4"]),

@@ -74,6 +74,14 @@ class DataSettings(Settings):
     folds: int | None = key(None, "Cut `train` into this many folds. A sweep's `folds` sets it.", ge=2, le=1000)
     fold: int | None = key(None, "The fold to use as `val`, from 1.", ge=1)
     balanced: bool = key(False, "Draw all classes equally often. An epoch keeps its length.", tasks=CLASSIFIERS)
+    repeats: int | None = key(
+        None,
+        "How often an epoch takes each training image, each time with another crop.",
+        unset="more for few or large images",
+        tasks=(DETECTION, SEGMENTATION),
+        ge=1,
+        le=100_000,
+    )
     ignore: int | None = key(255, "The mask value that is no class, or `null`.", tasks=(SEGMENTATION,), ge=0, le=255)
     loader_workers: int | None = key(
         None,

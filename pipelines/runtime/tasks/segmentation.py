@@ -1,6 +1,7 @@
 """The specification of semantic segmentation: a class for each pixel."""
 
 import io
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +39,8 @@ from pipelines.runtime.tasks.specification import (
 )
 
 USUAL_CROP = 512
+LEAST_CROPS = 200  # in an epoch
+SEEN_SHARE = 0.25  # of the training images' pixels, in an epoch
 TRAINED_FOR = {"head", "channels"}  # the arguments that the heads' weights depend on
 
 
@@ -80,6 +83,12 @@ class SegmentationSpec(OnBackboneSpec):
                 f"class(es); training needs from 2 to {mask_classes.MOST_CLASSES}"
             )
         check_class_weights(recipe, classes)
+
+    def repeats(self, recipe: Recipe, sizes: np.ndarray) -> int:
+        if short_side := recipe.segmentation.short_side:
+            sizes = sizes * short_side / sizes.min(1, keepdims=True)
+        crops = SEEN_SHARE * sizes.prod(1, dtype=float).sum() / math.prod(self.image_size(recipe))
+        return math.ceil(max(crops, LEAST_CROPS) / len(sizes))
 
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         if source.segmenter is None:

@@ -112,6 +112,10 @@ class TaskSpec(ABC):
         """Return the recipe keys that a new run takes from its data or its teacher. The data may be another task's."""
         return {}
 
+    def repeats(self, recipe: Recipe, sizes: np.ndarray) -> int:
+        """Choose `data.repeats`, if the task takes it. `sizes` has each training image's width and height."""
+        return 1
+
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         """Return the task's own recipe keys that a run takes over from `model.init`, unless it sets them."""
         return {}

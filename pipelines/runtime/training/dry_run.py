@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from data_prep.dataset import PreparedSet
 from data_prep.errors import OneClassError
 from data_prep.files import Location
@@ -10,12 +12,15 @@ from data_prep.holdout import USUAL_HOLDOUT
 from data_prep.manifest import is_prepared
 from data_prep.preparation import Reading, preview
 from data_prep.selection import Patterns
+from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console.output import first_names
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.data import options_for
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.prepared_sources import patterns_for, source_of
+from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.training.open_keys import leaves_repeats_open
 from pipelines.runtime.training.plan import ANY_DATA, check_model, count_steps, outline
 
 
@@ -41,6 +46,10 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     if "train" not in splits:
         raise UsageError(f"{recipe.data.path} has no 'train' split; it has {', '.join(splits)}")
     config, parameters = outline(recipe, manifest)
+    is_estimate = leaves_repeats_open(recipe)
+    if is_estimate:  # no image is opened here, so each is taken to be as large as a crop
+        sizes = np.tile(config.preprocessing.size[::-1], (splits["train"], 1))
+        recipe = changed(recipe, {"data.repeats": task_named(recipe.task).repeats(recipe, sizes)})
     return {
         "run": (storage_location(recipe.storage) / str(recipe.name)).uri,
         "layout": layout,
@@ -53,6 +62,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         "image_size": list(config.preprocessing.size),
         "batch_size": recipe.train.batch_size,
         "steps": count_steps(recipe, splits["train"]),
+        "more_steps_for_large_images": is_estimate,
     }
 
 
@@ -84,11 +94,12 @@ def _with_holdout(reading: Reading, recipe: Recipe) -> dict[str, int]:
 def as_lines(plan: dict[str, Any]) -> list[str]:
     splits = ", ".join(f"{count:,} {name}" for name, count in plan["splits"].items())
     height, width = plan["image_size"]
+    more = ", or more if the images are large" if plan["more_steps_for_large_images"] else ""
     return [
         f"Data:    {plan['task']}, layout {plan['layout']}: {splits}",
         f"Classes: {len(plan['classes'])}: {first_names(plan['classes'])}",
         *(f"Warning: {warning}" for warning in plan["warnings"]),
         f"Model:   {plan['model']}, {plan['parameters']:,} parameters, on {height} x {width} pixels",
-        f"Steps:   {plan['steps']:,} of {plan['batch_size']} images",
+        f"Steps:   {plan['steps']:,} of {plan['batch_size']} images{more}",
         f"Run:     {plan['run']} (nothing was written)",
     ]

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.config.keys import flatten
@@ -17,11 +19,18 @@ def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
     task = task_named(recipe.task)
     teacher = teachers_config(recipe) if recipe.distill.teacher else None
     chosen = task.chosen_keys(recipe, data, teacher)
+    if leaves_repeats_open(recipe):
+        samples = data.split("train")
+        chosen["data.repeats"] = task.repeats(recipe, np.stack([samples.width, samples.height], 1))
     run = RunFolder(storage / str(recipe.name))
     if run.exists():
         began_with = run.recipe().flat()
         return changed(recipe, {key: began_with[key] for key in chosen | former_defaults(recipe)})
     return changed(recipe, former_defaults(recipe) if has_former_defaults(storage) else chosen)
+
+
+def leaves_repeats_open(recipe: Recipe) -> bool:
+    return recipe.data.repeats is None and task_named(recipe.task).takes("data.repeats")
 
 
 def former_defaults(recipe: Recipe) -> dict[str, Any]:

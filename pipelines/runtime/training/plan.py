@@ -111,7 +111,7 @@ def place_run(recipe: Recipe, capacity: Capacity) -> Placement:
 def is_brief(plan: Plan, data: PreparedSet) -> bool:
     """Tell whether one worker would finish the run in about the time that Ray takes to start."""
     train = plan.recipe.train
-    scorings = math.ceil(plan.steps / steps_per_epoch(len(data.split("train")), train.batch_size) / train.eval_every)
+    scorings = math.ceil(plan.steps / _epoch_steps(plan.recipe, len(data.split("train"))) / train.eval_every)
     images = plan.steps * train.batch_size + (scorings * len(data.split(plan.scored_split)) if plan.scored_split else 0)
     is_small = plan.parameters <= BRIEF_PARAMETERS and not plan.recipe.distill.teacher
     return is_small and images * math.prod(plan.config.preprocessing.size) <= BRIEF_PIXELS
@@ -135,7 +135,11 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
 
 
 def count_steps(recipe: Recipe, training_images: int) -> int:
-    return total_steps(recipe.train, steps_per_epoch(training_images, recipe.train.batch_size))
+    return total_steps(recipe.train, _epoch_steps(recipe, training_images))
+
+
+def _epoch_steps(recipe: Recipe, training_images: int) -> int:
+    return steps_per_epoch(training_images * (recipe.data.repeats or 1), recipe.train.batch_size)
 
 
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:

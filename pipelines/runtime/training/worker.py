@@ -65,7 +65,7 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     model = build(plan.config)
     if recipe.model.init and not start_step:
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
-    parts = plan.task.training(recipe, plan.config, model, data.split("train"))
+    parts = plan.task.training(recipe, plan.config, model, data.split("train", recipe.data.repeats))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
     task = with_teacher(parts.task, recipe, run) if recipe.distill.teacher else parts.task
     trainer = Trainer(
@@ -179,7 +179,8 @@ def _batches(
     plan: Plan, parts: Training, data: PreparedSet, world: World, cpus: int
 ) -> tuple[BatchSource, EvaluationBatches | None]:
     recipe = plan.recipe
-    training, options = feed(recipe, plan.config.preprocessing, parts, data.split("train"), world, cpus)
+    samples = data.split("train", recipe.data.repeats)
+    training, options = feed(recipe, plan.config.preprocessing, parts, samples, world, cpus)
     if plan.scored_split is None:
         return training, None
     size = _scored_batch_size(plan, world)

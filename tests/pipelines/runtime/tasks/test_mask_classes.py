@@ -15,6 +15,7 @@ from pipelines.runtime.training.plan import outline
 
 SMALL = ["model.init=null", "model.name=couplformer_micro", "model.dim=16", "model.depths=[1,1]", "data.image_size=32"]
 SMALL += ["segmentation.channels=16", "train.layer_decay=1", "train.lr=1e-2", "train.warmup_steps=2", "train.epochs=8"]
+SMALL += ["data.repeats=1"]
 BLACK, RED, WHITE = (0, 0, 0), (200, 0, 0), (255, 255, 255)
 
 

@@ -4,10 +4,11 @@ import json
 
 import pytest
 from making import picture
+from PIL import Image
 
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
-from data_prep.preparation import prepare
+from data_prep.preparation import PrepareOptions, prepare
 from pipelines.runtime.config.loading import load_recipe, validate
 from pipelines.runtime.config.yaml_files import SHIPPED
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -50,6 +51,31 @@ def test_a_new_trial_has_the_defaults_that_its_sweep_began_with(shards, tmp_path
         json.dumps({"format_version": 1} | ({} if is_old else {"safe_defaults": True}))
     )
     assert planned(shards, tmp_path).recipe.augment.flip == is_old
+
+
+@pytest.mark.parametrize(("side", "words", "repeats"), [(40, [], 100), (960, [], 225), (960, ["data.repeats=3"], 3)])
+def test_a_segmenter_takes_many_crops_of_few_or_large_images(tmp_path, cli, side, words, repeats):
+    for part in ("images", "masks"):
+        (tmp_path / "source" / part).mkdir(parents=True)
+    for number in range(2):  # fewer than a batch
+        picture(size=(side, side), seed=number).save(tmp_path / f"source/images/{number}.jpg")
+        Image.linear_gradient("L").resize((side, side)).point(lambda value: value // 128).save(
+            tmp_path / f"source/masks/{number}.png"
+        )
+    prepare(tmp_path / "source", tmp_path / "shards", PrepareOptions(holdout=0))
+    words = [*words, "data.path=shards", "model.init=null", "model.name=couplformer_micro", "data.image_size=32"]
+    words += ["data.holdout=0", "name=run"]
+
+    def plan_of(*more):
+        return make_plan(load_recipe("segment", [*words, *more]), Location.of(tmp_path), PreparedSet("shards"))
+
+    plan = plan_of()
+    assert (plan.recipe.data.repeats, plan.steps) == (repeats, 4 * (2 * repeats // 4))
+    assert 0 < json.loads(cli("train", "segment", *words, "--dry-run", "--json")[1])["steps"] <= plan.steps
+
+    stored = plan_of("data.repeats=2")
+    RunFolder(stored.run).start(stored.recipe, stored.fingerprint)
+    assert plan_of().recipe.data.repeats == (3 if repeats == 3 else 2)
 
 
 def test_a_detector_reports_as_many_objects_as_its_data_has(tmp_path):

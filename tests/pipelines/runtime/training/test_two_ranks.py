@@ -23,7 +23,7 @@ def started(recipe):
 def test_two_ranks_train_and_score_as_one_does(tmp_path):
     import ranks
 
-    words = ["task=segmentation", "segmentation.channels=16", "data.image_size=32"]
+    words = ["task=segmentation", "segmentation.channels=16", "data.image_size=32", "data.repeats=1"]
     sources = {mask_folders(tmp_path / "masks"): words, label_table(tmp_path): ["train.threshold=true"]}
     plans = {
         size: [started(small_recipe(data, tmp_path / f"{size}{data.name}", *own)) for data, own in sources.items()]

@@ -98,7 +98,7 @@ def test_a_users_cross_entropy_gets_the_targets_of_our_own(project, shards, tmp_
 
 def test_a_segmenter_and_a_multi_label_model_take_a_loss_too(project, tmp_path):
     (project / "still.py").write_text("def loss(outputs, targets): return 0 * outputs.flatten(1).sum(1) + 7")
-    segment = ["task=segmentation", "segmentation.channels=16", "data.image_size=32"]
+    segment = ["task=segmentation", "segmentation.channels=16", "data.image_size=32", "data.repeats=1"]
     for data, words in {mask_folders(tmp_path / "masks"): segment, label_table(tmp_path): []}.items():
         storage = tmp_path / f"runs-{data.name}"
         train_here(small_recipe(data, storage, *words, "train.max_steps=1", "train.loss=still:loss"))
