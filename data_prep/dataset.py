@@ -20,6 +20,7 @@ from data_prep.holdout import (
     Draw,
     Fold,
     Holdout,
+    fitting_folds,
     groups_in,
     held_in,
     held_in_fold,
@@ -146,6 +147,25 @@ class PreparedSet:
         part.is_kept[self.is_kept] = ~left_out
         part._set_splits(part.index["split"].to_numpy())
         return part
+
+    def folds(self, seed: int) -> np.ndarray:
+        """Give each training image its fold of a cross-validation, or -1 if it cannot be held out."""
+        return fitting_folds(self.index["label"].to_numpy()[self.is_in("train")], self.groups("train"), seed)
+
+    def cross_validated(self) -> "PreparedSet":
+        """Return the set with the images that `folds` holds out as its `val`. A set with a `val` stays as it is."""
+        if "val" in self.counts or not (is_held := self.folds(HOLDOUT_SEED) >= 0).any():
+            return self
+        splits = self.whole_index["split"].to_numpy()
+        splits[np.flatnonzero(self.whole_rows("train"))[is_held]] = "val"
+        part = copy.copy(self)
+        part.whole_index = with_column(self.whole_index, "split", splits)
+        part._set_splits(splits[self.is_kept])
+        return part
+
+    def whole_rows(self, split: str) -> np.ndarray:
+        """Mark a split's rows in `whole_index`."""
+        return (self.whole_index["split"].to_numpy() == split) & self.is_kept
 
     def holdout_warning(self) -> str | None:
         """Word a warning if a draw by content has left a class on one side only."""

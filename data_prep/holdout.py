@@ -23,6 +23,7 @@ SIBLINGS: Draw = "siblings"
 CONTENT: Draw = "content"
 STRATIFIED: Draw = "stratified"
 USUAL_HOLDOUT = 0.1
+USUAL_FOLDS = 5
 
 
 class Fold(NamedTuple):
@@ -59,22 +60,43 @@ def held_in(index: pa.Table, draw: Draw, fraction: float, seed: int, ids: np.nda
 
 
 def held_in_fold(index: pa.Table, fold: Fold, seed: int) -> np.ndarray:
-    """Return a mask of one fold's rows. Each group is in one fold, and each class is spread as evenly as it can be."""
+    """Return a mask of one fold's rows."""
     labels, groups = index["label"].to_numpy(), groups_in(index)
-    _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
-    if fold.folds > min(len(sizes), occurrences(labels).max(initial=0)):
-        raise DataError(f"{len(index)} images in {len(sizes)} groups of siblings are too few for {fold.folds} folds")
+    count = len(np.unique(groups))
+    if fold.folds > min(count, occurrences(labels).max(initial=0)):
+        raise DataError(f"{len(index)} images in {count} groups of siblings are too few for {fold.folds} folds")
+    return _in_folds(labels, groups, fold.folds, seed) == fold.number - 1
+
+
+def fitting_folds(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
+    """Give each image a fold, from 0. There are `USUAL_FOLDS`, or as many as the largest class has groups.
+
+    A class's only group gets -1, since a model that is fitted without it would not know the class.
+    """
+    label, group = np.unique([labels, groups], axis=1)
+    is_spare = ~np.isin(group, group[occurrences(label) == 1])
+    count = min(USUAL_FOLDS, int(occurrences(label[is_spare]).max(initial=0)))
+    folds = np.full(len(labels), -1)
+    if count > 1:
+        rows = np.isin(groups, group[is_spare])
+        folds[rows] = _in_folds(labels[rows], groups[rows], count, seed)
+    return folds
+
+
+def _in_folds(labels: np.ndarray, groups: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Give each image a fold. Each group is in one fold, and each class is spread as evenly as it can be."""
+    _, first, place, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     # The largest groups go first, each to the fold that has the least of its class, and of those to the smallest.
     lots = np.array([_lot(group, seed) for group in range(len(sizes))])
-    of_class: dict[int, list[int]] = defaultdict(lambda: [0] * fold.folds)
-    totals = [0] * fold.folds
+    of_class: dict[int, list[int]] = defaultdict(lambda: [0] * folds)
+    totals = [0] * folds
     fold_of = np.empty(len(sizes), dtype=int)
     for group in np.lexsort((lots, -sizes)):
         counts = of_class[labels[first[group]]]
-        fold_of[group] = chosen = min(zip(counts, totals, range(fold.folds), strict=True))[2]
+        fold_of[group] = chosen = min(zip(counts, totals, range(folds), strict=True))[2]
         counts[chosen] += sizes[group]
         totals[chosen] += sizes[group]
-    return fold_of[groups] == fold.number - 1
+    return fold_of[place]
 
 
 def held_by_content(

@@ -89,13 +89,17 @@ def ranking_quality(truth: np.ndarray, scores: np.ndarray) -> Callable[[np.ndarr
     last_tied = np.searchsorted(falling, falling[places], "right") - 1
     last_tied_positive = np.searchsorted(places, last_tied, "right") - 1
 
-    def average_precision(weights: np.ndarray) -> float:
+    def weighted(weights: np.ndarray) -> float:
         ranked = weights[order]
         positives = ranked[places]
         precision = positives.cumsum()[last_tied_positive] / ranked.cumsum()[last_tied].clip(min=1)
         return ratio(positives @ precision, positives.sum())
 
-    return average_precision
+    return weighted
+
+
+def average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
+    return ranking_quality(truth, np.nan_to_num(scores))(np.ones(len(truth)))
 
 
 def ratio(part: float, whole: float) -> float:

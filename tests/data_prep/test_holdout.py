@@ -11,7 +11,7 @@ from making import class_folders, picture
 
 from data_prep import preparation
 from data_prep.dataset import PreparedSet
-from data_prep.holdout import held_by_content
+from data_prep.holdout import fitting_folds, held_by_content
 from data_prep.preparation import PrepareOptions, prepare, preview
 
 IMAGES = st.lists(st.tuples(st.integers(0, 60), st.sampled_from([None, None, None, "a", "b", "c"])), max_size=40)
@@ -106,3 +106,15 @@ def test_the_dry_run_of_a_large_source_says_that_it_estimates(tmp_path, monkeypa
     source = class_folders(tmp_path / "photos", per_class=20)
     reading = preview(source)
     assert "estimate" in reading.warnings[0] and reading.plan == prepare(source, tmp_path / "set").plan
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 15)), min_size=1, max_size=40), st.integers(0, 9))
+def test_fitting_folds_part_no_group_and_keep_a_classs_only_group(images, seed):
+    labels, groups = np.array(images).T
+    folds = fitting_folds(labels, groups, seed)
+    assert all(len(set(folds[groups == group])) == 1 for group in groups)
+    assert set(folds) - {-1} in [set(range(count)) for count in (0, 2, 3, 4, 5)]
+    is_alone = np.array([len(set(groups[labels == label])) == 1 for label in labels])
+    assert (folds[is_alone] == -1).all()
+    assert is_alone.any() or (folds >= 0).all()
+    assert ((fitting_folds(labels, groups, seed + 1) >= 0) == (folds >= 0)).all()

@@ -9,7 +9,7 @@ import numpy as np
 
 from couplformer.saved import margin_of
 from couplformer.tasks.metric_names import metric_names
-from couplformer.tasks.uncertainty import ByImage, mean_of_known, ranking_quality, ratio
+from couplformer.tasks.uncertainty import ByImage, average_precision, mean_of_known, ranking_quality, ratio
 
 OF_FLAGGING = ("recall", "precision", "false_positive_rate")  # of any class but the negative one
 RANKED_CLASSES = 200  # PR-AUC needs every image's score for every class, so it is left out beyond this
@@ -66,19 +66,20 @@ def best_threshold(answers: Answers) -> float:
 
 
 def class_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]]:
-    from sklearn import metrics  # a second's import, which only scoring needs
-
-    columns = metrics.precision_recall_fscore_support(
-        answers.labels, answers.predicted, labels=range(len(classes)), zero_division=0
-    )
+    labels, predicted = answers.labels, answers.predicted
+    tallies = (labels, predicted, labels[labels == predicted])
+    columns = (np.bincount(tally, minlength=len(classes)).tolist() for tally in tallies)
     rows = []
-    for label, (precision, recall, f1, count) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        row = {"class": classes[label], "count": int(count), "precision": precision, "recall": recall, "f1": f1}
-        if not count:  # there was nothing to find
-            row |= {"recall": None, "f1": None, "precision": 0.0 if label in answers.predicted else None}
+    for label, (name, count, given, right) in enumerate(zip(classes, *columns, strict=False)):
+        row = {
+            "class": name,
+            "count": count,
+            "precision": right / max(1, given) if count or given else None,
+            "recall": right / count if count else None,
+            "f1": 2 * right / (count + given) if count else None,
+        }
         if count and answers.log_odds.shape[1]:
-            ranking = np.nan_to_num(answers.log_odds[:, label])
-            row["pr_auc"] = float(metrics.average_precision_score(answers.labels == label, ranking))
+            row["pr_auc"] = average_precision(labels == label, answers.log_odds[:, label])
         rows.append(row)
     return rows
 

@@ -92,12 +92,14 @@ class Classification:
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         """Score all ranks' images. Only the first rank gets the scores."""
+        return self.score(((self.logits(batch["images"]), batch["labels"]) for batch in batches), world)
+
+    def score(self, answered: Iterable[tuple[Tensor, Tensor]], world: World) -> dict[str, float]:
         # One buffer, since a small array kept from each batch stops the allocator from reusing that batch's logits.
         mine = bytearray()
         outputs = 0
-        for batch in batches:
-            logits = self.logits(batch["images"])
-            mine += _rows(logits, batch["labels"]).cpu().numpy().tobytes()
+        for logits, labels in answered:
+            mine += _rows(logits, labels).cpu().numpy().tobytes()
             outputs = logits.shape[1]
         parts = world.gather((outputs, mine))
         if world.rank:

@@ -14,7 +14,7 @@ from couplformer.saved import margin_of
 from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.normalise import Normalise
 from couplformer.tasks.operating_point import LARGEST_MARGIN, Target, threshold_for
-from couplformer.tasks.uncertainty import ByImage, mean_of_known, ranking_quality, ratio
+from couplformer.tasks.uncertainty import ByImage, average_precision, mean_of_known, ranking_quality, ratio
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.user_loss import UserLoss
@@ -89,16 +89,18 @@ class MultiLabel:
         self.answers: Answers | None = None  # the last evaluation's, on the first rank
 
     def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
-        logits = model(self.normalise(batch["images"])).float()
+        return Loss(self.loss_of(model(self.normalise(batch["images"])).float(), batch))
+
+    def loss_of(self, logits: Tensor, batch: Batch) -> Tensor:
         targets = batch["labels"]
         if "weights" in batch:  # a label that both images of a mixed pair have stays whole
             targets = torch.lerp(batch["other_labels"], targets, batch["weights"][:, None])
         targets = targets + self.label_smoothing * (0.5 - targets)
         if self.user_loss:
-            return Loss(self.user_loss.summed(logits, targets))
+            return self.user_loss.summed(logits, targets)
         self.positive_weights = self.positive_weights.to(logits.device)
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none", pos_weight=self.positive_weights)
-        return Loss(losses.mean(1).sum())
+        return losses.mean(1).sum()
 
     @torch.no_grad()
     def logits(self, images: Tensor) -> Tensor:
@@ -106,7 +108,10 @@ class MultiLabel:
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         """Score all ranks' images. Only the first rank gets the scores."""
-        mine = [(batch["labels"].bool().cpu().numpy(), self.logits(batch["images"]).cpu().numpy()) for batch in batches]
+        return self.score(((self.logits(batch["images"]), batch["labels"]) for batch in batches), world)
+
+    def score(self, answered: Iterable[tuple[Tensor, Tensor]], world: World) -> dict[str, float]:
+        mine = [(labels.bool().cpu().numpy(), logits.cpu().numpy()) for logits, labels in answered]
         parts = world.gather(mine)
         if world.rank:
             return {}
@@ -132,8 +137,6 @@ def best_threshold(truth: np.ndarray, logits: np.ndarray) -> float:
 
 
 def label_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]]:
-    from sklearn.metrics import average_precision_score  # a second's import, which only scoring needs
-
     rows = []
     columns = zip(classes, answers.truth.T, answers.logits.T, answers.predicted.T, answers.thresholds, strict=True)
     for name, truth, logits, predicted, threshold in columns:
@@ -142,7 +145,7 @@ def label_table(answers: Answers, classes: Sequence[str]) -> list[dict[str, Any]
             {
                 "label": name,
                 "count": count,
-                "ap": float(average_precision_score(truth, np.nan_to_num(logits))) if count else None,
+                "ap": average_precision(truth, logits) if count else None,
                 "f1": 2 * right / (count + given) if count else None,
                 "precision": right / max(1, given) if count or given else None,
                 "recall": right / count if count else None,
