@@ -11,7 +11,7 @@ from PIL import Image
 from couplformer.errors import CouplformerError
 
 LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, for a model with one channel
-OPTIONAL_KEYS = ("depth", "bands", "short_side", "scales_by_type")
+OPTIONAL_KEYS = ("depth", "bands", "short_side", "scales_by_type", "scale", "tile", "overlap")
 SHOWN_SPREAD = 2.5  # a picture of an image at full depth shows this many standard deviations around the mean
 
 Picture = Image.Image | np.ndarray  # 8-bit RGB, or at full depth a (height, width, channels) array
@@ -27,8 +27,10 @@ class Preprocessing:
     | `crop` | resized to cover `size / crop_pct`, then the centre: timm's evaluation transform |
     | `squash` | the same, without keeping the aspect ratio |
     | `pad` | the whole picture, as large as fits, centred on the mean colour |
-    | `within` | for detection: the largest size whose short and long sides fit in `size` |
+    | `within` | for detection: the largest size whose short and long sides fit in `size`, or resized by `scale` |
     | `whole` | for segmentation: the picture as it is, or resized to `short_side`. `size` is that of training's crops |
+
+    A detector with a `scale` was trained on crops of `size`, and takes the resized picture in tiles.
 
     A model with a `depth` takes arrays of that kind of values, with `bands` channels. `pixel_range` then gives the
     values that count as 0 and 1, and nothing is rounded or clipped.
@@ -45,6 +47,9 @@ class Preprocessing:
     bands: int | None = None
     short_side: int | None = None
     scales_by_type: bool = False  # training scaled deep images by the range of their type, such as 0 to 65535
+    scale: float | None = None  # the factor by which a detector resizes every picture
+    tile: int | None = None  # the longest side that it then takes in one pass
+    overlap: int | None = None  # of its tiles
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Preprocessing":
@@ -98,7 +103,7 @@ class Preprocessing:
     def middle(self, picture: Picture) -> Any:
         """As `frame`, but never larger than `size`, for what cannot work tile by tile."""
         framed = self.frame(picture)
-        if self.fit != "whole":
+        if self.fit != "whole" and not self.scale:
             return framed
         width, height = size_of(framed)
         left = max(0, width - self.size[1]) // 2
@@ -109,6 +114,11 @@ class Preprocessing:
         """By how much the fit `whole` resizes a picture."""
         return self.short_side / min(width, height) if self.short_side else 1
 
+    def size_within(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and height to which the fit `within` resizes a picture."""
+        scale = self.scale or min(min(self.size) / min(width, height), max(self.size) / max(width, height))
+        return max(1, round(width * scale)), max(1, round(height * scale))
+
     def frame_plane(self, picture: Image.Image, fill: Fill) -> Image.Image:
         if self.fit == "pad":
             return self._padded(picture, fill)
@@ -116,9 +126,7 @@ class Preprocessing:
             width, height = (max(1, round(side * self.scale_of(*picture.size))) for side in picture.size)
             return picture.resize((width, height), self.resampling)
         if self.fit == "within":
-            scale = min(min(self.size) / min(picture.size), max(self.size) / max(picture.size))
-            width, height = (max(1, round(side * scale)) for side in picture.size)
-            return picture.resize((width, height), self.resampling)
+            return picture.resize(self.size_within(*picture.size), self.resampling)
         height, width = self.size
         new_height, new_width = (math.floor(side / self.crop_pct) for side in self.size)
         if self.fit == "crop" and new_height * picture.width >= new_width * picture.height:

@@ -135,16 +135,32 @@ class DistillSettings(Settings):
 
 
 class DetectionSettings(Settings):
+    head: Literal["rcnn", "centres"] = key(
+        "rcnn", "`rcnn` is torchvision's. `centres` has no anchors, proposals or masks, and is far quicker on a CPU."
+    )
     masks: bool | Literal["auto"] = key("auto", "Mask R-CNN if the data has masks. `false` trains Faster R-CNN.")
-    min_scale: Scale = key(0.6, "A training image's short side is drawn from this share of its full size upwards.")
-    channels: int = key(256, "The width of the pyramid and the mask head. The box head has four times.", ge=1, le=2048)
+    scale: Annotated[float, Field(ge=0.001, le=1000)] | Literal["auto", "fit"] = key(
+        "auto",
+        "The factor by which every image is resized. Training then takes crops of `data.image_size`, and prediction "
+        "tiles. `fit` resizes each image to `data.image_size` instead. `auto` goes by the objects' sizes.",
+    )
+    min_scale: Scale = key(0.6, "Training rescales an image further, by a factor from this one upwards.")
+    max_scale: float = key(1.0, "The largest such factor.", ge=1, le=4)
+    crops: int | None = key(None, "How many crops a step takes of each image.", unset="up to 3", ge=1, le=64)
+    tile: int | None = key(
+        None, "The longest side that the model takes in one pass.", unset="from the crops", ge=64, le=16384
+    )
+    overlap: int | None = key(
+        None, "Of two tiles, in the pixels that the model sees.", unset="1.5 times the longest object", ge=1, le=4096
+    )
+    channels: int = key(256, "The width of the heads. R-CNN's box head has four times.", ge=1, le=2048)
     smallest_anchor: int = key(32, "In pixels. It doubles at each of the pyramid's five levels.", ge=1, le=8192)
     proposals: int = key(1000, "Region proposals per image.", ge=1, le=100_000)
     sampled_boxes: int = key(512, "How many of an image's proposals the heads train on.", ge=4, le=100_000)
     max_objects: int = key(
         100,
-        "The most objects that are reported for an image. Unless it is set, it rises to twice the most that a "
-        "training image has, and `detection.proposals` to at least twice that.",
+        "The most objects that are reported for an image, or for a tile. Unless it is set, it rises to twice the most "
+        "that training has there, and `detection.proposals` to at least twice that.",
         ge=1,
         le=100_000,
     )

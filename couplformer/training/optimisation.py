@@ -15,7 +15,7 @@ from couplformer.training.muon import Muon
 if TYPE_CHECKING:  # the check trains without pydantic
     from couplformer_settings.training import TrainSettings
 
-DETECTORS_OUTPUTS = ("rpn.head.cls_logits.", "rpn.head.bbox_pred.", "roi_heads.box_predictor.")
+DETECTORS_OUTPUTS = ("rpn.head.cls_logits.", "rpn.head.bbox_pred.", "roi_heads.box_predictor.", "box_predictor.")
 
 
 def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.optim.Optimizer]:

@@ -1,13 +1,16 @@
 """What a detector says about one image."""
 
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from couplformer.errors import CouplformerError
 from couplformer.prediction.answerer import Input, OnBackboneAnswerer, Row
 from couplformer.pretrained import readable
 from couplformer.saved import ModelConfig
 from couplformer.tasks.detection.average_precision import encoded_mask
 from couplformer.tasks.detection.training import Detection
+from couplformer.tiling import GRID
 
 if TYPE_CHECKING:
     from couplformer.prediction.predictor import Predictor
@@ -30,11 +33,27 @@ class Detected:
 
 
 class ObjectAnswerer(OnBackboneAnswerer):
-    options = served_options = ("min_score",)
+    options = ("min_score", "tile")
+    served_options = ("min_score",)
+
+    def check_tile(self, config: ModelConfig, tile: int) -> None:
+        preprocessing = config.preprocessing
+        if not preprocessing.overlap:
+            raise CouplformerError(
+                "tile does not apply, since this detector shrinks each image to fit {} x {} pixels; "
+                "train it with a detection.scale".format(*preprocessing.size)
+            )
+        if tile < (least := preprocessing.overlap + GRID):
+            raise CouplformerError(f"tile must be at least {least}, or a seam could cut this detector's objects")
 
     def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Detected]:
         [(picture, size)] = inputs
         config = predictor.config
+        preprocessing = config.preprocessing
+        if own_tile := preprocessing.tile:
+            tile = predictor.tile or own_tile
+            preprocessing = replace(preprocessing, tile=tile)
+            predictor.model.multiply_limits(math.ceil((tile / own_tile) ** 2))
         objects = [
             FoundObject(
                 config.classes[one["label"]],
@@ -43,7 +62,7 @@ class ObjectAnswerer(OnBackboneAnswerer):
                 encoded_mask(one, *size) if "mask" in one else None,
                 config.category_ids[one["label"]] if config.category_ids else None,
             )
-            for one in Detection(predictor.model, config.preprocessing).detect(picture, size)
+            for one in Detection(predictor.model, preprocessing).detect(picture, size)
             if one["score"] >= predictor.min_score
         ]
         return [Detected(objects)]

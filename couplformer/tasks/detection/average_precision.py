@@ -112,10 +112,8 @@ def _weighted_ap(records: list[dict[str, Any]]) -> Callable[[np.ndarray], float]
 
 
 def _limit(images: Scored) -> int:
-    """Keep COCO's limit unless some image has more objects than that. Then every found object counts."""
-    if all(len(truth["objects"]) <= COCOS_LIMIT for truth, _ in images):
-        return COCOS_LIMIT
-    return max(COCOS_LIMIT, *(len(found) for _, found in images))
+    """Let every found object count. A model that is set up for COCO keeps to COCO's limit by itself."""
+    return max([COCOS_LIMIT, *(len(found) for _, found in images)])
 
 
 def results_file(images: Scored, category_ids: Sequence[int]) -> list[dict[str, Any]]:

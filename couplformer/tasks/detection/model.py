@@ -15,9 +15,9 @@ from torchvision.ops.poolers import LevelMapper
 from couplformer.errors import NotFiniteError
 from couplformer.models.backbone import STRIDES, Backbone, OnBackbone, Sizes
 from couplformer.saved import ModelConfig
+from couplformer.tasks.detection.centres import CentreDetector, Objects
 
 PADDED_TO = 64  # the coarsest level's stride; torchvision places anchors by the image's size over the grid's
-Objects = dict[str, Tensor]  # `boxes` (corners), `labels` (from 1), and `masks` or `scores`
 
 
 class Pyramid(Backbone):
@@ -58,6 +58,7 @@ class Detector(OnBackbone):
         super().__init__()
         self.backbone = Pyramid(name, arguments, channels)
         self.has_masks = masks
+        self.usual_limits = proposals, max_objects
         sizes = tuple((smallest_anchor << level,) for level in range(len(STRIDES) + 1))
         parts = {
             "rpn_anchor_generator": AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(sizes)),
@@ -82,6 +83,19 @@ class Detector(OnBackbone):
                 pool.scales = [1 / stride for stride in STRIDES]
                 pool.map_levels = LevelMapper(2, 5, canonical_scale=7 * smallest_anchor)
 
+    @property
+    def min_score(self) -> Any:
+        return self.roi_heads.score_thresh
+
+    @min_score.setter
+    def min_score(self, score: Any) -> None:
+        self.roi_heads.score_thresh = score
+
+    def multiply_limits(self, times: int) -> None:
+        """Allow for images that are this many times as large as those that the limits were chosen for."""
+        proposals, self.roi_heads.detections_per_img = (times * limit for limit in self.usual_limits)
+        self.rpn._pre_nms_top_n["testing"] = self.rpn._post_nms_top_n["testing"] = proposals
+
     def compile_for_any_size(self) -> None:
         """Compile only the backbone. The heads read their boxes on the host, and would be compiled at each step."""
         self.backbone.compile(dynamic=True)
@@ -101,5 +115,10 @@ class Detector(OnBackbone):
         return proposal_losses | losses if self.training else found
 
 
-def build(config: ModelConfig) -> Detector:
-    return Detector(config.name, config.arguments, len(config.classes), **config.detector or {})
+HEADS = {"rcnn": Detector, "centres": CentreDetector}
+DETECTORS = tuple(HEADS.values())
+
+
+def build(config: ModelConfig) -> OnBackbone:
+    heads = dict(config.detector or {})
+    return HEADS[heads.pop("head", "rcnn")](config.name, config.arguments, len(config.classes), **heads)

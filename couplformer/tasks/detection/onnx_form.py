@@ -22,7 +22,8 @@ from couplformer.errors import CouplformerError
 from couplformer.onnx_export import INPUT, OnnxForm, Shape
 from couplformer.onnx_tracing import TRACED_SIZE, traced
 from couplformer.saved import ModelConfig
-from couplformer.tasks.detection.model import PADDED_TO, Detector, Objects
+from couplformer.tasks.detection.centres import Objects
+from couplformer.tasks.detection.model import DETECTORS, PADDED_TO
 
 MIN_SCORE = "min_score"
 TOLERANCE = 1e-3  # of scores and masks, and of boxes as a share of the image's longer side
@@ -47,7 +48,7 @@ class _OneImage(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
-        self.detector.roi_heads.score_thresh = min_score
+        self.detector.min_score = min_score
         (objects,) = self.detector(images, [(images.shape[2], images.shape[3])])
         objects["labels"] = objects["labels"] - 1  # torchvision keeps 0 for the background
         if "masks" in objects:
@@ -57,14 +58,14 @@ class _OneImage(nn.Module):
 
 def to_onnx(model: nn.Module) -> onnx.ModelProto:
     """Trace a detector. `differences` then tells whether the trace holds at other sizes."""
-    if not isinstance(model, Detector):
+    if not isinstance(model, DETECTORS):
         raise CouplformerError(f"expected a detector, not {type(model).__name__}")
     function = _OneImage(model)
     images = torch.randn(1, 3, *TRACED_SIZE, generator=torch.Generator().manual_seed(0))
     axes = {INPUT: {2: "height", 3: "width"}} | {name: {0: "objects"} for name in function.outputs}
     exported = traced(function, {INPUT: images, MIN_SCORE: torch.tensor(0.0)}, function.outputs, axes)
     # An input that also has a stored value may be left out.
-    usual_score = np.array(model.roi_heads.score_thresh, np.float32)
+    usual_score = np.array(model.min_score, np.float32)
     exported.graph.initializer.append(onnx.numpy_helper.from_array(usual_score, MIN_SCORE))
     return exported
 

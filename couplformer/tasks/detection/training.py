@@ -11,9 +11,9 @@ from pycocotools import mask as rle
 from torch import Tensor, nn
 
 from couplformer.preprocessing import Preprocessing
-from couplformer.tasks.detection import average_precision
+from couplformer.tasks.detection import average_precision, tiles
 from couplformer.tasks.detection.average_precision import Found, Truth
-from couplformer.tasks.detection.model import Objects
+from couplformer.tasks.detection.centres import Objects
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.world import World
@@ -42,7 +42,7 @@ class Detection:
         self.matches: average_precision.Matches = {}
 
     def loss_with_parts(self, model: nn.Module, batch: Batch) -> Loss:
-        """Sum the loss over the images. Its parts are objectness, rpn_box_reg, classifier, box_reg and mask."""
+        """Sum the loss over the images. Its parts are classifier and box_reg, and R-CNN has more."""
         kinds = [kind for kind in ("boxes", "labels", "masks") if kind in batch]
         targets = [{kind: batch[kind][number] for kind in kinds} for number in range(len(batch["images"]))]
         means = {name: loss.float() for name, loss in model(*self._padded(batch["images"]), targets).items()}
@@ -51,15 +51,17 @@ class Detection:
 
     def detect(self, picture: Image.Image, size: tuple[int, int] | None = None) -> list[Found]:
         """Find a picture's objects, the surest first: in its own pixels, or in those of a width and height."""
-        image = torch.from_numpy(np.array(self.preprocessing.frame(picture)))
-        return self._detect(image.to(next(self.model.parameters()).device), *size or picture.size)
+        size = size or picture.size
+        tiles.warn_of_shrinking(self.preprocessing, size)
+        seen = self.preprocessing.size_within(*size)
+        return in_original_pixels(tiles.find(self._objects, self.preprocessing, picture, seen), seen[::-1], *size)
 
     def evaluate(self, batches: Iterable[Batch], world: World) -> dict[str, float]:
         """Compute pycocotools' AP, from 0 to 1, over all ranks' images. Only the first rank gets the scores."""
         mine = []
         for batch in batches:
-            for image, truth in zip(batch["images"], batch["truth"], strict=True):
-                found = self._detect(image, truth["width"], truth["height"])
+            for picture, truth in zip(batch["images"], batch["truth"], strict=True):
+                found = self.detect(picture, (truth["width"], truth["height"]))
                 if (labels := self.labels) is not None:
                     found = [one | {"label": labels[one["label"]]} for one in found if one["label"] in labels]
                 mine.append((truth, found))
@@ -68,9 +70,10 @@ class Detection:
         return scores | {"count": len(self.scored)}
 
     @torch.no_grad()
-    def _detect(self, image: Tensor, width: int, height: int) -> list[Found]:
+    def _objects(self, image: Tensor) -> Objects:
         """Run on one image. The pyramid sees padding, and a score must not depend on which images share a batch."""
-        return in_original_pixels(self.model.eval()(*self._padded([image]))[0], image.shape[:2], width, height)
+        device = next(self.model.parameters(), image).device
+        return self.model.eval()(*self._padded([image.to(device)]))[0]
 
     def _padded(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
         sizes = [(image.shape[0], image.shape[1]) for image in images]
@@ -92,23 +95,31 @@ def in_original_pixels(objects: Objects, seen: tuple[int, ...], width: int, heig
     ]
     # torchvision cuts the masks that it trains on half a pixel below and to the right of their boxes.
     for one, mask, box in zip(found, objects.get("masks", ()), (corners + scale / 2).tolist(), strict=False):
-        one["mask"] = rle.encode(_pasted(mask.float(), box, width, height))["counts"].decode()
+        one["mask"] = _pasted(mask.float(), box, width, height)
     return found
 
 
-def _pasted(mask: Tensor, box: list[float], width: int, height: int) -> np.ndarray:
+def _pasted(mask: Tensor, box: list[float], width: int, height: int) -> str:
     """Paste a mask into its box, sampled at the pixels' centres. torchvision rounds the box, blurring small objects."""
-    canvas = np.zeros((height, width), np.uint8, order="F")
     left, top = max(0, int(box[0])), max(0, int(box[1]))
     right, bottom = min(width, int(box[2]) + 1), min(height, int(box[3]) + 1)
+    patch = np.zeros((0, 0), bool)
     if right > left and bottom > top and box[2] > box[0] and box[3] > box[1]:
         across = (torch.arange(left, right, device=mask.device) + 0.5 - box[0]) / (box[2] - box[0])
         down = (torch.arange(top, bottom, device=mask.device) + 0.5 - box[1]) / (box[3] - box[1])
         grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)[None] * 2 - 1
-        canvas[top:bottom, left:right] = (
-            (F.grid_sample(mask[None], grid, align_corners=False)[0, 0] >= 0.5).cpu().numpy()
-        )
-    return canvas
+        patch = (F.grid_sample(mask[None], grid, align_corners=False)[0, 0] >= 0.5).cpu().numpy()
+    return encoded_patch(patch, left, top, width, height)
+
+
+def encoded_patch(patch: np.ndarray, left: int, top: int, width: int, height: int) -> str:
+    """Give COCO's string for an image's mask that is empty but for a patch, without making the whole mask."""
+    columns, rows = np.diff(patch.T, prepend=False, append=False).nonzero()
+    changes, times = np.unique((left + columns) * height + top + rows, return_counts=True)
+    # A run that ends at the foot of a column may go on at the top of the next.
+    changes = changes[(times == 1) & (changes < width * height)]
+    runs = np.diff(changes, prepend=0, append=width * height).tolist()
+    return rle.frPyObjects({"size": [height, width], "counts": runs}, height, width)["counts"].decode()
 
 
 def mask_of(one: Mapping[str, Any], width: int, height: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from couplformer import saved
 from couplformer.benchmark.workloads import Workload
-from couplformer.tasks.detection.model import Objects
+from couplformer.tasks.detection.centres import Objects
 
 OBJECTS_PER_IMAGE = 7  # about COCO's mean
 
@@ -22,7 +22,7 @@ class Boxes(Workload):
     def build(self, name: str, arguments: dict[str, Any], size: tuple[int, int]) -> nn.Module:
         model: Any = saved.build(replace(self.config, name=name, arguments=arguments))
         # New weights are sure of nothing, so with many classes no object would ever reach the mask head.
-        model.roi_heads.score_thresh = 0.0
+        model.min_score = 0.0
         return model
 
     def targets(self, model: nn.Module, images: Tensor) -> list[Objects]:

@@ -5,39 +5,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
 from couplformer.errors import check_choice
 from couplformer.models.backbone import BODY, STRIDES, Backbone, OnBackbone, resampled
+from couplformer.models.light_head import LightHead, enlarged
 from couplformer.saved import ModelConfig
 
 POOLED_SIDES = (1, 2, 3, 6)
 GROUPS = 8
 DROPOUT = 0.1
-
-
-def _enlarged(grid: Tensor, like: Tensor) -> Tensor:
-    return F.interpolate(grid, like.shape[2:], mode="bilinear")
-
-
-class LightHead(nn.Module):
-    """Adds the levels up from the coarsest. It looks only nearby, so that tiles agree with the whole image."""
-
-    def __init__(self, widths: list[int], channels: int) -> None:
-        super().__init__()
-        self.laterals = nn.ModuleList(nn.Conv2d(width, channels, 1) for width in widths)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), LayerNorm2d(channels), nn.GELU())
-            for _ in widths[1:]
-        )
-
-    def forward(self, levels: list[Tensor]) -> Tensor:
-        *finer, x = (lateral(level) for lateral, level in zip(self.laterals, levels, strict=True))
-        for block, level in zip(self.blocks, reversed(finer), strict=True):
-            x = level + _enlarged(x, level)
-            x = x + block(x)
-        return x
 
 
 def _unit(inputs: int, outputs: int, side: int) -> nn.Module:
@@ -61,12 +38,12 @@ class UPerHead(nn.Module):
     def forward(self, levels: list[Tensor]) -> Tensor:
         *finer, last = levels
         pooled = (pool(resampled(last, side, side)) for pool, side in zip(self.pools, POOLED_SIDES, strict=True))
-        x = self.context(torch.cat([last, *(_enlarged(grid, last) for grid in pooled)], 1))
+        x = self.context(torch.cat([last, *(enlarged(grid, last) for grid in pooled)], 1))
         pyramid = [x]
         for lateral, output, level in zip(self.laterals, self.outputs, reversed(finer), strict=True):
-            x = lateral(level) + _enlarged(x, level)
+            x = lateral(level) + enlarged(x, level)
             pyramid.append(output(x))
-        return self.fuse(torch.cat([_enlarged(grid, x) for grid in pyramid], 1))
+        return self.fuse(torch.cat([enlarged(grid, x) for grid in pyramid], 1))
 
 
 HEADS = {"light": LightHead, "upernet": UPerHead}
@@ -100,7 +77,7 @@ class Segmenter(OnBackbone):
         found = [self.classifier(self.head(levels))]
         if with_auxiliary and self.auxiliary is not None:
             found.append(self.auxiliary_classifier(self.auxiliary(levels[2])))
-        found = [_enlarged(logits, padded)[:, :, :height, :width] for logits in found]
+        found = [enlarged(logits, padded)[:, :, :height, :width] for logits in found]
         return found if with_auxiliary else found[0]
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,31 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.errors import NotFiniteError
-from couplformer.models.backbone import STRIDES
 from couplformer.preprocessing import Picture, Preprocessing, part_of, size_of
+from couplformer.tiling import Span, spans
 
-GRID = STRIDES[-1]  # tiles start on the backbone's coarsest grid, so that their cells are those of a single pass
-USUAL_MARGIN = 64
 PIECE_LOGITS = 1 << 24
-
-
-class Span(NamedTuple):
-    """Along one axis: the pixels that a tile sees, and the middle ones whose answers are kept."""
-
-    start: int
-    stop: int
-    kept_start: int
-    kept_stop: int
-
-
-def spans(length: int, tile: int) -> list[Span]:
-    """Cover an axis with tiles. The answers within a margin of a tile's edge are left to its neighbour."""
-    margin = min(max(USUAL_MARGIN, tile // 8), tile // 4)
-    step = max(GRID, (tile - 2 * margin) // GRID * GRID)
-    last = max(0, -(-(length - tile) // GRID) * GRID)
-    starts = [*range(0, last, step), last]
-    seams = [0, *((later + earlier + tile) // 2 for earlier, later in itertools.pairwise(starts)), length]
-    return [Span(start, min(length, start + tile), *seams[n : n + 2]) for n, start in enumerate(starts)]
 
 
 @torch.no_grad()

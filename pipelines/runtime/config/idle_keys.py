@@ -21,6 +21,8 @@ def idle_keys(recipe: Recipe) -> dict[str, str]:
         names_code(attention) or "coupled" not in attention,
         "it applies to coupled attention, and the model has none",
     )
+    no_rcnn = recipe.detection.head != "rcnn", "it needs detection.head=rcnn"
+    no_scale = recipe.detection.scale == "fit", "with detection.scale=fit an image is neither cropped nor tiled"
     rules = {
         "model.name": (
             has_tag and not model.init,
@@ -34,6 +36,8 @@ def idle_keys(recipe: Recipe) -> dict[str, str]:
         "train.warmup_epochs": (train.warmup_steps is not None, "train.warmup_steps replaces it; set that to null"),
         "train.schedule": (train.lr_drops is not None, "train.lr_drops replaces it; set that to null"),
         "train.best_mode": (not train.keep_best, "it needs train.keep_best"),
+        **{f"detection.{key}": no_rcnn for key in ("smallest_anchor", "proposals", "sampled_boxes")},
+        **{f"detection.{key}": no_scale for key in ("crops", "tile", "overlap")},
         "distill.temperature": (not recipe.distill.logits, "it needs distill.logits above 0"),
         "analysis.images": (not recipe.analysis.track, "it needs analysis.track=true"),
     }

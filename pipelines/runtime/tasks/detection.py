@@ -1,6 +1,8 @@
 """The specification of detection: boxes, and masks where the data has them."""
 
 import logging
+import math
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +17,7 @@ from couplformer.tasks.detection import DEFINITION, Detection
 from couplformer.tasks.detection.average_precision import by_image, results_file
 from couplformer.tasks.detection.batches import DetectionEvaluation, DetectionTraining
 from couplformer.tasks.uncertainty import ByImage
+from couplformer.tiling import GRID
 from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.cache import DEFAULT_LIMIT
@@ -26,6 +29,7 @@ from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console import sheets
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks.detection_scale import USUAL_SIZE, ObjectSizes, scale_keys
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec
 from pipelines.runtime.tasks.specification import (
     Row,
@@ -41,8 +45,15 @@ from pipelines.runtime.tasks.specification import (
 
 log = logging.getLogger(__name__)
 
-USUAL_SIZE = (800, 1333)
-TRAINED_FOR = {"channels", "smallest_anchor"}  # the heads' arguments that their weights depend on
+TRAINED_FOR = {"head", "channels", "smallest_anchor"}  # the heads' arguments that their weights depend on
+ARGUMENTS = {
+    "rcnn": {*TRAINED_FOR, "proposals", "sampled_boxes", "max_objects"},
+    "centres": {"head", "channels", "max_objects"},
+}
+# An epoch takes this many images for each root of their number, so that few images still give enough steps.
+IMAGES_PER_ROOT = 40
+LEAST_IMAGES = 100
+MOST_OBJECTS = 100_000
 MASK_OPACITY = 110
 LONGEST_LABELS = 64  # how many are read to find the most objects in an image
 LEAST_OBJECT_BYTES = 50  # of one object in a stored label
@@ -52,7 +63,7 @@ class DetectionSpec(OnBackboneSpec):
     definition = DEFINITION
     codec = OBJECT_LABELS
     main_metric = "box_ap"
-    recipes = "coco or coco-small"
+    recipes = "detect"
     head_keys = tuple(f"detection.{key}" for key in TRAINED_FOR)
     takes_only_rgb = True
     results_name = "detections"
@@ -65,8 +76,14 @@ class DetectionSpec(OnBackboneSpec):
         return min(size), max(size)
 
     def model_config(self, recipe: Recipe, preprocessing: Preprocessing, manifest: Manifest) -> ModelConfig:
-        heads = recipe.detection.model_dump(exclude={"min_scale"})
-        heads["masks"] = manifest.masks and bool(recipe.detection.masks)
+        settings = recipe.detection
+        heads = settings.model_dump(include=ARGUMENTS[settings.head])
+        if settings.head == "rcnn":
+            heads["masks"] = manifest.masks and bool(settings.masks)
+        elif settings.masks is True:
+            raise UsageError("detection.masks=true needs detection.head=rcnn")
+        if not isinstance(settings.scale, str):
+            preprocessing = replace(preprocessing, scale=settings.scale, tile=settings.tile, overlap=settings.overlap)
         return ModelConfig(
             recipe.model.name,
             recipe.model.arguments,
@@ -80,15 +97,45 @@ class DetectionSpec(OnBackboneSpec):
     def check_data(self, recipe: Recipe, data: PreparedSet) -> None:
         if recipe.detection.masks is True and not data.manifest.masks:
             raise UsageError(f"{recipe.data.path} has boxes but no masks; remove detection.masks")
+        settings = recipe.detection
+        if isinstance(settings.scale, str):
+            if settings.crops or settings.tile or settings.overlap:
+                raise UsageError(
+                    "these images are resized to fit, and neither cropped nor tiled; "
+                    "set detection.scale, or remove detection.crops, detection.tile and detection.overlap"
+                )
+        elif (settings.tile or 0) < (least := (settings.overlap or 0) + GRID):
+            raise UsageError(f"detection.tile must be at least {least}, or a seam could cut an object")
 
     def chosen_keys(self, recipe: Recipe, data: PreparedSet, teacher: ModelConfig | None) -> dict[str, Any]:
-        heads = recipe.detection
-        if "max_objects" in heads.model_fields_set or data.manifest.task != self.name:
+        if data.manifest.task != self.name:
             return {}
-        most = _most_objects(data.split("train"), heads.max_objects, recipe.data.cache_bytes)
-        if most <= heads.max_objects:
+        settings = recipe.detection
+        samples = data.split("train")
+        objects = ObjectSizes.of(samples, recipe.data.cache_bytes)
+        if not len(objects.boxes):
             return {}
-        return {"detection.max_objects": 2 * most, "detection.proposals": max(heads.proposals, 4 * most)}
+        is_open = settings.head == "centres" and not recipe.data.image_size
+        resolved = scale_keys(recipe, None if is_open else self.image_size(recipe), objects)
+        given = recipe.flat()
+        chosen = {key: value for key, value in resolved.items() if given[key] in (None, "auto")}
+        if "max_objects" in settings.model_fields_set:
+            return chosen
+        side = _tile_side(resolved.get("detection.tile"), resolved["detection.scale"])
+        in_image, in_pass = _most_objects(samples, settings.max_objects, recipe.data.cache_bytes, side)
+        if side and side > (usual := np.median(objects.images, 0)).max():  # a tile has room for several such images
+            in_pass = max(in_pass, round(len(objects.boxes) / len(objects.images) * side**2 / usual.prod()))
+        if max(in_image, in_pass) > settings.max_objects:
+            chosen["detection.max_objects"] = min(max(settings.max_objects, 2 * in_pass), MOST_OBJECTS)
+            if settings.head == "rcnn":
+                chosen["detection.proposals"] = min(max(settings.proposals, 4 * in_pass), MOST_OBJECTS)
+        return chosen
+
+    def repeats(self, recipe: Recipe, sizes: np.ndarray) -> int:
+        """R-CNN on whole images has the usual epoch, as in the published recipes."""
+        if recipe.detection.head == "rcnn" and (recipe.detection.crops or 1) == 1:
+            return 1
+        return max(1, round(max(LEAST_IMAGES, IMAGES_PER_ROOT * math.sqrt(len(sizes))) / len(sizes)))
 
     def inherited_keys(self, source: ModelConfig) -> dict[str, Any]:
         return {f"detection.{key}": value for key, value in (source.detector or {}).items() if key in TRAINED_FOR}
@@ -96,10 +143,10 @@ class DetectionSpec(OnBackboneSpec):
     def training(self, recipe: Recipe, config: ModelConfig, model: Any, samples: Samples) -> Training:
         self.prepare_backbone(recipe, model)
         preprocessing = config.preprocessing
-        min_scale = recipe.detection.min_scale
+        drawn = recipe.detection.model_dump(include={"min_scale", "max_scale", "crops"}, exclude_none=True)
         return Training(
             Detection(model, preprocessing),
-            DetectionTraining(preprocessing, recipe.seed, min_scale, recipe.augment.flip, bool(model.has_masks)),
+            DetectionTraining(preprocessing, recipe.seed, flip=recipe.augment.flip, masks=model.has_masks, **drawn),
             DetectionEvaluation(preprocessing),
             order.GroupedSampler(samples.height > samples.width),
         )
@@ -114,9 +161,11 @@ class DetectionSpec(OnBackboneSpec):
     def scoring(self, model: nn.Module, manifest: Manifest, samples: Samples) -> Scoring:
         config = config_of(model)
         limit = (config.detector or {}).get("max_objects", 100)
-        if (most := _most_objects(samples, limit, DEFAULT_LIMIT)) > limit:
+        side = _tile_side(config.preprocessing.tile, config.preprocessing.scale)
+        if (most := _most_objects(samples, limit, DEFAULT_LIMIT, side)[1]) > limit:
+            place = "A tile" if side else "An image"
             log.warning(
-                "An image has %d objects, and the model reports at most %d (detection.max_objects)", most, limit
+                "%s has %d objects, and the model reports at most %d (detection.max_objects)", place, most, limit
             )
         task = Detection(model, config.preprocessing, _datas_labels(config, manifest.classes), manifest.masks)
         return Scoring(task, samples, DetectionEvaluation(config.preprocessing), batch_size=1)
@@ -148,22 +197,35 @@ class DetectionSpec(OnBackboneSpec):
 
     def drawings(self, picture: Image.Image, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
         canvas = picture.copy()
-        boxes = []
-        for one in reversed(row["objects"]):  # the surest comes last, and so lies on top
-            colour = sheets.colour_of(config.classes.index(one["label"]))
-            boxes.append(sheets.Box(f"{one['label']} {one['score']:.0%}", one["box"], colour))
-            if "mask" in one:
-                canvas.paste(colour, mask=Image.fromarray(rle.decode(one["mask"]) * MASK_OPACITY))
+        objects = row["objects"][::-1]  # the surest comes last, and so lies on top
+        colours = {name: sheets.colour_of(label) for label, name in enumerate(config.classes)}
+        boxes = [sheets.Box(f"{one['label']} {one['score']:.0%}", one["box"], colours[one["label"]]) for one in objects]
+        for name, colour in colours.items():  # a class at a time, since each mask is as large as the picture
+            if masks := [one["mask"] for one in objects if one["label"] == name and "mask" in one]:
+                canvas.paste(colour, mask=Image.fromarray(rle.decode(rle.merge(masks)) * MASK_OPACITY))
         return {"drawn": ("objects.jpg", sheets.as_jpeg(sheets.with_boxes(canvas, boxes)))}
 
 
-def _most_objects(samples: Samples, above: int, cache: int) -> int:
-    """Count the objects of the most crowded image. Labels that are too short to have more than `above` are not read."""
+def _tile_side(tile: int | None, scale: Any) -> float | None:
+    """Return a tile's side in the pixels of the original image."""
+    return tile / scale if tile else None
+
+
+def _most_objects(samples: Samples, above: int, cache: int, side: float | None) -> tuple[int, int]:
+    """Count the objects of the most crowded image, and of the most crowded square of this side.
+
+    Labels that are too short to have more than `above` are not read.
+    """
     assert samples.label_places is not None
     sizes = samples.label_places[:, 1]
     longest = np.argsort(sizes)[-LONGEST_LABELS:]
     rows = np.sort(longest[sizes[longest] > above * LEAST_OBJECT_BYTES]).tolist()
-    return max((len(label["objects"]) for label in ShardReader(samples, cache).labels(rows)), default=0)
+    in_image = in_square = 0
+    for label in ShardReader(samples, cache).labels(rows):
+        squares = Counter((one["box"][0] // side, one["box"][1] // side) if side else () for one in label["objects"])
+        in_image = max(in_image, squares.total())
+        in_square = max([in_square, *squares.values()])
+    return in_image, in_square
 
 
 def _may_have_masks(config: ModelConfig | None) -> bool:

@@ -21,7 +21,7 @@ def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
     chosen = task.chosen_keys(recipe, data, teacher)
     if leaves_repeats_open(recipe):
         samples = data.split("train")
-        chosen["data.repeats"] = task.repeats(recipe, np.stack([samples.width, samples.height], 1))
+        chosen["data.repeats"] = task.repeats(changed(recipe, chosen), np.stack([samples.width, samples.height], 1))
     run = RunFolder(storage / str(recipe.name))
     if run.exists():
         began_with = run.recipe().flat()

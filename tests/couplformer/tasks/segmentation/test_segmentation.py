@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from masks import PAINT, scene
 from PIL import Image
 
-from couplformer import onnx_export
+from couplformer import onnx_export, tiling
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.segmentation import onnx_form, tiles
 from couplformer.tasks.segmentation.batches import IGNORED, SegmentationTraining
@@ -23,7 +23,7 @@ SAME_VALUES = np.arange(256, dtype=np.uint8)
 
 @given(st.integers(1, 9000), st.integers(64, 2100))
 def test_tiles_keep_each_pixel_once_and_away_from_their_edges(length, tile):
-    spans = tiles.spans(length, tile)
+    spans = tiling.spans(length, tile)
     assert [span.kept_start for span in spans] == [0, *(span.kept_stop for span in spans[:-1])]
     assert spans[-1].kept_stop == length and (len(spans) == 1) == (length <= tile)
     for span in spans:
