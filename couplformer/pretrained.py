@@ -1,8 +1,10 @@
-"""timm's pretrained classifiers, described in the same way as our saved models."""
+"""timm's pretrained models, described in the same way as our saved models."""
 
 import functools
 import logging
+import math
 import re
+from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
@@ -15,37 +17,59 @@ from couplformer.saved import ModelConfig, attach_config
 
 log = logging.getLogger(__name__)
 
+FITS = {"center": "crop", "squash": "squash", "border": "pad"}
+COSTLY_SIDE = 512  # DINOv2's own 518 pixels cost eight times what 224 do
+USUAL_SIDE = 224
+
 
 def is_pretrained_name(name: str) -> bool:
     return "/" not in name and ":" not in name and timm.is_model(name.split(".")[0])
 
 
 def load_pretrained(name: str) -> nn.Module:
-    """Load a pretrained model in eval mode, with its `config`. ImageNet's classes are named by wnid."""
+    """Load a pretrained model in eval mode, with its `config`."""
+    config = describe(name)
     log.info("Loading %s; the first time, it is downloaded", name)
     try:
-        model = factory.create(name, {}, pretrained=True)
+        model = factory.create(name, config.arguments, pretrained=True)
     except CouplformerError:
         raise
     except Exception as error:  # the hub's client has many kinds of its own
         raise CouplformerError(f"cannot get the weights of {name}: {error}") from error
-    return attach_config(model, describe(name, model)).eval()
+    return attach_config(model, config).eval()
 
 
-def describe(name: str, model: nn.Module) -> ModelConfig:
+def describe(name: str) -> ModelConfig:
+    """Describe a pretrained model without downloading it. One that only gives features has no `classes`."""
+    model: Any = factory.skeleton(name, {})
+    if not hasattr(model, "get_classifier"):
+        raise CouplformerError(
+            f"{name} gives tokens for a language model, and takes no head; use {name.replace('_enc.', '.')}"
+        )
     data = timm.data.resolve_data_config(model=model)
-    if data["crop_mode"] not in ("center", "squash") or data["input_size"][0] != 3:
-        raise CouplformerError(f"{name} needs preprocessing that is not supported: {data}")
-    fit = "crop" if data["crop_mode"] == "center" else "squash"
-    preprocessing = Preprocessing(
-        data["input_size"][1:], data["mean"], data["std"], data["crop_pct"], data["interpolation"], fit
-    )
-
+    size = data["input_size"][1:]
     subset = infer_imagenet_subset(model)
-    classes = getattr(model, "pretrained_cfg", {}).get("label_names") or (subset and ImageNetInfo(subset).label_names())
+    classes = model.pretrained_cfg.get("label_names") or (ImageNetInfo(subset).label_names() if subset else [])
+    arguments: dict[str, Any] = {}
     if not classes:
-        raise CouplformerError(f"{name} has no classifier with known classes")
-    return ModelConfig(name, {}, preprocessing, list(classes))
+        arguments["num_classes"] = 0  # what timm counts as CLIP's classes is its projection
+        if size[0] >= COSTLY_SIDE and str(size[0]) not in name.split(".")[0]:  # whoever names a size wants it
+            # The position table stays whole, so that a run at another size resamples it only once.
+            arguments |= (freeing := factory.any_size_arguments(name))
+            if freeing or not model.pretrained_cfg.get("fixed_input_size"):
+                patch = factory.patch_side(model) or 1
+                size = (patch * math.ceil(USUAL_SIDE / patch),) * 2
+    fit = FITS[data["crop_mode"]]
+    preprocessing = Preprocessing(size, data["mean"], data["std"], data["crop_pct"], data["interpolation"], fit)
+    return ModelConfig(name, arguments, preprocessing, list(classes))
+
+
+def check_has_classes(config: ModelConfig) -> None:
+    if not config.classes:
+        raise CouplformerError(
+            f"{config.name} has no classes, and gives only embeddings (`predict --embeddings`, `Predictor.embed`). "
+            f"To teach it yours: couplformer train finetune model.init={config.name} data.path=IMAGES"
+        )
 
 
 def readable(label: str) -> str:

@@ -61,7 +61,7 @@ def run(options: Options) -> Output:
     device = choose_device(options.device)
     texts = list(dict.fromkeys([options.model, *options.others]))
     size = (options.size[0], options.size[-1]) if options.size else None
-    models = [locality.at_size(open_given(options, text), size).to(device) for text in texts]
+    models = [locality.at_size(open_given(options, text, needs_classes=False), size).to(device) for text in texts]
     names = short_names(texts)
     found = {}
     for name, model in zip(names, models, strict=True):  # each may read images in its own way

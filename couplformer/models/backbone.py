@@ -1,11 +1,9 @@
 """Any timm classifier as the backbone of a detector or a segmenter."""
 
-import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import timm
 import torch
 import torch.nn.functional as F
 from timm.layers import LayerNorm2d
@@ -18,27 +16,55 @@ from couplformer.models.network import Couplformer
 STRIDES = (4, 8, 16, 32)
 BODY = "backbone.body."  # what the names of the classifier's weights start with
 TRIED_SIDE = 64
+LARGEST_UPSAMPLING = 4  # that is learned; the weights grow with its square
 Sizes = Sequence[tuple[int, int]]
 
 
 class Backbone(nn.Module):
-    """A classifier without its head, which gives one normalised grid for each of `STRIDES`."""
+    """A classifier without its head, which gives one normalised grid for each of `STRIDES`.
+
+    A plain ViT has only one stride. Its finer grids come from earlier blocks, through transposed convolutions.
+    The images' sides are multiples of the last stride.
+    """
 
     def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
         super().__init__()
-        self.body: Any = factory.create(name, {**_any_size(name), **arguments, "num_classes": 0})
+        self.body: Any = factory.create(name, {**factory.any_size_arguments(name), **arguments, "num_classes": 0})
         if not hasattr(self.body, "forward_intermediates"):
             raise CouplformerError(f"{name} cannot be a backbone: timm gives it no forward_intermediates")
         stages: Any = self.body.feature_info
-        self.sources = [_nearest_stage([stage["reduction"] for stage in stages], stride) for stride in STRIDES]
+        self.sources = [_nearest([stage["reduction"] for stage in stages], stride) for stride in STRIDES]
         if isinstance(self.body, Couplformer):
             self.body.prune_intermediate_layers(sorted(set(self.sources)), prune_norm=True)
         self.in_chans = arguments.get("in_chans", 3)
         self.widths = [stages[source]["num_chs"] for source in self.sources]
         self.norms = nn.ModuleList(LayerNorm2d(width) for width in self.widths)
+        self.upsamplers = nn.ModuleList()
+        self.patch_side = self.patch_stride = factory.patch_side(self.body) or 0
+        if self.patch_side:
+            self.patch_stride = STRIDES[_nearest(STRIDES, self.patch_side)]
+            finer = [stride for stride in STRIDES if stride < self.patch_stride]
+            for level, stride in enumerate(finer):
+                self.sources[level] = (level + 1) * (len(stages) - 1) // (len(finer) + 1)
+                self.upsamplers.append(_upsampler(self.widths[level], self.patch_stride // stride))
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        """Up to version 0.2.0, a plain ViT gave its last block's grid for every stride. Such weights keep that form."""
+        is_stored_backbone = f"{prefix}norms.0.weight" in state
+        if self.upsamplers and is_stored_backbone and f"{prefix}upsamplers.0.0.weight" not in state:
+            self.upsamplers = nn.ModuleList()
+            self.sources = [self.sources[-1]] * len(STRIDES)
+            if self.patch_stride != self.patch_side:
+                self.patch_stride = self.patch_side
+                self.body.patch_embed.dynamic_img_pad = True
+        super()._load_from_state_dict(state, prefix, *others)
 
     def features(self, images: Tensor, sizes: Sizes | None) -> list[Tensor]:
         """Compute the grids before their norms. `sizes` are those of the images without their padding."""
+        height, width = images.shape[2:]
+        if self.patch_stride != self.patch_side:  # a patch of 14 then covers exactly 16 of the image's own pixels
+            size = [side // self.patch_stride * self.patch_side for side in (height, width)]
+            images = F.interpolate(images, size, mode="bilinear")
         wanted = sorted(set(self.sources))
         padding = {}
         if sizes is not None and isinstance(self.body, Couplformer):  # coupled attention is global
@@ -46,11 +72,10 @@ class Backbone(nn.Module):
         found = self.body.forward_intermediates(
             images, indices=wanted, stop_early=True, intermediates_only=True, **padding
         )
-        levels = []
-        for source, stride in zip(self.sources, STRIDES, strict=True):
-            grid = found[wanted.index(source)]
-            levels.append(resampled(grid, images.shape[2] // stride, images.shape[3] // stride))
-        return levels
+        grids = [found[wanted.index(source)] for source in self.sources]
+        for level, upsampler in enumerate(self.upsamplers):
+            grids[level] = upsampler(grids[level])
+        return [resampled(grid, height // stride, width // stride) for grid, stride in zip(grids, STRIDES, strict=True)]
 
     def levels(self, images: Tensor, sizes: Sizes | None = None) -> list[Tensor]:
         return [norm(level) for norm, level in zip(self.norms, self.features(images, sizes), strict=True)]
@@ -87,6 +112,10 @@ class OnBackbone(nn.Module):
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.backbone.body.set_grad_checkpointing(enable)
 
+    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
+        """To `train.layer_decay`, the backbone is one layer and the heads are the next."""
+        return lambda name: 0 if name.startswith(BODY) else 1
+
     def no_weight_decay(self) -> set[str]:
         return {BODY + name for name in getattr(self.backbone.body, "no_weight_decay", set)()}
 
@@ -96,10 +125,15 @@ def timm_part(model: nn.Module) -> nn.Module:
     return model.backbone.body if isinstance(model, OnBackbone) else model
 
 
-def _nearest_stage(stage_strides: list[int], stride: int) -> int:
-    """Find the last stage that has this stride, or else the nearest one."""
-    last_first = reversed(range(len(stage_strides)))
-    return min(last_first, key=lambda stage: abs(math.log(stage_strides[stage] / stride)))
+def _nearest(strides: Sequence[int], wanted: int) -> int:
+    """Find the last place that has the wanted stride, or else the nearest one."""
+    last_first = reversed(range(len(strides)))
+    return min(last_first, key=lambda place: abs(math.log(strides[place] / wanted)))
+
+
+def _upsampler(width: int, factor: int) -> nn.Module:
+    factor = min(factor, LARGEST_UPSAMPLING)
+    return nn.Sequential(LayerNorm2d(width), nn.ConvTranspose2d(width, width, factor, factor))
 
 
 def _traced_sizes(sizes: Any) -> Tensor:
@@ -122,14 +156,3 @@ def _area_weights(old_length: int, new_length: int) -> Tensor:
     new = torch.arange(new_length)[:, None]
     overlaps = ((old * new_length < (new + 1) * old_length) & ((old + 1) * new_length > new * old_length)).float()
     return overlaps / overlaps.sum(1, keepdim=True)
-
-
-def _any_size(name: str) -> dict[str, bool]:
-    """Find the arguments that free one of timm's fixed-size models, if it has any."""
-    if not factory.default_config(name)["fixed_input_size"]:
-        return {}
-    with torch.device("meta"):
-        known = inspect.signature(type(timm.create_model(name))).parameters
-    # Without `always_partition`, Swin would stop shifting its last stage's windows, which at 224 pixels fill the grid.
-    freeing = {"strict_img_size": False, "always_partition": True, "dynamic_img_size": True, "dynamic_img_pad": True}
-    return {key: value for key, value in freeing.items() if key in known}

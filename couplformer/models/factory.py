@@ -55,6 +55,31 @@ def create(name: str, arguments: Mapping[str, Any], pretrained: bool = False) ->
         raise CouplformerError(f"{name} cannot be built with {dict(arguments)}: {error}") from error
 
 
+def skeleton(name: str, arguments: Mapping[str, Any]) -> nn.Module:
+    """Build a model only to look at its shapes, if possible with no memory for its weights."""
+    try:
+        with torch.device("meta"):
+            return create(name, arguments)
+    except RuntimeError:  # some of timm's models read values while they are built
+        return create(name, arguments)
+
+
+def any_size_arguments(name: str) -> dict[str, bool]:
+    """Find the arguments that free one of timm's fixed-size models, if it has any."""
+    if not default_config(name)["fixed_input_size"]:
+        return {}
+    known = inspect.signature(type(skeleton(name, {}))).parameters
+    # Without `always_partition`, Swin would stop shifting its last stage's windows, which at 224 pixels fill the grid.
+    freeing = {"strict_img_size": False, "always_partition": True, "dynamic_img_size": True}
+    return {key: value for key, value in freeing.items() if key in known}
+
+
+def patch_side(model: nn.Module) -> int | None:
+    """Return the one stride of a plain ViT or its like. A model with several, or a Couplformer, has None."""
+    strides = {stage["reduction"] for stage in getattr(model, "feature_info", ())}
+    return strides.pop() if len(strides) == 1 and not isinstance(model, Couplformer) else None
+
+
 def resolved_arguments(model: nn.Module, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """List every argument of one of our models, so that a later change of defaults cannot alter a saved one."""
     return dict(model.arguments if isinstance(model, Couplformer) and not user_code.name_of(name) else given)

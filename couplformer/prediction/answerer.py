@@ -13,6 +13,7 @@ from torch import Tensor
 from couplformer.errors import CouplformerError, NotFiniteError
 from couplformer.models.backbone import STRIDES
 from couplformer.preprocessing import Picture, Preprocessing
+from couplformer.pretrained import check_has_classes
 from couplformer.saved import ModelConfig
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ class WholeImageAnswerer(Answerer):
         return preprocessing(picture)
 
     def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Any]:
+        check_has_classes(predictor.config)
         outputs = predictor.model(_stacked(inputs, predictor.device)).cpu()
         if not outputs.isfinite().all():
             raise NotFiniteError

@@ -9,7 +9,7 @@ from torch import nn
 import couplformer
 from couplformer import user_code
 from couplformer.benchmark.cases import split_modes
-from couplformer.pretrained import is_pretrained_name, load_pretrained
+from couplformer.pretrained import check_has_classes, describe, is_pretrained_name, load_pretrained
 from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
 from data_prep.files import Location
 from pipelines.runtime.config.loading import changed
@@ -45,8 +45,10 @@ def open_model(
         return couplformer.load(local, trust_code)
 
 
-def open_given(options: ModelOptions, text: str) -> nn.Module:
+def open_given(options: ModelOptions, text: str, needs_classes: bool = True) -> nn.Module:
     """Open a model as the command's options say."""
+    if needs_classes and is_pretrained_name(absolute(text)):
+        check_has_classes(describe(text))
     return open_model(text, options.storage, options.trust_code, options.mlflow_uri)
 
 

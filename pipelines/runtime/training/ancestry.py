@@ -82,6 +82,8 @@ def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], confi
             "left out": sorted(set(old.classes) - set(kept)),
         }
         classes = "Classes " + "; ".join(f"{what}: {_counted(names)}" for what, names in groups.items() if names)
+    elif not old.classes:
+        classes = "It has no classes, and a layer for yours is learned"
     else:
         classes = f"Its layer for its own {len(old.classes)} classes is left out, and a new one is learned"
     values = sum(tensor.numel() for tensor in source.state_dict().values())

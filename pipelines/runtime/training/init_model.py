@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from couplformer import user_code
-from couplformer.models.factory import FROM_THE_DATA
+from couplformer import pretrained, user_code
+from couplformer.models import factory
 from couplformer.preprocessing import Preprocessing
-from couplformer.saved import CONFIG, ModelConfig, config_of, model_folder
+from couplformer.saved import CONFIG, ModelConfig, attach_config, config_of, model_folder
+from couplformer.transfer import starting_weights
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
@@ -34,6 +35,36 @@ def source_model(recipe: Recipe) -> nn.Module:
     return _opened(address, storage, names, recipe.mlflow.uri, version)
 
 
+def source_config(recipe: Recipe) -> ModelConfig:
+    """Describe `model.init`. A pretrained model is not downloaded for this."""
+    name = _pretrained_name(recipe)
+    return pretrained.describe(name) if name else config_of(source_model(recipe))
+
+
+def check_start(recipe: Recipe, model: nn.Module, config: ModelConfig) -> None:
+    """Refuse a `model.init` whose weights do not fit the model. A pretrained one is downloaded only if they do."""
+    if name := _pretrained_name(recipe):
+        described = pretrained.describe(name)
+        _check_whole_patches(model, config)
+        starting_weights(attach_config(factory.skeleton(name, described.arguments), described), model, config)
+        source_model(recipe)
+    elif not source_config(recipe).preprocessing.depth:  # or its first layer may fit only the real data
+        starting_weights(source_model(recipe), model, config)
+
+
+def _pretrained_name(recipe: Recipe) -> str | None:
+    address = absolute(str(recipe.model.init))
+    return address if pretrained.is_pretrained_name(address) else None
+
+
+def _check_whole_patches(model: nn.Module, config: ModelConfig) -> None:
+    """A plain ViT would drop the pixels beyond its last whole patch."""
+    size = config.preprocessing.size
+    if (patch := factory.patch_side(model)) and any(side % patch for side in size):
+        fitting = ", ".join(str(side + -side % patch) for side in size)
+        raise UsageError(f"{config.name} needs sides that are multiples of {patch}; set 'data.image_size=[{fitting}]'")
+
+
 def note_origin(run: RunFolder, recipe: Recipe) -> None:
     """Record `model.init` in the run, which from then on no longer needs that model."""
     address = model_address(str(recipe.model.init))
@@ -53,7 +84,7 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     """Fill in from `model.init` what the recipe leaves open. `manifest` describes the data, once that is known."""
     if recipe.model.init is None:
         return recipe
-    config = noted_origin(recipe) or config_of(source_model(recipe))
+    config = noted_origin(recipe) or source_config(recipe)
     if recipe.model.name != AUTO and _architecture(recipe.model.name) != _architecture(config.name):
         raise UsageError(f"model.init is a {config.name}, not a {recipe.model.name}; add model.name={AUTO}")
     if recipe.model.name not in (AUTO, config.name, _architecture(config.name)):
@@ -61,7 +92,8 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
             f"model.name={recipe.model.name} has no effect, since the weights are those of {recipe.model.init}; "
             f"write model.init={recipe.model.name}"
         )
-    arguments = {key: value for key, value in config.arguments.items() if key not in FROM_THE_DATA}
+    own = {} if _pretrained_name(recipe) else config.arguments  # a pretrained model's only say how to load it
+    arguments = {key: value for key, value in own.items() if key not in factory.FROM_THE_DATA}
     offered: dict[str, Any] = {}
     if _has_same_input(config.preprocessing, manifest):
         offered = _normalisation(config.preprocessing, manifest)

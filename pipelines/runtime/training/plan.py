@@ -93,13 +93,11 @@ def _check_model(recipe: Recipe, task: TaskSpec) -> None:
     check_model_size(recipe.model.name, recipe.model.arguments)
     config = _model_config(recipe, task, model_input.as_the_recipe_expects(ANY_DATA, recipe, task))
     model = saved.build(config)
-    if recipe.model.init and not init_model.noted_origin(recipe):
-        source = init_model.source_model(recipe)
-        if not saved.config_of(source).preprocessing.depth:  # or its first layer may fit only the real data
-            starting_weights(source, model, config)
     if recipe.analysis.track:
         check_analysable(model)
     rehearsal.check_step(recipe, task, config, model)
+    if recipe.model.init and not init_model.noted_origin(recipe):
+        init_model.check_start(recipe, model, config)
     if recipe.distill.teacher and not noted_teacher(recipe):
         check_teacher(recipe, config, model)
 
