@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("pipelines.evaluate")
 
 REVIEW_LISTS = ("mistakes", "wrong-labels", "near-duplicates")  # each is a table and a sheet of pictures
-REVIEW_PAIRS = (f"{name}.{kind}" for name in (*REVIEW_LISTS, "thresholds") for kind in ("csv", "png"))
-REVIEW_FILES = ("classes.csv", "confusion.png", *REVIEW_PAIRS)
+REVIEW_CURVES = ("thresholds", "precision-recall")
+REVIEW_PAIRS = (f"{name}.{kind}" for name in (*REVIEW_LISTS, *REVIEW_CURVES) for kind in ("csv", "png"))
+REVIEW_FILES = ("classes.csv", "confusion.png", "regions.csv", "worst-images.png", *REVIEW_PAIRS)
 CHANGES = "changes.csv"  # the review of several models
 
 

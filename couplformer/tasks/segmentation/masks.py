@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+import re
 
 import numpy as np
 from PIL import Image
@@ -10,10 +11,30 @@ from couplformer.saved import ModelConfig
 
 IGNORED = 255  # in a batch's masks, whatever the source's value was
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
-OPACITY = 0.5
+OPACITY = 140  # of 255
 _HUES = [colorsys.hsv_to_rgb(label * GOLDEN_RATIO % 1, 0.75, 1 - 0.2 * (label % 3)) for label in range(256)]
-COLOURS = np.rint(255 * np.array(_HUES)).astype(np.uint8)  # by class number
-COLOURS[IGNORED] = 0
+BACKGROUND_NAMES = ("background", "bg", "0", "#000000")  # the last two are black, where no list names the classes
+
+
+def background_of(config: ModelConfig) -> int | None:
+    """Find the class that is named as a background, or else the one that filled most of the training masks."""
+    for label, name in enumerate(config.classes):
+        if name.strip("_").lower() in BACKGROUND_NAMES:
+            return label
+    prevailing = (config.segmenter or {}).get("prevailing_class")
+    return config.classes.index(prevailing) if prevailing else None
+
+
+def colours_of(config: ModelConfig) -> np.ndarray:
+    """Give each class number its RGB. A class that is named after its colour in the masks keeps that."""
+    colours = np.rint(255 * np.array(_HUES)).astype(np.uint8)
+    for label, name in enumerate(config.classes):
+        if re.fullmatch("#[0-9a-f]{6}", name):
+            colours[label] = list(bytes.fromhex(name[1:]))
+    if (background := background_of(config)) is not None:
+        colours[background] = 0
+    colours[IGNORED] = 0
+    return colours
 
 
 def values_of(labels: np.ndarray, config: ModelConfig) -> np.ndarray:
@@ -30,8 +51,8 @@ def labels_of(values: np.ndarray, config: ModelConfig) -> np.ndarray:
 
 def mask_file(labels: np.ndarray, config: ModelConfig) -> bytes:
     """Encode class numbers as a PNG with the training masks' values, and a palette that makes them visible."""
-    palette = np.zeros_like(COLOURS)
-    palette[config.category_ids] = COLOURS[: len(config.classes)]
+    palette = np.zeros((256, 3), np.uint8)
+    palette[config.category_ids] = colours_of(config)[: len(config.classes)]
     mask = Image.fromarray(values_of(labels, config))
     mask.putpalette(palette.tobytes())
     content = io.BytesIO()
@@ -39,8 +60,10 @@ def mask_file(labels: np.ndarray, config: ModelConfig) -> bytes:
     return content.getvalue()
 
 
-def overlay(picture: Image.Image, labels: np.ndarray) -> Image.Image:
-    """Tint each pixel with its class's colour."""
+def overlay(picture: Image.Image, labels: np.ndarray, config: ModelConfig) -> Image.Image:
+    """Tint each pixel with its class's colour. The background stays as it is, and unlabelled pixels are darkened."""
     tint = Image.fromarray(labels).resize(picture.size, Image.Resampling.NEAREST)
-    tint.putpalette(COLOURS.tobytes())
-    return Image.blend(picture, tint.convert("RGB"), OPACITY)
+    background = background_of(config)
+    opacity = tint.point([0 if label == background else OPACITY for label in range(256)])
+    tint.putpalette(colours_of(config).tobytes())
+    return Image.composite(tint.convert("RGB"), picture, opacity)

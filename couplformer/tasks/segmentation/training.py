@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from couplformer.saved import ModelConfig
 from couplformer.tasks.normalise import Normalise
-from couplformer.tasks.segmentation import scores, tiles
-from couplformer.tasks.segmentation.masks import IGNORED
+from couplformer.tasks.segmentation import regions, scores, tiles
+from couplformer.tasks.segmentation.masks import IGNORED, background_of
+from couplformer.tasks.segmentation.pixel_map import PixelMap
 from couplformer.training.loop import Batch
 from couplformer.training.loss import Loss
 from couplformer.training.user_loss import UserLoss
@@ -34,6 +35,7 @@ class Segmentation:
         self.config = config
         self.user_loss = user_loss
         self.tile = config.segmenter["tile"]
+        self.background = background_of(config)
         self.normalise = Normalise(config.preprocessing)
         self.class_weights = None if class_weights is None else torch.tensor(class_weights, dtype=torch.float32)
         self.tally: scores.Tally | None = None  # the last evaluation's, on the first rank
@@ -58,7 +60,7 @@ class Segmentation:
         """Score all ranks' images, each at the size of its mask. Only the first rank gets the scores."""
         self.model.eval()
         count = len(self.config.classes)
-        mine = scores.Tally(np.zeros((count, count), dtype=np.int64), [], [], [], [])
+        mine = scores.Tally(np.zeros((count, count), dtype=np.int64), [], [], [], [], [])
         for batch in batches:
             for picture, mask in zip(batch["images"], batch["masks"], strict=True):
                 self._add(mine, picture, mask)
@@ -66,18 +68,23 @@ class Segmentation:
         if world.rank:
             return {}
         self.tally = scores.Tally.joined(parts)
-        return scores.summary(self.tally, self.config.classes)
+        return scores.summary(self.tally, self.config)
 
     def _add(self, tally: scores.Tally, framed: tiles.Picture, mask: Tensor) -> None:
         count = len(self.config.classes)
         confusion = np.zeros_like(tally.confusion)
         loss = 0.0
         size = mask.shape[1], mask.shape[0]
+        answer = PixelMap.empty(*size)
         for rows, columns, logits in tiles.pieces(self.model, self.config.preprocessing, framed, size, self.tile):
             truth = mask[rows, columns].long()
             loss += float(F.cross_entropy(logits[None], truth[None], ignore_index=IGNORED, reduction="sum"))
             pairs = (truth * count + logits.max(0).indices)[truth != IGNORED]
             confusion += pairs.bincount(minlength=count * count).reshape(count, count).cpu().numpy()
+            if self.background is not None:
+                answer.fill(rows, columns, logits)
+        if self.background is not None:
+            tally.regions.append(regions.compared(mask.cpu().numpy(), answer, count, self.background))
         tally.confusion[:] += confusion
         tally.losses.append(loss)
         tally.pixels.append(int(confusion.sum()))

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 class Shown(enum.Flag):
@@ -75,6 +75,11 @@ _BUILT_IN = (
     Metric("false_positive_rate", "false positive rate", lower_is_better=True),
     Metric("miou", "mIoU", shown=Shown.EVERYWHERE),
     Metric("pixel_accuracy", "pixel accuracy", shown=Shown.RUNS),
+    Metric("region_recall", "region recall"),
+    Metric("regions_found", "regions found", digits=0),
+    Metric("regions_missed", "regions missed", lower_is_better=True, digits=0),
+    Metric("false_alarms", "false alarms", lower_is_better=True, digits=0),
+    Metric("false_alarms_per_image", "false alarms an image", lower_is_better=True, digits=2),
     Metric("box_ap", "box AP", shown=Shown.EVERYWHERE),
     Metric("box_ap50", "box AP50"),
     Metric("box_ap75", "box AP75"),
@@ -89,7 +94,9 @@ LAST = "last_"  # with train.keep_best, a result also has the last model's score
 
 
 def metric_named(name: str) -> Metric:
-    """Look a metric up. One that is not in the table, such as a class's recall, is better when it is higher."""
+    """Look a metric up. A class's follows its kind, and one that is not in the table is better when it is higher."""
+    if is_by_class(name) and (kind := METRICS.get(name.partition("/")[0])):
+        return replace(kind, name=name, label=name, shown=Shown.NOWHERE)
     return METRICS.get(name) or METRICS.get(name.removeprefix(LAST)) or Metric(name, name)
 
 

@@ -12,7 +12,9 @@ from data_prep.files import Location
 from data_prep.reader import ShardReader
 from pipelines.runtime.console import fonts, tables
 from pipelines.runtime.console.output import printable
-from pipelines.runtime.console.sheets import write_sheet
+from pipelines.runtime.console.sheets import Legend, write_sheet
+
+Captioned = tuple[Image.Image, Sequence[str]]  # a picture and the lines below it
 
 
 def write_figure(file: Location, classes: list[str], draw: Callable[[], Any]) -> None:
@@ -34,13 +36,24 @@ def write_list(
     caption: Sequence[str],
     name: str = "mistakes",
 ) -> None:
-    """Write the rows as a table, and the first rows' pictures as a sheet. Neither is left from an earlier review."""
+    """Write the rows as a table, and the first rows' pictures as a sheet."""
+    write_table(folder / f"{name}.csv", rows)
+    captions = ([line.format_map(row) for line in caption] for row in rows)
+    write_pictures(folder / f"{name}.png", list(zip(pictures, captions, strict=False)))
+
+
+def write_table(file: Location, rows: list[dict[str, Any]]) -> None:
+    """Without rows, remove what an earlier review left."""
     if rows:
-        (folder / f"{name}.csv").write(tables.as_csv(rows).encode())
+        file.write(tables.as_csv(rows).encode())
     else:
-        (folder / f"{name}.csv").remove()
+        file.remove()
+
+
+def write_pictures(file: Location, pictures: Sequence[Captioned], legend: Legend = ()) -> None:
+    """Without pictures, remove what an earlier review left."""
     if pictures:
-        captions = ["\n".join(printable(line.format_map(row)) for line in caption) for row in rows[: len(pictures)]]
-        write_sheet(folder / f"{name}.png", pictures, captions)
+        captions = ["\n".join(map(printable, lines)) for _, lines in pictures]
+        write_sheet(file, [picture for picture, _ in pictures], captions, legend)
     else:
-        (folder / f"{name}.png").remove()
+        file.remove()

@@ -30,7 +30,7 @@ def write_augmented(
         picture, caption = task.annotated(seen, printable(samples.source[row].as_py()), batch, number, config)
         pictures.append(picture)
         captions.append(caption)
-    write_sheet(folder / AUGMENTED, pictures, captions)
+    write_sheet(folder / AUGMENTED, pictures, captions, task.legend(config))
 
 
 def _classes_in_turn(labels: np.ndarray) -> np.ndarray:

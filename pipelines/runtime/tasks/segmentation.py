@@ -16,7 +16,7 @@ from couplformer.tasks.metric_names import metric_names
 from couplformer.tasks.segmentation import DEFINITION, masks
 from couplformer.tasks.segmentation.batches import SegmentationEvaluation, SegmentationTraining
 from couplformer.tasks.segmentation.masks import IGNORED
-from couplformer.tasks.segmentation.scores import SCORES, by_image
+from couplformer.tasks.segmentation.scores import REGION_COUNTS, REGION_SCORES, SCORES, by_image
 from couplformer.tasks.segmentation.training import Segmentation
 from couplformer.tasks.uncertainty import ByImage
 from couplformer.training.loop import Batch, Task
@@ -32,15 +32,18 @@ from pipelines.runtime.tasks import mask_classes, mask_review
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec
 from pipelines.runtime.tasks.specification import (
     Row,
+    Scores,
     Scoring,
     Size,
     Training,
     check_class_weights,
+    phrase,
 )
 
 USUAL_CROP = 512
 LEAST_CROPS = 200  # in an epoch
 SEEN_SHARE = 0.25  # of the training images' pixels, in an epoch
+PREVAILING_SHARE = 0.75  # of the training pixels, from which a class serves as the background
 TRAINED_FOR = {"head", "channels"}  # the arguments that the heads' weights depend on
 
 
@@ -49,7 +52,7 @@ class SegmentationSpec(OnBackboneSpec):
     codec = MASK_LABELS
     main_metric = "miou"
     other_metrics = ("pixel_accuracy",)
-    by_class = ("iou/",)
+    by_class = tuple(f"{measure}/" for measure in ("iou", *REGION_COUNTS))
     recipes = "segment"
     head_keys = ("data.ignore", *(f"segmentation.{key}" for key in (*TRAINED_FOR, "tile", "short_side")))
     has_review = True
@@ -65,6 +68,9 @@ class SegmentationSpec(OnBackboneSpec):
         ignored = mask_classes.ignored_value(recipe.data.ignore, manifest)
         ignored_class = None if ignored is None else classes.pop(ignored, None)
         segmenter = settings.model_dump(include={*TRAINED_FOR, "tile"}) | mask_classes.reading_of(manifest)
+        for name, share in zip(manifest.classes, manifest.class_shares or (), strict=False):
+            if share >= PREVAILING_SHARE and name != ignored_class:
+                segmenter["prevailing_class"] = name
         return ModelConfig(
             recipe.model.name,
             recipe.model.arguments,
@@ -123,7 +129,26 @@ class SegmentationSpec(OnBackboneSpec):
         )
 
     def score_names(self, config: ModelConfig | None) -> list[str]:
-        return [*SCORES, *(f"iou/{name}" for name in metric_names(config.classes if config else ["CLASS"]))]
+        names = metric_names(config.classes if config else ["CLASS"])
+        scores = [*SCORES, *(f"iou/{name}" for name in names)]
+        background = masks.background_of(config) if config else None
+        if config and background is None:
+            return scores
+        names = [name for label, name in enumerate(names) if label != background]
+        return [*scores, *REGION_SCORES, *(f"{count}/{name}" for count in REGION_COUNTS for name in names)]
+
+    def why_not_scored(self, name: str, config: ModelConfig | None) -> str | None:
+        if name.startswith(REGION_SCORES) and config and masks.background_of(config) is None:
+            return "Regions are counted only where a class is the background."
+        return None
+
+    def score_line(self, scores: Scores) -> str:
+        line = super().score_line(scores)
+        if "regions_found" in scores:
+            recall = f" ({phrase(scores, 'region_recall')})" if "region_recall" in scores else ""
+            line += f"; {scores['regions_found']:.0f} regions found and {scores['regions_missed']:.0f} missed{recall}"
+            line += f", {scores['false_alarms_per_image']:.2f} false alarms an image"
+        return line
 
     def by_image(self, scored: Task, manifest: Manifest) -> ByImage | None:
         assert isinstance(scored, Segmentation)
@@ -137,7 +162,10 @@ class SegmentationSpec(OnBackboneSpec):
     def annotated(
         self, picture: Image.Image, source: str, batch: Batch, number: int, config: ModelConfig
     ) -> tuple[Image.Image, str]:
-        return masks.overlay(picture, batch["masks"][number].numpy()), source
+        return masks.overlay(picture, batch["masks"][number].numpy(), config), source
+
+    def legend(self, config: ModelConfig) -> sheets.Legend:
+        return mask_review.legend(config)
 
     def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
         assert isinstance(scored, Segmentation)
@@ -145,5 +173,7 @@ class SegmentationSpec(OnBackboneSpec):
 
     def drawings(self, picture: Any, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
         labels = masks.labels_of(np.asarray(Image.open(io.BytesIO(row["mask"]))), config)
-        overlay = masks.overlay(config.preprocessing.visible(picture), labels)
+        overlay = masks.overlay(config.preprocessing.visible(picture), labels, config)
+        shown = [config.classes.index(area["label"]) for area in row["classes"]]
+        sheets.put_legend_on(overlay, mask_review.legend(config, shown))
         return {"mask": ("mask.png", row["mask"]), "drawn": ("overlay.jpg", sheets.as_jpeg(overlay))}

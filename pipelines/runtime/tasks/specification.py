@@ -26,6 +26,7 @@ from pipelines.runtime.config.metrics import Metric, metric_named
 from pipelines.runtime.config.recipe import Recipe, traits_of
 from pipelines.runtime.console import tables
 from pipelines.runtime.console.output import first_names
+from pipelines.runtime.console.sheets import Legend
 from pipelines.runtime.errors import UsageError
 
 Row = dict[str, Any]
@@ -172,9 +173,9 @@ class TaskSpec(ABC):
     def score_table(self, scores: Scores, config: ModelConfig) -> str | None:
         """Tabulate the scores that are named after a class. A model with many classes has none."""
         counts = scores.get("class_counts", dict.fromkeys(config.classes if self.by_class else ()))
+        prefixes = [prefix for prefix in self.by_class if any(name.startswith(prefix) for name in scores)]
         rows = [
-            {"class": name, "count": count}
-            | {prefix.rstrip("/"): cell(scores, prefix + key) for prefix in self.by_class}
+            {"class": name, "count": count} | {prefix.rstrip("/"): cell(scores, prefix + key) for prefix in prefixes}
             for (name, count), key in zip(counts.items(), metric_names(list(counts)), strict=False)
         ]
         return tables.markdown(rows) if rows else None
@@ -193,6 +194,10 @@ class TaskSpec(ABC):
     ) -> tuple[Image.Image, str]:
         """Show the label of a training batch's image `number`: return its picture and a caption."""
         return picture, source
+
+    def legend(self, config: ModelConfig) -> Legend:
+        """Name the colours that `annotated` paints with."""
+        return []
 
     def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
         """Write files about the last evaluation's mistakes. Every rank calls this, and only the first has answers."""

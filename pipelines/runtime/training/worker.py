@@ -88,7 +88,8 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     batches, scored = _batches(plan, parts, data, world, cpus)
     cache = recipe.data.cache_bytes
     if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
-        labelled = replace(plan.config, classes=data.manifest.classes)  # the model may have a teacher's classes
+        # A student may have its teacher's classes, and not the data's.
+        labelled = replace(plan.config, classes=data.manifest.classes) if recipe.distill.teacher else plan.config
         review.write_augmented(run.review, plan.task, labelled, data.split("train"), parts.transform, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     with naming_faults(run, trainer), reporter.polling() if world.rank == 0 else contextlib.nullcontext():

@@ -67,7 +67,23 @@ def test_the_review_lists_the_worst_images_first(run):
     with open(run / "review/mistakes.csv") as table:
         shares = [float(row["share wrong"]) for row in csv.DictReader(table)]
     assert len(shares) == 5 and shares == sorted(shares, reverse=True)
-    assert {file.name for file in (run / "review").glob("*.png")} == {"augmented.png", "confusion.png", "mistakes.png"}
+    pictures = {file.stem for file in (run / "review").glob("*.png")}
+    assert pictures == {"augmented", "confusion", "mistakes", "worst-images"}
+
+
+def test_predict_gives_each_class_its_mean_confidence(run, source, cli):
+    file = source / "val/images/0.png"
+    model = couplformer.load(run)
+    image = torch.from_numpy(model.config.preprocessing(Image.open(file)))
+    confidence = model(image[None])[0].softmax(0).amax(0).detach().numpy()
+    answer = couplformer.Predictor(run)(file)
+    np.testing.assert_allclose(answer.confidence, confidence, atol=2e-3)
+    expected = {value: confidence[answer.mask == value].mean() for value in VALUES}
+    assert cli("predict", run, file, "--out", "a.csv")[0] == 0
+    with open("a.csv") as table:
+        lines = list(csv.DictReader(table))
+    for areas in (json.loads(cli("predict", run, file, "--json")[1])[0]["classes"], lines):
+        assert {int(area["value"]): float(area["score"]) for area in areas} == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_onnx_file_and_the_mlflow_model_give_predicts_masks(run, source, cli, tmp_path):
