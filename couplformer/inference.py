@@ -97,7 +97,7 @@ def detached_copy(model: nn.Module) -> nn.Module:
 def _pack(parent: nn.Module, form: dict[str, Any]) -> None:
     """Replace the linear layers below `parent` by packed ones, where they fit."""
     for name, child in parent.named_children():
-        fits = _is_packable(child)
+        fits = is_packable(child)
         if fits and type(child) is layers.Block and child.is_standard():
             _PackedBlock.convert(child, form)
         elif fits and type(child) is layers.PatchMerging and child.is_standard():
@@ -109,7 +109,7 @@ def _pack(parent: nn.Module, form: dict[str, Any]) -> None:
             _pack(child, form)
 
 
-def _is_packable(module: nn.Module) -> bool:
+def is_packable(module: nn.Module) -> bool:
     linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
     return (
         all(side % PANEL == 0 for linear in linears for side in linear.weight.shape)
@@ -143,12 +143,12 @@ class _PackedBlock(_Packed, layers.Block):
 
 class _InPieces(Couplformer):
     @torch.no_grad()
-    def forward(self, x: Tensor, sizes: Sizes = None) -> Tensor:
+    def forward_features(self, x: Tensor, sizes: Sizes = None) -> Tensor:
         grid_bytes = 4 * self.arguments["dim"] * x[:1, :1].numel() // self.patch_size**2
         count = max(1, PIECE_BYTES // max(1, grid_bytes))
         if len(x) <= count or (sizes is not None and len(sizes) != len(x)):
-            return super().forward(x, sizes)
+            return super().forward_features(x, sizes)
         pieces = (slice(first, first + count) for first in range(0, len(x), count))
         return torch.cat(
-            [Couplformer.forward(self, x[part], None if sizes is None else sizes[part]) for part in pieces]
+            [Couplformer.forward_features(self, x[part], None if sizes is None else sizes[part]) for part in pieces]
         )

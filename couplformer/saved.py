@@ -1,5 +1,6 @@
 """A saved model: `model.safetensors` and `config.json`. Opening one runs stored code only if told to trust it."""
 
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from torch import nn
 
 from couplformer import user_code
 from couplformer.errors import CouplformerError
+from couplformer.models.initialisation import WithoutRandomWeights
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.registry import definition_named
 
@@ -182,7 +184,9 @@ def load(path: str | os.PathLike[str], trust_code: bool = False) -> nn.Module:
     """
     folder = model_folder(path)
     config = safe_config(folder, trust_code)
-    with torch.random.fork_rng(devices=[]):  # loading should not move the caller's random stream
+    # A user's code may keep something that it derives from its first weights.
+    building = contextlib.nullcontext() if config.code_names else WithoutRandomWeights()
+    with torch.random.fork_rng(devices=[]), building:  # loading should not move the caller's random stream
         model = build(config)
     try:
         model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))

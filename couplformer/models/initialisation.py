@@ -1,7 +1,11 @@
 """The weights that a new network starts from."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from couplformer.models.layers import Block
 
@@ -9,11 +13,27 @@ ATTENTION_INITS = ("small", "subtract")
 SUBTRACTED = 2.0  # times the attended features
 NORM_GAIN = 3.0
 NARROW = 32  # up to this width, q and k of the usual size leave the maps uniform under that gain
+RANDOM_FILLS = {nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_, Tensor.normal_, Tensor.uniform_}
+TRUNCATION_STEPS = {Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_}  # of timm's `trunc_normal_`
+
+
+class WithoutRandomWeights(TorchFunctionMode):
+    """Build a model whose parameters will all be loaded. Unlike the meta device, this still computes its buffers."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in RANDOM_FILLS or func in TRUNCATION_STEPS:
+            target = args[0] if args else kwargs["tensor"]
+            if isinstance(target, nn.Parameter):
+                return target
+        return func(*args, **kwargs)
 
 
 def initialise(module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
-        nn.init.trunc_normal_(module.weight, std=0.02)
+        nn.init.normal_(module.weight, std=0.02)  # what the usual truncation at ±2 gives, four times as fast
         if module.bias is not None:
             nn.init.zeros_(module.bias)
 

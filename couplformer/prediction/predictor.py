@@ -1,5 +1,6 @@
 """A trained model with everything around it: images of any kind in, answers out."""
 
+import copy
 import itertools
 import math
 import os
@@ -16,6 +17,7 @@ from couplformer.hardware import choose_device
 from couplformer.precision import without_tf32
 from couplformer.prediction import occlusion
 from couplformer.prediction.answerer import Input, LabelAnswerer
+from couplformer.prediction.fast_form import fast_form
 from couplformer.prediction.pictures import ImageLike, is_one_image, picture_of
 from couplformer.preprocessing import Picture, size_of
 from couplformer.pretrained import is_pretrained_name, load_pretrained
@@ -93,11 +95,12 @@ class Predictor:
             raise CouplformerError(f"the model has no class {label!r}.{nearest(str(label), config.classes)}")
         framed = config.preprocessing.frame(picture_of(image, config.preprocessing, self.pixel_range))
         pixels = torch.from_numpy(config.preprocessing.normalised(framed)).permute(2, 0, 1).to(self.device)
-        logits = self.model(pixels[None]).float()
+        model = fast_form(self.model)
+        logits = model(pixels[None]).float()
         number = answerer.main_label(logits[0], config) if label is None else config.classes.index(label)
 
         def log_odds(batch: Tensor) -> Tensor:  # a probability would stick at 1 where the model is sure
-            return answerer.log_odds(self.model(batch).float(), number)
+            return answerer.log_odds(model(batch).float(), number)
 
         heat = occlusion.heat_of(pixels, log_odds, self.batch_size)
         score = float(answerer.log_odds(logits, number).sigmoid())
@@ -120,12 +123,18 @@ class Predictor:
     @torch.inference_mode()
     def answers(self, inputs: list[Input]) -> list[Any]:
         """Answer for at most `batch_size` of what `prepare` returned."""
-        return self.answerer.answers(self, inputs)
+        return self.answerer.answers(self._with_fast_form(), inputs)
 
     @without_tf32()
     @torch.inference_mode()
     def embeddings(self, inputs: list[Input]) -> np.ndarray:
-        return self.answerer.embeddings(self, inputs).float().cpu().numpy()
+        return self.answerer.embeddings(self._with_fast_form(), inputs).float().cpu().numpy()
+
+    def _with_fast_form(self) -> "Predictor":
+        """What an answerer is given. `self.model` stays the model itself, for its owner to read, hook or change."""
+        predictor = copy.copy(self)
+        predictor.model = fast_form(self.model)
+        return predictor
 
     def _batches(self, images: Any) -> Iterator[list[Input]]:
         is_one = is_one_image(images) or not isinstance(images, Iterable)

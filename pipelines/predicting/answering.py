@@ -1,14 +1,19 @@
 """From listed images to rows, by way of `Predictor`. Every form of `predict`'s output is written from these rows."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import nn
 
 from couplformer.errors import NotFiniteError
 from couplformer.hardware import is_out_of_memory
+from couplformer.precision import without_tf32
 from couplformer.prediction.answerer import Input, Row
 from couplformer.prediction.pictures import decoded
 from couplformer.prediction.predictor import Predictor
@@ -18,6 +23,10 @@ from pipelines.predict import Options
 from pipelines.predicting import reading
 from pipelines.predicting.entries import Entry
 from pipelines.runtime.errors import UsageError
+
+Item = TypeVar("Item")
+
+SMALLEST_SHARE = 4  # images; with fewer, reading the weights and Python's own work would outweigh the gain
 
 
 def predictor_for(model: nn.Module, options: Options) -> Predictor:
@@ -50,12 +59,47 @@ def results(predictor: Predictor, entries: list[Entry], with_embeddings: bool, t
         except UnreadableImageError as error:
             return Result({"image": entry.name, "error": printable(str(error))}, content)
 
-    pairs = zip(entries, reading.contents(entries), strict=True)
-    waiting = reading.ahead(prepare, pairs, threads, most=predictor.batch_size)
-    while batch := list(itertools.islice(waiting, predictor.batch_size)):
+    def answered(batch: list[Result]) -> list[Result]:
         if readable := [result for result in batch if "error" not in result.row]:
             _answer(predictor, readable, with_embeddings)
-        yield from batch
+        return batch
+
+    pairs = zip(entries, reading.contents(entries), strict=True)
+    cores = min(threads, torch.get_num_threads())
+    streams = _streams(predictor, len(entries), cores)
+    if streams == 1:
+        prepared = reading.ahead(prepare, pairs, threads, most=predictor.batch_size)
+        for batch in _batched(prepared, predictor.batch_size):
+            yield from answered(batch)
+        return
+
+    parts = _batched(pairs, min(predictor.batch_size, len(entries)) // streams)
+    take_cores = functools.partial(torch.set_num_threads, cores // streams)
+    with contextlib.ExitStack() as undo:
+        # The streams change two settings of the whole process, and would not restore them in order.
+        undo.enter_context(without_tf32())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        batches = reading.ahead(
+            lambda part: answered(list(map(prepare, part))), parts, streams, 2 * streams, take_cores
+        )
+        for batch in batches:
+            yield from batch
+
+
+def _streams(predictor: Predictor, images: int, cores: int) -> int:
+    """Count the threads that each decode and answer for a share of a batch, on an equal share of the cores.
+
+    When one pass takes all cores, they wait for each other after every operator, and longest while one is decoding.
+    """
+    if predictor.device.type != "cpu" or predictor.config.code_names:  # a user's code may not be safe in threads
+        return 1
+    most = min(predictor.batch_size, images) // SMALLEST_SHARE
+    return max((count for count in range(1, min(most, cores) + 1) if cores % count == 0), default=1)
+
+
+def _batched(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    while batch := list(itertools.islice(items, size)):
+        yield batch
 
 
 def _answer(predictor: Predictor, batch: list[Result], with_embeddings: bool) -> None:

@@ -29,9 +29,15 @@ def contents(entries: list[Entry]) -> Iterator[Content]:
         yield from run
 
 
-def ahead(work: Callable[[A], B], items: Iterable[A], threads: int, most: int = 0) -> Iterator[B]:
-    """Map in threads and in order. Unlike `Executor.map`, it gets only `most` results ahead, or one a thread."""
-    with ThreadPoolExecutor(threads) as pool:
+def ahead(
+    work: Callable[[A], B], items: Iterable[A], threads: int, most: int = 0, start: Callable[[], None] | None = None
+) -> Iterator[B]:
+    """Map in threads and in order. Unlike `Executor.map`, it gets only `most` results ahead, or one a thread.
+
+    Each thread first calls `start`.
+    """
+    pool = ThreadPoolExecutor(threads, initializer=start)
+    try:
         begun: deque[Future[B]] = deque()
         for item in items:
             begun.append(pool.submit(work, item))
@@ -39,6 +45,8 @@ def ahead(work: Callable[[A], B], items: Iterable[A], threads: int, most: int = 
                 yield begun.popleft().result()
         while begun:
             yield begun.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # an interrupt should not wait for a batch
 
 
 def _runs(entries: list[Entry]) -> list[list[Entry]]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from couplformer.errors import NotFiniteError
 from couplformer.precision import without_tf32
+from couplformer.prediction.fast_form import fast_form
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.training import pulse
@@ -81,7 +82,7 @@ def score_split(
     config = config_of(model)
     task = task_of(model)
     world = World.current(device)
-    scoring = task.scoring(model.to(device), data.manifest, data.split(split))
+    scoring = task.scoring(fast_form(model.to(device).eval()), data.manifest, data.split(split))
     batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
     if not are_finite(scores, task):
