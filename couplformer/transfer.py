@@ -1,6 +1,7 @@
 """Starting a model from another one's weights."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,17 +56,25 @@ def _rows_by_name(value: Tensor, source: nn.Module, classes: list[str]) -> Tenso
 
 def freeze_backbone(model: nn.Module) -> list[nn.Module]:
     """Leave only the classifier, or the heads on a backbone, to learn. Returns the norms to hold still."""
+    for parameter in frozen_parameters(model).values():
+        parameter.requires_grad_(False)
+    is_frozen = _frozen_test(model)
+    return [part for name, part in model.named_modules() if hasattr(part, "running_mean") and is_frozen(f"{name}.")]
 
-    def is_frozen(name: str) -> bool:
-        return name.startswith(BODY) if isinstance(model, OnBackbone) else not name.startswith(heads)
 
-    if not isinstance(model, OnBackbone) and not hasattr(model, "get_classifier"):
+def frozen_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Select the parameters that `freeze_backbone` freezes. `starting_weights` has them all."""
+    is_frozen = _frozen_test(model)
+    return {name: parameter for name, parameter in model.named_parameters() if is_frozen(name)}
+
+
+def _frozen_test(model: nn.Module) -> Callable[[str], bool]:
+    if isinstance(model, OnBackbone):
+        return lambda name: name.startswith(BODY)
+    if not hasattr(model, "get_classifier"):
         raise CouplformerError(f"to freeze all but its head, {type(model).__name__} needs timm's get_classifier()")
     heads = class_layers(model)
-    for name, parameter in model.named_parameters():
-        if is_frozen(name):
-            parameter.requires_grad_(False)
-    return [part for name, part in model.named_modules() if hasattr(part, "running_mean") and is_frozen(f"{name}.")]
+    return lambda name: not name.startswith(heads)
 
 
 def _at_size_of(source: nn.Module, target: nn.Module) -> nn.Module:

@@ -63,7 +63,9 @@ class TrainSettings(Settings):
         max_length=100,
     )
     ema: Fraction | None = key(None, "The decay of a moving average of the weights, which is then scored and saved.")
-    freeze_backbone: bool = key(False, "Train only the last layer, or the heads. It needs `model.init`.")
+    freeze_backbone: bool = key(
+        False, "Train only the last layer, or the heads. It needs `model.init`, and leaves no `last/`."
+    )
     class_weights: Literal["balanced"] | list[PositiveFloat] | None = key(
         None,
         "Weights in the loss: one for each class, or `balanced` for the inverse of the class counts. "

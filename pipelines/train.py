@@ -103,7 +103,8 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
     lines.append(f"Model:  {folder / 'model'}")
     if "best_step" in result:
         lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"
-        lines.append(f"Last:   {folder / 'last'}")
+    if (last := RunFolder(folder).last_model).children():
+        lines.append(f"Last:   {last}")
     lines.append(f"Review: {folder / 'review'}")
     lines.append(f"MLflow: {how_to_open(store_of(folder, 'run', recipe.mlflow.uri))}")
     if space := _space_line(RunFolder(folder), storage.uri):

@@ -25,7 +25,7 @@ from couplformer.training.replay import Outcome, Replay
 from couplformer.training.saver import BackgroundSaver
 from couplformer.training.snapshot import Snapshot, SnapshotBuffer
 from couplformer.training.world import World
-from couplformer.transfer import freeze_backbone
+from couplformer.transfer import freeze_backbone, frozen_parameters
 
 if TYPE_CHECKING:  # the check trains without pydantic
     from couplformer_settings.training import TrainSettings
@@ -112,10 +112,14 @@ class Trainer:
         self.wants_grad_norm = False  # clipping measures it anyway; otherwise only a reported step pays for it
         self.grad_norm = torch.zeros(())  # of the last step that measured it, before clipping
         self._snapshots = SnapshotBuffer(world.device)
-        self._parameter_names = dict(self.model.named_parameters()).keys() & self.model.state_dict().keys()
+        self._frozen = checkpoint.Frozen(frozen_parameters(self.model).items() if settings.freeze_backbone else ())
+        parameter_names = dict(self.model.named_parameters()).keys() & self.model.state_dict().keys()
+        self._parameter_names = parameter_names - self._frozen.weights.keys()
 
     def restore(self, state: bytes) -> None:
-        self.step, self.best = checkpoint.restore(state, self.model, self.optimizers, self.scaler, self.average)
+        self.step, self.best = checkpoint.restore(
+            state, self.model, self.optimizers, self.scaler, self.average, self._frozen
+        )
         if self.replay:  # the optimisers' state now lies elsewhere
             self.replay.forget()
 
@@ -293,12 +297,14 @@ class Trainer:
         return self._snapshots.take(*self._state())
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return checkpoint.contents(self.model, self.optimizers, self.scaler, self.step, self.best, self.average)
+        return checkpoint.contents(
+            self.model, self.optimizers, self.scaler, self.step, self.best, self.average, self._frozen
+        )
 
     def _state_bytes(self) -> int:
         tensors = list(self._state()[0].values())
         if self.settings.keep_best and not self.best.weights:
-            tensors += self.model.state_dict().values()
+            tensors += (value for name, value in self.model.state_dict().items() if name not in self._frozen.weights)
         return sum(tensor.nbytes for tensor in tensors)
 
     def _write(self, reporter: Reporter, step: int, snapshot: Snapshot) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from data_prep.files import Location
 from pipelines.runtime.tracking.uploads import upload_folder
 
 if TYPE_CHECKING:
@@ -45,6 +46,15 @@ def log_model(client: "MlflowClient", run_id: str, folder: Path, step: int) -> N
         client.log_outputs(run_id, [LoggedModelOutput(model_id, step)])
     upload_folder(client, functools.partial(client.log_model_artifact, model_id), folder)
     client.finalize_logged_model(model_id, "READY")
+
+
+def link_weights(client: "MlflowClient", run_id: str, model: Location) -> None:
+    """Where MLflow's copy of the weights is on the run's own disk, make it a hard link. Either may then be deleted."""
+    from couplformer.saved import WEIGHTS  # late, since it imports PyTorch
+
+    files = files_of(client, run_id)
+    if model.is_local and files.startswith(("/", "file://")) and (copy := Location.of(files) / WEIGHTS).is_file():
+        (model / WEIGHTS).copy_to(copy)
 
 
 def on_split(split: str | None, scores: Mapping[str, Any] | None) -> dict[str, float]:

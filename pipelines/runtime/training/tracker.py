@@ -36,7 +36,7 @@ from pipelines.runtime.tracking.client import (
 )
 from pipelines.runtime.tracking.code_version import code_version
 from pipelines.runtime.tracking.links import BEST, run_link
-from pipelines.runtime.tracking.logged_model import log_model, log_model_metrics, on_split
+from pipelines.runtime.tracking.logged_model import link_weights, log_model, log_model_metrics, on_split
 from pipelines.runtime.tracking.packaging import write_mlflow_model
 from pipelines.runtime.tracking.statuses import correct_statuses
 from pipelines.runtime.training.plan import Plan
@@ -186,6 +186,8 @@ class Tracker:
         with tempfile.TemporaryDirectory() as scratch:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
             log_model(self.client, self.run_id, Path(scratch) / "model", result.get("best_step") or result["steps"])
+        if self.plan.recipe.train.freeze_backbone:
+            link_weights(self.client, self.run_id, self.run.model)
         log_files(self.client, self.run_id, self.plan.run, [RESULT])
         scores = on_split(result["split"], result) | on_split("test", result.get("test"))
         log_model_metrics(self.client, self.client.get_run(self.run_id), scores | {"parameters": self.plan.parameters})
@@ -195,6 +197,7 @@ class Tracker:
             scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
             best = {f"{BEST}/{key}": value for key, value in scored["metrics"].items() if key in result}
             log_metrics(self.client, self.run_id, best, step)
+        if self.run.last_model.children():
             self._send_tags({"last_model": self.run.last_model.uri})
 
 

@@ -15,6 +15,7 @@ from couplformer.errors import NotFiniteError
 from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
 from couplformer.prediction.predictor import Predictor
 from couplformer.saved import attach_config, build, model_files
+from couplformer.training.checkpoint import model_weights
 from couplformer.training.draws import seed_global_generators
 from couplformer.training.loop import BatchSource, Probe, Trainer
 from couplformer.training.meter import DivergedError
@@ -63,8 +64,10 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     if plan.code:
         seed_global_generators(recipe.seed)
     model = build(plan.config)
-    if recipe.model.init and not start_step:
+    if recipe.model.init and (recipe.train.freeze_backbone or not start_step):  # no checkpoint has frozen weights
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
+    if start_step:  # before the optimiser is made, since an earlier release's model may have fewer layers
+        model.load_state_dict(model_weights(run.checkpoints.read(start_step)), strict=False)
     parts = plan.task.training(recipe, plan.config, model, data.split("train", recipe.data.repeats))
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
     task = with_teacher(parts.task, recipe, run) if recipe.distill.teacher else parts.task
@@ -101,7 +104,8 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
         if plan.scored_split:
             outcome |= overlap(data, plan.scored_split, plan.config.trained_on)
     if metric := recipe.train.keep_best:
-        _write_model(run.last_model, trainer, plan, scores)
+        if not recipe.train.freeze_backbone:  # it would be a second copy of the backbone
+            _write_model(run.last_model, trainer, plan, scores)
         outcome |= {"best_step": trainer.best.step, LAST + metric: scores.get(metric)}
         outcome["out_of_patience"] = trainer.is_out_of_patience and trainer.step < plan.steps
         if trainer.best.weights and trainer.best.step != trainer.step:
