@@ -1,117 +1,101 @@
-"""`predict` into Parquet on two Ray nodes of this machine. First the command is killed, and later one of the nodes.
+"""`predict` on a folder of photographs, and `Predictor` on one at a time, against the bare optimised network.
 
-python benchmarks/prediction.py runs/quickstart /tmp/prediction --images 100000
+python benchmarks/prediction.py couplformer_tiny.swin_in1k photos/ --images 1000 --rounds 3
 
-It checks that each image has exactly one row, with the answer that one process gives, and prints the memory in use.
+The photographs are repeated if there are too few. The bare network is timed before and after each run of the command,
+at its best batch size. Start-up is what the same command takes for one photograph.
 """
 
 import argparse
-import contextlib
-import io
+import itertools
+import shutil
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import psutil
-import pyarrow.parquet as pq
-from PIL import Image
+import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+from couplformer import Predictor, optimize_for_inference
+from couplformer.hardware import keep_freed_memory
+from couplformer.prediction.pictures import picture_of
+from pipelines import predict
+from pipelines.predicting.listing import image_files
 
-PER_FOLDER = 1000
-BROKEN_EVERY = 9973
-COMPARED = 500
-
-
-def make_images(root: Path, count: int) -> list[str]:
-    """Write distinct 16 x 16 images, a few of them cut short, and return their paths."""
-    files = [f"{root}/{number // PER_FOLDER:04d}/{number}.png" for number in range(count)]
-    if Path(files[-1]).is_file():
-        return files
-    random = np.random.default_rng(0)
-    for number, file in enumerate(map(Path, files)):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        content = io.BytesIO()
-        Image.fromarray(random.integers(256, size=(16, 16), dtype=np.uint8)).save(content, "PNG", compress_level=0)
-        file.write_bytes(content.getvalue()[: 60 if number % BROKEN_EVERY == 0 else None])
-    return files
+BATCH_SIZES = (1, 16, 32)
+BARE_IMAGES = 64
+SINGLE_IMAGES = 100
 
 
-class Watch:
-    """Notes the resident memory of the command and of its workers, by the tenth of the parts that is written."""
-
-    def __init__(self, out: Path, parts: int) -> None:
-        self.out = out
-        self.parts = parts
-        self.peaks: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-
-    def until(self, share: float, command: psutil.Popen) -> None:
-        while command.poll() is None and (done := len(list(self.out.glob("part-*"))) / self.parts) < share:
-            peaks = self.peaks[min(9, int(10 * done))]
-            for kind, process in [("command", command), *(("worker", worker) for worker in self.workers())]:
-                with contextlib.suppress(psutil.Error):
-                    peaks[kind] = max(peaks[kind], process.memory_info().rss >> 20)
-            time.sleep(0.5)
-
-    def workers(self) -> list[psutil.Process]:
-        found = []
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if "MapWorker" in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
+def bare_seconds(network: torch.nn.Module, image: torch.Tensor) -> float:
+    """Time one image of the batch size that suits the network best."""
+    means = []
+    for size in BATCH_SIZES:
+        call = partial(network, torch.cat([image] * size))
+        means.append(statistics.mean(seconds(call) for _ in range(BARE_IMAGES // size)) / size)
+    return min(means)
+
+
+def command_seconds(model: str, images: Path, out: Path) -> float:
+    words = [sys.executable, predict.__file__, model, images, "--device", "cpu", "--out", out, "--overwrite"]
+    return seconds(partial(subprocess.run, words, check=True, capture_output=True))
+
+
+def compare_single(predictor: Predictor, network: torch.nn.Module, image: torch.Tensor, files: list[Path]) -> None:
+    added: dict[str, list[float]] = {"a decoded photograph": [], "a file": []}
+    bare = []
+    for file in files:
+        picture = picture_of(file, predictor.config.preprocessing)
+        bare.append(seconds(partial(network, image)))
+        for times, given in zip(added.values(), (picture, file), strict=True):
+            times.append(seconds(partial(predictor, given)) - bare[-1])
+    print(f"the bare network at batch 1: {1000 * statistics.median(bare):.1f} ms")
+    for name, times in added.items():
+        print(f"Predictor on {name} adds {1000 * statistics.median(times):.1f} ms")
+
+
+@torch.inference_mode()
 def main() -> None:
-    from clusters import Cluster
-    from servers import kill_family
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a classifier's run folder")
-    parser.add_argument("scratch", type=Path, help="a folder for the images, which are kept, and for the logs")
-    parser.add_argument("--images", type=int, default=100_000)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a classifier's run folder or pretrained name")
+    parser.add_argument("photographs", help="a folder")
+    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    images = options.scratch.absolute() / f"images-{options.images}"
-    files = make_images(images, options.images)
-    scratch = Path(tempfile.mkdtemp(prefix="run-", dir=images.parent))
-    out = scratch / "answers.parquet"
-    words = ["predict", options.model.absolute(), images, "--out", out, "--batch-size", 250]
 
-    cluster = Cluster(scratch, {"RAY_health_check_failure_threshold": "30"})  # a busy node is not a dead one
-    watch = Watch(out, parts=-(-options.images // 1000))
-    try:
-        cluster.start("--include-dashboard=false")
-        watch.until(1 / 3, first := cluster.command(scratch / "first.log", *words))
-        print(f"Killing the command, with {len(watch.workers())} workers")
-        first.kill()
-        first.wait()
-        watch.until(2 / 3, second := cluster.command(scratch / "second.log", *words))
-        print(f"Killing the second node, with {len(watch.workers())} workers")
-        kill_family(cluster.node)
-        watch.until(2, second)
-    finally:
-        cluster.stop()
-    print((scratch / "second.log").read_text())
-    assert second.returncode == 0
-    check(pq.read_table(out).to_pylist(), files, options.model)
-    for tenth, peaks in sorted(watch.peaks.items()):
-        print(f"from {10 * tenth:2d}%: the command {peaks['command']} MiB, a worker {peaks['worker']} MiB")
+    predictor = Predictor(options.model, device="cpu")
+    network = optimize_for_inference(predictor.model)
+    preprocessing = predictor.config.preprocessing
+    image = torch.randn(1, *preprocessing.size, preprocessing.channels).permute(0, 3, 1, 2)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, out = Path(scratch, "photographs"), Path(scratch, "answers.csv")
+        folder.mkdir()
+        originals = itertools.islice(itertools.cycle(image_files([options.photographs])), options.images)
+        files = [Path(shutil.copy(file, folder / f"{n}{Path(file).suffix}")) for n, file in enumerate(originals)]
+        compare_single(predictor, network, image, files[:SINGLE_IMAGES])
 
-
-def check(rows: list[dict[str, Any]], files: list[str], model: Path) -> None:
-    import couplformer
-
-    assert sorted(row["image"] for row in rows) == sorted(files)
-    assert {row["image"] for row in rows if row["error"]} == set(files[::BROKEN_EVERY])
-    some = [row for row in rows[:: max(1, len(rows) // COMPARED)] if not row["error"]]
-    for row, answer in zip(some, couplformer.Predictor(model)([row["image"] for row in some]), strict=True):
-        assert abs(row["score"] - answer.score) < 1e-4
-    print(f"{len(rows)} rows for {len(files)} images, {len(files[::BROKEN_EVERY])} with an error")
-    print(f"{len(some)} answers were computed again in this process, and agree")
+        keep_freed_memory()  # the network at its best
+        ratios = []
+        before = bare_seconds(network, image)
+        for _ in range(options.rounds):
+            start_up = command_seconds(options.model, files[0], out)
+            whole = command_seconds(options.model, folder, out)
+            after = bare_seconds(network, image)
+            bare, before = (before + after) / 2, after
+            ratios.append((bare * len(files) / whole, bare * (len(files) - 1) / (whole - start_up)))
+            print(f"bare {1000 * bare:.1f} ms an image; predict {whole:.1f} s, of which start-up {start_up:.1f} s")
+    included, left_out = map(statistics.median, zip(*ratios, strict=True))
+    print(f"predict on {len(files)} photographs: {included:.1%} of the bare speed, and {left_out:.1%} without start-up")
 
 
 if __name__ == "__main__":
