@@ -156,15 +156,20 @@ class Preprocessing:
         return self.normalised(self.frame(picture)).transpose(2, 0, 1)
 
     def normalised(self, framed: Picture) -> np.ndarray:
-        pixels = np.asarray(framed, dtype=np.float32)
+        pixels = np.array(framed, dtype=np.float32, order="C")
         if self.depth:
             mean, std = self.levels
         else:
-            pixels = pixels / np.float32(255)
+            pixels /= np.float32(255)
             mean, std = np.array([self.mean, self.std], dtype=np.float32)
         if self.channels == 1 and pixels.shape[2] == 3:
             pixels = pixels @ np.array(LUMA, dtype=np.float32)[:, None]
-        return (pixels - mean) / std
+        if pixels.shape[2] < self.channels:
+            pixels = pixels.repeat(self.channels, 2)
+        # Repeated along a row, so that the inner loop is long and not three channels.
+        pixels -= np.full(pixels.shape[1:], mean)
+        pixels /= np.full(pixels.shape[1:], std)
+        return pixels
 
     def visible(self, picture: Picture) -> Image.Image:
         """Show what the model sees as RGB: in grey if it has one channel, and of more than three only the first."""

@@ -12,6 +12,7 @@ from torch import nn
 
 from couplformer.errors import CouplformerError
 from couplformer.models import factory
+from couplformer.models.initialisation import WithoutRandomWeights
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, attach_config
 
@@ -31,7 +32,8 @@ def load_pretrained(name: str) -> nn.Module:
     config = describe(name)
     log.info("Loading %s; the first time, it is downloaded", name)
     try:
-        model = factory.create(name, config.arguments, pretrained=True)
+        with WithoutRandomWeights():
+            model = factory.create(name, config.arguments, pretrained=True)
     except CouplformerError:
         raise
     except Exception as error:  # the hub's client has many kinds of its own

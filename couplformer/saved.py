@@ -95,7 +95,7 @@ class ModelConfig:
         """Choose each image's label from a classifier's logits."""
         if self.task != CLASSIFICATION:
             raise CouplformerError(f"only a classifier has one label to decide on, and this model is for {self.task}")
-        return (logits - logits.new_tensor(self.offsets)).argmax(-1)
+        return (logits if self.threshold is None else logits - logits.new_tensor(self.offsets)).argmax(-1)
 
     def given(self, logits: torch.Tensor) -> torch.Tensor:
         """Tell from a multi-label model's logits whether each image has each label."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from couplformer import user_code
 from couplformer.errors import CouplformerError, nearest
+from couplformer.models.initialisation import WithoutRandomWeights
 from couplformer.models.network import Couplformer
 
 FROM_THE_DATA = ("num_classes", "img_size")
@@ -58,7 +59,7 @@ def create(name: str, arguments: Mapping[str, Any], pretrained: bool = False) ->
 def skeleton(name: str, arguments: Mapping[str, Any]) -> nn.Module:
     """Build a model only to look at its shapes, if possible with no memory for its weights."""
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), WithoutRandomWeights():  # drawing is slow even there
             return create(name, arguments)
     except RuntimeError:  # some of timm's models read values while they are built
         return create(name, arguments)

@@ -55,8 +55,8 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self.tables: list[dict[Any, Any]] = []
         for module in model.modules():
-            self.tables += vars(module), module._modules, module._parameters, module._buffers
-            self.tables += module._forward_hooks, module._forward_pre_hooks
+            self.tables += vars(module), module._forward_hooks, module._forward_pre_hooks
+            self.tables += filter(None, (module._modules, module._parameters, module._buffers))
         self.old_tables = [dict(table) for table in self.tables]
         self.tensors = [*model.parameters(), *model.buffers()]
         self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from couplformer.errors import NotFiniteError
-from couplformer.hardware import is_out_of_memory
+from couplformer.hardware import is_out_of_memory, keep_freed_memory
 from couplformer.precision import without_tf32
 from couplformer.prediction.answerer import Input, Row
 from couplformer.prediction.pictures import decoded
@@ -73,6 +73,7 @@ def results(predictor: Predictor, entries: list[Entry], with_embeddings: bool, t
             yield from answered(batch)
         return
 
+    keep_freed_memory()
     parts = _batched(pairs, min(predictor.batch_size, len(entries)) // streams)
     take_cores = functools.partial(torch.set_num_threads, cores // streams)
     with contextlib.ExitStack() as undo:

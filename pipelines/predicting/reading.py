@@ -1,5 +1,6 @@
 """A part's bytes, read ahead of the model and in few requests."""
 
+import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -46,7 +47,7 @@ def ahead(
         while begun:
             yield begun.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # an interrupt should not wait for a batch
+        pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt), cancel_futures=True)
 
 
 def _runs(entries: list[Entry]) -> list[list[Entry]]:
