@@ -1,8 +1,10 @@
 """`model.init`: a run that starts from a trained model takes that model's architecture and normalisation."""
 
+import difflib
 import functools
 import json
 import os
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,16 +16,20 @@ from couplformer.models import factory
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import CONFIG, ModelConfig, attach_config, config_of, model_folder
 from couplformer.transfer import starting_weights
+from data_prep.files import Location
 from data_prep.manifest import Manifest
 from pipelines.runtime.config.keys import flatten
 from pipelines.runtime.config.loading import changed
 from pipelines.runtime.config.recipe import AUTO, Recipe
+from pipelines.runtime.console.output import printable
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs.models import absolute, local_copy, model_address, open_model
 from pipelines.runtime.locations import storage_location
-from pipelines.runtime.storage.model_folders import model_fingerprint, saved_at
+from pipelines.runtime.storage.model_folders import model_fingerprint, names_folder, saved_at
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.registry import task_named
+
+MOST_LINES = 20  # of a difference that is shown
 
 
 def source_model(recipe: Recipe) -> nn.Module:
@@ -84,7 +90,8 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     """Fill in from `model.init` what the recipe leaves open. `manifest` describes the data, once that is known."""
     if recipe.model.init is None:
         return recipe
-    config = noted_origin(recipe) or source_config(recipe)
+    noted = noted_origin(recipe)
+    config = noted or source_config(recipe)
     if recipe.model.name != AUTO and _architecture(recipe.model.name) != _architecture(config.name):
         raise UsageError(f"model.init is a {config.name}, not a {recipe.model.name}; add model.name={AUTO}")
     if recipe.model.name not in (AUTO, config.name, _architecture(config.name)):
@@ -100,6 +107,8 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
     else:
         arguments.pop("in_chans", None)
     model = arguments | recipe.model.arguments | {"name": config.name, "init": absolute(recipe.model.init)}
+    if not noted:
+        _check_code(config, (model["name"], model.get("attention")), model["init"])
     task, source_task = task_named(recipe.task), task_named(config.task)
     offered |= task.inherited_keys(config)
     if (task.family or task.name) == (source_task.family or source_task.name):  # the size means the same in both
@@ -114,6 +123,31 @@ def explicit_overrides(recipe: Recipe) -> dict[str, Any]:
     """Return the heads' settings that the user set, which override those of `model.init`."""
     given = flatten(recipe.model_dump(exclude_unset=True))
     return {key: given[key] for key in task_named(recipe.task).head_keys if key in given}
+
+
+def _check_code(source: ModelConfig, references: tuple[Any, ...], address: str) -> None:
+    """Refuse to run a model's weights in another version of the user's code than the one that learned them."""
+    kept = set(source.code_names) & set(map(user_code.name_of, references))
+    with user_code.using(source.code):
+        stored = user_code.collect(kept) if source.code else {}
+    now = user_code.collect(kept)
+    difference = [
+        line
+        for path, old in stored.items()
+        for line in difflib.unified_diff(
+            old.splitlines(), now.get(path, "").splitlines(), f"{path} (stored)", f"{path} (here)", n=0, lineterm=""
+        )
+    ]
+    if not difference:
+        return
+    code = RunFolder(Location(address.removesuffix("/model").removesuffix("/last"))).code
+    copy = code.uri if names_folder(address) and code.is_local and code.children() else "FOLDER"
+    where = "" if copy == code.uri else f", after writing there the files under `code` in the model's {CONFIG}"
+    raise UsageError(
+        f"{address} was trained with other code than is here now:\n"
+        + "\n".join(map(printable, difference[:MOST_LINES]))
+        + f"\nUndo the edit, or set PYTHONPATH={shlex.quote(copy)}{where}."
+    )
 
 
 def _architecture(name: str) -> str:

@@ -77,6 +77,15 @@ def test_a_run_and_its_model_keep_the_code_that_they_ran(project, shards, tmp_pa
     with pytest.raises(UsageError, match="trained with another version of lab/sizes.py, which is in"):
         train_here(small_recipe(shards, storage, *words))
     assert "COUPLFORMER_TRUST_CODE=1" in cli(*further)[2]  # the stored code is no longer the recipe's own
+    with monkeypatch.context() as trusting:
+        trusting.setenv("COUPLFORMER_TRUST_CODE", "1")
+        by_name = ["train", "finetune", f"data.path={shards}", f"model.init={storage / 'run'}", "--dry-run"]
+        for command in (further, by_name):
+            status, _, error = cli(*command)
+            assert status == 2 and "-GAIN = 1.0\n+GAIN = -30.0" in error and f"PYTHONPATH={storage}/run/code." in error
+        assert cli(*by_name, "model.attention=full")[0] == 0  # which runs none of that code
+        trusting.syspath_prepend(storage / "run/code")
+        assert cli(*by_name)[0] == cli(*further)[0] == 0
     new = train_here(small_recipe(shards, storage, *words, "seed=1", "name=new"))
     assert [row["seeds"] for row in json.loads(cli("runs", "--json")[1])] in ([[0], [1]], [[1], [0]])
 
