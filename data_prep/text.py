@@ -1,42 +1,42 @@
-"""The one place where the bytes of users' text files become text."""
+"""The one place where the bytes of users' text files become text.
 
+A file is UTF-8, unless it states another encoding. None is guessed: the same bytes are valid in many code pages.
+"""
+
+import codecs
 import io
-import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4.dammit import EncodingDetector, UnicodeDammit
-
-ENCODINGS = ("utf-8", "windows-1252")  # tried in this order, unless the file names another
-logging.getLogger("bs4.dammit").disabled = True  # it warns of an empty file, and names no file
-
-# Any bytes are valid Windows-1252. Those of another script give these, which Western names do not have.
-_GARBLED = re.compile(
-    r"[^\0-\x7f]{3}"  # a run of special characters
-    r"|^[^A-Za-z0-9]+$"  # nothing else
-    r"|^[^\0-\x7fÀ-ÿŒœŠšŽžµ€£]"  # a sign as the first character
-    r"|[^\0-ÿŒœŠšŽžŸ€–—‘’“”„…™]"  # what only another encoding has, or what is rare in this one
+UNREADABLE = "\ufffd"  # stands for bytes that are not UTF-8, which do no harm in a column that is not used
+SAVE_AS_UTF_8 = (
+    "is not UTF-8, and its bytes do not tell whether it is Windows-1252, Windows-1250, GBK or another encoding. "
+    'Save it as UTF-8: in Excel as "CSV UTF-8", or with `iconv -f ITS_ENCODING -t UTF-8`'
 )
-SAVE_AS_UTF_8 = "is neither UTF-8 nor Western European text; it may be Shift-JIS, GBK or Windows-1251. Save it as UTF-8"
+_XML_DECLARATION = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 
 
 class Decoded(NamedTuple):
     text: str
-    encoding: str
-    is_guessed: bool  # whether it is neither UTF-8 nor the encoding that the file names
+    is_whole: bool
 
     def garbles(self, name: str) -> bool:
-        """Tell whether a name in this text shows that the guess cannot be trusted."""
-        return self.is_guessed and not name.isascii() and bool(_GARBLED.search(name)) and name in self.text
+        """Tell whether a name from this text cannot be trusted. Bytes of another encoding can be UTF-8 by chance."""
+        return not self.is_whole and not name.isascii() and (UNREADABLE in name or name in self.text)
 
 
 def decode(content: bytes) -> Decoded:
-    stated = EncodingDetector.find_declared_encoding(content)  # in an XML file's first line
-    found = UnicodeDammit(content, known_definite_encodings=[stated] if stated else [], user_encodings=ENCODINGS)
-    encoding = found.original_encoding or ""
-    is_guessed = encoding not in ("utf-8", stated, found.detector.sniffed_encoding)
-    return Decoded(found.unicode_markup or "", encoding, is_guessed)
+    encoding = "utf-8-sig"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif declared := _XML_DECLARATION.match(content):
+        encoding = declared[1].decode()
+    try:
+        return Decoded(content.decode(encoding), True)
+    except (UnicodeError, LookupError):
+        text = content.decode("utf-8-sig", "replace")
+        return Decoded(text, UNREADABLE not in text)
 
 
 def read_text(file: str | Path) -> str:

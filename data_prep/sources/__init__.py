@@ -34,6 +34,7 @@ from data_prep.sources.states import signature as signature
 from data_prep.sources.survey import Folder, Survey
 from data_prep.sources.tables import discovery, reading, text
 from data_prep.sources.tables.options import TableOptions
+from data_prep.text import SAVE_AS_UTF_8, UNREADABLE
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +124,8 @@ def read(
     if are_shards:
         selection.root = foreign_shards.folder_of(Location.of(source)).uri
         listing = foreign_shards.read(Location.of(source), work, selection)
-        listing.warnings += [*findings.about_encodings(listing), *findings.about_classes(listing)]
+        findings.check_encodings(listing)
+        listing.warnings += findings.about_classes(listing)
     else:
         path = downloads.fetch(source, None if keep_downloads else work) if source in NAMED else Path(source)
         listing = _read_local(source, _locate(path, work, layout, selection), work, table, selection)
@@ -149,6 +151,8 @@ def _read_local(source: str, place: _Place, work: Path, table: TableOptions, sel
     except DataError as error:
         if selection and place.survey:  # a misspelt pattern is the likelier cause
             selection.require_effect(source)
+        if UNREADABLE in str(error) and SAVE_AS_UTF_8 not in str(error):
+            place.warnings.append(f"The file with the {UNREADABLE} {SAVE_AS_UTF_8}")
         error.args = (as_given("\n".join([str(error), *place.warnings])),)
         raise
     if listing.in_place and place.unpacked:
@@ -180,7 +184,8 @@ def _read_at(place: _Place, work: Path, table: TableOptions, selection: Selectio
     else:
         listing = choice.read(place.survey, place.folder, place.layout, table)
     listing.layout = place.layout or listing.layout
-    listing.warnings += [*findings.about_encodings(listing), *findings.about_classes(listing)]
+    findings.check_encodings(listing)
+    listing.warnings += findings.about_classes(listing)
     if listing.layout in CHECKED_FOR_LEFTOVERS and place.path.is_dir():
         listing.warnings += findings.about_leftovers(place.survey or Survey(place.path, selection), listing)
     return listing

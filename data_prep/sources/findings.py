@@ -6,10 +6,10 @@ from data_prep.errors import DataError
 from data_prep.files import Location
 from data_prep.labels import CLASS_LABELS, MULTI_LABELS
 from data_prep.listing import Listing
-from data_prep.names import look_alike_warnings, printable, some_of, stem_of, suffix_of
+from data_prep.names import look_alike_warnings, printable, stem_of, suffix_of
 from data_prep.sources import archives, class_lists, label_files
 from data_prep.sources.survey import Survey
-from data_prep.text import SAVE_AS_UTF_8, Decoded, decode
+from data_prep.text import SAVE_AS_UTF_8, decode
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xml", ".json", ".yaml", ".yml", ".names", ".labels")
 
@@ -28,24 +28,14 @@ def about_classes(listing: Listing) -> Iterator[str]:
         yield f"{len(unseen)} class(es) have no training images, such as {unseen[0]}"
 
 
-def about_encodings(listing: Listing) -> Iterator[str]:
-    """Warn where a class's name rests on a guess. Refuse a guess that garbles a class, or the name of an image."""
-    unusual = [name for name in listing.classes if not name.isascii()]
+def check_encodings(listing: Listing) -> None:
+    """Refuse a file that is not UTF-8, if that garbles a class or the name of an image."""
     not_found = [stem_of(part) for item in listing.items if not item.size for part in item.name.split("/")]
-    names = unusual + [name for name in dict.fromkeys(not_found) if not name.isascii()]
+    names = [name for name in dict.fromkeys([*listing.classes, *not_found]) if not name.isascii()]
     files = sorted(file for file in listing.explained if names and suffix_of(file) in _TEXT_SUFFIXES)
-    guessed: dict[str, Decoded] = {}
-    for file in files:
-        if Location(file).is_file() and (decoded := decode(Location(file).read())).is_guessed:
-            guessed[file] = decoded
-            if garbled := next(filter(decoded.garbles, names), None):
-                raise DataError(f"{printable(file)}, which seems to name {garbled!r}, {SAVE_AS_UTF_8}")
-    if names := [name for name in unusual if any(name in decoded.text for decoded in guessed.values())]:
-        file, decoded = next(iter(guessed.items()))
-        yield (
-            f"{len(guessed)} file(s), such as {printable(file)}, are not UTF-8, so their encoding was guessed to be "
-            f"{decoded.encoding}. That gives the class(es) {some_of(names)}; if wrong, save the files as UTF-8"
-        )
+    for file in filter(Location.is_file, map(Location, files)):
+        if garbled := next(filter(decode(file.read()).garbles, names), None):
+            raise DataError(f"{printable(file.uri)}, which seems to name {garbled!r}, {SAVE_AS_UTF_8}")
 
 
 def about_leftovers(survey: Survey, listing: Listing) -> Iterator[str]:

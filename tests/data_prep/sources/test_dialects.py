@@ -102,31 +102,32 @@ def test_nested_aliases_are_never_expanded(read, key):
     assert "`names`" in read({"data.yaml": settings.replace("[dog]", "*l39")})[1]
 
 
-def test_an_encoding_is_either_stated_or_said_to_be_guessed(read):
+def test_an_encoding_that_a_file_states_is_used(read):
     stated = '<?xml version="1.0" encoding="GBK"?>' + voc("红色")
     listing, warnings = read({"a.jpg": PHOTO, "b.jpg": PHOTO, "a.xml": voc("红色"), "b.xml": stated.encode("gbk")})
-    assert listing.classes == ["红色"] and "guessed" not in warnings
-    assert "b.xml, are not UTF-8, so their encoding was guessed" in read({"b.xml": voc("thé").encode("cp1252")})[1]
-
-
-@pytest.mark.parametrize("name", ["Größe", "sac à main", "Œuf", "l\u2019été", "45°", "ação", "Öl", "10 µm"])
-def test_western_names_in_windows_1252_are_read(read, name):
-    assert read({"a.jpg": PHOTO, "a.xml": voc(name).encode("cp1252")})[0].classes == [name]
+    assert listing.classes == ["红色"] and "UTF-8" not in warnings
 
 
 @pytest.mark.parametrize(
     ("encoding", "first", "second"),
-    [("shift_jis", "猫", "ネコ"), ("shift_jis", "良品", "不良"), ("cp1251", "кот", "ёж"), ("gbk", "红色", "狗")],
+    [
+        ("shift_jis", "良品", "不良"),
+        ("cp1251", "кот", "пёс"),
+        ("gbk", "猫", "狗"),  # the first is also valid UTF-8
+        ("cp1250", "kočka", "kůň"),
+        ("cp1252", "Größe", "thé"),
+    ],
 )
-@pytest.mark.parametrize("kind", ["table", "voc", "yolo", "shard", "paths"])
-def test_names_in_another_legacy_encoding_are_refused_with_the_cause(read, kind, encoding, first, second):
+@pytest.mark.parametrize("kind", ["table", "headings", "voc", "yolo", "shard", "paths"])
+def test_names_in_an_encoding_that_is_not_stated_are_refused_with_the_cause(read, kind, encoding, first, second):
     images = {"a.jpg": PHOTO, "b.jpg": PHOTO}
     texts = {
         "table": {"labels.csv": f"path,label\na.jpg,{first}\nb.jpg,{second}\n"},
+        "headings": {"labels.csv": f"path,{first},{second}\na.jpg,1,0\nb.jpg,0,1\n"},
         "voc": {"a.xml": voc(first), "b.xml": voc(second)},
         "yolo": {"a.txt": BOX, "b.txt": BOX, "classes.txt": f"{first}\n{second}\n"},
         "shard": {"a.txt": first, "b.txt": second},
-        "paths": {"labels.csv": f"path,label\na.jpg,cat\nb.jpg,dog\n{first}.jpg,dog\n"},
+        "paths": {"labels.csv": f"path,label\na.jpg,cat\nb.jpg,dog\n{first}{second}.jpg,dog\n"},
     }[kind]
     files = images | {name: text.encode(encoding) for name, text in texts.items()}
     if kind == "shard":

@@ -115,7 +115,7 @@ def test_voc_takes_its_splits_from_the_lists_and_ignores_difficult_objects(tmp_p
     hand = voc_object("hand", (1, 1, 2, 2)).replace("object>", "part>")
     files = {f"JPEGImages/{stem}.jpg": PHOTO for stem in "abcd"} | {
         "Annotations/a.xml": voc(voc_object(more=hand), voc_object(corners=(49, 9, 53, 13)), size=(0, 0)),
-        "Annotations/b.xml": voc(voc_object("café", more="<difficult>1</difficult>")).encode("cp1252"),
+        "Annotations/b.xml": voc(voc_object("café", more="<difficult>1</difficult>")).encode("utf-16"),
         "Annotations/c.xml": voc(voc_object("unlisted")),
         "ImageSets/Main/trainval.txt": "a\nb",
         "ImageSets/Main/val.txt": "b",
