@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from couplformer import optimize_for_inference
+from couplformer.class_names import in_words
 from couplformer.conversion.shipped import COUPLED_STAGES, SWIN
 from couplformer.models.attention import CoupledAttention, GridAttention
 from couplformer.pretrained import load_pretrained
@@ -22,7 +23,7 @@ from data_prep.images import decode
 def read(folder: Path, config: ModelConfig) -> tuple[torch.Tensor, torch.Tensor]:
     files = sorted(folder.glob("*/*"))
     images = np.stack([config.preprocessing(decode(file.read_bytes())) for file in files])
-    return torch.from_numpy(images), torch.tensor([config.classes.index(file.parent.name) for file in files])
+    return torch.from_numpy(images), torch.tensor([config.classes.index(in_words(file.parent.name)) for file in files])
 
 
 @torch.no_grad()

@@ -1,15 +1,14 @@
 """timm's pretrained models, described in the same way as our saved models."""
 
-import functools
 import logging
 import math
-import re
 from typing import Any
 
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
+from couplformer.class_names import in_words
 from couplformer.errors import CouplformerError
 from couplformer.models import factory
 from couplformer.models.initialisation import WithoutRandomWeights
@@ -63,7 +62,7 @@ def describe(name: str) -> ModelConfig:
                 size = (patch * math.ceil(USUAL_SIDE / patch),) * 2
     fit = FITS[data["crop_mode"]]
     preprocessing = Preprocessing(size, data["mean"], data["std"], data["crop_pct"], data["interpolation"], fit)
-    return ModelConfig(name, arguments, preprocessing, list(classes))
+    return ModelConfig(name, arguments, preprocessing, list(map(in_words, classes)))
 
 
 def check_has_classes(config: ModelConfig) -> None:
@@ -75,13 +74,6 @@ def check_has_classes(config: ModelConfig) -> None:
 
 
 def readable(label: str) -> str:
-    """Add its meaning to an ImageNet wnid, and return any other name as it is."""
-    meaning = re.fullmatch(r"n\d{8}", label) and _meanings().get(label)
-    return f"{label} ({meaning.split(',')[0]})" if meaning else label
-
-
-@functools.cache
-def _meanings() -> dict[str, str]:
-    return ImageNetInfo("imagenet-22k").label_descriptions(as_dict=True) | ImageNetInfo().label_descriptions(
-        as_dict=True
-    )
+    """Add its word to a class that a user's folders named by an ImageNet id, and return any other name as it is."""
+    word = in_words(label).removesuffix(f" ({label})")
+    return label if word == label else f"{label} ({word})"

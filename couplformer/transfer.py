@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.data import infer_imagenet_subset
 from timm.models import adapt_input_conv
 from timm.models.swin_transformer import SwinTransformer
 from torch import Tensor, nn
 
+from couplformer.class_names import IMAGENET_ID, places_in
 from couplformer.errors import CouplformerError
 from couplformer.models.backbone import BODY, OnBackbone, timm_part
 from couplformer.saved import ModelConfig, config_of
@@ -25,7 +27,7 @@ def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) 
     old = config_of(source)
     if old.classes != config.classes:
         by_class = {key: given.pop(key) for key in list(given) if key.startswith(class_layers(source))}
-        if old.task == config.task and set(old.classes) & set(config.classes):
+        if old.task == config.task and kept_classes(old, config.classes):
             given |= {key: _rows_by_name(value, source, config.classes) for key, value in by_class.items()}
     if isinstance(target, OnBackbone) and not isinstance(source, OnBackbone):
         given = {BODY + key: value for key, value in given.items()}
@@ -42,12 +44,20 @@ def starting_weights(source: nn.Module, target: nn.Module, config: ModelConfig) 
     return weights
 
 
+def kept_classes(old: ModelConfig, classes: list[str]) -> dict[str, int]:
+    """Find the classes that a model to start from already has, and their places in it."""
+    is_imagenets = not old.data_fingerprint and infer_imagenet_subset({"num_classes": len(old.classes)})
+    if is_imagenets and old.classes != classes:  # a user's `mouse` or `nail` need not be ImageNet's; an id is
+        classes = list(filter(IMAGENET_ID.fullmatch, classes))
+    return places_in(old.classes, classes)
+
+
 def _rows_by_name(value: Tensor, source: nn.Module, classes: list[str]) -> Tensor:
     """Keep the rows of the classes that remain. A new class starts just below their mean, so it changes no answer."""
     old = config_of(source)
     background = getattr(source, "background_rows", 0)
     rows = value.unflatten(0, (background + len(old.classes), -1))  # a detector has four for each class's box
-    places = {name: background + place for place, name in enumerate(old.classes)}
+    places = {name: background + place for name, place in kept_classes(old, classes).items()}
     new = rows[[places[name] for name in classes if name in places]].mean(0)
     if new.shape == (1,):  # a logit's bias
         new = new - NEW_CLASS_MARGIN

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from couplformer.class_names import places_in
 from couplformer.errors import CouplformerError
 from couplformer.saved import config_of
 from couplformer.tasks.classification.training import Classification
@@ -111,7 +112,7 @@ def teachers_columns(classes: list[str], teachers: list[str]) -> Tensor | None:
     """Find the student's classes among the teacher's. None if they are the same."""
     if classes == teachers:
         return None
-    numbers = {name: number for number, name in enumerate(teachers)}
+    numbers = places_in(teachers, classes)
     if unknown := [name for name in classes if name not in numbers]:
         raise CouplformerError(
             f"the teacher does not know {len(unknown)} of the classes, such as {unknown[0]!r}; its own are named like "

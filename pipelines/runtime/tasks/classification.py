@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
+from couplformer.class_names import places_in
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig, config_of
 from couplformer.tasks.classification import DEFINITION, Classification
@@ -183,7 +184,7 @@ def _with_models_labels(samples: Samples, data_classes: list[str], config: Model
     """Match the classes by name, so that a set that lacks some of the model's is still scored rightly."""
     if data_classes == config.classes:
         return samples
-    numbers = {name: label for label, name in enumerate(config.classes)}
+    numbers = places_in(config.classes, data_classes)
     if unknown := [data_classes[label] for label in np.unique(samples.label) if data_classes[label] not in numbers]:
         raise UsageError(unknown_classes(unknown, config))
     return replace(samples, label=np.array([numbers.get(name, -1) for name in data_classes])[samples.label])
