@@ -3,6 +3,7 @@
 import colorsys
 import io
 import re
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image
@@ -13,16 +14,25 @@ IGNORED = 255  # in a batch's masks, whatever the source's value was
 GOLDEN_RATIO = 0.618  # as a step in hue, it keeps neighbouring classes apart
 OPACITY = 140  # of 255
 _HUES = [colorsys.hsv_to_rgb(label * GOLDEN_RATIO % 1, 0.75, 1 - 0.2 * (label % 3)) for label in range(256)]
-BACKGROUND_NAMES = ("background", "bg", "0", "#000000")  # the last two are black, where no list names the classes
+BACKGROUND_NAMES = ("background", "bg")
+BLACK_NAMES = ("0", "#000000")  # where no list names the classes
+PREVAILING_SHARE = 0.75
+
+
+def background_among(shares: Mapping[str, float]) -> str | None:
+    """Tell from the classes' names and their shares of the pixels which one is the background, if any is."""
+    commonest = max(shares, key=shares.__getitem__, default=None)
+    for name in shares:
+        is_usual_black = name in BLACK_NAMES and (name == commonest or len(shares) == 2)
+        if is_usual_black or name.strip("_").lower() in BACKGROUND_NAMES:
+            return name
+    return commonest if commonest and shares[commonest] >= PREVAILING_SHARE else None
 
 
 def background_of(config: ModelConfig) -> int | None:
-    """Find the class that is named as a background, or else the one that filled most of the training masks."""
-    for label, name in enumerate(config.classes):
-        if name.strip("_").lower() in BACKGROUND_NAMES:
-            return label
-    prevailing = (config.segmenter or {}).get("prevailing_class")
-    return config.classes.index(prevailing) if prevailing else None
+    """A model that does not name its background goes by the names alone."""
+    name = (config.segmenter or {}).get("background", background_among(dict.fromkeys(config.classes, 0)))
+    return None if name is None else config.classes.index(name)
 
 
 def colours_of(config: ModelConfig) -> np.ndarray:

@@ -3,12 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from couplformer.errors import NotFiniteError
 from couplformer.preprocessing import Picture, Preprocessing, part_of, size_of
 from couplformer.tiling import Span, spans
 
@@ -47,17 +45,3 @@ def _places(span: Span, length: int, wanted_length: int, device: torch.device) -
     first, stop = (round(edge * wanted_length / length) for edge in (span.kept_start, span.kept_stop))
     centres = (torch.arange(first, stop, dtype=torch.float64) + 0.5) * length / wanted_length
     return first, (2 * (centres - span.start) / (span.stop - span.start) - 1).float().to(device)
-
-
-def segment(
-    model: nn.Module, preprocessing: Preprocessing, picture: Picture, tile: int, size: tuple[int, int] | None = None
-) -> np.ndarray:
-    """Return each pixel's class number, at the picture's own size or at another width and height."""
-    size = size or size_of(picture)
-    labels = np.empty(size[::-1], dtype=np.uint8)
-    for rows, columns, logits in pieces(model, preprocessing, preprocessing.frame(picture), size, tile):
-        largest, numbers = logits.max(0)  # `argmax` is far slower on this axis
-        if not largest.isfinite().all():
-            raise NotFiniteError
-        labels[rows, columns] = numbers.byte().cpu().numpy()
-    return labels

@@ -22,6 +22,7 @@ from couplformer.training.loop import Batch, Task
 from data_prep import order
 from data_prep.cache import DEFAULT_LIMIT
 from data_prep.dataset import PreparedSet, Samples
+from data_prep.files import Location
 from data_prep.labels import OBJECT_LABELS
 from data_prep.manifest import Manifest
 from data_prep.reader import ShardReader
@@ -29,6 +30,7 @@ from pipelines.runtime.config.metrics import metric_named
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console import sheets
 from pipelines.runtime.errors import UsageError
+from pipelines.runtime.tasks import box_review
 from pipelines.runtime.tasks.detection_scale import USUAL_SIZE, ObjectSizes, scale_keys
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec
 from pipelines.runtime.tasks.specification import (
@@ -66,6 +68,7 @@ class DetectionSpec(OnBackboneSpec):
     recipes = "detect"
     head_keys = tuple(f"detection.{key}" for key in TRAINED_FOR)
     takes_only_rgb = True
+    has_review = True
     results_name = "detections"
 
     def image_size(self, recipe: Recipe) -> Size:
@@ -194,6 +197,11 @@ class DetectionSpec(OnBackboneSpec):
             for label, (x, y, right, bottom) in pairs
         ]
         return sheets.with_boxes(picture, boxes), source
+
+    def write_review(self, folder: Location, scored: Task, config: ModelConfig, samples: Samples, cache: int) -> None:
+        assert isinstance(scored, Detection)
+        if scored.matches:  # only the first rank has them
+            box_review.write(folder, scored.scored, samples, cache)
 
     def drawings(self, picture: Image.Image, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
         canvas = picture.copy()

@@ -43,7 +43,6 @@ from pipelines.runtime.tasks.specification import (
 USUAL_CROP = 512
 LEAST_CROPS = 200  # in an epoch
 SEEN_SHARE = 0.25  # of the training images' pixels, in an epoch
-PREVAILING_SHARE = 0.75  # of the training pixels, from which a class serves as the background
 TRAINED_FOR = {"head", "channels"}  # the arguments that the heads' weights depend on
 
 
@@ -68,9 +67,8 @@ class SegmentationSpec(OnBackboneSpec):
         ignored = mask_classes.ignored_value(recipe.data.ignore, manifest)
         ignored_class = None if ignored is None else classes.pop(ignored, None)
         segmenter = settings.model_dump(include={*TRAINED_FOR, "tile"}) | mask_classes.reading_of(manifest)
-        for name, share in zip(manifest.classes, manifest.class_shares or (), strict=False):
-            if share >= PREVAILING_SHARE and name != ignored_class:
-                segmenter["prevailing_class"] = name
+        shares = dict(zip(manifest.classes, manifest.class_shares or (), strict=False))
+        segmenter["background"] = masks.background_among({name: shares.get(name, 0) for name in classes.values()})
         return ModelConfig(
             recipe.model.name,
             recipe.model.arguments,

@@ -14,6 +14,7 @@ from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.segmentation import onnx_form, tiles
 from couplformer.tasks.segmentation.batches import IGNORED, SegmentationTraining
 from couplformer.tasks.segmentation.model import Segmenter
+from couplformer.tasks.segmentation.pixel_map import segment
 from couplformer_settings.training import AugmentSettings
 
 PLAIN = Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3, interpolation="bilinear", fit="whole")
@@ -41,7 +42,9 @@ def test_tiles_of_a_local_model_give_the_whole_images_answer(short_side, tile, m
     preprocessing = Preprocessing(**PLAIN.as_dict() | {"short_side": short_side})
     picture = Image.fromarray(scene(0, (230, 150))[0])
     whole = F.interpolate(model(torch.from_numpy(preprocessing(picture))[None]), (150, 230), mode="bilinear")
-    agreeing = tiles.segment(model, preprocessing, picture, tile) == whole[0].argmax(0).numpy()
+    answer = segment(model, preprocessing, picture, tile)
+    np.testing.assert_allclose(answer.confidence, whole[0].softmax(0).amax(0).detach(), atol=1e-3)
+    agreeing = answer.labels == whole[0].argmax(0).numpy()
     assert agreeing.mean() > 0.9995  # the rest are ties, which rounding decides
 
 

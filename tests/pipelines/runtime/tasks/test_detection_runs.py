@@ -1,6 +1,8 @@
 """Detection through the ordinary commands."""
 
+import csv
 import json
+import shutil
 import subprocess
 
 import mlflow
@@ -23,6 +25,7 @@ from data_prep.preparation import prepare
 from pipelines.runtime.config.loading import load_recipe, validate
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.run_folder import Checkpoints
+from pipelines.runtime.tasks import box_review
 from pipelines.runtime.tracking.logged_model import files_of
 from pipelines.runtime.training.plan import make_plan
 from pipelines.sweeping.definition import load_sweep
@@ -76,6 +79,30 @@ def test_it_learns_and_pycocotools_gives_its_results_file_the_same_scores(detect
         judge = COCOeval(truth, truth.loadRes(scores["out"]), kind)
         judge.evaluate(), judge.accumulate(), judge.summarize()
         assert judge.stats[0] == pytest.approx(scores[name]) == pytest.approx(result[name], abs=1e-3)
+
+
+def test_the_review_lists_and_draws_a_miss_and_a_false_alarm(detector, data, cli, tmp_path):
+    def reviewed(source):
+        status, out, error = cli("evaluate", detector, "--data", source, "--review", "review", "--json", "--overwrite")
+        assert status == 0, error
+        tables = (tmp_path / "review" / f"{name}.csv" for name in ("classes", "mistakes"))
+        return json.loads(out), *(list(csv.DictReader(file.open())) if file.exists() else [] for file in tables)
+
+    scores, classes, before = reviewed(data / "shards")
+    assert np.mean([float(row["ap50"]) for row in classes if row["ap50"]]) == pytest.approx(scores["box_ap50"])
+    assert (detector / "review/precision-recall.png").is_file()
+
+    # Once each object has moved in the labels, every sure answer is a false alarm, and every object is missed.
+    file = shutil.copytree(data / "coco", tmp_path / "moved") / "annotations/instances_val2017.json"
+    content = json.loads(file.read_text())
+    for annotation in content["annotations"]:
+        annotation |= {"bbox": [0, 0, 3, 3], "segmentation": [[0, 0, 3, 0, 3, 3, 0, 3]]}
+    file.write_text(json.dumps(content))
+    _, _, after = reviewed(tmp_path / "moved")
+    found = sum(int(row["found"]) for row in classes)
+    assert found and len(after) == len(before) + 2 * found
+    drawn = np.asarray(Image.open(tmp_path / "review/mistakes.png"))[40:]  # below the legend
+    assert all((drawn == box_review.COLOURS[kind]).all(2).sum() > 100 for kind in ("missed", "false alarm"))
 
 
 def test_predict_draws_on_a_copy_and_the_mlflow_model_agrees(detector, data, cli, finished_run, monkeypatch):
@@ -181,7 +208,6 @@ def test_boxes_alone_give_faster_rcnn_on_a_backbone_from_a_classifier(finished_r
         ("train coco-small model.init={classifier}", "in the model to start from"),
         ("evaluate {classifier} --data {data}", "the model is for classification"),
         ("evaluate {detector} --data {data} --int8", "--int8 does not apply, since this model is a detector"),
-        ("evaluate {detector} --data {data} --review a", "--review does not apply, since this model is a detector"),
         ("train task=detction", "no task 'detction'; it has classification, multilabel, detection"),
     ],
 )

@@ -93,20 +93,23 @@ def test_regions_are_counted_and_the_rare_class_is_shown(model, source, cli, mon
 
 
 @pytest.mark.parametrize(
-    ("classes", "prevailing", "background"),
+    ("shares", "background"),
     [
-        (["road", "_Background_"], "road", 1),
-        (["0", "1"], None, 0),
-        (["a", "b"], "b", 1),
-        (["a", "#ff8000"], None, None),
+        ({"road": 0.9, "_Background_": 0.1}, "_Background_"),
+        ({"0": 0.2, "1": 0.8}, "0"),
+        ({"0": 0.5, "1": 0.3, "2": 0.2}, "0"),
+        ({"scratch": 0.1, "good": 0.9}, "good"),
+        ({"#000000": 0.01, "#ff8000": 0.6, "#0000ff": 0.39}, None),
     ],
 )
-def test_only_the_background_is_left_unpainted(classes, prevailing, background):
+def test_only_the_background_is_left_unpainted(shares, background):
+    assert masks.background_among(shares) == background
     plain = Preprocessing((8, 8), (0.5,), (0.5,))
-    config = ModelConfig("", {}, plain, classes, "segmentation", segmenter={"prevailing_class": prevailing})
-    painted = np.asarray(masks.overlay(Image.new("RGB", (2, 1), "grey"), np.array([[0, 1]], np.uint8), config))
-    assert (painted[0] == 128).all(1).tolist() == [label == background for label in (0, 1)]
-    assert background is not None or mask_review.legend(config)[1] == ("#ff8000", (255, 128, 0))
+    config = ModelConfig("", {}, plain, list(shares), "segmentation", segmenter={"background": background})
+    labels = np.arange(len(shares), dtype=np.uint8)[None]
+    painted = np.asarray(masks.overlay(Image.new("RGB", (len(shares), 1), "grey"), labels, config))
+    assert (painted[0] == 128).all(1).tolist() == [name == background for name in shares]
+    assert background or mask_review.legend(config)[1] == ("#ff8000", (255, 128, 0))
 
 
 @settings(max_examples=40)
