@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -23,8 +22,6 @@ from pipelines.predict import Options
 from pipelines.predicting import reading
 from pipelines.predicting.entries import Entry
 from pipelines.runtime.errors import UsageError
-
-Item = TypeVar("Item")
 
 SMALLEST_SHARE = 4  # images; with fewer, reading the weights and Python's own work would outweigh the gain
 
@@ -64,27 +61,28 @@ def results(predictor: Predictor, entries: list[Entry], with_embeddings: bool, t
             _answer(predictor, readable, with_embeddings)
         return batch
 
+    def answered_share(share: list[tuple[Entry, reading.Content]]) -> list[Result]:
+        return answered(list(map(prepare, share)))
+
     pairs = zip(entries, reading.contents(entries), strict=True)
     cores = min(threads, torch.get_num_threads())
     streams = _streams(predictor, len(entries), cores)
     if streams == 1:
         prepared = reading.ahead(prepare, pairs, threads, most=predictor.batch_size)
-        for batch in _batched(prepared, predictor.batch_size):
+        while batch := list(itertools.islice(prepared, predictor.batch_size)):
             yield from answered(batch)
         return
 
     keep_freed_memory()
-    parts = _batched(pairs, min(predictor.batch_size, len(entries)) // streams)
+    sizes = _share_sizes(len(entries), predictor.batch_size, streams)
+    shares = (list(itertools.islice(pairs, size)) for size in sizes)
     take_cores = functools.partial(torch.set_num_threads, cores // streams)
     with contextlib.ExitStack() as undo:
         # The streams change two settings of the whole process, and would not restore them in order.
         undo.enter_context(without_tf32())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        batches = reading.ahead(
-            lambda part: answered(list(map(prepare, part))), parts, streams, 2 * streams, take_cores
-        )
-        for batch in batches:
-            yield from batch
+        for share in reading.ahead(answered_share, shares, streams, most=2 * streams, start=take_cores):
+            yield from share
 
 
 def _streams(predictor: Predictor, images: int, cores: int) -> int:
@@ -98,9 +96,12 @@ def _streams(predictor: Predictor, images: int, cores: int) -> int:
     return max((count for count in range(1, min(most, cores) + 1) if cores % count == 0), default=1)
 
 
-def _batched(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
-    while batch := list(itertools.islice(items, size)):
-        yield batch
+def _share_sizes(images: int, batch_size: int, streams: int) -> Iterator[int]:
+    """The last shares are smaller, so that the streams finish together."""
+    while images > 0:
+        size = min(batch_size // streams, max(SMALLEST_SHARE, images // (2 * streams)))
+        yield size
+        images -= size
 
 
 def _answer(predictor: Predictor, batch: list[Result], with_embeddings: bool) -> None:
