@@ -116,6 +116,11 @@ class OnBackbone(nn.Module):
         """To `train.layer_decay`, the backbone is one layer and the heads are the next."""
         return lambda name: 0 if name.startswith(BODY) else 1
 
+    @property
+    def layer_decay_power(self) -> int:
+        """A plain ViT such as DINOv2 unlearns at the rates that other backbones need, so it counts as two layers."""
+        return 2 if self.backbone.patch_side else 1
+
     def no_weight_decay(self) -> set[str]:
         return {BODY + name for name in getattr(self.backbone.body, "no_weight_decay", set)()}
 

@@ -24,9 +24,8 @@ def make_optimizers(model: nn.Module, settings: TrainSettings) -> list[torch.opt
     if settings.layer_decay == 1:
         groups = param_groups_weight_decay(model, settings.weight_decay, no_weight_decay_list=exempt)
     else:  # each group gets an `lr_scale`
-        groups = param_groups_layer_decay(
-            model, settings.weight_decay, no_weight_decay_list=exempt, layer_decay=settings.layer_decay
-        )
+        decay = settings.layer_decay ** getattr(model, "layer_decay_power", 1)
+        groups = param_groups_layer_decay(model, settings.weight_decay, no_weight_decay_list=exempt, layer_decay=decay)
     if user_code.name_of(settings.optimizer):
         return [user_code.build(settings.optimizer, torch.optim.Optimizer, groups, lr=settings.lr)]
     device = next(model.parameters()).device

@@ -15,7 +15,8 @@ from couplformer.tasks.segmentation import onnx_form, tiles
 from couplformer.tasks.segmentation.batches import IGNORED, SegmentationTraining
 from couplformer.tasks.segmentation.model import Segmenter
 from couplformer.tasks.segmentation.pixel_map import segment
-from couplformer_settings.training import AugmentSettings
+from couplformer.training.optimisation import make_optimizers
+from couplformer_settings.training import AugmentSettings, TrainSettings
 
 PLAIN = Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3, interpolation="bilinear", fit="whole")
 TINY = {"dim": 16, "depths": [1, 1, 1, 1], "heads": 2}
@@ -91,6 +92,18 @@ def test_any_backbone_segments_any_size_and_every_weight_learns(name, arguments,
     assert [logits.shape for logits in outputs] == [(2, 3, 37, 70)] * (2 if head == "upernet" else 1)
     sum(logits.square().sum() for logits in outputs).backward()
     assert [key for key, one in model.named_parameters() if one.requires_grad and one.grad is None] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "share"),
+    [("couplformer_micro", TINY, 0.1), ("vit_tiny_patch16_224", {"embed_dim": 12, "depth": 3}, 0.01)],
+)
+def test_a_plain_vit_learns_more_slowly_than_other_backbones(name, arguments, share):
+    model = Segmenter(name, arguments, 3, "light", 16)
+    [optimizer] = make_optimizers(model, TrainSettings(layer_decay=0.1))
+    shares = {one: group["lr_scale"] for group in optimizer.param_groups for one in group["params"]}
+    assert shares[next(model.backbone.body.parameters())] == pytest.approx(share)
+    assert shares[model.classifier.weight] == 1
 
 
 def test_upernet_exports_for_any_size():
