@@ -69,7 +69,8 @@ def run(options: Options) -> Output:
     from pipelines.runtime.locations import output_location
     from pipelines.runtime.tasks.registry import task_of
 
-    model = open_given(options, options.model)
+    wants_labels = not options.embeddings or table or options.explain or "top" in options.model_fields_set
+    model = open_given(options, options.model, needs_classes=bool(wants_labels))
     _check_for_task(options, task_of(model))
     execution.check_sources(sources, config_of(model), options.split)
     predictor_for(model, options)  # refuses now an option that does not fit the model

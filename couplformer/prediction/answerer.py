@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from torch import Tensor
 from couplformer.errors import CouplformerError, NotFiniteError
 from couplformer.models.backbone import STRIDES
 from couplformer.preprocessing import Picture, Preprocessing
-from couplformer.pretrained import check_has_classes
 from couplformer.saved import ModelConfig
 
 if TYPE_CHECKING:
@@ -82,7 +81,6 @@ class WholeImageAnswerer(Answerer):
         return preprocessing(picture)
 
     def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Any]:
-        check_has_classes(predictor.config)
         outputs = predictor.model(_stacked(inputs, predictor.device)).cpu()
         if not outputs.isfinite().all():
             raise NotFiniteError
@@ -96,6 +94,24 @@ class WholeImageAnswerer(Answerer):
 
     def example(self, config: ModelConfig) -> Any:
         return self.from_outputs(torch.full([len(config.classes)], SURE_LOGIT), config, 1)
+
+
+@dataclass(frozen=True)
+class NoAnswer:
+    pass
+
+
+class EmbeddingAnswerer(WholeImageAnswerer):
+    """For a pretrained model without classes, whose rows have nothing but the embedding."""
+
+    def from_outputs(self, outputs: Tensor, config: ModelConfig, top: int) -> NoAnswer:
+        return NoAnswer()
+
+    def answers(self, predictor: "Predictor", inputs: list[Input]) -> list[Any]:
+        return [NoAnswer()] * len(inputs)
+
+    def text(self, row: Row) -> str:
+        return "embedded"
 
 
 class LabelAnswerer(WholeImageAnswerer):

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from couplformer import saved
+from couplformer.class_names import places_in
 from couplformer.errors import CouplformerError, nearest
 from couplformer.hardware import choose_device
 from couplformer.precision import without_tf32
 from couplformer.prediction import occlusion
-from couplformer.prediction.answerer import Input, LabelAnswerer
+from couplformer.prediction.answerer import EmbeddingAnswerer, Input, LabelAnswerer
 from couplformer.prediction.fast_form import fast_form
 from couplformer.prediction.pictures import ImageLike, is_one_image, picture_of
 from couplformer.preprocessing import Picture, size_of
-from couplformer.pretrained import is_pretrained_name, load_pretrained
+from couplformer.pretrained import check_has_classes, is_pretrained_name, load_pretrained
 from couplformer.tasks.registry import definition_named
 
 Images = ImageLike | Iterable[ImageLike]
@@ -64,7 +65,7 @@ class Predictor:
         self.config = saved.config_of(model)
         self.model: Any = (model.to(choose_device(device)) if device else model).eval()
         self.device = next(self.model.parameters()).device
-        self.answerer = definition_named(self.config.task).answerer
+        self.answerer = definition_named(self.config.task).answerer if self.config.classes else EmbeddingAnswerer()
         self.batch_size = batch_size if self.answerer.takes_batches else 1
         self.top = top
         self.min_score = min_score
@@ -77,6 +78,7 @@ class Predictor:
 
     def __call__(self, images: Images) -> Any:
         """Return one image's answer, or a list of answers for several images. A task's `answers.py` has the fields."""
+        check_has_classes(self.config)
         found = [answer for inputs in self._batches(images) for answer in self.answers(inputs)]
         return found[0] if is_one_image(images) else found
 
@@ -91,13 +93,14 @@ class Predictor:
         """Show which parts of one image speak for a label; by default for the answer. It costs 51 passes."""
         answerer = self.label_answerer()
         config = self.config
-        if label is not None and label not in config.classes:
+        places = places_in(config.classes, [label] if label else [])
+        if label is not None and not places:
             raise CouplformerError(f"the model has no class {label!r}.{nearest(str(label), config.classes)}")
         framed = config.preprocessing.frame(picture_of(image, config.preprocessing, self.pixel_range))
         pixels = torch.from_numpy(config.preprocessing.normalised(framed)).permute(2, 0, 1).to(self.device)
         model = fast_form(self.model)
         logits = model(pixels[None]).float()
-        number = answerer.main_label(logits[0], config) if label is None else config.classes.index(label)
+        number = answerer.main_label(logits[0], config) if label is None else places[label]
 
         def log_odds(batch: Tensor) -> Tensor:  # a probability would stick at 1 where the model is sure
             return answerer.log_odds(model(batch).float(), number)
@@ -109,6 +112,7 @@ class Predictor:
 
     def label_answerer(self) -> LabelAnswerer:
         """Refuse a model whose answers no heat map can explain."""
+        check_has_classes(self.config)
         if not isinstance(self.answerer, LabelAnswerer):
             raise CouplformerError(f"a heat map explains a whole image's label; this model is for {self.config.task}")
         return self.answerer

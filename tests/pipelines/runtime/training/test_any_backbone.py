@@ -1,6 +1,7 @@
 """A pretrained model without classes, in every task and command."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
@@ -57,8 +58,16 @@ def test_its_embeddings_are_timms_at_224_pixels_and_it_gives_no_label():
     theirs = timm.create_model(NAME, pretrained=True, img_size=224).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config({"img_size": 224}, model=theirs))
     np.testing.assert_allclose(predictor.embed(image), theirs(transform(image)[None]).detach(), atol=1e-5)
-    with pytest.raises(CouplformerError, match="has no classes"):
-        predictor(image)
+    for call in (predictor, predictor.explain):
+        with pytest.raises(CouplformerError, match="has no classes"):
+            call(image)
+
+
+def test_predict_writes_its_embeddings(cli):
+    picture().save("image.png")
+    assert cli("predict", NAME, "image.png", "--embeddings", "rows.parquet")[0] == 0
+    [row] = pq.read_table("rows.parquet").to_pylist()
+    np.testing.assert_allclose(row["embedding"], couplformer.Predictor(NAME).embed("image.png")[0], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +90,7 @@ def test_a_model_without_classes_is_described_before_its_download(name, side, no
         (f"evaluate {NAME} --data .", "has no classes"),
         (f"export {NAME} --out model.onnx", "has no classes"),
         (f"predict {NAME} image.png", "has no classes"),
+        (f"predict {NAME} image.png --embeddings rows.parquet --out answers.csv", "has no classes"),
         (f"train finetune model.init={NAME} data.image_size=64", "multiples of 14; set 'data.image_size=[70, 70]'"),
         ("train finetune model.init=qwen3_vit_88m_enc.qwen3_5_0_8b", "use qwen3_vit_88m.qwen3_5_0_8b"),
         ("train segment model.init=hiera_tiny_224.mae", "cannot be a backbone for images of any size"),
