@@ -19,7 +19,7 @@ _copies: weakref.WeakKeyDictionary[nn.Module, tuple[nn.Module, "Snapshot"]] = we
 _lock = threading.Lock()
 
 
-def fast_form(model: nn.Module) -> nn.Module:
+def fast_form(model: nn.Module, may_have_changed: bool = True) -> nn.Module:
     """Return the model's optimised copy, or else the model. The copy is kept until the model changes or is freed.
 
     On a GPU this is the model, since compiling it takes far longer than most jobs do.
@@ -28,7 +28,7 @@ def fast_form(model: nn.Module) -> nn.Module:
     if type(timm_part(model)) is not Couplformer or CPU.declines(next(model.parameters()).data):
         return model
     with _lock:
-        if model in _copies and _copies[model][1].is_current():
+        if model in _copies and (not may_have_changed or _copies[model][1].is_current()):
             return _copies[model][0]
         _copies.pop(model, None)
         if not _can_be_replaced(model):

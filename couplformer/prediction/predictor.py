@@ -58,13 +58,14 @@ class Predictor:
     ) -> None:
         if batch_size < 1 or top < 1 or (tile is not None and tile < SMALLEST_TILE):
             raise CouplformerError(f"batch_size and top must be positive, and tile at least {SMALLEST_TILE}")
+        self._is_shared = isinstance(model, nn.Module)
         if not isinstance(model, nn.Module):
             is_name = isinstance(model, str) and not os.path.exists(model) and is_pretrained_name(model)
             model = load_pretrained(str(model)) if is_name else saved.load(model, trust_code)
             device = device or "auto"
         self.config = saved.config_of(model)
-        self.model: Any = (model.to(choose_device(device)) if device else model).eval()
-        self.device = next(self.model.parameters()).device
+        self._model = (model.to(choose_device(device)) if device else model).eval()
+        self.device = next(self._model.parameters()).device
         self.answerer = definition_named(self.config.task).answerer if self.config.classes else EmbeddingAnswerer()
         self.batch_size = batch_size if self.answerer.takes_batches else 1
         self.top = top
@@ -75,6 +76,17 @@ class Predictor:
             raise CouplformerError("a pixel range does not apply, since this model takes images at their full depth")
         if pixel_range and not -math.inf < pixel_range[0] < pixel_range[1] < math.inf:
             raise CouplformerError("a pixel range is two numbers: black, and then a higher one for white")
+
+    @property
+    def model(self) -> Any:
+        """The model itself. Once someone else has it, each batch first checks that its optimised copy is current."""
+        self._is_shared = True
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self._is_shared = True
+        self._model = model
 
     def __call__(self, images: Images) -> Any:
         """Return one image's answer, or a list of answers for several images. A task's `answers.py` has the fields."""
@@ -98,7 +110,7 @@ class Predictor:
             raise CouplformerError(f"the model has no class {label!r}.{nearest(str(label), config.classes)}")
         framed = config.preprocessing.frame(picture_of(image, config.preprocessing, self.pixel_range))
         pixels = torch.from_numpy(config.preprocessing.normalised(framed)).permute(2, 0, 1).to(self.device)
-        model = fast_form(self.model)
+        model = fast_form(self._model, self._is_shared)
         logits = model(pixels[None]).float()
         number = answerer.main_label(logits[0], config) if label is None else places[label]
 
@@ -135,9 +147,9 @@ class Predictor:
         return self.answerer.embeddings(self._with_fast_form(), inputs).float().cpu().numpy()
 
     def _with_fast_form(self) -> "Predictor":
-        """What an answerer is given. `self.model` stays the model itself, for its owner to read, hook or change."""
+        """Make the predictor that an answerer is given."""
         predictor = copy.copy(self)
-        predictor.model = fast_form(self.model)
+        predictor.model = fast_form(self._model, self._is_shared)
         return predictor
 
     def _batches(self, images: Any) -> Iterator[list[Input]]:

@@ -84,11 +84,13 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_of_the_model_changes_the_next_answer(model, change):
-    predictor = couplformer.Predictor(model)
+def test_a_change_of_the_model_changes_the_next_answer(model, tmp_path, change, is_given):
+    predictor = couplformer.Predictor(model if is_given else tmp_path / "model", device="cpu")
     before = predictor(IMAGE).score
-    CHANGES[change](predictor.model)
+    model = model if is_given else predictor.model
+    CHANGES[change](model)
     expected = model(torch.from_numpy(model.config.preprocessing(IMAGE))[None]).softmax(1).max().item()
     assert predictor(IMAGE).score == pytest.approx(expected, abs=1e-6) != before
 
