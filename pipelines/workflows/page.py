@@ -27,6 +27,7 @@ LATEX = "tables.tex"
 HIDDEN = ("mlflow_run_id", "out", "checked_shapes", "stopped_early")
 FIGURES = {
     "confusion.png": "True and predicted classes",
+    "precision-recall.png": "Precision against recall",
     "mistakes.png": "The worst mistakes",
     "depth.png": "Locality by depth",
     "maps.png": "The attention maps of one image",

@@ -36,6 +36,7 @@ CHARTS = (
     "cost.png",
     "curves.png",
     "depth.png",
+    "precision-recall.png",
     "resolution.png",
     "results.png",
     "test.png",
