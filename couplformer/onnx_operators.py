@@ -1,4 +1,4 @@
-"""ONNX forms of three operators that PyTorch's TorchScript exporter lacks or gets wrong."""
+"""ONNX forms of the operators that PyTorch's TorchScript exporter lacks or gets wrong."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ def register() -> None:
     torch.onnx.register_custom_op_symbolic("aten::mT", _swap_last_axes, OPSET)
     torch.onnx.register_custom_op_symbolic("aten::unflatten", _unflatten, OPSET)
     torch.onnx.register_custom_op_symbolic("aten::_upsample_bicubic2d_aa", _smooth_bicubic, OPSET)
+    torch.onnx.register_custom_op_symbolic("aten::repeat_interleave", _repeat_each, OPSET)
 
 
 def _swap_last_axes(graph: Any, x: Any) -> Any:
@@ -27,6 +28,14 @@ def _unflatten(graph: Any, x: Any, axis: Any, sizes: Any) -> Any:
     parts = [graph.op("Gather", shape, graph.op("Constant", value_t=torch.tensor([n]))) for n in range(rank)]
     parts[axis] = sizes
     return graph.op("Reshape", x, graph.op("Concat", *parts, axis_i=0))
+
+
+def _repeat_each(graph: Any, x: Any, repeats: Any, axis: Any, *_: Any) -> Any:
+    """For one number of repeats, as in rotary positions. The exporter's own form changes every -1 in the graph."""
+    zero, one = (graph.op("Constant", value_t=torch.tensor(number)) for number in (0, 1))
+    length = graph.op("Mul", graph.op("Gather", graph.op("Shape", x), axis), repeats)
+    places = graph.op("Div", graph.op("Range", zero, length, one), repeats)
+    return graph.op("Gather", x, places, axis_i=int(axis.node().t("value")))
 
 
 def _smooth_bicubic(graph: Any, x: Any, size: Any, *_: Any) -> Any:

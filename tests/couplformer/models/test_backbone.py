@@ -5,7 +5,10 @@ import timm
 import torch
 import torch.nn.functional as F
 
+from couplformer import onnx_export
 from couplformer.models.backbone import STRIDES, Backbone
+from couplformer.tasks.segmentation import onnx_form
+from couplformer.tasks.segmentation.model import Segmenter
 
 
 @pytest.mark.parametrize("patch", [7, 8, 14, 16, 32])
@@ -37,3 +40,12 @@ def test_a_vit_backbone_that_version_0_2_stored_keeps_its_features(patch):
     for stride, level in zip(STRIDES, backbone.features(images, None), strict=True):
         assert torch.equal(level, F.interpolate(last, (64 // stride, 96 // stride), mode="area"))
     assert backbone.state_dict().keys() == stored.keys()
+
+
+@pytest.mark.parametrize("name", ["vit_small_patch16_dinov3", "eva02_tiny_patch14_224"])
+def test_rotary_positions_are_exported_for_any_size(name):
+    torch.manual_seed(0)
+    model = Segmenter(name, {"depth": 1, "embed_dim": 48}, 2, channels=8).eval()
+    for weight in model.backbone.body.blocks.parameters():  # so that the positions matter
+        torch.nn.init.normal_(weight, std=0.5)
+    assert max(onnx_export.differences(onnx_form.to_onnx(model, 3), model, (64, 64)).values()) < 1e-4
