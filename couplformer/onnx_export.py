@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -21,6 +22,9 @@ from couplformer.errors import CouplformerError
 from couplformer.inference import detached_copy
 from couplformer.models import Couplformer
 from couplformer.saved import ModelConfig
+
+if TYPE_CHECKING:
+    from couplformer.onnx_pixels import PixelForm
 
 FORMAT_VERSION = 1
 INPUT = "images"
@@ -107,7 +111,8 @@ def run(session: onnxruntime.InferenceSession, inputs: dict[str, np.ndarray]) ->
     try:
         return session.run(None, inputs)
     except Exception as error:  # ONNX Runtime's errors share no base class
-        raise CouplformerError(f"the exported model fails on a batch of {inputs[INPUT].shape}: {error}") from error
+        shape = next(iter(inputs.values())).shape
+        raise CouplformerError(f"the exported model fails on an input of {shape}: {error}") from error
 
 
 class OnnxModel(nn.Module):
@@ -162,6 +167,7 @@ class OnnxForm:
     differences: Callable[[onnx.ModelProto, nn.Module, tuple[int, int]], dict[Shape, float]] = differences
     tolerance: float = TOLERANCE  # of `differences`, before quantising
     as_model: Callable[[bytes, ModelConfig], nn.Module] = OnnxModel  # wraps the file so that it can be scored
+    pixels: "PixelForm | None" = None  # the steps from an image's pixels to its answer
 
 
 OUTPUTS = OnnxForm()

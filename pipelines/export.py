@@ -1,12 +1,15 @@
 """Write a model as ONNX, for images of any height and width.
 
-The file carries its preprocessing and class names, and is checked in ONNX Runtime before it is written.
+With --pixels, the file takes an image's pixels and gives the answer of `predict`. Without, it takes normalised batches
+and gives the network's outputs. Either is checked in ONNX Runtime before it is written.
 
 examples:
+  couplformer export runs/my-run --out model.onnx --pixels
   couplformer export runs/my-run --out model.onnx
   couplformer export runs/my-run --out model-int8.onnx --int8 --data shards/photos
 """
 
+import copy
 import logging
 import math
 import pkgutil
@@ -19,18 +22,22 @@ from pipelines.runtime.console.output import Output
 from pipelines.runtime.errors import RunFailedError, UsageError
 
 if TYPE_CHECKING:
+    import onnx
     from torch import nn
 
+    from couplformer.onnx_export import OnnxForm, Shape
     from data_prep.dataset import PreparedSet
 
 log = logging.getLogger("pipelines.export")
 
+PIXELS_TOLERANCE = 1e-3  # of scores, which run from 0 to 1
 INT8_OUTPUT_ERROR = 0.25
 INT8_SCORE_LOSS = 0.02
 
 
 class Options(ModelOptions):
     out: str = flag(REQUIRED, "the .onnx file to write", "FILE")
+    pixels: bool = flag(False, "take an image's pixels at any size, and give the answer of predict")
     int8: bool = flag(False, "quantise the linear layers; needs no calibration")
     data: str | None = flag(None, "also score the file and the model on this set", "DIR")
     split: str | None = flag(None, "the split to score (default: as for evaluate)")
@@ -66,13 +73,17 @@ def run(options: Options) -> Output:
     config = config_of(model)
     task = task_of(model)
     form: onnx_export.OnnxForm = pkgutil.resolve_name(task.definition.onnx_form)
+    if options.pixels and not form.pixels:
+        raise UsageError(f"--pixels is not available for {task.definition.noun}")
     storage = storage_location(options.storage)
     data = open_for_model(options.data, storage, config) if options.data else None
     log.info("Tracing %s", config.name)
     exported = form.trace(model, config.preprocessing.size, config.preprocessing.channels)
     checks = form.differences(exported, model, config.preprocessing.size)
-    if not all(difference <= form.tolerance for difference in checks.values()):
-        raise RunFailedError(f"ONNX Runtime disagrees with the model, so nothing was written: {checks}")
+    _refuse_differences(checks, form.tolerance)
+    if options.pixels:
+        from_pixels, pixel_checks = _from_pixels(exported, form, model)
+        _refuse_differences(pixel_checks, PIXELS_TOLERANCE)
     if options.int8:
         exported = onnx_export.quantised(exported)
         checks = form.differences(exported, model, config.preprocessing.size)
@@ -83,16 +94,21 @@ def run(options: Options) -> Output:
                 f"int8 changes the {form.outputs} by {max(checks.values()):.0%} on random images, so nothing was "
                 "written. Add --data to judge it by its score, or raise --max-error."
             )
+        if options.pixels:
+            from_pixels, pixel_checks = _from_pixels(exported, form, model)
     form.describe(exported, config)
-    content = exported.SerializeToString()
+    content = network = exported.SerializeToString()
+    compared = form.outputs
+    if options.pixels:
+        content, checks, compared = from_pixels, pixel_checks, "predict's answers"
 
     largest = max(checks.values())
     value: dict[str, Any] = {"out": out.uri, "bytes": len(content), "int8": options.int8}
     value |= {"checked_shapes": list(checks), "max_difference": largest}
-    text = f"{out} ({len(content) / 2**20:.1f} MiB): {form.outputs} within {largest:.1e} at {len(checks)} shapes"
+    text = f"{out} ({len(content) / 2**20:.1f} MiB): {compared} within {largest:.1e} at {len(checks)} shapes"
     if data:
         metric = metric_named(task.main_metric)
-        value |= _scores(form.as_model(content, config), data, options.split)
+        value |= _scores(form.as_model(network, config), data, options.split)
         models_score = _scores(model, data, options.split)[metric.name]
         value[f"model_{metric.name}"] = models_score
         line = f"{metric.sentence(*with_interval(value, metric.name))}, against the model's "
@@ -105,6 +121,25 @@ def run(options: Options) -> Output:
         text = "\n".join([text, line, *caveats(value), *interval_note(value)])
     out.write(content)
     return Output(value, text)
+
+
+def _refuse_differences(checks: dict["Shape", float], tolerance: float) -> None:
+    if not all(difference <= tolerance for difference in checks.values()):
+        raise RunFailedError(f"ONNX Runtime disagrees with the model, so nothing was written: {checks}")
+
+
+def _from_pixels(
+    network: "onnx.ModelProto", form: "OnnxForm", model: "nn.Module"
+) -> tuple[bytes, dict["Shape", float]]:
+    """Make the file that takes pixels, and measure how far its answers are from `Predictor`'s."""
+    from couplformer import onnx_pixels
+    from couplformer.saved import config_of
+
+    assert form.pixels
+    network = copy.deepcopy(network)
+    form.describe(network, config_of(model))
+    content = onnx_pixels.around(network, form.pixels, config_of(model)).SerializeToString()
+    return content, onnx_pixels.differences(content, form.pixels, model)
 
 
 def _scores(model: "nn.Module", data: "PreparedSet", split: str | None) -> dict[str, Any]:

@@ -1,31 +1,21 @@
 """A classifier's ONNX file and MLflow model."""
 
 import json
-import re
-import subprocess
-import sys
-import sysconfig
 
 import onnx
 import onnxruntime
 import pytest
 import timm
 import torch
-from making import COLOURS, ROOT, picture
+from making import COLOURS, ROOT, picture, without_the_project
 from PIL import Image
 
 import couplformer
 from couplformer import onnx_export
 
 
-def without_the_project(code, *arguments, cwd):
-    """Runs `code` with the libraries but not this project: `-S` skips the hook of an editable install."""
-    start = (
-        f"import sys, importlib.util; sys.path.append({sysconfig.get_path('purelib')!r});"
-        "assert not any(map(importlib.util.find_spec, ['couplformer', 'data_prep', 'pipelines']))\n"
-    )
-    command = [sys.executable, "-IS", "-c", start + code, *map(str, arguments)]
-    label, score = subprocess.check_output(command, cwd=cwd, text=True).split()
+def label_and_score(printed):
+    label, score = printed.split()
     return label, pytest.approx(float(score), abs=1e-5)
 
 
@@ -41,13 +31,11 @@ def jpeg(tmp_path, cli, finished_run):
 
 
 @pytest.mark.slow
-def test_the_onnx_file_matches_predict_by_the_manuals_program(cli, finished_run, jpeg, tmp_path):
+def test_the_onnx_file_matches_predict_by_the_program_of_an_earlier_manual(cli, finished_run, jpeg, tmp_path):
     status, out, _ = cli("export", finished_run, "--out", "model.onnx", "--json")
     assert status == 0 and json.loads(out)["max_difference"] < 1e-4
-    program = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/guides/deployment.md").read_text(), re.DOTALL)[
-        1
-    ]
-    assert without_the_project(program, "model.onnx", jpeg[0], cwd=tmp_path) == jpeg[1]
+    program = (ROOT / "tests/support/earlier_manual.py").read_text()
+    assert label_and_score(without_the_project(program, "model.onnx", jpeg[0], cwd=tmp_path)) == jpeg[1]
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
 
 
@@ -97,11 +85,11 @@ def test_onnx_takes_any_batch_height_and_width(arguments):
 def test_the_mlflow_model_matches_predict_on_a_raw_jpeg(finished_run, jpeg, tmp_path):
     program = (
         "import mlflow; mlflow.set_tracking_uri(sys.argv[1]); model = mlflow.pyfunc.load_model(sys.argv[2]);"
-        "print(*model.predict([open(sys.argv[3], 'rb').read()] * 2).iloc[1])"
+        "print(*model.predict([open(sys.argv[3], 'rb').read()] * 2).iloc[1, :2])"
     )
     run_id, store = json.loads((finished_run / "result.json").read_text())["mlflow_run_id"], finished_run.parent
-    assert (
-        without_the_project(program, f"sqlite:///{store}/mlflow.db", f"runs:/{run_id}/model", jpeg[0], cwd=tmp_path)
-        == jpeg[1]
+    printed = without_the_project(
+        program, f"sqlite:///{store}/mlflow.db", f"runs:/{run_id}/model", jpeg[0], cwd=tmp_path
     )
+    assert label_and_score(printed) == jpeg[1]
     assert not list(store.rglob("*.pkl")) and couplformer.load(next(store.glob("mlartifacts/models/*/artifacts")))

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,16 @@ def answers_of_onnx(model, files):
     out = model.with_suffix(".npz")
     subprocess.run([sys.executable, "-I", ROOT / "tests/support/standalone.py", model, out, *files], check=True)
     return list(np.load(out).values())
+
+
+def without_the_project(code, *arguments, cwd):
+    """Runs `code` with the libraries but not this project: `-S` skips the hook of an editable install."""
+    start = (
+        f"import sys, importlib.util; sys.path.append({sysconfig.get_path('purelib')!r});"
+        "assert not any(map(importlib.util.find_spec, ['couplformer', 'data_prep', 'pipelines']))\n"
+    )
+    command = [sys.executable, "-IS", "-c", start + code, *map(str, arguments)]
+    return subprocess.check_output(command, cwd=cwd, text=True)
 
 
 def served(run):

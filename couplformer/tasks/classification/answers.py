@@ -24,6 +24,8 @@ class Classified:
 
 
 class ClassAnswerer(LabelAnswerer):
+    served_options = ("top",)
+
     def from_outputs(self, outputs: Tensor, config: ModelConfig, top: int) -> Classified:
         label = self.main_label(outputs, config)
         scores = outputs.softmax(0)
@@ -49,4 +51,4 @@ class ClassAnswerer(LabelAnswerer):
         return [line]
 
     def served_lines(self, row: Row) -> list[Row]:
-        return [{"label": row["label"], "score": row["score"]}]
+        return [{"label": row["label"], "score": row["score"], "top": row["top"]}]

@@ -23,12 +23,11 @@ from couplformer.onnx_export import INPUT, OnnxForm, Shape
 from couplformer.onnx_tracing import TRACED_SIZE, traced
 from couplformer.saved import ModelConfig
 from couplformer.tasks.detection.centres import Objects
-from couplformer.tasks.detection.model import DETECTORS, PADDED_TO
+from couplformer.tasks.detection.model import DETECTORS
+from couplformer.tasks.detection.pixel_form import ObjectsFromPixels, distance
 
 MIN_SCORE = "min_score"
 TOLERANCE = 1e-3  # of scores and masks, and of boxes as a share of the image's longer side
-# Proposals compete by score, so where two scores are equal to within rounding, either runtime may keep either.
-SHARE_COMPARED = 0.75
 
 
 class _OneImage(nn.Module):
@@ -38,10 +37,6 @@ class _OneImage(nn.Module):
         super().__init__()
         detector: Any = onnx_export.traceable_copy(model)
         self.detector = detector
-        # A timm ViT that may pad its input rounds its grid's size in Python, which the trace would keep as a constant.
-        patches: Any = getattr(detector.backbone.body, "patch_embed", None)
-        if getattr(patches, "dynamic_img_pad", False) and all(PADDED_TO % side == 0 for side in patches.patch_size):
-            patches.dynamic_img_pad = False
         self.outputs = ["boxes", "labels", "scores"]
         if self.detector.has_masks:
             self.outputs.append("masks")
@@ -115,7 +110,7 @@ def differences(exported: onnx.ModelProto, model: nn.Module, size: tuple[int, in
             expected = [part.numpy() for part in function(images, torch.tensor(min_score))]
         actual = onnx_export.run(session, {INPUT: images.numpy(), MIN_SCORE: np.array(min_score, np.float32)})
         longer_side = max(height, width)
-        found[1, height, width] = _distance(_as_rows(actual, longer_side), _as_rows(expected, longer_side))
+        found[1, height, width] = distance(_as_rows(actual, longer_side), _as_rows(expected, longer_side))
     return found
 
 
@@ -126,13 +121,6 @@ def _as_rows(outputs: list[np.ndarray], longer_side: int) -> np.ndarray:
     return np.concatenate([boxes / longer_side, *columns], axis=1)
 
 
-def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Find the distance within which `SHARE_COMPARED` of all the objects have a counterpart in the other list."""
-    if len(actual) == 0 or len(expected) == 0:
-        return 0.0 if len(actual) == len(expected) else 1.0
-    pairs = np.stack([np.abs(expected - row).max(axis=1) for row in actual])
-    to_nearest = np.concatenate([pairs.min(axis=0), pairs.min(axis=1)])
-    return float(np.quantile(to_nearest, SHARE_COMPARED, method="lower"))
-
-
-FORM = OnnxForm("objects", describe, lambda model, *_: to_onnx(model), differences, TOLERANCE, OnnxDetector)
+FORM = OnnxForm(
+    "objects", describe, lambda model, *_: to_onnx(model), differences, TOLERANCE, OnnxDetector, ObjectsFromPixels()
+)

@@ -57,7 +57,7 @@ class MaskAnswerer(OnBackboneAnswerer):
         return [line | one for one in row.get("classes", ())] or [line]
 
     def served_lines(self, row: Row) -> list[Row]:
-        return [{"mask": row["mask"]}]
+        return [{"mask": row["mask"], "classes": row["classes"]}]
 
 
 def _segmented(pixels: PixelMap, config: ModelConfig) -> Segmented:

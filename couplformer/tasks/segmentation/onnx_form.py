@@ -15,6 +15,7 @@ from torch import nn
 from couplformer import onnx_export, onnx_tracing
 from couplformer.onnx_export import INPUT, OUTPUT, OnnxForm
 from couplformer.saved import ModelConfig
+from couplformer.tasks.segmentation.pixel_form import MaskFromPixels
 
 MASKS = "masks"
 TOLERANCE = 1e-3  # the largest of a million logits strays further than the largest of a few
@@ -48,4 +49,10 @@ def describe(exported: onnx.ModelProto, config: ModelConfig) -> None:
     graph.output.append(onnx.helper.make_tensor_value_info(MASKS, onnx.TensorProto.UINT8, ["batch", "height", "width"]))
 
 
-FORM = OnnxForm("logits", describe, lambda model, _, channels: to_onnx(model, channels), tolerance=TOLERANCE)
+FORM = OnnxForm(
+    "logits",
+    describe,
+    lambda model, _, channels: to_onnx(model, channels),
+    tolerance=TOLERANCE,
+    pixels=MaskFromPixels(),
+)

@@ -1,15 +1,15 @@
 """A saved model as an MLflow model that takes raw image files, and works where this project is not installed."""
 
 import importlib.metadata
-import inspect
 import shutil
 import tempfile
 import warnings
 from pathlib import Path
 
 import mlflow.pyfunc
-from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+import pandas as pd
+from mlflow.models import ModelSignature, infer_signature
+from mlflow.types import ColSpec, Schema
 
 import couplformer
 from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
@@ -23,7 +23,6 @@ from pipelines.runtime.tracking import serving
 LOADER = "couplformer_serving"
 REQUIREMENTS = ("torch", "torchvision", "timm", "safetensors", "pillow", "numpy", "pandas")
 FULL_DEPTH_REQUIREMENTS = ("tifffile", "imagecodecs")
-COLUMN_TYPES = {str: "string", float: "double", int: "long", bool: "boolean", bytes: "binary"}
 
 
 def write_mlflow_model(model: Location, target: Path) -> None:
@@ -59,9 +58,12 @@ def _copy_code(definition: TaskDefinition, folder: Path) -> None:
 
 
 def _signature(definition: TaskDefinition, config: ModelConfig) -> ModelSignature:
+    """Describe the answers and the parameters, but not the input.
+
+    MLflow enforces an input's schema, and under each one it refuses some of its own request forms. Under `binary` it
+    also refuses a whole batch for one text that is not base64.
+    """
     line = serving.example_line(definition.answerer, config)
-    options = inspect.signature(couplformer.Predictor).parameters
-    defaults = {name: options[name].default for name in definition.answerer.served_options}
-    params = [ParamSpec(name, COLUMN_TYPES[type(value)], value) for name, value in defaults.items()]
-    columns = [ColSpec(COLUMN_TYPES[type(value)], name) for name, value in line.items()]
-    return ModelSignature(Schema([ColSpec("binary")]), Schema(columns), ParamSchema(params) if params else None)
+    example = infer_signature(None, pd.DataFrame([line]), serving.default_params(definition.answerer, config) or None)
+    columns = [ColSpec(column.type, column.name, required=False) for column in example.outputs.inputs]
+    return ModelSignature(None, Schema(columns), example.params)
