@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from couplformer.backends.cpu import autograd, library, operators
 from couplformer.backends.cpu.library import LANES
 from couplformer.backends.eager import Lean
-from couplformer.backends.protocol import Attention, is_transformed
+from couplformer.backends.protocol import Attention, is_transformed, takes_means
 from couplformer.models.attention import (
     CoupledAttention,
-    FullAttention,
     coupled_maps,
     maps_of_scores,
     merge_heads,
@@ -38,6 +37,11 @@ class Cpu(Lean):
         if x.numel() == 0:
             return "the batch is empty"
         return library.why_unavailable()
+
+    def norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        if torch.is_grad_enabled() or not _fits(x, norm.weight, norm.bias):
+            return norm(x)
+        return operators.norm(x, norm.weight, norm.bias, norm.eps)
 
     def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
         if not _fits(x, norm.weight, norm.bias):
@@ -84,33 +88,22 @@ class Cpu(Lean):
 
 def mixed_without_gradients(qkv: Tensor, attn: Attention, mask: Tensor | None) -> Tensor:
     """Attention up to its last projection. With no backward pass to come, v need not be copied."""
-    if isinstance(attn, FullAttention) and attn.radius and mask is None and attn.head_dim % LANES == 0:
-        return operators.full_attention(qkv, attn.gain, attn.cell_bias)
-    if not isinstance(attn, CoupledAttention) or attn.head_dim % LANES:
-        return with_term(merge_heads(attn.attend(*attn.split(qkv), mask, 0.0)), attn.value_term(qkv, mask))
-    if attn.merge == "pool" and mask is None:
-        _, height, width, _ = qkv.shape
-        pooled, _ = operators.pool(qkv, attn.heads, keep_places=False)
-        row_scale, column_scale = (score_scale(attn.scale, attn.head_dim, terms) for terms in (width, height))
-        rows, columns = operators.pooled_maps(pooled, row_scale, column_scale, attn.offset_bias)
-    elif attn.merge == "concat" and mask is None:
-        rows, columns = _concat_maps(*operators.concat_scores(qkv, attn.heads), attn)
-    else:
-        q, k, _ = attn.split(qkv)
-        rows, columns = coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias)
-    return mixed_values(rows, columns, qkv, attn, mask)
+    if mask is None and operators.takes_attention(attn) and not takes_means(attn):
+        return operators.attend(qkv, attn)
+    q, k, v = attn.split(qkv)
+    if not isinstance(attn, CoupledAttention):
+        return merge_heads(attn.attend(q, k, v, mask, 0.0))
+    return mixed_values(*coupled_maps(q, k, attn.merge, attn.scale, mask, attn.offset_bias), qkv, attn, mask)
 
 
 def mixed_values(rows: Tensor, columns: Tensor, qkv: Tensor, attn: CoupledAttention, mask: Tensor | None) -> Tensor:
     """Apply the maps to v and add its term, without gradients. `qkv` may also be v alone."""
     v = qkv[..., -attn.heads * attn.head_dim :]
     if attn.head_dim % LANES:
-        return with_term(merge_heads(mix(rows, columns, split_heads(v, attn.heads))), attn.value_term(v, mask))
-    mixed = operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False)
-    if attn.value_conv is None or mask is not None:
-        return with_term(mixed, attn.value_term(v, mask))
-    operators.add_value_conv(mixed, v, attn.value_conv.weight)
-    return mixed
+        mixed = merge_heads(mix(rows, columns, split_heads(v, attn.heads)))
+    else:
+        mixed = operators.mix(columns, operators.mix(rows, v, vertical=True), vertical=False)
+    return with_term(mixed, attn.value_term(v, mask))
 
 
 def _concat_maps(rows: Tensor, columns: Tensor, attn: CoupledAttention) -> tuple[Tensor, Tensor]:

@@ -80,7 +80,10 @@ INLINE bool run_on_amx(Int threads, Product shared, Int rows) {
           alignas(64) float sums[BLOCK][BLOCK];
           multiply_block(product.rows + first * depth, panels, panels + (columns - PANEL) * depth, depth, sums);
           for (Int r = 0; r < std::min(BLOCK, count - first); ++r)
-            for (Int c = 0; c < columns; c += LANES) product.output.put(top + first + r, left + c, load(sums[r] + c));
+            for (Int c = 0; c < columns; c += LANES) {
+              Vec value[] = {load(sums[r] + c)};
+              product.output.put(top + first + r, left + c, value);
+            }
         }
       }
     }

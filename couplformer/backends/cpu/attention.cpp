@@ -1,5 +1,5 @@
 // Coupled attention directly on (batch, H, W, heads, D) grids, with no transposing copy. D is a multiple of LANES.
-#include "vectors.h"
+#include "block.h"
 
 // The cells of a grid as lines that run along one axis. `cell` is the distance between two cells, in floats.
 struct Lines {
@@ -58,109 +58,115 @@ extern "C" void mix(Int threads, const float* maps, const float* x, float* y, In
   const Int y_cell = heads * dim;
   const Lines from(height, width, x_cell, vertical), to(height, width, y_cell, vertical);
   const Int length = from.length, map_row = transposed ? 1 : length, map_step = transposed ? length : 1;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(guided)
+#pragma omp parallel for num_threads(threads) collapse(2) schedule(guided) firstprivate(from, to)
   for (Int image = 0; image < batch; ++image)
     for (Int line = 0; line < from.count; ++line) {
       const float* source = x + image * height * width * x_cell + line * from.between;
       float* target = y + image * height * width * y_cell + line * to.between;
-      const auto channels = [&](Int head, Int c, auto vecs) {
-        const float* map = maps + (image * heads + head) * length * length;
-        for_tiles(length, [&](Int first, auto rows) {
-          Vec sums[decltype(rows)::value][decltype(vecs)::value];
-          product(map + first * map_row, map_row, map_step, source + c, from.along, length, sums);
-          for (int r = 0; r < rows; ++r) {
-            // A line's cells are too far apart for the processor to see the next line coming.
-            __builtin_prefetch(source + from.between + (first + r) * from.along + c, 0, 2);
-            __builtin_prefetch(target + to.between + (first + r) * to.along + c, 1, 2);
-            for (int v = 0; v < vecs; ++v) store(target + (first + r) * to.along + c + v * LANES, sums[r][v]);
-          }
+      for (Int head = 0; head < heads; ++head)
+        for_vectors<2>(dim, [&](Int channel, auto vecs) {
+          const float* map = maps + (image * heads + head) * length * length;
+          const Int c = head * dim + channel;
+          for_tiles(length, [&](Int first, auto rows) {
+            Vec sums[decltype(rows)::value][decltype(vecs)::value];
+            product(map + first * map_row, map_row, map_step, source + c, from.along, length, sums);
+            const float* ahead = source + from.between + first * from.along + c;
+            float* out = target + first * to.along + c;
+            for (int r = 0; r < rows; ++r, ahead += from.along, out += to.along) {
+              // A line's cells are too far apart for the processor to see the next line coming.
+              __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(out + to.between, 1, 2);
+              for (int v = 0; v < vecs; ++v) store(out + v * LANES, sums[r][v]);
+            }
+          });
         });
-      };
-      for (Int head = 0; head < heads; ++head) {
-        Int c = head * dim;
-        for (; c + 2 * LANES <= (head + 1) * dim; c += 2 * LANES) channels(head, c, std::integral_constant<int, 2>());
-        if (c < (head + 1) * dim) channels(head, c, std::integral_constant<int, 1>());
-      }
     }
 }
 
-// maps[i, m] += the sum over lines and channels of a[i] * b[m]. These are the scores of `concat`, and the
-// gradient of `mix` with respect to its maps.
-extern "C" void correlate(Int threads, const float* a, const float* b, float* maps, Int batch, Int height, Int width,
-                          Int heads, Int dim, Int cell, Int vertical) {
+// One head's map[i, m] += the sum over lines and `dim` channels of a[i] * b[m]. `dim` is 1, or a multiple of LANES.
+// The next call will probably read `next` floats further on.
+static void correlate_head(const float* a, const float* b, const Lines& lines, Int dim, Int next, float* map) {
   constexpr Int BLOCK = 256, ROWS = 3, COLUMNS = 4;
-  const Lines lines(height, width, cell, vertical);
   const Int length = lines.length, padded = ceil_div(length, ROWS * COLUMNS) * ROWS * COLUMNS;
   const Int lines_at_once = std::max<Int>(1, BLOCK / dim), pitch = lines_at_once * dim + LANES;
-#pragma omp parallel num_threads(threads)
-  {
-    // A few lines of one head at a time, gathered so that the products below run from the cache.
-    std::vector<float> left(padded * pitch), right(padded * pitch);
-#pragma omp for schedule(dynamic)
-    for (Int task = 0; task < batch * heads; ++task)
-      for (Int first = 0; first < lines.count; first += lines_at_once) {
-        const Int depth = std::min(lines_at_once, lines.count - first) * dim;
-        const Int start = task / heads * height * width * cell + task % heads * dim + first * lines.between;
-        for (Int i = 0; i < length; ++i)
-          for (Int k = 0, at = start + i * lines.along; k < depth; k += dim, at += lines.between)
-            for (Int c = 0; c < dim; c += LANES) {
-              store(&left[i * pitch + k + c], load(a + at + c));
-              store(&right[i * pitch + k + c], load(b + at + c));
-            }
-        for (Int i = 0; i < length; i += ROWS)
-          for (Int m = 0; m < length; m += COLUMNS) {
-            Vec sums[ROWS][COLUMNS] = {};
-            for (Int k = 0; k < depth; k += LANES)
-              for (Int r = 0; r < ROWS; ++r)
-                for (Int c = 0; c < COLUMNS; ++c) sums[r][c] += load(&left[(i + r) * pitch + k]) * load(&right[(m + c) * pitch + k]);
-            for (Int r = 0; r < ROWS; ++r) {
-              const Vec halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[r][0], sums[r][1]), _mm256_hadd_ps(sums[r][2], sums[r][3]));
-              for (Int c = 0; c < COLUMNS && i + r < length && m + c < length; ++c)
-                maps[(task * length + i + r) * length + m + c] += halves[c] + halves[c + COLUMNS];
-            }
-          }
+  // A few lines at a time are gathered, so that the products below run from the cache.
+  float *left = scratch<float>(2 * padded * pitch), *right = left + padded * pitch;
+  for (Int i = length; i < padded; ++i) std::fill_n(left + i * pitch, pitch, 0), std::fill_n(right + i * pitch, pitch, 0);
+  for (Int first = 0; first < lines.count; first += lines_at_once) {
+    const Int depth = std::min(lines_at_once, lines.count - first) * dim;
+    const Int ahead = first + lines_at_once < lines.count ? lines_at_once * lines.between : next - first * lines.between;
+    for (Int i = 0; i < length; ++i) {
+      for (Int k = i * pitch, at = first * lines.between + i * lines.along; k < i * pitch + depth; k += dim, at += lines.between) {
+        if (dim == 1) left[k] = a[at], right[k] = b[at];
+        for (Int c = 0; c + LANES <= dim; c += LANES) {
+          __builtin_prefetch(a + at + c + ahead, 0, 2), __builtin_prefetch(b + at + c + ahead, 0, 2);
+          store(left + k + c, load(a + at + c)), store(right + k + c, load(b + at + c));
+        }
+      }
+      store(left + i * pitch + depth, Vec{}), store(right + i * pitch + depth, Vec{});  // fills the last vector
+    }
+    for (Int i = 0; i < length; i += ROWS)
+      for (Int m = 0; m < length; m += COLUMNS) {
+        Vec sums[ROWS][COLUMNS] = {};
+        for (Int k = 0; k < depth; k += LANES)
+          for (Int r = 0; r < ROWS; ++r)
+            for (Int c = 0; c < COLUMNS; ++c) sums[r][c] += load(left + (i + r) * pitch + k) * load(right + (m + c) * pitch + k);
+#pragma GCC unroll 3
+        for (Int r = 0; r < ROWS; ++r) {
+          const Vec halves = _mm256_hadd_ps(_mm256_hadd_ps(sums[r][0], sums[r][1]), _mm256_hadd_ps(sums[r][2], sums[r][3]));
+          const __m128 four = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+          for (Int c = 0; c < COLUMNS && i + r < length && m + c < length; ++c) map[(i + r) * length + m + c] += four[c];
+        }
       }
   }
 }
 
-// Both attention maps from pooled q and k, which are (batch, heads, H, W). There is no backward pass for this one.
-// The offset bias is `gain` and two (heads, 2 * radius + 1) tables; without one, they are null.
-extern "C" void pooled_maps(Int threads, const float* q, const float* k, const float* gain, const float* row_bias,
-                            const float* column_bias, float* rows, float* columns, Int batch, Int heads, Int height,
-                            Int width, Int radius, double row_scale, double column_scale) {
-#pragma omp parallel num_threads(threads)
-  {
-    std::vector<float> keys, scores;
-#pragma omp for schedule(guided) nowait
-    for (Int task = 0; task < 2 * batch * heads; ++task) {
-      const bool vertical = task % 2;
-      const Lines lines(height, width, 1, vertical);
-      const Int length = lines.length, padded = ceil_div(length, LANES) * LANES, start = task / 2 * height * width;
-      keys.assign(lines.count * padded, 0), scores.resize(TILE_ROWS * padded);
-      for (Int line = 0; line < lines.count; ++line)
-        for (Int m = 0; m < length; ++m) keys[line * padded + m] = k[start + line * lines.between + m * lines.along];
+// The scores of `concat`, and the gradient of `mix` with respect to its maps. `maps` is zeroed.
+extern "C" void correlate(Int threads, const float* a, const float* b, float* maps, Int batch, Int height, Int width,
+                          Int heads, Int dim, Int cell, Int vertical) {
+  const Lines lines(height, width, cell, vertical);
+  const auto start = [&](Int task) { return task / heads * height * width * cell + task % heads * dim; };
+#pragma omp parallel for num_threads(threads) schedule(guided)
+  for (Int task = 0; task < batch * heads; ++task)
+    correlate_head(a + start(task), b + start(task), lines, dim, start(task + 1) - start(task), maps + task * lines.length * lines.length);
+}
 
-      for_tiles(length, [&](Int first, auto tile_rows) {
-        for (Int m = 0; m < padded; m += LANES) {
-          Vec sums[tile_rows][1];
-          product(q + start + first * lines.along, lines.along, lines.between, &keys[m], padded, lines.count, sums);
-          for (int r = 0; r < tile_rows; ++r) store(&scores[r * padded + m], sums[r][0]);
-        }
-        for (int r = 0; r < tile_rows; ++r) {
-          float* row = &scores[r * padded];
-          float scale = vertical ? row_scale : column_scale;
-          if (gain) {
-            const Int head = task / 2 % heads;
-            const float* centre = (vertical ? row_bias : column_bias) + head * (2 * radius + 1) + radius;
-            for (Int m = 0; m < length; ++m)
-              row[m] = gain[head] * scale * row[m] + centre[std::clamp(m - first - r, -radius, radius)];
-            scale = 1;
-          }
-          std::fill(row + length, row + padded, -INFINITY);
-          softmax(row, padded, scale);
-          std::copy_n(row, length, (vertical ? rows : columns) + (task / 2 * length + first + r) * length);
-        }
-      });
+// Turns one head's scores into its map. `table` is the head's offset bias, or null.
+static void to_map(float* map, Int length, float scale, const float* table, Int radius) {
+  const Int padded = ceil_div(length, LANES) * LANES;
+  float *scores = scratch<float>(TILE_ROWS * padded + 2 * length), *bias = scores + TILE_ROWS * padded + length;
+  for (Int offset = 1 - length; offset < length; ++offset) bias[offset] = table ? table[radius + std::clamp(offset, -radius, radius)] : 0;
+  for_tiles(length, [&](Int first, auto rows) {
+    constexpr int N = decltype(rows)::value;
+    for (Int n = 0, i = first; n < N; ++n, ++i) {
+      store(scores + (n + 1) * padded - LANES, splat(-INFINITY));
+      for (Int m = 0; m < length; ++m) scores[n * padded + m] = scale * map[i * length + m] + bias[m - i];
     }
+    softmax<N>(scores, padded, padded);
+    for (Int n = 0; n < N; ++n) std::copy_n(scores + n * padded, length, map + (first + n) * length);
+  });
+}
+
+// Both maps, with no backward pass; they come zeroed. Under MEAN, `qk` is the line means of q and k:
+// (batch, H + W, 2, heads, D). Otherwise it is all of qkv.
+void coupled_maps(Int threads, const Attention& attn, const float* qk, float* rows, float* columns) {
+  const Int height = attn.height, width = attn.width, heads = attn.heads, cells = attn.cells(), channels = attn.channels();
+  std::vector<float> pooled(attn.kind == POOL ? 2 * attn.batch * heads * cells : 0);
+  if (attn.kind == POOL) pool(threads, qk, pooled.data(), nullptr, attn.batch, cells, heads, attn.dim);
+#pragma omp parallel for num_threads(threads) schedule(guided)
+  for (Int task = 0; task < 2 * attn.batch * heads; ++task) {
+    const Int axis = task % 2, head = task / 2 % heads, image = task / 2 / heads, length = axis ? width : height;
+    float* map = (axis ? columns : rows) + task / 2 * length * length;
+    if (attn.kind == POOL) {
+      const float* q = &pooled[task / 2 * cells];
+      correlate_head(q, q + pooled.size() / 2, Lines(height, width, 1, !axis), 1, 0, map);
+    } else if (attn.kind == CONCAT) {
+      const float* q = qk + image * cells * 3 * channels + head * attn.dim;
+      correlate_head(q, q + channels, Lines(height, width, 3 * channels, !axis), attn.dim, 0, map);
+    } else {
+      const float* q = qk + (image * (height + width) + axis * height) * 2 * channels + head * attn.dim;
+      correlate_head(q, q + channels, Lines(length, 1, 2 * channels, true), attn.dim, 0, map);
+    }
+    const float scale = (axis ? attn.column_scale : attn.row_scale) * (attn.gain ? attn.gain[head] : 1);
+    to_map(map, length, scale, attn.gain ? attn.tables[axis] + head * (2 * attn.radius + 1) : nullptr, attn.radius);
   }
 }

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,9 @@ from torch import Tensor
 from couplformer.backends.protocol import SWITCHED_OFF, switched_off
 
 log = logging.getLogger(__name__)
+
+Field = Tensor | int | float | None
+Struct = tuple[Field, ...]  # a kernel gets the address of these fields, each in eight bytes
 
 LANES = 8
 SOURCES = sorted(file for file in Path(__file__).parent.iterdir() if file.suffix in (".cpp", ".h"))
@@ -47,12 +51,18 @@ def _flags() -> tuple[str, ...]:
     return FLAGS + WIDE_FLAGS + bf16 + (AMX_FLAGS if has.get("amx_bf16") else ())
 
 
+@functools.cache
 def _has_avx2() -> bool:
     return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def available() -> bool:
     return why_unavailable() is None
+
+
+def is_loaded() -> bool:
+    """Whether something has needed the kernels already, so that using them costs no build."""
+    return bool(_library.cache_info().currsize) and available()
 
 
 def why_unavailable() -> str | None:
@@ -63,12 +73,13 @@ def why_unavailable() -> str | None:
     return "g++ could not build its kernels" if _library() is None else None
 
 
-def call(name: str, *arguments: Tensor | int | float | None) -> None:
+def call(name: str, *arguments: Field | Struct) -> None:
     """Run a kernel on PyTorch's threads. The caller vouches for the tensors' shapes and layout."""
-    getattr(_library(), name)(*map(_as_c, (torch.get_num_threads(), *arguments)))
+    values = (b"".join(map(_as_c, value)) if isinstance(value, tuple) else _as_c(value) for value in arguments)
+    getattr(_library(), name)(_as_c(torch.get_num_threads()), *values)
 
 
-def _as_c(value: Tensor | int | float | None) -> object:
+def _as_c(value: Field) -> Any:
     if isinstance(value, Tensor):
         if not value.is_cpu or value.dtype not in (torch.float32, torch.int8, torch.uint8):
             raise TypeError(f"the CPU kernels were handed {value.dtype} on {value.device}")

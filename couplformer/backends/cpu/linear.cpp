@@ -1,6 +1,7 @@
 // Linear layers on weights that were packed once. A layer norm before the product, and the bias, GELU and residual
 // after it, happen while the values are in the cache or in registers.
 #include "amx.h"
+#include "block.h"
 #include "products.h"
 
 // Weights are (width / PANEL, depth / 4, PANEL, 4) and within +-63, so that a pair of products fits 16 bits.
@@ -34,16 +35,19 @@ struct Int8Product {
     }
   }
 
-  template <int Rows, int Wides, class Prefetch>
+  template <int N, int Wides, class Prefetch>
   inline __attribute__((always_inline)) void tile(Int top, Int first, Int panel, Prefetch prefetch) const {
-    Sums sums[Rows][Wides];
+    Sums sums[N][Wides];
     multiply(rows + first * depth, weights + panel * depth * PANEL, depth, sums, dot, prefetch);
-    for (int r = 0; r < Rows; ++r)
-      for (Int c = 0; c < Wides * WIDE_LANES; c += LANES) {
-        const Int column = panel * PANEL + c;
-        const Vec steps = _mm256_cvtepi32_ps(read<__m256i>(reinterpret_cast<const int32_t*>(sums[r]) + c)) * load(scales + column);
-        output.put(top + first + r, column, steps * step[first + r] + load(totals + column) * least[first + r]);
+    for (Int c = 0; c < Wides * WIDE_LANES; c += LANES) {
+      const Int column = panel * PANEL + c;
+      Vec values[N];
+      EACH(n) {
+        const Vec steps = _mm256_cvtepi32_ps(read<__m256i>(reinterpret_cast<const int32_t*>(sums[n]) + c)) * load(scales + column);
+        values[n] = _mm256_fmadd_ps(steps, splat(step[first + n]), load(totals + column) * least[first + n]);
       }
+      output.put(top + first, column, values);
+    }
   }
 };
 
@@ -95,17 +99,17 @@ struct Bf16Product {
   }
 };
 
-// x is (rows, depth). A weight has 1, 2 or 4 bytes: int8, bf16 or float32. Only int8 has `scales` and `totals`.
-extern "C" void linear(Int threads, const float* x, const void* weights, Int weight_bytes, const float* scales,
-                       const float* totals, const float* bias, const float* residual, float* y, Int rows, Int depth,
-                       Int width, Int activate, double eps) {
-  const Output output{y, bias, residual, width, activate != 0};
-  if (weight_bytes == 1) {
-    run(threads, Int8Product{x, static_cast<const int8_t*>(weights), scales, totals, depth, float(eps), output}, rows);
-  } else if (weight_bytes == 2) {
-    const Bf16Product product{x, static_cast<const uint16_t*>(weights), depth, float(eps), output};
+// x is (rows, depth). `residual` may be null, or y itself.
+extern "C" void linear(Int threads, const Layer& layer, const float* x, const float* residual, float* y, Int rows) {
+  const Output output{y, layer.bias, residual, layer.width, layer.activate != 0};
+  const float eps = layer.eps;
+  if (layer.weight_bytes == 1) {
+    const auto* weights = static_cast<const int8_t*>(layer.weights);
+    run(threads, Int8Product{x, weights, layer.scales, layer.totals, layer.depth, eps, output}, rows);
+  } else if (layer.weight_bytes == 2) {
+    const Bf16Product product{x, static_cast<const uint16_t*>(layer.weights), layer.depth, eps, output};
     if (!run_on_amx(threads, product, rows)) run(threads, product, rows);
   } else {
-    run(threads, FloatProduct{x, static_cast<const float*>(weights), depth, float(eps), output}, rows);
+    run(threads, FloatProduct{x, static_cast<const float*>(layer.weights), layer.depth, eps, output}, rows);
   }
 }

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from couplformer.backends.cpu.library import call
-from couplformer.models.attention import OffsetBias
+from couplformer.backends.cpu.library import LANES, Struct, call
+from couplformer.backends.protocol import Attention
+from couplformer.models.attention import FullAttention, score_scale
 
 ROWS_PER_PARTIAL = 64  # as in pointwise.cpp
 PANEL = 16  # as in products.h
+KINDS = ("pool", "concat", "mean", "full")  # as in block.h
+CONV_SIDES = (3, 5, 7)
 
 
 def _rows(x: Tensor) -> tuple[int, int]:
@@ -49,14 +52,6 @@ def norm(x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
     return y
 
 
-def standardised_means(x: Tensor, eps: float) -> Tensor:
-    """The line means of a layer norm without gain and bias: (B, H + W, C)."""
-    batch, height, width, channels = x.shape
-    means = x.new_zeros(batch, height + width, channels)
-    call("standardised_means", x.contiguous(), means, *x.shape, float(eps))
-    return means
-
-
 def norm_backward(x: Tensor, gain: Tensor, bias: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns `grad` into x's gradient in place. Returns the forward result and the gradients of gain and bias."""
     x = x.contiguous()
@@ -70,14 +65,14 @@ def norm_backward(x: Tensor, gain: Tensor, bias: Tensor, eps: float, grad: Tenso
 
 def gelu(x: Tensor) -> Tensor:
     y = torch.empty_like(x := x.contiguous())
-    call("activate", x, y, x.numel())
+    call("activate", x, y, *_rows(x))
     return y
 
 
 def gelu_backward(x: Tensor, grad: Tensor) -> Tensor:
     """Turns `grad` into x's gradient in place, and returns the forward result."""
     y = torch.empty_like(x := x.contiguous())
-    call("activate_backward", x, grad, y, x.numel())
+    call("activate_backward", x, grad, y, *_rows(x))
     return y
 
 
@@ -125,32 +120,32 @@ def concat_scores(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     return correlate(q, k, heads, vertical=True), correlate(q, k, heads, vertical=False)
 
 
-def pooled_maps(
-    pooled: Tensor, row_scale: float, column_scale: float, bias: OffsetBias | None
-) -> tuple[Tensor, Tensor]:
-    """The row and column maps from `pool`'s result, for inference without padding."""
-    _, batch, heads, height, width = pooled.shape
-    rows = pooled.new_empty(batch, heads, height, height)
-    columns = pooled.new_empty(batch, heads, width, width)
-    tables = [None] * 3 if bias is None else [table.float().contiguous() for table in bias]
-    radius = 0 if bias is None else bias.rows.shape[1] // 2
-    sizes = batch, heads, height, width, radius
-    call("pooled_maps", pooled[0], pooled[1], *tables, rows, columns, *sizes, row_scale, column_scale)
-    return rows, columns
+def takes_attention(attn: Attention) -> bool:
+    """Whether `attend` and the kernel of a whole block can compute it."""
+    if attn.head_dim % LANES or attn.active_dropout:
+        return False
+    if isinstance(attn, FullAttention):
+        return attn.radius > 0  # without a bias, PyTorch's fused kernel serves
+    return attn.value_conv is None or attn.value_conv.kernel_size[0] in CONV_SIDES
 
 
-def full_attention(qkv: Tensor, gain: Tensor, table: Tensor) -> Tensor:
-    """Attend over all cells with an offset bias, for inference without padding."""
-    batch, height, width, channels = qkv.shape
-    heads, side, _ = table.shape
-    mixed = qkv.new_empty(batch, height, width, channels // 3)
-    sizes = batch, height, width, heads, channels // (3 * heads), side // 2
-    call("full_attention", qkv.contiguous(), gain.float().contiguous(), table.float().contiguous(), mixed, *sizes)
+def attention_struct(attn: Attention, batch: int, height: int, width: int) -> Struct:
+    """`Attention` of block.h."""
+    dim = attn.head_dim
+    if isinstance(attn, FullAttention):
+        kind, scales, bias, conv = "full", [dim**-0.5] * 2, (attn.gain, attn.cell_bias, None), None
+    else:
+        terms = {"pool": (width, height), "concat": (width * dim, height * dim), "mean": (dim, dim)}[attn.merge]
+        scales = [score_scale(attn.scale, dim, count) for count in terms]
+        kind, bias, conv = attn.merge, attn.offset_bias or (None, None, None), attn.value_conv
+    side, taps = (0, None) if conv is None else (conv.kernel_size[0], conv.weight)
+    *tables, taps = (None if weight is None else weight.float().contiguous() for weight in (*bias, taps))
+    return KINDS.index(kind), batch, height, width, attn.heads, dim, *scales, attn.radius, *tables, side, taps
+
+
+def attend(qkv: Tensor, attn: Attention) -> Tensor:
+    """Attention up to its last projection, for inference without padding. It does not take `mean`."""
+    *grid, channels = qkv.shape
+    spare, mixed = (qkv.new_empty(*grid, channels // 3) for _ in range(2))
+    call("attend", attention_struct(attn, *grid), qkv.contiguous(), spare, mixed)
     return mixed
-
-
-def add_value_conv(mixed: Tensor, v: Tensor, weight: Tensor) -> None:
-    """Add the depthwise convolution of v to the contiguous `mixed`, in place. `v` may be a slice of wider cells."""
-    taps = weight[:, 0].permute(1, 2, 0).float().contiguous()
-    (v,), cell = _evenly_spaced(v)
-    call("add_value_conv", v, taps, mixed, *mixed.shape, cell, len(taps))

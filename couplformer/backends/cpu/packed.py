@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.backends.cpu import CPU, mixed_values, mixed_without_gradients
-from couplformer.backends.cpu.library import call
-from couplformer.backends.cpu.operators import PANEL, standardised_means
+from couplformer.backends.cpu.library import Struct, call
+from couplformer.backends.cpu.operators import PANEL, attention_struct, takes_attention
 from couplformer.backends.eager import Plain
 from couplformer.backends.protocol import takes_means
 from couplformer.errors import CouplformerError
@@ -16,6 +16,11 @@ from couplformer.models.attention import line_means
 
 INT8_LIMIT = 63
 NO_STATE = "an optimised copy has no state_dict; save the original model"
+
+
+def _check_input(x: Tensor, channels: int) -> None:
+    if CPU.declines(x) or x.shape[-1] != channels:
+        raise CouplformerError("an optimised copy runs only eagerly, in float32 on the CPU; use the original model")
 
 
 class PackedLinear(nn.Module):
@@ -52,24 +57,20 @@ class PackedLinear(nn.Module):
         elif bf16:
             weight = weight.bfloat16()
         together = 4 // weight.itemsize  # the product reads four bytes of each channel at a time
-        self.panels = weight.reshape(self.width // PANEL, PANEL, -1, together).transpose(1, 2).contiguous()
+        panels = weight.reshape(self.width // PANEL, PANEL, -1, together).transpose(1, 2).contiguous()
+        self.dtype = panels.dtype
+        self.panels = panels.view(torch.uint8)
+
+    def struct(self) -> Struct:
+        """`Layer` of block.h."""
+        weights = self.panels, self.dtype.itemsize, self.scales, self.totals, self.bias
+        return *weights, self.depth, self.width, self.gelu, self.eps
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if CPU.declines(x) or x.shape[-1] != self.depth:
-            raise CouplformerError("an optimised copy runs only eagerly, in float32 on the CPU; use the original model")
+        _check_input(x, self.depth)
         y = x.new_empty(*x.shape[:-1], self.width)
-        layer = self.panels.view(torch.uint8), self.panels.itemsize, self.scales, self.totals, self.bias
-        sizes = x.numel() // self.depth, self.depth, self.width
-        call(
-            "linear",
-            x.contiguous(),
-            *layer,
-            None if residual is None else residual.contiguous(),
-            y,
-            *sizes,
-            self.gelu,
-            self.eps,
-        )
+        residual = None if residual is None else residual.contiguous()
+        call("linear", self.struct(), x.contiguous(), residual, y, x.numel() // self.depth)
         return y
 
     @property
@@ -82,7 +83,7 @@ class PackedLinear(nn.Module):
         raise CouplformerError(NO_STATE)
 
     def extra_repr(self) -> str:
-        return f"{self.depth} -> {self.width}, {self.panels.dtype}, norm={self.eps >= 0}"
+        return f"{self.depth} -> {self.width}, {self.dtype}, norm={self.eps >= 0}"
 
 
 class PackedMeans(nn.Module):
@@ -95,8 +96,6 @@ class PackedMeans(nn.Module):
         self.qk.eps = -1.0  # its inputs are means of cells that are already standardised
 
     def of_means(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is None:
-            return self.qk(standardised_means(x, self.v.eps))
         return self.qk(line_means(F.layer_norm(x, x.shape[-1:], eps=self.v.eps), mask))
 
 
@@ -109,7 +108,9 @@ class Packed(Plain):
         return CPU.declines(x)
 
     def block(self, x: Tensor, block: Any, mask: Tensor | None) -> Tensor:
-        attn = block.attn
+        attn, mlp = block.attn, block.mlp
+        if mask is None and takes_attention(attn):
+            return _whole_block(x, attn, mlp.fc1, mlp.fc2)
         if takes_means(attn):
             qkv: Any = attn.qkv
             v = qkv.v(x)  # first, since it refuses an input that the kernels cannot read
@@ -117,10 +118,22 @@ class Packed(Plain):
         else:
             mixed = mixed_without_gradients(attn.qkv(x), attn, mask)
         x = attn.proj(mixed, residual=x)
-        return block.mlp.fc2(block.mlp.fc1(x), residual=x)
+        return mlp.fc2(mlp.fc1(x), residual=x)
 
     def norm_linear(self, x: Tensor, norm: nn.LayerNorm, linear: Any) -> Tensor:
         return linear(x)
+
+
+def _whole_block(x: Tensor, attn: Any, fc1: PackedLinear, fc2: PackedLinear) -> Tensor:
+    _check_input(x, fc1.depth)
+    batch, height, width, channels = x.shape
+    qkv = attn.qkv
+    qkv, qk = (qkv.v, qkv.qk.struct()) if isinstance(qkv, PackedMeans) else (qkv, None)
+    layers = qkv.struct(), qk, attn.proj.struct(), fc1.struct(), fc2.struct()
+    work = x.new_empty(batch, height, width, channels + max(qkv.width, fc1.width))
+    y = x.new_empty(x.shape)
+    call("block", attention_struct(attn, batch, height, width), *layers, x.contiguous(), work, y)
+    return y
 
 
 PACKED = Packed()

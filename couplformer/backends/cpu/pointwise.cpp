@@ -1,6 +1,6 @@
 // Layer norm and GELU. Each backward pass also gives the forward result again, so that it need not be kept.
 // Widths are multiples of LANES.
-#include "vectors.h"
+#include "block.h"
 
 constexpr Int ROWS_PER_PARTIAL = 64;  // fixed, so that gradients do not depend on the number of threads
 
@@ -15,29 +15,26 @@ extern "C" void norm(Int threads, const float* x, const float* gain, const float
 }
 
 // The mean of each row and then of each column of the standardised x, which is never written.
-// x is (batch, H, W, channels), and `means` is zeroed (batch, H + W, channels).
+// x is (batch, H, W, channels), and `means` is (batch, H + W, channels).
 extern "C" void standardised_means(Int threads, const float* x, float* means, Int batch, Int height, Int width,
                                    Int channels, double eps) {
   std::vector<Moments> found(batch * height * width);
-  const auto add = [&](Int cell, float share, float* mean) {
-    const float factor = found[cell].inverse_deviation * share;
-    for (Int c = 0; c < channels; c += LANES)
-      store(mean + c, load(mean + c) + (load(x + cell * channels + c) - found[cell].mean) * factor);
-  };
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for collapse(2)
-    for (Int image = 0; image < batch; ++image)
-      for (Int i = 0; i < height; ++i)
-        for (Int j = 0, cell = (image * height + i) * width; j < width; ++j, ++cell) {
-          found[cell] = moments(x + cell * channels, channels, eps);
-          add(cell, 1.f / width, means + (image * (height + width) + i) * channels);
-        }
-#pragma omp for collapse(2)
-    for (Int image = 0; image < batch; ++image)
-      for (Int j = 0; j < width; ++j)
-        for (Int i = 0; i < height; ++i)
-          add((image * height + i) * width + j, 1.f / height, means + (image * (height + width) + height + j) * channels);
+#pragma omp for
+    for (Int cell = 0; cell < batch * height * width; ++cell) found[cell] = moments(x + cell * channels, channels, eps);
+#pragma omp for nowait
+    for (Int task = 0; task < batch * (height + width); ++task) {
+      const Int line = task % (height + width), count = line < height ? width : height, step = line < height ? 1 : width;
+      const Int start = task / (height + width) * height * width + (line < height ? line * width : line - height);
+      for_vectors<12>(channels, [&](Int c, auto vecs) {
+        Vec sums[decltype(vecs)::value] = {};
+        for (Int cell = start; cell < start + count * step; cell += step)
+          for (int v = 0; v < vecs; ++v)
+            sums[v] += (load(x + cell * channels + c + v * LANES) - found[cell].mean) * found[cell].inverse_deviation;
+        for (int v = 0; v < vecs; ++v) store(means + task * channels + c + v * LANES, sums[v] * (1.f / count));
+      });
+    }
   }
 }
 
@@ -66,17 +63,29 @@ extern "C" void norm_backward(Int threads, const float* x, const float* gain, co
   }
 }
 
-extern "C" void activate(Int threads, const float* x, float* y, Int count) {
+extern "C" void activate(Int threads, const float* x, float* y, Int rows, Int width) {
 #pragma omp parallel for num_threads(threads)
-  for (Int at = 0; at < count; at += LANES) store(y + at, gelu(load(x + at)).value);
+  for (Int row = 0; row < rows; ++row)
+    for_vectors<6>(width, [&](Int c, auto vecs) {
+      constexpr int N = decltype(vecs)::value;
+      const Int at = row * width + c;
+      Vec values[N];
+      EACH(n) values[n] = load(x + at + n * LANES);
+      gelu(values);
+      EACH(n) store(y + at + n * LANES, values[n]);
+    });
 }
 
 // `grad` comes in as y's gradient and leaves as x's.
-extern "C" void activate_backward(Int threads, const float* x, float* grad, float* y, Int count) {
+extern "C" void activate_backward(Int threads, const float* x, float* grad, float* y, Int rows, Int width) {
 #pragma omp parallel for num_threads(threads)
-  for (Int at = 0; at < count; at += LANES) {
-    const auto [value, slope] = gelu(load(x + at));
-    store(y + at, value);
-    store(grad + at, load(grad + at) * slope);
-  }
+  for (Int row = 0; row < rows; ++row)
+    for_vectors<6>(width, [&](Int c, auto vecs) {
+      constexpr int N = decltype(vecs)::value;
+      const Int at = row * width + c;
+      Vec values[N], slopes[N];
+      EACH(n) values[n] = load(x + at + n * LANES);
+      gelu(values, slopes);
+      EACH(n) store(y + at + n * LANES, values[n]), store(grad + at + n * LANES, load(grad + at + n * LANES) * slopes[n]);
+    });
 }

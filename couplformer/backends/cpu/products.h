@@ -40,18 +40,31 @@ struct Output {
   Int width;
   bool activate;
 
-  inline void put(Int row, Int column, Vec value) const {
-    value += load(bias + column);
-    if (activate) value = gelu(value).value;
-    if (residual) value += load(residual + row * width + column);
-    store(values + row * width + column, value);
+  // Writes one vector in each of N rows.
+  template <int N>
+  inline __attribute__((always_inline)) void put(Int top, Int column, Vec (&sums)[N]) const {
+    const Int at = top * width + column;
+    EACH(n) sums[n] += load(bias + column);
+    if (activate) gelu(sums);
+    if (residual) EACH(n) sums[n] += load(residual + at + n * width);
+    EACH(n) store(values + at + n * width, sums[n]);
   }
 
-  template <int Rows, int Wides>
-  inline __attribute__((always_inline)) void put_tile(Int top, Int panel, const Wide (&sums)[Rows][Wides]) const {
-    for (int r = 0; r < Rows; ++r)
-      for (Int c = 0; c < Wides * WIDE_LANES; c += LANES)
-        put(top + r, panel * PANEL + c, read<Vec>(reinterpret_cast<const float*>(sums[r]) + c));
+  template <int N, int Wides>
+  inline __attribute__((always_inline)) void put_tile(Int top, Int panel, const Wide (&sums)[N][Wides]) const {
+    for (Int c = 0; c < Wides * WIDE_LANES; c += LANES) {
+      Vec column[N];
+      EACH(n) column[n] = read<Vec>(reinterpret_cast<const float*>(sums[n]) + c);
+      put(top, panel * PANEL + c, column);
+    }
+  }
+
+  // A panel's outputs are a row apart, too far for the processor to see them coming.
+  inline void prefetch(Int top, Int rows, Int panel) const {
+    for (Int at = top * width + panel * PANEL; rows > 0; --rows, at += width) {
+      __builtin_prefetch(values + at, 1);
+      if (residual) __builtin_prefetch(residual + at);
+    }
   }
 };
 
@@ -77,6 +90,7 @@ INLINE void run(Int threads, Product shared, Int rows) {
           auto* next = reinterpret_cast<const char*>(shared.weights) + (panel + together) % panels * PANEL * row_bytes;
           const auto prefetch = [&] { __builtin_prefetch(next += stride * together, 0, 2); };
           for_tiles<Product::ROWS>(count, [&](Int first, auto tile_rows) {
+            product.output.prefetch(top + first, tile_rows, panel);
             product.template tile<tile_rows, together * WIDES>(top, first, panel, prefetch);
           });
         }
@@ -85,13 +99,6 @@ INLINE void run(Int threads, Product shared, Int rows) {
       if constexpr (PANELS_PER_TILE > 1) take_panels(std::integral_constant<int, 1>());
     }
   }
-}
-
-template <class T>
-INLINE T* scratch(Int count) {
-  static thread_local std::vector<T> buffer;
-  if (Int(buffer.size()) < count + 64) buffer.resize(count + 64);
-  return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(buffer.data()) + 63) & ~uintptr_t(63));  // at a cache line
 }
 
 // Some rows by some adjacent panels, with the sums in registers. Each step takes four bytes of every row and channel.

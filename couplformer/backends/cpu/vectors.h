@@ -19,6 +19,14 @@ INLINE void store(float* to, Vec value) { _mm256_storeu_ps(to, value); }
 INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 INLINE Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 
+// This thread's memory for `count` values, until its next call.
+template <class T>
+INLINE T* scratch(Int count) {
+  static thread_local std::vector<T> buffer;
+  if (Int(buffer.size()) < count + 64) buffer.resize(count + 64);
+  return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(buffer.data()) + 63) & ~uintptr_t(63));  // at a cache line
+}
+
 // Every lane gets the result of combining all eight.
 template <class Combine>
 INLINE Vec across(Vec v, Combine combine) {
@@ -29,53 +37,94 @@ INLINE Vec across(Vec v, Combine combine) {
 INLINE float sum(Vec v) { return across(v, [](Vec a, Vec b) { return a + b; })[0]; }
 INLINE Vec largest(Vec v) { return across(v, [](Vec a, Vec b) { return _mm256_max_ps(a, b); }); }
 
-// 2^x for x <= 0, to a relative error of 2e-7. It stops at 2^-60, well above the slow denormal numbers.
-INLINE Vec exp2_negative(Vec x) {
-  x = _mm256_max_ps(splat(-60.f), x);
-  const Vec shifted = x + 12582912.f;  // 1.5 * 2^23: the nearest integer lands in the low bits
-  const Vec f = x - (shifted - 12582912.f);
-  const Vec power =
-      ((((0.00132669799f * f + 0.0096754694f) * f + 0.0555074268f) * f + 0.240221216f) * f + 0.693146949f) * f + 1.00000007f;
-  return (Vec)_mm256_add_epi32((__m256i)power, _mm256_slli_epi32((__m256i)shifted, 23));
+// The next functions take N vectors through each step together. One vector's steps wait for each other, and the
+// processor does not look far enough ahead to find the next vector's.
+#define EACH(n) _Pragma("GCC unroll 8") for (int n = 0; n < N; ++n)
+
+// The coefficients start with the highest power's.
+template <int N, int Terms>
+INLINE void polynomial(const float (&coefficients)[Terms], const Vec (&x)[N], Vec (&y)[N]) {
+  EACH(n) y[n] = splat(coefficients[0]);
+#pragma GCC unroll 8
+  for (int term = 1; term < Terms; ++term) EACH(n) y[n] = _mm256_fmadd_ps(y[n], x[n], splat(coefficients[term]));
+}
+
+// 2^x in place for x <= 0, to a relative error of 2e-7. It stops at 2^-60, well above the slow denormal numbers.
+template <int N>
+INLINE void exp2_negative(Vec (&x)[N]) {
+  constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: the nearest integer lands in the low bits
+  Vec shifted[N], fraction[N];
+  EACH(n) x[n] = _mm256_max_ps(splat(-60.f), x[n]);
+  EACH(n) shifted[n] = x[n] + ROUNDER;
+  EACH(n) fraction[n] = x[n] - (shifted[n] - ROUNDER);
+  polynomial({0.00132669799f, 0.0096754694f, 0.0555074268f, 0.240221216f, 0.693146949f, 1.00000007f}, fraction, x);
+  EACH(n) x[n] = (Vec)_mm256_add_epi32((__m256i)x[n], _mm256_slli_epi32((__m256i)shifted[n], 23));
+}
+
+// The softmax of N rows that lie `pitch` apart, in place.
+template <int N>
+INLINE void softmax(float* x, Int pitch, Int count) {
+  Vec top[N], total[N] = {}, power[N];
+  EACH(n) top[n] = load(x + n * pitch);
+  for (Int c = LANES; c < count; c += LANES) EACH(n) top[n] = _mm256_max_ps(top[n], load(x + n * pitch + c));
+  EACH(n) top[n] = largest(top[n]);
+  for (Int c = 0; c < count; c += LANES) {
+    EACH(n) power[n] = (load(x + n * pitch + c) - top[n]) * 1.44269504f;
+    exp2_negative(power);
+    EACH(n) store(x + n * pitch + c, power[n]), total[n] += power[n];
+  }
+  EACH(n) total[n] = splat(1 / sum(total[n]));
+  for (Int c = 0; c < count; c += LANES) EACH(n) store(x + n * pitch + c, load(x + n * pitch + c) * total[n]);
+}
+
+// The exact (erf) GELU in place, and its slope. With the normal distribution's tail Q and density f, it is
+// max(x, 0) - |x| Q(|x|). The polynomials are minimax fits up to 6, beyond which Q is lost in rounding. The first
+// is log2 Q, and leaves GELU within 7e-8. The second is 1 - |x| f / Q, and leaves the slope within 3e-7.
+template <int N>
+INLINE void gelu(Vec (&x)[N], Vec (&slope)[N]) {
+  Vec size[N], tail[N];
+  EACH(n) size[n] = _mm256_min_ps(splat(6.f), _mm256_andnot_ps(splat(-0.f), x[n]));
+  polynomial({6.4670045e-6f, -3.61809168e-5f, -4.79475938e-4f, 0.00747756301f, -0.0527529486f, -0.459136257f, -1.15111166f, -1.f}, size, tail);
+  exp2_negative(tail);
+  polynomial({2.33311278e-5f, -7.47784789e-5f, -0.00193027415f, 0.0211825009f, -0.110061467f, -0.636369208f, -0.797904f, 1.f}, size, slope);
+  EACH(n) slope[n] *= tail[n];
+  EACH(n) slope[n] = _mm256_blendv_ps(1.f - slope[n], slope[n], x[n]);
+  EACH(n) x[n] = _mm256_fnmadd_ps(size[n], tail[n], _mm256_max_ps(Vec{}, x[n]));
+}
+
+template <int N>
+INLINE void gelu(Vec (&x)[N]) {
+  Vec unused[N];
+  gelu(x, unused);
 }
 
 struct Moments {
   float mean, inverse_deviation;
 };
 
+// The mean of term(c) over a row. Four sums run side by side, since each addition waits for the one before.
+template <class Term>
+INLINE float row_mean(Int width, Term term) {
+  Vec totals[4] = {};
+  Int c = 0;
+  for (; c + 4 * LANES <= width; c += 4 * LANES)
+    for (int v = 0; v < 4; ++v) totals[v] += term(c + v * LANES);
+  for (; c < width; c += LANES) totals[0] += term(c);
+  return sum((totals[0] + totals[1]) + (totals[2] + totals[3])) / width;
+}
+
 INLINE Moments moments(const float* x, Int width, float eps) {
-  Vec total = {}, squares = {};
-  for (Int c = 0; c < width; c += LANES) total += load(x + c);
-  const float mean = sum(total) / width;
-  for (Int c = 0; c < width; c += LANES) squares += (load(x + c) - mean) * (load(x + c) - mean);
-  return {mean, 1 / std::sqrt(sum(squares) / width + eps)};
+  const float mean = row_mean(width, [&](Int c) { return load(x + c); });
+  const float variance = row_mean(width, [&](Int c) { return (load(x + c) - mean) * (load(x + c) - mean); });
+  return {mean, 1 / std::sqrt(variance + eps)};
 }
 
-// In place; `scale` is positive.
-INLINE void softmax(float* x, Int count, float scale) {
-  Vec top = load(x), total = {};
-  for (Int c = 0; c < count; c += LANES) top = _mm256_max_ps(top, load(x + c));
-  top = largest(top);
-  for (Int c = 0; c < count; c += LANES) {
-    store(x + c, exp2_negative((load(x + c) - top) * (scale * 1.44269504f)));
-    total += load(x + c);
-  }
-  const float inverse = 1 / sum(total);
-  for (Int c = 0; c < count; c += LANES) store(x + c, load(x + c) * inverse);
-}
-
-struct Gelu {
-  Vec value, slope;
-};
-
-// The exact (erf) GELU. The normal tail is Abramowitz and Stegun's 26.2.17, which is within 8e-8.
-INLINE Gelu gelu(Vec x) {
-  const Vec density = exp2_negative(x * x * -0.72134752f - 1.32574806f);
-  const Vec t = 1.f / (1.f + 0.2316419f * _mm256_andnot_ps(splat(-0.f), x));
-  const Vec series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
-  const Vec tail = density * t * series;
-  const Vec below = _mm256_blendv_ps(1.f - tail, tail, x);
-  return {x * below, below + x * density};
+// Calls body(first channel, a compile-time count of vectors) over `width` channels: `Most` at a time, then singly.
+template <int Most, class Body>
+INLINE void for_vectors(Int width, Body body) {
+  Int c = 0;
+  for (; c + Most * LANES <= width; c += Most * LANES) body(c, std::integral_constant<int, Most>());
+  for (; c < width; c += LANES) body(c, std::integral_constant<int, 1>());
 }
 
 // Six rows by two vectors fill twelve of the sixteen registers.
