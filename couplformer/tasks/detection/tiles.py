@@ -1,8 +1,9 @@
-"""Finding the objects in a picture of any size, at the scale of training and in bounded memory."""
+"""Finding the objects in a picture of any size, at the scale of training."""
 
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from couplformer.errors import CouplformerError
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.detection.centres import Objects, chosen, without_repeats
 from couplformer.tiling import spans
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 # Two tiles may disagree on which side of their seam a centre lies, so each looks this share of the overlap beyond it.
 SEAM_SLACK = 1 / 8
 MUCH_SHRINKING = 6
+MOST_PIXELS = 400_000_000
 
 
 def find(
@@ -31,12 +34,14 @@ def find(
     """
     overlap = preprocessing.overlap or 0
     columns, rows = (spans(length, preprocessing.tile or length, overlap) for length in size)
-    steps = np.divide(picture.size, size).tolist() * 2
+    if math.prod(size) > MOST_PIXELS:
+        raise CouplformerError(
+            f"at this model's scale the image has {size[0]:,} x {size[1]:,} pixels, past the limit of {MOST_PIXELS:,}"
+        )
+    resized = picture if picture.size == size else picture.resize(size, preprocessing.resampling)
     parts = []
     for down, across in itertools.product(rows, columns):
-        edges = np.multiply([across.start, down.start, across.stop, down.stop], steps)
-        box = tuple(np.minimum(edges, picture.size * 2).tolist())
-        tile = picture.resize((across.stop - across.start, down.stop - down.start), preprocessing.resampling, box)
+        tile = resized.crop((across.start, down.start, across.stop, down.stop))
         objects = detect(torch.from_numpy(np.array(tile)))
         boxes = objects["boxes"].float()
         boxes = boxes + boxes.new_tensor([across.start, down.start] * 2)
