@@ -33,7 +33,7 @@ class Options(InferenceOptions):
     min_score: float = flag(0.5, "of a detector's objects")
     draw: str = flag("predictions", "for drawings, masks and heat maps", "DIR")
     tile: Annotated[int, Field(ge=64)] | None = flag(
-        None, "a segmenter's largest pass (default: the model's own)", "SIDE"
+        None, "a detector's or a segmenter's largest pass (default: the model's own)", "SIDE"
     )
     pixel_range: tuple[float, float] | None = flag(
         None, "for images of more than 8 bits (default: the model's own)", ("BLACK", "WHITE")

@@ -34,6 +34,11 @@ class Answerer(ABC):
     options: tuple[str, ...] = ()  # which of `top`, `min_score` and `tile` its answers depend on
     served_options: tuple[str, ...] = ()  # the options of `Predictor` that the MLflow model takes as `params`
 
+    def check_tile(self, config: ModelConfig, tile: int) -> None:
+        """Refuse a side of tiles that this model cannot use."""
+        if "tile" not in self.options:
+            raise CouplformerError(f"tile does not apply, since this model is for {config.task}")
+
     @abstractmethod
     def prepare(self, picture: Picture, preprocessing: Preprocessing) -> Any:
         """Do what needs no model. Several threads call this at once."""
@@ -137,7 +142,7 @@ class OnBackboneAnswerer(Answerer):
     def embeddings(self, predictor: "Predictor", inputs: list[Input]) -> Tensor:
         """A segmenter would take a huge image whole, so each image is brought to the size that training saw."""
         [(picture, _)] = inputs
-        preprocessing = replace(predictor.config.preprocessing, fit="within")
+        preprocessing = replace(predictor.config.preprocessing, fit="within", scale=None)
         image = torch.from_numpy(preprocessing(picture)).to(predictor.device)[None]
         image = F.pad(image, (0, -image.shape[3] % STRIDES[-1], 0, -image.shape[2] % STRIDES[-1]))
         return predictor.model.backbone.levels(image)[-1].mean((2, 3))

@@ -39,7 +39,7 @@ class Predictor:
             there is one.
         top: how many of a classifier's likeliest classes to list.
         min_score: of a detector's objects.
-        tile: the side of a segmenter's largest pass; by default the model's own.
+        tile: the side of a detector's or a segmenter's largest pass; by default the model's own.
         pixel_range: the values that are black and white in images of more than 8 bits; by default the model's own.
         trust_code: let the model run the code that it was trained with.
     """
@@ -71,6 +71,8 @@ class Predictor:
         self.top = top
         self.min_score = min_score
         self.tile = tile
+        if tile is not None:
+            self.answerer.check_tile(self.config, tile)
         self.pixel_range = pixel_range
         if pixel_range and self.config.preprocessing.depth:
             raise CouplformerError("a pixel range does not apply, since this model takes images at their full depth")

@@ -34,6 +34,33 @@ MEASURES = {
 }
 
 
+class _Judge(COCOeval):
+    """pycocotools tries every pair of a found and a true object in Python, which takes minutes for a large image."""
+
+    def evaluateImg(self, image: int, label: int, areas: list[float], most: int) -> Any:
+        """Match as it does, among the pairs that overlap."""
+        overlaps, self.ious[image, label] = self.ious[image, label], []
+        record: Any = super().evaluateImg(image, label, areas, most)  # without overlaps, it matches nothing
+        self.ious[image, label] = overlaps
+        if not len(overlaps):
+            return record
+        places = {number: place for place, number in enumerate(record["gtIds"])}
+        objects = [(places[one["id"]], one["iscrowd"]) for one in self._gts[image, label]]  # type: ignore[attr-defined]
+        ignored = record["gtIgnore"].tolist()
+        for found, row in enumerate(overlaps):
+            # An object that counts is preferred, then the larger overlap, then the later object.
+            near = np.flatnonzero(row >= self.params.iouThrs[0])
+            ranked = sorted(((not ignored[objects[n][0]], row[n], *objects[n]) for n in near), reverse=True)
+            for level, least in enumerate(self.params.iouThrs if ranked else ()):
+                for counts, overlap, place, is_crowd in ranked:
+                    if overlap >= least and (is_crowd or not record["gtMatches"][level, place]):
+                        record["dtIgnore"][level, found] = not counts
+                        record["dtMatches"][level, found] = record["gtIds"][place]
+                        record["gtMatches"][level, place] = record["dtIds"][found]
+                        break
+        return record
+
+
 def encoded_mask(one: Mapping[str, Any], width: int, height: int) -> dict[str, Any]:
     """Return an object's mask in pycocotools' form. An object without a mask fills its box."""
     if "mask" in one:
@@ -50,7 +77,7 @@ def score(images: Scored, masks: bool, matches: Matches | None = None) -> dict[s
     scores = {}
     for name, kind in kinds.items():
         with contextlib.redirect_stdout(io.StringIO()):  # pycocotools narrates
-            judge = COCOeval(_dataset(images, kind, true=True), _dataset(images, kind, true=False), kind)
+            judge = _Judge(_dataset(images, kind, true=True), _dataset(images, kind, true=False), kind)
             judge.params.maxDets = [_limit(images)]
             judge.evaluate()
             judge.accumulate()
