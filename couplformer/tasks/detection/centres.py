@@ -4,6 +4,7 @@ On one grid, each cell scores each class by how near it lies to such an object's
 The targets follow Liu and others' TTFNet, and the scores have Li and others' quality focal loss.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -102,10 +103,14 @@ def _boxes(outputs: Tensor) -> Tensor:
     return torch.stack([x - left, y - top, x + right, y + bottom], 3)
 
 
-def _bell(starts: Tensor, stops: Tensor, cells: int) -> Tensor:
-    """Along one axis, give each object a curve over the cells, which is 1 at the cell nearest to its centre."""
-    deviations = (SPREAD * (stops - starts)).clamp(min=CELL / 2)
-    squares = ((_middles(cells, starts.device) - (starts + stops)[:, None] / 2) / deviations[:, None]) ** 2
+def _deviations(boxes: Tensor) -> Tensor:
+    return (SPREAD * (boxes[..., 2:] - boxes[..., :2])).clamp(min=CELL / 2)
+
+
+def _bells(boxes: Tensor, axis: int, cells: int) -> Tensor:
+    """Along x or y, give each box a curve over the cells, which is 1 at the cell nearest to its centre."""
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    squares = ((_middles(cells, boxes.device) - centres[:, axis, None]) / _deviations(boxes)[:, axis, None]) ** 2
     return ((squares.amin(1, keepdim=True) - squares) / 2).clamp(min=-20).exp()  # denormal numbers are slow
 
 
@@ -114,13 +119,15 @@ def _losses(logits: Tensor, boxes: Tensor, target: Objects) -> dict[str, Tensor]
     wanted = torch.zeros_like(logits)
     box_loss = 0 * boxes.sum()  # DDP waits for every gradient
     if len(true_boxes := target["boxes"]):
-        left, top, right, bottom = true_boxes.unbind(1)
-        bells = _bell(top, bottom, logits.shape[1])[:, :, None] * _bell(left, right, logits.shape[2])[:, None]
+        bells = _bells(true_boxes, 1, logits.shape[1])[:, :, None] * _bells(true_boxes, 0, logits.shape[2])[:, None]
         wanted.scatter_reduce_(0, (target["labels"] - 1)[:, None, None].expand_as(bells), bells, "amax")
         nearness, owners = bells.max(0)
         is_near = nearness > LEAST_NEARNESS
         owners = owners[is_near]
-        weights = nearness[is_near] / bells.sum((1, 2)).sqrt()[owners]  # or large objects would drown the small
+        weights = nearness[is_near] / bells.sum((1, 2))[owners]
         box_loss = (weights * ops.generalized_box_iou_loss(boxes[is_near], true_boxes[owners])).sum()
     errors = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-    return {"loss_classifier": (errors * (logits.sigmoid() - wanted) ** 2).sum(), "loss_box_reg": box_loss}
+    # A large object has many cells, and would drown a small one. Going by the cell's own box, rather than the true
+    # one, treats a false alarm like a miss, so that a score of 0.5 keeps its meaning.
+    cells = 2 * math.pi * (_deviations(boxes.detach()) / CELL).prod(-1)
+    return {"loss_classifier": (errors * (logits.sigmoid() - wanted) ** 2 / cells).sum(), "loss_box_reg": box_loss}
