@@ -6,7 +6,7 @@ data:
   path: boxes
   holdout: auto
 model:
-  init: convnext_atto.d2_in1k  # or any pretrained timm name, or one of your runs
+  init: mobilenetv4_conv_small.e2400_r224_in1k  # or any pretrained timm name, or one of your runs
 detection:
   head: centres
   channels: 48

@@ -107,7 +107,7 @@ class DetectionSpec(OnBackboneSpec):
                     "these images are resized to fit, and neither cropped nor tiled; "
                     "set detection.scale, or remove detection.crops, detection.tile and detection.overlap"
                 )
-        elif (settings.tile or 0) < (least := (settings.overlap or 0) + GRID):
+        elif settings.tile and settings.tile < (least := (settings.overlap or 0) + GRID):
             raise UsageError(f"detection.tile must be at least {least}, or a seam could cut an object")
 
     def chosen_keys(self, recipe: Recipe, data: PreparedSet, teacher: ModelConfig | None) -> dict[str, Any]:
@@ -136,7 +136,9 @@ class DetectionSpec(OnBackboneSpec):
 
     def repeats(self, recipe: Recipe, sizes: np.ndarray) -> int:
         """R-CNN on whole images has the usual epoch, as in the published recipes."""
-        if recipe.detection.head == "rcnn" and (recipe.detection.crops or 1) == 1:
+        scale = recipe.detection.scale
+        pixels = 0 if isinstance(scale, str) else np.median(sizes.prod(1, dtype=float)) * scale**2
+        if recipe.detection.head == "rcnn" and pixels < 2 * math.prod(self.image_size(recipe)):
             return 1
         return max(1, round(max(LEAST_IMAGES, IMAGES_PER_ROOT * math.sqrt(len(sizes))) / len(sizes)))
 

@@ -79,7 +79,7 @@ class ObjectSizes:
         short_sides = self.images[self.image_of, 0]
         has_close_ups = np.mean(self.lengths > short_sides / 2) >= CLOSE_UP_SHARE
         small, large = np.quantile(self.sides, [0.1, 0.9])
-        is_steadier_as_share = np.log(self.sides / short_sides).std() < 0.9 * np.log(self.sides).std()
+        is_steadier_as_share = np.log(self.sides / short_sides).std() < np.log(self.sides).std() - 0.1
         return bool((has_close_ups and large > 2 * small) or is_steadier_as_share)
 
     @property
