@@ -13,10 +13,10 @@ detection:
   min_scale: 0.8
   max_scale: 1.25
 train:
-  epochs: 8
+  epochs: 6
   batch_size: 2
   lr: 2e-3
   layer_decay: 0.1  # the backbone's share of that rate
   schedule: linear
   warmup_steps: 30
-  eval_every: 4
+  eval_every: 3

@@ -54,7 +54,7 @@ ARGUMENTS = {
 }
 # An epoch takes this many images for each root of their number, so that few images still give enough steps.
 IMAGES_PER_ROOT = 40
-LEAST_IMAGES = 100
+LEAST_IMAGES = 160
 MOST_OBJECTS = 100_000
 MASK_OPACITY = 110
 LONGEST_LABELS = 64  # how many are read to find the most objects in an image

@@ -1,11 +1,12 @@
 """How a worker is fed: where its images are decoded, and by how many loader processes."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from couplformer.preprocessing import Preprocessing
+from couplformer.preprocessing import Picture, Preprocessing
 from couplformer.training.device.assembly import AssembledBatches
 from couplformer.training.device.jpeg import KeepingJpegs, decodes_quickly
 from couplformer.training.device.kit import takes_jpegs
@@ -18,6 +19,20 @@ from pipelines.runtime.inputs.shared_memory import fitting_processes
 from pipelines.runtime.tasks.specification import Training
 
 READING_PROCESSES = 4  # where the device decodes, more would only take memory
+KEPT_BYTES = 1 << 29  # of decoded pictures, over a worker's loader processes
+
+
+@dataclass(frozen=True)
+class _KeepingPictures:
+    """Decodes each image once. A large one takes longer to decode than its crops take to learn from."""
+
+    decode: Callable[[bytes], Picture]
+    kept: dict[bytes, Picture] = field(default_factory=dict)
+
+    def __call__(self, data: bytes) -> Picture:
+        if data not in self.kept:
+            self.kept[data] = self.decode(data)
+        return self.kept[data]
 
 
 def feed(
@@ -44,6 +59,11 @@ def feed(
     if only_reads:
         samples = replace(samples, decode=KeepingJpegs(samples.decode, preprocessing.size))  # type: ignore[arg-type]
         training = replace(options, processes=recipe.data.loader_workers or min(processes, READING_PROCESSES))
+    elif (repeats := recipe.data.repeats or 1) > 1:
+        pixel_bytes = 4 * (preprocessing.bands or 1)  # Pillow pads RGB to four
+        held = pixel_bytes * (samples.width.astype(float) * samples.height).sum() + samples.size.sum()
+        if max(1, processes) * held / repeats <= KEPT_BYTES:
+            samples = replace(samples, decode=_KeepingPictures(samples.decode))
     transform = kit_transform or parts.transform
     window = recipe.data.shuffle_window
     batches = TrainingBatches(samples, transform, recipe.train.batch_size, recipe.seed, training, parts.sampler, window)
