@@ -15,7 +15,7 @@ detection:
 train:
   epochs: 6
   batch_size: 2
-  lr: 2e-3
+  lr: 4e-3
   layer_decay: 0.1  # the backbone's share of that rate
   schedule: linear
   warmup_steps: 30

@@ -36,7 +36,7 @@ def find(
     columns, rows = (spans(length, preprocessing.tile or length, overlap) for length in size)
     if math.prod(size) > MOST_PIXELS:
         raise CouplformerError(
-            f"at this model's scale the image has {size[0]:,} x {size[1]:,} pixels, past the limit of {MOST_PIXELS:,}"
+            f"resized, the image would have {size[0]:,} x {size[1]:,} pixels, past the limit of {MOST_PIXELS:,}"
         )
     resized = picture if picture.size == size else picture.resize(size, preprocessing.resampling)
     parts = []

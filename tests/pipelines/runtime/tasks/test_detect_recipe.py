@@ -23,7 +23,7 @@ STORED = ROOT / "tests/fixtures/0.2.0/detection"
 
 
 def write_squares(folder, count, width, height):
-    """Write a YOLO set with a bright square of 16 to 28 pixels somewhere in each cell of 64. Return the last's boxes."""
+    """Write a YOLO set with a bright square of 16 to 28 pixels in each cell of 64. Return the last image's boxes."""
     folder.mkdir()
     (folder / "classes.txt").write_text("square\n")
     for number in range(count):
