@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from couplformer.backends.cpu.resize import resize_and_crop
 from couplformer.errors import CouplformerError
 
 LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, for a model with one channel
@@ -141,7 +142,8 @@ class Preprocessing:
             across, down = picture.width / new_width, picture.height / new_height
             box = (left * across, top * down, (left + width) * across, (top + height) * down)
             return picture.resize((width, height), self.resampling, box)
-        return picture.resize((new_width, new_height), self.resampling).crop((left, top, left + width, top + height))
+        kept = left, top, left + width, top + height
+        return resize_and_crop(picture, (new_width, new_height), self.resampling, kept)
 
     def _padded(self, picture: Image.Image, fill: Fill) -> Image.Image:
         height, width = self.size
