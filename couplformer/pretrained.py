@@ -1,5 +1,6 @@
 """timm's pretrained models, described in the same way as our saved models."""
 
+import functools
 import logging
 import math
 from typing import Any
@@ -40,6 +41,7 @@ def load_pretrained(name: str) -> nn.Module:
     return attach_config(model, config).eval()
 
 
+@functools.lru_cache(maxsize=1)  # checking and planning a run ask several times
 def describe(name: str) -> ModelConfig:
     """Describe a pretrained model without downloading it. One that only gives features has no `classes`."""
     model: Any = factory.skeleton(name, {})

@@ -26,6 +26,7 @@ OPTIONAL_KEYS = (
     "data_draw",
     "data_fold",
     "trained_on",
+    "is_head_only",
     "code",
 )  # stored only if used
 Draw = Literal["siblings", "content", "stratified"]
@@ -55,6 +56,7 @@ class ModelConfig:
     data_draw: Draw | None = None  # how `val` was taken from the training images, if it was
     data_fold: list[int] | None = None  # if `val` was a fold: its number, and the number of folds
     trained_on: str | None = field(default=None, repr=False)  # a digest of each image, its ancestors' included
+    is_head_only: bool = False  # whether nothing but its last layer has learned from those images
     code: user_code.Code = field(default_factory=dict, repr=False)  # the user's modules that the model imports
 
     @property

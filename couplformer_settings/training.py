@@ -22,7 +22,9 @@ Scale = Annotated[float, Field(gt=0, le=1)]
 
 
 class TrainSettings(Settings):
-    epochs: int = key(10, "Passes over the training split.", ge=1, le=10**9)
+    epochs: int = key(
+        10, "Passes over the training split. With 0, a classifier only gets a fitted head.", ge=0, le=10**9
+    )
     max_steps: int | None = key(None, "End after this many steps. The schedule is fitted to the shorter run.", ge=1)
     batch_size: int = key(128, "The global batch size, for any number of workers.", ge=1, le=2**20)
     micro_batch_size: PositiveInt | Literal["auto"] | None = key(
@@ -65,6 +67,15 @@ class TrainSettings(Settings):
     ema: Fraction | None = key(None, "The decay of a moving average of the weights, which is then scored and saved.")
     freeze_backbone: bool = key(
         False, "Train only the last layer, or the heads. It needs `model.init`, and leaves no `last/`."
+    )
+    fit_head: bool | None = key(
+        None,
+        "First fit the last layer on frozen features. With `train.keep_best`, it is kept unless an epoch beats it.",
+        unset="with `train.keep_best`, for new classes on up to 10,000 images",
+        tasks=CLASSIFIERS,
+    )
+    refit_head: bool = key(
+        False, "If no epoch beats the fitted head, fit it again with the held-out images.", tasks=CLASSIFIERS
     )
     class_weights: Literal["balanced"] | list[PositiveFloat] | None = key(
         None,

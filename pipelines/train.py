@@ -3,6 +3,7 @@
 examples:
   couplformer train
   couplformer train cifar10-small data.path=shards/cifar10 ray.workers=2
+  couplformer train few-shot data.path=photos/
   couplformer train finetune-coupled data.path=photos/ 'data.image_size=[128, 512]'
   couplformer train my-recipe.yaml model.name=resnet18 train.lr=3e-4
   couplformer train runs/my-sweep/lr=0.001-seed=0 train.epochs=100
@@ -13,7 +14,7 @@ usual keys (docs/reference/keys.md has all):
   train.epochs=  train.batch_size=  train.lr=  ray.workers=  mlflow.uri=
 
 recipes:
-  quickstart  finetune-coupled  finetune  cifar10-fast  cifar10  cifar100  imagenet  coco  and more
+  quickstart  few-shot  finetune-coupled  finetune  cifar10-fast  cifar10  cifar100  imagenet  coco  and more
 """
 
 import os
@@ -21,7 +22,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt
 
 from pipelines.runtime.console.options import BATCH_SIZE, CommandOptions, flag, positional
 from pipelines.runtime.console.output import Output, printable, size_text
@@ -38,7 +39,7 @@ class Options(CommandOptions):
     words: list[str] = positional(
         [], "a shipped name, a YAML file or a run folder (default: quickstart)", "[RECIPE] key=value"
     )
-    more: PositiveInt | None = flag(None, "train a finished run's model further, as a new run", "EPOCHS")
+    more: NonNegativeInt | None = flag(None, "train a finished run's model further, as a new run", "EPOCHS")
     dry_run: bool = flag(False, "show how the data is read and what would be trained")
 
 
@@ -91,7 +92,9 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
         if task.main_metric in scores:
             lines.append(task.score_line(scores))
         lines += caveats(scores)
-    if "test" in result:
+    if not result["steps"] and not result["split"]:
+        lines.append("There is no score, since no class has two images that are not siblings.")
+    if "test" in result and result["steps"]:
         lines.append("Go by test: the epoch or the threshold was chosen on val, which flatters its scores.")
     lines += interval_note(result.get("test", result))
     if (target := recipe.train.target_precision) and result.get("precision", 1) < target:
@@ -102,7 +105,9 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
         lines += ["", text, ""]
     lines.append(f"Model:  {folder / 'model'}")
     if "best_step" in result:
-        lines[-1] += f" (the best by {keep_best}, from step {result['best_step']} of {result['steps']})"
+        best = f"the best by {keep_best}, from step {result['best_step']} of {result['steps']}"
+        head = f"the fitted head, since no epoch was clearly better by {keep_best}"
+        lines[-1] += f" ({best if result['best_step'] else head})"
     if (last := RunFolder(folder).last_model).children():
         lines.append(f"Last:   {last}")
     lines.append(f"Review: {folder / 'review'}")

@@ -120,6 +120,8 @@ def _val(settings: dict[str, Any], result: dict[str, Any]) -> str:
         return ""
     if result["split"] != "val":
         return f"none. The scores are on the {result['count']:,} images of test, and nothing was chosen by them"
+    if "folds" in result:
+        return f"{result['count']:,} images of train, by {result['folds']}-fold cross-validation of the head"
     draw = settings["data.draw"] or "stratified"
     if folds := settings["data.folds"]:
         return f"each of {folds} folds of train in turn (the {draw} draw)"

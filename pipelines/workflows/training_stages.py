@@ -24,7 +24,7 @@ from pipelines.runtime.tracking.model_registry import registered_as
 from pipelines.runtime.training.init_model import explicit_overrides
 from pipelines.runtime.training.job import Job
 from pipelines.runtime.training.open_keys import former_defaults
-from pipelines.runtime.training.plan import check_model, place_run
+from pipelines.runtime.training.plan import check_model, place_run, scored_view
 from pipelines.sweeping.choice import NOT_ON_TEST, best_trial
 from pipelines.sweeping.definition import sweep_with
 from pipelines.sweeping.execution import place_trials, run_sweep
@@ -150,7 +150,7 @@ class Sweep(Work):
             if "best" in self.parts:
                 # Only the splits matter here. The sweep checks the classes for each trial.
                 data = open_data(path, context.folder.parent, holdout, allow_one_class=True, patterns=patterns)
-                if data.scored_split != "val":
+                if scored_view(trials[0].recipe, data).scored_split != "val":
                     raise UsageError(NOT_ON_TEST)
         wait_until_reachable(context.tracking_uri, trials[0].recipe.ray.wait_minutes)
         result = run_sweep(self.sweep.model_copy(update={"name": context.folder.name}), trials)

@@ -6,10 +6,20 @@ Only keys that the user has just given are refused. So turning something off doe
 from collections.abc import Collection, Iterable
 
 from couplformer_settings.keys import names_code
-from pipelines.runtime.config.recipe import DEFAULTS, Recipe
+from pipelines.runtime.config.recipe import DEFAULTS, Recipe, is_operational
 from pipelines.runtime.errors import UsageError
 
 USUAL = DEFAULTS | {"model.merge": "pool", "model.scale": "length"}
+OF_THE_HEAD = (
+    *("train.epochs", "train.fit_head", "train.batch_size", "train.loss", "train.class_weights", "train.threshold"),
+    *("train.negative_class", "train.target_recall", "train.target_precision", "augment.label_smoothing"),
+)
+OF_EPOCHS = {
+    key
+    for key in DEFAULTS
+    if key.startswith(("train.", "augment.", "analysis.", "data.balanced", "data.shuffle_window"))
+    and not (is_operational(key) or key in OF_THE_HEAD)
+}
 
 
 def idle_keys(recipe: Recipe) -> dict[str, str]:
@@ -38,9 +48,15 @@ def idle_keys(recipe: Recipe) -> dict[str, str]:
         "train.best_mode": (not train.keep_best, "it needs train.keep_best"),
         **{f"detection.{key}": no_rcnn for key in ("smallest_anchor", "proposals", "sampled_boxes")},
         **{f"detection.{key}": no_scale for key in ("crops", "tile", "overlap")},
+        "train.refit_head": (
+            not train.keep_best or train.fit_head is False,
+            "it needs train.keep_best and a fitted head",
+        ),
         "distill.temperature": (not recipe.distill.logits, "it needs distill.logits above 0"),
         "analysis.images": (not recipe.analysis.track, "it needs analysis.track=true"),
     }
+    if not train.epochs:
+        rules |= dict.fromkeys(OF_EPOCHS, (True, "with train.epochs=0, only the head is fitted"))
     values = recipe.flat()
     return {
         key: f"{key}={values[key]} has no effect: {reason}"

@@ -254,6 +254,10 @@ class Recipe(Settings):
             raise ValueError("augment.custom runs in the loader; set data.decode=loader")
         if train.freeze_backbone and not self.model.init:
             raise ValueError("train.freeze_backbone needs model.init: there is no trained backbone to keep")
+        if not train.epochs and (self.task not in CLASSIFIERS or train.fit_head is False):
+            raise ValueError("train.epochs=0 trains nothing but a classifier's fitted head; give it one or more")
+        if (train.fit_head or not train.epochs) and (not self.model.init or self.distill.teacher):
+            raise ValueError("train.fit_head and train.epochs=0 need model.init, and take no distill.teacher")
         if self.data.balanced and train.class_weights == "balanced":
             raise ValueError("data.balanced and train.class_weights=balanced would correct the same imbalance twice")
         if self.data.fit in ("pad", "squash") and (self.data.crop_pct or 1) != 1:

@@ -22,6 +22,7 @@ SEEN = "seen_in_training"
 LEFT_OUT = "left_out"
 WITH_SIBLINGS = "siblings_in_training"
 COUNTS = (SEEN, WITH_SIBLINGS, LEFT_OUT)
+ALONE = "never_held_out"  # by cross-validation
 CHOSEN = "chosen_on_val"  # true if the scored images also chose the epoch or the threshold, and no others were scored
 RECORD = np.dtype([("id", "<u8"), ("adler32", "<u4")])
 
@@ -99,6 +100,7 @@ def caveats(scores: Mapping[str, Any]) -> list[str]:
         WITH_SIBLINGS: "{} of the {} scored images have a sibling in train (the same group, or a near-duplicate). "
         "A score on those overstates how it will do on new images",
         LEFT_OUT: "{} image(s) that were trained on are left out; {} are scored",
+        ALONE: "{} image(s) are learned but not scored, since their class has no others but siblings; {} are scored",
         CHOSEN: "The epoch or the threshold was chosen on the scored images, which flatters the score",
     }
     return [text.format(scores[name], scores["count"]) for name, text in sentences.items() if scores.get(name)]

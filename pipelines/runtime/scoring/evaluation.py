@@ -83,7 +83,7 @@ def score_split(
     task = task_of(model)
     world = World.current(device)
     scoring = task.scoring(fast_form(model.to(device).eval()), data.manifest, data.split(split))
-    batches = _batches(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
+    batches = batches_of(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
     if not are_finite(scores, task):
         raise NotFiniteError
@@ -109,8 +109,14 @@ def evaluate_share(
     return evaluate_model(model, PreparedSet(data), split, options.batch_size, device, review, cpus)
 
 
-def _batches(
-    samples: Samples, transform: Transform, batch_size: int, config: ModelConfig, world: World, cpus: int | None
+def batches_of(
+    samples: Samples,
+    transform: Transform,
+    batch_size: int,
+    config: ModelConfig,
+    world: World,
+    cpus: int | None,
+    verb: str = "scored",
 ) -> Iterator[Batch]:
     on_gpu = world.device.type == "cuda"
     processes = min((cpus or local_cpus()) - 1, len(samples) // batch_size) if on_gpu else 0
@@ -122,7 +128,7 @@ def _batches(
         for batch in pulse.beating(EvaluationBatches(samples, transform, batch_size, options)):
             yield on_device(batch, world.device)
             done += len(batch["images"])
-            update(done, f"scored {done}/{len(samples)} images")
+            update(done, f"{verb} {done}/{len(samples)} images")
 
 
 def scored_part(config: ModelConfig, data: PreparedSet, split: str | None) -> tuple[PreparedSet, str]:

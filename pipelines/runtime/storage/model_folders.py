@@ -2,7 +2,9 @@
 
 import hashlib
 
-from couplformer.saved import CONFIG, WEIGHTS, ModelConfig
+from torch import nn
+
+from couplformer.saved import CONFIG, WEIGHTS, ModelConfig, model_files
 from data_prep.files import Location
 
 
@@ -12,6 +14,11 @@ def model_folder(location: Location) -> Location | None:
 
 def config_in(folder: Location) -> ModelConfig:
     return ModelConfig.from_json((folder / CONFIG).read(), folder / CONFIG)
+
+
+def write_model(folder: Location, model: nn.Module, config: ModelConfig) -> None:
+    for name, content in model_files(model, config).items():
+        (folder / name).write(content)
 
 
 def saved_at(model: str) -> Location | None:

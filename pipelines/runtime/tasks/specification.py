@@ -233,7 +233,8 @@ def interval_note(scores: Scores) -> list[str]:
 
 
 def scored_on(scores: Scores) -> str:
-    return f"on {scores['count']} images ({scores['split']})"
+    how = f"{scores['folds']}-fold cross-validation" if "folds" in scores else scores["split"]
+    return f"on {scores['count']} images ({how})"
 
 
 def check_class_weights(recipe: Recipe, classes: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -22,7 +23,9 @@ def ancestors(run: RunFolder) -> list[ModelConfig]:
     """Read the configurations that a started run has kept of the models that it learns from."""
     found = []
     if run.origin.is_file():
-        found.append(ModelConfig.from_json(json.dumps(run.origin.read_json()["config"]), run.origin))
+        start = ModelConfig.from_json(json.dumps(run.origin.read_json()["config"]), run.origin)
+        if not (start.is_head_only and run.recipe().train.fit_head):  # or all that it has learned is replaced
+            found.append(start)
     if (run.teacher / CONFIG).is_file():
         found.append(config_in(run.teacher))
     return found
@@ -30,6 +33,17 @@ def ancestors(run: RunFolder) -> list[ModelConfig]:
 
 def trained_on(run: RunFolder, data: PreparedSet) -> str:
     return seen_images.trained_on(data, ancestors(run))
+
+
+def inherited_images(run: RunFolder, data: PreparedSet) -> str:
+    """List only the images that the run's ancestors were trained on."""
+    return trained_on(run, data.without(data.is_in("train")))
+
+
+def with_images(config: ModelConfig, run: RunFolder, data: PreparedSet, is_head_only: bool) -> ModelConfig:
+    """Note what a trained model has learned from. `is_head_only` tells whether this run changed only its last layer."""
+    is_head_only &= not any(one.data_fingerprint for one in ancestors(run))
+    return replace(config, trained_on=trained_on(run, data), is_head_only=is_head_only)
 
 
 def unseen(run: RunFolder, data: PreparedSet) -> PreparedSet:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
+import torch
 
 from couplformer import user_code
 from couplformer.saved import WEIGHTS, config_of, plain_tensors
@@ -97,8 +98,11 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         ancestry.warn_of_seen_images(run, data)
 
         alone = None
-        if launcher is None and connection.is_private(recipe.ray.address):
-            if not recipe.ray.workers and is_brief(plan, data):
+        is_private = launcher is None and connection.is_private(recipe.ray.address)
+        # Fitting a head has no steps to lose, and takes less time than another process would need for its imports.
+        is_here = is_private and not plan.steps and placement.workers == 1 and not placement.gpu
+        if is_private and not is_here:
+            if plan.steps and not recipe.ray.workers and is_brief(plan, data):
                 # A small model's threads would mostly wait for each other, and on a busy machine for very long.
                 placement = replace(placement, workers=1, cpus=recipe.ray.cpus_per_worker or 1)
             if placement.workers == 1:  # it imports PyTorch while this process sets MLflow up
@@ -106,6 +110,9 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
                 held.callback(alone.close)
 
         def train(on_interrupt: Callable[[], None]) -> dict[str, Any]:
+            if is_here:
+                torch.set_num_threads(min(torch.get_num_threads(), placement.cpus))
+                return train_worker(plan, 0, placement.device, placement.cpus)
             if launcher is None:
                 if not alone:
                     held.enter_context(connection.connected(recipe.ray.address))

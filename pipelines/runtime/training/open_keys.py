@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from couplformer.class_names import places_in
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.config.keys import flatten
@@ -12,7 +13,10 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.storage.records import has_former_defaults
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.registry import task_named
+from pipelines.runtime.training import init_model
 from pipelines.runtime.training.teacher import teachers_config
+
+MOST_IMAGES_FOR_A_HEAD = 10_000
 
 
 def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
@@ -22,6 +26,8 @@ def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
     if leaves_repeats_open(recipe):
         samples = data.split("train")
         chosen["data.repeats"] = task.repeats(changed(recipe, chosen), np.stack([samples.width, samples.height], 1))
+    if recipe.train.fit_head is None and task.takes("train.fit_head"):
+        chosen["train.fit_head"] = not recipe.train.epochs or _starts_from_a_head(recipe, data)
     run = RunFolder(storage / str(recipe.name))
     if run.exists():
         began_with = run.recipe().flat()
@@ -31,6 +37,15 @@ def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
 
 def leaves_repeats_open(recipe: Recipe) -> bool:
     return recipe.data.repeats is None and task_named(recipe.task).takes("data.repeats")
+
+
+def _starts_from_a_head(recipe: Recipe, data: PreparedSet) -> bool:
+    """Tell whether fine-tuning is to begin with a fitted head. A last layer that knows some of the classes stays."""
+    if not (recipe.model.init and recipe.train.keep_best) or recipe.distill.teacher:
+        return False
+    start = init_model.noted_origin(recipe) or init_model.source_config(recipe)
+    is_new = start.is_head_only or not places_in(start.classes, data.manifest.classes)
+    return is_new and data.counts.get("train", 0) <= MOST_IMAGES_FOR_A_HEAD
 
 
 def former_defaults(recipe: Recipe) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from couplformer import saved, user_code
 from couplformer.analysis.capture import check_analysable
 from couplformer.models import factory
 from couplformer.models.backbone import timm_part
+from couplformer.models.initialisation import WithoutRandomWeights
 from couplformer.saved import ModelConfig
 from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
@@ -75,8 +76,14 @@ class Plan:
         run.check_matches(self.recipe, self.fingerprint)
         run.check_code(user_code.digests(self.code))
 
+    def scored_batch_size(self, workers: int) -> int:
+        train = self.recipe.train
+        return train.micro_batch_limit or -(-train.batch_size // workers)
+
     def starting_weights(self) -> dict[str, torch.Tensor]:
-        return starting_weights(init_model.source_model(self.recipe), saved.build(self.config), self.config)
+        with WithoutRandomWeights():
+            target = saved.build(self.config)
+        return starting_weights(init_model.source_model(self.recipe), target, self.config)
 
 
 def check_model(recipe: Recipe) -> None:
@@ -127,28 +134,35 @@ def outline(recipe: Recipe, manifest: Manifest) -> tuple[ModelConfig, int]:
         rehearsal.check_loss(recipe, task, config)
     if recipe.train.keep_best:
         check_metric(recipe.train.keep_best, recipe, config)
-    model = saved.build(config)
+    with WithoutRandomWeights():
+        model = saved.build(config)
     arguments = factory.resolved_arguments(timm_part(model), config.name, config.arguments)
     return replace(config, arguments=arguments), sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_steps(recipe: Recipe, training_images: int) -> int:
-    return total_steps(recipe.train, _epoch_steps(recipe, training_images))
+    return total_steps(recipe.train, _epoch_steps(recipe, training_images)) if recipe.train.epochs else 0
 
 
 def _epoch_steps(recipe: Recipe, training_images: int) -> int:
     return steps_per_epoch(training_images * (recipe.data.repeats or 1), recipe.train.batch_size)
 
 
+def scored_view(recipe: Recipe, data: PreparedSet) -> PreparedSet:
+    """Return the data with the `val` that the run is scored on. A head alone is cross-validated if there is none."""
+    return data if recipe.train.epochs else data.cross_validated()
+
+
 def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
     manifest = data.manifest
     recipe = open_keys.filled_in(_for_data(recipe, manifest), storage, data)
-    recipe = _without_blind_choices(recipe, storage, data)
+    scored = scored_view(recipe, data)
+    recipe = _without_blind_choices(recipe, storage, scored)
     task = task_named(recipe.task)
     config, parameters = outline(recipe, manifest)
     if recipe.train.keep_best:
-        check_chosen_on_val("train.keep_best", data)
-    as_trained = copy.copy(data)
+        check_chosen_on_val("train.keep_best", scored)
+    as_trained = copy.copy(scored)
     as_trained.manifest = replace(manifest, classes=config.classes)  # without labels, they are a teacher's
     task.check_data(recipe, as_trained)
     if recipe.data.draw and data.draw not in (None, recipe.data.draw):
@@ -169,7 +183,7 @@ def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
         run=storage / str(recipe.name),
         data=data.folder,
         fingerprint=manifest.fingerprint,
-        scored_split=data.scored_split,
+        scored_split=scored.scored_split,
         config=config,
         parameters=parameters,
         steps=count_steps(recipe, len(samples)),

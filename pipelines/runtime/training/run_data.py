@@ -34,6 +34,8 @@ def open_for_run(recipe: Recipe, run: RunFolder, storage: Location) -> PreparedS
         _leave_picture(data.folder)
     if not run.exists():
         tell_of_siblings(data)
+        if data.holdout == 0:
+            log.info("With data.holdout=0, the images of val are trained on too")
     if recipe.distill.labels and (warning := data.holdout_warning()):
         log.warning(warning)
     return data

@@ -50,19 +50,26 @@ def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> R
         raise UsageError(f"--more takes the folder of a finished run, and {source} is not one")
     if run.result() is None:
         raise UsageError(f"{source} has not finished; leave out --more to continue it")
-    if not isinstance(epochs, int) or epochs < 1 or "train.epochs" in parse_overrides(overrides):
-        raise UsageError("--more takes the number of further epochs, from 1; leave out train.epochs")
+    earlier = run.recipe()
+    least = min(1, earlier.train.epochs)  # a head alone can be fitted again
+    if not isinstance(epochs, int) or epochs < least or "train.epochs" in parse_overrides(overrides):
+        raise UsageError(f"--more takes the number of further epochs, from {least}; leave out train.epochs")
     changes = {
         "name": f"{run.location.name}-more{epochs}",
-        "seed": run.recipe().seed + 1,  # or the first epochs' order and augmentation would be repeated
+        "seed": earlier.seed + 1,  # or the first epochs' order and augmentation would be repeated
         "model.init": run.location.uri,
         "train.epochs": epochs,
         "train.max_steps": None,
+        "train.fit_head": None,
         "data.path": run.source(),
         "data.mean": None,  # these two come from the model, in the units of the data as it is now
         "data.std": None,
         "mlflow.register": None,  # an alias moves only when asked to
     }
+    if epochs and not earlier.train.epochs:  # these epochs have to beat the head, which takes a val
+        changes["train.keep_best"] = earlier.train.keep_best or "macro_f1"
+        if not earlier.data.held_out:
+            changes |= {"data.holdout": "auto", "train.refit_head": True}
     return _with_draw_of(run, _load_tree(merge(_stored_tree(run.location), changes), overrides), overrides)
 
 
@@ -117,7 +124,8 @@ def _check_effects(recipe: Recipe, source: str, overrides: Sequence[str]) -> Non
     given = set(flatten(parse_overrides(overrides)))
     written = flatten(nest(read_yaml(source, SHIPPED, "recipe")[1]))
     is_a_runs = Path(source).name == RECIPE and "storage" in written
-    if not is_a_runs and (own := written.keys() & idle_keys(recipe).keys()):
+    # A recipe without epochs may say how those of --more are to be trained.
+    if not is_a_runs and recipe.train.epochs and (own := written.keys() & idle_keys(recipe).keys()):
         before_overrides = validate(merge(read_recipe(source)[1], {"data.path": "-"}))
         given |= own & idle_keys(before_overrides).keys()
     check_given([(recipe, given)])

@@ -185,18 +185,17 @@ class Tracker:
         result = self.run.result() or {}
         with tempfile.TemporaryDirectory() as scratch:
             write_mlflow_model(self.run.model, Path(scratch) / "model")
-            log_model(self.client, self.run_id, Path(scratch) / "model", result.get("best_step") or result["steps"])
-        if self.plan.recipe.train.freeze_backbone:
+            log_model(self.client, self.run_id, Path(scratch) / "model", result.get("best_step", result["steps"]))
+        if self.plan.recipe.train.freeze_backbone or not self.plan.steps:
             link_weights(self.client, self.run_id, self.run.model)
         log_files(self.client, self.run_id, self.plan.run, [RESULT])
         scores = on_split(result["split"], result) | on_split("test", result.get("test"))
         log_model_metrics(self.client, self.client.get_run(self.run_id), scores | {"parameters": self.plan.parameters})
         self._send_review(self.run.review.children())
         # MLflow's tables show a metric's latest value, which is the last model's and not that of `model/`.
-        if step := result.get("best_step"):
-            scored = next(entry for entry in journal.entries_after(self.plan.run, step - 1))
-            best = {f"{BEST}/{key}": value for key, value in scored["metrics"].items() if key in result}
-            log_metrics(self.client, self.run_id, best, step)
+        if "best_step" in result and (last := journal.last_entry(self.plan.run)):
+            best = {f"{BEST}/{key}": result[key] for key in last["metrics"] if key in result}
+            log_metrics(self.client, self.run_id, best, result["best_step"])
         if self.run.last_model.children():
             self._send_tags({"last_model": self.run.last_model.uri})
 

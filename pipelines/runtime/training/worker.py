@@ -14,7 +14,7 @@ from couplformer.analysis.capture import summary
 from couplformer.errors import NotFiniteError
 from couplformer.hardware import describe_hardware, keep_freed_memory, why_unsupported
 from couplformer.prediction.predictor import Predictor
-from couplformer.saved import attach_config, build, model_files
+from couplformer.saved import attach_config, build, plain_tensors
 from couplformer.training.checkpoint import model_weights
 from couplformer.training.draws import seed_global_generators
 from couplformer.training.loop import BatchSource, Probe, Trainer
@@ -29,13 +29,14 @@ from data_prep.reader import ShardReader
 from pipelines.runtime.cluster.shared_paths import not_shared
 from pipelines.runtime.config.metrics import LAST, best_mode
 from pipelines.runtime.errors import UsageError
-from pipelines.runtime.inputs.seen_images import CHOSEN, overlap
+from pipelines.runtime.inputs.seen_images import CHOSEN, COUNTS, overlap
 from pipelines.runtime.scoring.evaluation import are_finite, score_split
 from pipelines.runtime.scoring.locality import locality_on
+from pipelines.runtime.storage.model_folders import write_model
 from pipelines.runtime.storage.run_folder import RECORD, RunFolder
 from pipelines.runtime.tasks import review
 from pipelines.runtime.tasks.specification import Training
-from pipelines.runtime.training import ancestry, auto_micro_batch
+from pipelines.runtime.training import ancestry, auto_micro_batch, head_fitting
 from pipelines.runtime.training.feeding import feed
 from pipelines.runtime.training.plan import Plan
 from pipelines.runtime.training.reporter import RunReporter
@@ -64,11 +65,24 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     if plan.code:
         seed_global_generators(recipe.seed)
     model = build(plan.config)
-    if recipe.model.init and (recipe.train.freeze_backbone or not start_step):  # no checkpoint has frozen weights
+    # No checkpoint has frozen weights, or the fitted head, which a continued run fits again.
+    if recipe.model.init and (recipe.train.freeze_backbone or recipe.train.fit_head or not start_step):
         model.load_state_dict(safetensors.torch.load(run.starting_weights.read()), strict=False)
-    if start_step:  # before the optimiser is made, since an earlier release's model may have fewer layers
+    # Before the optimiser is made, since an earlier release's model may have fewer layers.
+    if start_step and not recipe.train.fit_head:
         model.load_state_dict(model_weights(run.checkpoints.read(start_step)), strict=False)
     parts = plan.task.training(recipe, plan.config, model, data.split("train", recipe.data.repeats))
+    cache = recipe.data.cache_bytes
+    if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
+        # A student may have its teacher's classes, and not the data's.
+        labelled = replace(plan.config, classes=data.manifest.classes) if recipe.distill.teacher else plan.config
+        transform = parts.transform if plan.steps else parts.evaluation_transform
+        review.write_augmented(run.review, plan.task, labelled, data.split("train"), transform, cache)
+    if not plan.steps:
+        return head_fitting.train_only_head(plan, model, data, world, cpus)
+    with_head = None
+    if recipe.train.fit_head and head_fitting.fit_head(plan, parts, data, world, cpus):
+        with_head = plain_tensors(model.state_dict())
     probe = _locality_probe(plan, data) if recipe.analysis.track else None
     task = with_teacher(parts.task, recipe, run) if recipe.distill.teacher else parts.task
     trainer = Trainer(
@@ -89,18 +103,13 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
         with naming_faults(run, trainer):
             plan = auto_micro_batch.settle(plan, trainer, _batches(plan, parts, data, world, cpus)[0])
     batches, scored = _batches(plan, parts, data, world, cpus)
-    cache = recipe.data.cache_bytes
-    if world.rank == 0 and not (run.review / review.AUGMENTED).is_file():
-        # A student may have its teacher's classes, and not the data's.
-        labelled = replace(plan.config, classes=data.manifest.classes) if recipe.distill.teacher else plan.config
-        review.write_augmented(run.review, plan.task, labelled, data.split("train"), parts.transform, cache)
     reporter = RunReporter(run, start_step, recipe.train.keep_checkpoints)
     with naming_faults(run, trainer), reporter.polling() if world.rank == 0 else contextlib.nullcontext():
         scores = trainer.fit(batches, scored, reporter)
 
     outcome: dict[str, Any] = {"steps": trainer.step}
     if world.rank == 0:
-        plan = replace(plan, config=replace(plan.config, trained_on=ancestry.trained_on(run, data)))
+        plan = replace(plan, config=ancestry.with_images(plan.config, run, data, is_head_only=False))
         if plan.scored_split:
             outcome |= overlap(data, plan.scored_split, plan.config.trained_on)
     if metric := recipe.train.keep_best:
@@ -111,6 +120,14 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
         if trainer.best.weights and trainer.best.step != trainer.step:
             model.load_state_dict(trainer.best.weights)
             scores = trainer.evaluate(scored)
+        if with_head:
+            is_kept, scores = head_fitting.keep_unless_beaten(plan, with_head, trainer, scored, data)
+            if is_kept and recipe.train.refit_head and data.draw:
+                ended = {key: value for key, value in outcome.items() if key not in COUNTS} | {"best_step": 0}
+                return head_fitting.train_on_all(plan, model, world, cpus) | ended
+            if is_kept:
+                outcome["best_step"] = 0
+                plan = replace(plan, config=ancestry.with_images(plan.config, run, data, is_head_only=True))
     if world.rank == 0 and not (are_finite(scores, plan.task) if scored is not None else _answers(model, plan, data)):
         raise DivergedError("the model's outputs", trainer.step)
     _write_model(run.model, trainer, plan, scores)
@@ -121,7 +138,7 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     has_chosen = bool(recipe.train.keep_best or plan.task.chooses_threshold(recipe, plan.config))
     if has_chosen and _can_score_test(plan, data, trainer):
         attach_config(model, plan.task.trained_config(plan.config, scores, trainer.task))
-        outcome["test"], _ = score_split(model, data, "test", _scored_batch_size(plan, world), world.device, cpus)
+        outcome["test"], _ = score_split(model, data, "test", plan.scored_batch_size(world.size), world.device, cpus)
     elif has_chosen and plan.scored_split:
         outcome[CHOSEN] = True
     return scores | outcome
@@ -130,11 +147,6 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
 def _can_score_test(plan: Plan, data: PreparedSet, trainer: Trainer) -> bool:
     has_finished = trainer.step == plan.steps or trainer.is_out_of_patience
     return bool(has_finished and plan.recipe.distill.labels and "test" in data.counts)
-
-
-def _scored_batch_size(plan: Plan, world: World) -> int:
-    train = plan.recipe.train
-    return train.micro_batch_limit or -(-train.batch_size // world.size)
 
 
 def _answers(model: torch.nn.Module, plan: Plan, data: PreparedSet) -> bool:
@@ -156,9 +168,7 @@ def _with_best_mode(settings: TrainSettings) -> TrainSettings:
 
 def _write_model(folder: Location, trainer: Trainer, plan: Plan, scores: dict[str, float]) -> None:
     if trainer.world.rank == 0:
-        config = plan.task.trained_config(plan.config, scores, trainer.task)
-        for name, content in model_files(trainer.model, config).items():
-            (folder / name).write(content)
+        write_model(folder, trainer.model, plan.task.trained_config(plan.config, scores, trainer.task))
 
 
 def _locality_probe(plan: Plan, data: PreparedSet) -> Probe:
@@ -188,7 +198,7 @@ def _batches(
     training, options = feed(recipe, plan.config.preprocessing, parts, samples, world, cpus)
     if plan.scored_split is None:
         return training, None
-    size = _scored_batch_size(plan, world)
+    size = plan.scored_batch_size(world.size)
     if world.device.type != "cuda":  # a short pass would mostly wait for its loader process to start
         options = replace(options, processes=recipe.data.loader_workers or 0)
     return training, EvaluationBatches(data.split(plan.scored_split), parts.evaluation_transform, size, options)

@@ -40,6 +40,7 @@ def tuned(strips, finished_run, tmp_path_factory):
     storage = tmp_path_factory.mktemp("tuned")
     words = [f"data.path={strips}", f"model.init={finished_run}", "model.in_chans=1", "data.image_size=[8, 24]"]
     words += ["data.balanced=true", "train.batch_size=16", "train.patience=2", f"storage={storage}", "name=run"]
+    words += ["train.fit_head=false"]
     return storage / "run", train_here(load_recipe("finetune", words))
 
 
