@@ -81,7 +81,7 @@ def write_yolo(folder: Path, size: tuple[int, int], images: int) -> None:
 
 def command(*words: object) -> Any:
     """Run a command, print its CPU time and its largest process's memory, and return its JSON."""
-    line = [sys.executable, "-m", "pipelines.cli", *map(str, words), "--json"]
+    line = [str(Path(sys.executable).with_name("couplformer")), *map(str, words), "--json"]
     with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         output = process.stdout.read()
@@ -119,7 +119,7 @@ def main() -> None:
     result = command("train", "detect", f"data.path={source}", f"storage={folder}", "name=run", *overrides)
     print(f"{result['steps']} steps; on val, AP50 {result['box_ap50']:.3f} and AP {result['box_ap']:.3f}")
     if options.data:
-        scores = command("evaluate", folder / "run", "--data", source, "--split", "test", "--no-mlflow")
+        scores = command("evaluate", folder / "run", "--data", source, "--split", "test")
         print(f"on {scores['count']} test images, AP50 {scores['box_ap50']:.3f} and AP {scores['box_ap']:.3f}")
         return
     image, objects = scene(LARGE, 0)
