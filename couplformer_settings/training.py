@@ -54,8 +54,8 @@ class TrainSettings(Settings):
     clip_grad: float | None = key(1.0, "The largest gradient norm. `null` turns clipping off.", ge=0)
     layer_decay: Scale = key(
         1.0,
-        "Each layer's learning rate, as a share of the next layer's. A segmenter's backbone counts as one layer.",
-        tasks=(WHOLE_IMAGE, SEGMENTATION),
+        "Each layer's learning rate, as a share of the next layer's. Under heads, the backbone counts as one layer.",
+        tasks=(WHOLE_IMAGE, DETECTION, SEGMENTATION),
     )
     image_scales: list[Scale] | None = key(
         None,

@@ -1,6 +1,6 @@
 """A class for each pixel: a light head or UPerNet on any timm backbone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.errors import check_choice
-from couplformer.models.backbone import BODY, STRIDES, Backbone, OnBackbone, resampled
+from couplformer.models.backbone import STRIDES, Backbone, OnBackbone, resampled
 from couplformer.models.light_head import LightHead, enlarged
 from couplformer.saved import ModelConfig
 
@@ -79,10 +79,6 @@ class Segmenter(OnBackbone):
             found.append(self.auxiliary_classifier(self.auxiliary(levels[2])))
         found = [enlarged(logits, padded)[:, :, :height, :width] for logits in found]
         return found if with_auxiliary else found[0]
-
-    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
-        """To `train.layer_decay`, the backbone is one layer and the heads are the next."""
-        return lambda name: 0 if name.startswith(BODY) else 1
 
 
 def build(config: ModelConfig) -> Segmenter:
