@@ -53,7 +53,8 @@ class ObjectAnswerer(OnBackboneAnswerer):
         if own_tile := preprocessing.tile:
             tile = predictor.tile or own_tile
             preprocessing = replace(preprocessing, tile=tile)
-            predictor.model.multiply_limits(math.ceil((tile / own_tile) ** 2))
+            pixels = math.prod(min(tile, side) for side in preprocessing.size_within(*size))
+            predictor.model.multiply_limits(math.ceil(pixels / own_tile**2))
         objects = [
             FoundObject(
                 config.classes[one["label"]],

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # Two tiles may disagree on which side of their seam a centre lies, so each looks this share of the overlap beyond it.
 SEAM_SLACK = 1 / 8
 MUCH_SHRINKING = 6
-MOST_PIXELS = 400_000_000
+MOST_PIXELS = 1_000_000_000  # after resizing; so many take hours
 
 
 def find(
@@ -32,16 +32,18 @@ def find(
     `detect` takes one tile's (H, W, 3) pixels. The tiles overlap by more than an object is long. So the tile that
     answers for an object's centre sees all of it, and the piece that another tile sees has its centre elsewhere.
     """
-    overlap = preprocessing.overlap or 0
-    columns, rows = (spans(length, preprocessing.tile or length, overlap) for length in size)
     if math.prod(size) > MOST_PIXELS:
         raise CouplformerError(
             f"resized, the image would have {size[0]:,} x {size[1]:,} pixels, past the limit of {MOST_PIXELS:,}"
         )
-    resized = picture if picture.size == size else picture.resize(size, preprocessing.resampling)
+    overlap = preprocessing.overlap or 0
+    columns, rows = (spans(length, preprocessing.tile or length, overlap) for length in size)
+    steps = np.divide(picture.size, size).tolist() * 2
     parts = []
     for down, across in itertools.product(rows, columns):
-        tile = resized.crop((across.start, down.start, across.stop, down.stop))
+        edges = np.multiply([across.start, down.start, across.stop, down.stop], steps)
+        box = tuple(np.minimum(edges, picture.size * 2).tolist())
+        tile = picture.resize((across.stop - across.start, down.stop - down.start), preprocessing.resampling, box)
         objects = detect(torch.from_numpy(np.array(tile)))
         boxes = objects["boxes"].float()
         boxes = boxes + boxes.new_tensor([across.start, down.start] * 2)

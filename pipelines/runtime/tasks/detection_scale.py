@@ -104,7 +104,10 @@ def scale_keys(recipe: Recipe, size: Size | None, objects: ObjectSizes) -> dict[
     if size is None:
         crop = max(LEAST_CROP, min(LARGEST_OVERLAP, 3 * scale * np.quantile(objects.lengths, 0.95)))
         size = _on_grid(min(crop, seen[0])), _on_grid(min(crop, seen[1]))
-    overlap = settings.overlap or _overlap(scale * objects.lengths.max())
+    wanted = _on_grid(OVERLAP_PER_OBJECT * scale * objects.lengths.max())
+    overlap = settings.overlap or min(LARGEST_OVERLAP, wanted)
+    if overlap < wanted - GRID:
+        log.warning("A seam between tiles may cut the longest objects; they need detection.overlap=%d", wanted)
     # R-CNN's proposals are counted for what it trains on. The other head has none, and wastes less on larger tiles.
     tile = max(size[1] * (2 if settings.head == "centres" else 1), _on_grid(min(3 * overlap, 2 * LARGEST_OVERLAP)))
     return {
@@ -130,12 +133,6 @@ def _size_to_fit(objects: ObjectSizes) -> Size:
     all_pixels = objects.stored_share / np.median(objects.fitting(USUAL_SIZE))
     share = np.clip(min(share, all_pixels), LEAST_CROP / USUAL_SIZE[0], 1)
     return round(share * USUAL_SIZE[0]), round(share * USUAL_SIZE[1])
-
-
-def _overlap(longest: float) -> int:
-    if OVERLAP_PER_OBJECT * longest > LARGEST_OVERLAP + GRID:
-        log.warning("An object is %d pixels long to the model, so a seam may cut it; see detection.overlap", longest)
-    return min(LARGEST_OVERLAP, _on_grid(OVERLAP_PER_OBJECT * longest))
 
 
 def _on_grid(length: float) -> int:

@@ -46,6 +46,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
     if "train" not in splits:
         raise UsageError(f"{recipe.data.path} has no 'train' split; it has {', '.join(splits)}")
     config, parameters = outline(recipe, manifest)
+    is_size_open = recipe.detection.head == "centres" and not recipe.data.image_size
     is_estimate = leaves_repeats_open(recipe)
     if is_estimate:  # no image is opened here, so each is taken to be as large as a crop
         sizes = np.tile(config.preprocessing.size[::-1], (splits["train"], 1))
@@ -59,7 +60,7 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
         "warnings": warnings,
         "model": config.name,
         "parameters": parameters,
-        "image_size": list(config.preprocessing.size),
+        "image_size": None if is_size_open else list(config.preprocessing.size),
         "batch_size": recipe.train.batch_size,
         "steps": count_steps(recipe, splits["train"]),
         "more_steps_for_large_images": is_estimate,
@@ -93,13 +94,13 @@ def _with_holdout(reading: Reading, recipe: Recipe) -> dict[str, int]:
 
 def as_lines(plan: dict[str, Any]) -> list[str]:
     splits = ", ".join(f"{count:,} {name}" for name, count in plan["splits"].items())
-    height, width = plan["image_size"]
+    size = "on {} x {} pixels".format(*plan["image_size"]) if plan["image_size"] else "at a size that suits the objects"
     more = ", or more if the images are large" if plan["more_steps_for_large_images"] else ""
     return [
         f"Data:    {plan['task']}, layout {plan['layout']}: {splits}",
         f"Classes: {len(plan['classes'])}: {first_names(plan['classes'])}",
         *(f"Warning: {warning}" for warning in plan["warnings"]),
-        f"Model:   {plan['model']}, {plan['parameters']:,} parameters, on {height} x {width} pixels",
+        f"Model:   {plan['model']}, {plan['parameters']:,} parameters, {size}",
         f"Steps:   {plan['steps']:,} of {plan['batch_size']} images{more}",
         f"Run:     {plan['run']} (nothing was written)",
     ]
