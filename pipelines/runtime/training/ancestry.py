@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from couplformer.saved import CONFIG, ModelConfig, config_of
-from couplformer.transfer import class_layers
+from couplformer.transfer import class_layers, kept_classes
 from data_prep.dataset import PreparedSet
 from pipelines.runtime.console.output import first_names, printable
 from pipelines.runtime.inputs import seen_images
@@ -86,14 +86,15 @@ def describe_start(name: str, source: nn.Module, taken: dict[str, Tensor], confi
     """Say what a model takes from `source`, and what is left out."""
     old = config_of(source)
     has_their_layer = any(key.startswith(class_layers(source)) for key in taken)
-    kept = sorted(set(config.classes) & set(old.classes)) if has_their_layer else []
-    if old.classes == config.classes and kept:
+    places = kept_classes(old, config.classes) if has_their_layer else {}
+    kept = sorted(places)
+    if len(kept) == len(old.classes) == len(config.classes):
         classes = f"All {len(kept)} classes are kept"
     elif kept:
         groups = {
             "kept": kept,
             "new": sorted(set(config.classes) - set(kept)),
-            "left out": sorted(set(old.classes) - set(kept)),
+            "left out": sorted(set(old.classes) - {old.classes[place] for place in places.values()}),
         }
         classes = "Classes " + "; ".join(f"{what}: {_counted(names)}" for what, names in groups.items() if names)
     elif not old.classes:
