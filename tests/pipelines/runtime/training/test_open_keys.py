@@ -14,7 +14,7 @@ from pipelines.runtime.config.yaml_files import SHIPPED
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.training.plan import make_plan
 
-FOR_ANY_DATA = ["segment", "coco", "coco-3x", "coco-small", "finetune"]
+FOR_ANY_DATA = ["segment", "detect", "coco", "coco-3x", "coco-small", "finetune"]
 
 
 def planned(data, storage, **sections):
