@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from couplformer.class_names import places_in
+from couplformer.transfer import kept_classes
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.config.keys import flatten
@@ -27,7 +27,8 @@ def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:
         samples = data.split("train")
         chosen["data.repeats"] = task.repeats(changed(recipe, chosen), np.stack([samples.width, samples.height], 1))
     if recipe.train.fit_head is None and task.takes("train.fit_head"):
-        chosen["train.fit_head"] = not recipe.train.epochs or _starts_from_a_head(recipe, data)
+        # Not False, so that a run without a head compares equal with one of an earlier release.
+        chosen["train.fit_head"] = not recipe.train.epochs or _starts_from_a_head(recipe, data) or None
     run = RunFolder(storage / str(recipe.name))
     if run.exists():
         began_with = run.recipe().flat()
@@ -44,7 +45,7 @@ def _starts_from_a_head(recipe: Recipe, data: PreparedSet) -> bool:
     if not (recipe.model.init and recipe.train.keep_best) or recipe.distill.teacher:
         return False
     start = init_model.noted_origin(recipe) or init_model.source_config(recipe)
-    is_new = start.is_head_only or not places_in(start.classes, data.manifest.classes)
+    is_new = start.is_head_only or not kept_classes(start, data.manifest.classes)
     return is_new and data.counts.get("train", 0) <= MOST_IMAGES_FOR_A_HEAD
 
 

@@ -205,7 +205,7 @@ def _without_blind_choices(recipe: Recipe, storage: Location, data: PreparedSet)
         changes = {"train.keep_best": None, "train.best_mode": "auto", "train.patience": None}
         if train.threshold is True:
             changes["train.threshold"] = DEFAULTS["train.threshold"]
-    elif train.patience and (reason := data.too_few_to_stop_by()):
+    elif train.patience and train.epochs and (reason := data.too_few_to_stop_by()):
         run = RunFolder(storage / str(recipe.name))
         if not run.exists():
             log.warning("%s, so train.patience is off and every epoch is trained", reason)
