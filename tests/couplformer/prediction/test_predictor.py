@@ -49,6 +49,7 @@ def test_it_gives_predicts_answer_for_each_kind_of_input(kind, tmp_path, cli):
         fields = dataclasses.asdict(answer)
         if kind == "segmentation":
             assert np.array_equal(fields.pop("mask"), Image.open(expected["mask"]))
+            assert fields.pop("confidence").shape == answer.mask.shape
         assert fields == {key: expected[key] for key in fields}
     embeddings = predictor.embed(forms)
     assert embeddings.dtype == np.float32 and len(embeddings) == len(forms)
