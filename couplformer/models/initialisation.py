@@ -14,7 +14,6 @@ SUBTRACTED = 2.0  # times the attended features
 NORM_GAIN = 3.0
 NARROW = 32  # up to this width, q and k of the usual size leave the maps uniform under that gain
 RANDOM_FILLS = {nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_, Tensor.normal_, Tensor.uniform_}
-TRUNCATION_STEPS = {Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_}  # of timm's `trunc_normal_`
 
 
 class WithoutRandomWeights(TorchFunctionMode):
@@ -24,7 +23,7 @@ class WithoutRandomWeights(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in RANDOM_FILLS or func in TRUNCATION_STEPS:
+        if func in RANDOM_FILLS or func is Tensor.erfinv_:  # the slow step of timm's `trunc_normal_`
             target = args[0] if args else kwargs["tensor"]
             if isinstance(target, nn.Parameter):
                 return target

@@ -31,7 +31,7 @@ def bird_model(monkeypatch):
 
     def load(model, **_):
         for weight in model.parameters():
-            torch.nn.init.normal_(weight, std=0.01)
+            weight.data.normal_(std=0.01)
         model.fc.bias.data[IDS.index(BIRD_CRANE)] = 100
 
     monkeypatch.setattr(timm.models._builder, "load_pretrained", load)
