@@ -54,7 +54,8 @@ class TrainSettings(Settings):
     clip_grad: float | None = key(1.0, "The largest gradient norm. `null` turns clipping off.", ge=0)
     layer_decay: Scale = key(
         1.0,
-        "Each layer's learning rate, as a share of the next layer's. Under heads, the backbone counts as one layer.",
+        "Each layer's learning rate, as a share of the next layer's. "
+        "Under heads, the backbone counts as one layer, and a plain ViT as two.",
         tasks=(WHOLE_IMAGE, DETECTION, SEGMENTATION),
     )
     image_scales: list[Scale] | None = key(
