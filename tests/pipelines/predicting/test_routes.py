@@ -81,7 +81,7 @@ class Segmentation:
         return masks.ravel().tolist()
 
     def in_terminal(self, answer):
-        return ", ".join(f"{one.label} {one.share:.1%}" for one in answer.classes)
+        return ", ".join(f"{one.label} {one.share:.1%} (score {one.score:.2f})" for one in answer.classes)
 
 
 FORMS = {
