@@ -39,7 +39,10 @@ class Plain:
         else:
             attended = self.attention(self.norm_linear(x, block.norm1, attn.qkv), attn, mask)
         x = x + block.drop_path(attended)
-        return x + block.drop_path(self.gelu_linear(self.norm_linear(x, block.norm2, block.mlp.fc1), block.mlp.fc2))
+        return x + block.drop_path(self.mlp(x, block.norm2, block.mlp))
+
+    def mlp(self, x: Tensor, norm: nn.LayerNorm, mlp: Any) -> Tensor:
+        return self.gelu_linear(self.norm_linear(x, norm, mlp.fc1), mlp.fc2)
 
     def norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         return norm(x)

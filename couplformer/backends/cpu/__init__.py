@@ -1,5 +1,7 @@
 """The back end on our C++ kernels, for float32 on a CPU. A step whose sizes they do not fit runs in the lean form."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,6 +24,8 @@ from couplformer.models.attention import (
 
 NOT_COMPILED = "torch.compile cannot trace its kernels"
 LARGEST_HEAD = 256  # the place of a head's largest channel is kept in one byte
+PIECE_BYTES = 4 << 20  # of an MLP's hidden layer
+FEWEST_CELLS = 2048  # in a piece; with fewer the products would be slow, since each reads the whole weight
 
 
 class Cpu(Lean):
@@ -79,6 +83,14 @@ class Cpu(Lean):
             v = merge_heads(v).contiguous()
         rows, columns = (F.dropout(weights, attn.active_dropout) for weights in maps)
         return self.mix_linear(rows, columns, v, attn.value_term(qkv, mask), attn.proj)
+
+    def mlp(self, x: Tensor, norm: nn.LayerNorm, mlp: Any) -> Tensor:
+        """Goes through the cells in pieces, forwards and backwards, so that the hidden layer stays in the cache."""
+        cells = x.flatten(0, 2)
+        count = round(len(cells) / max(FEWEST_CELLS, PIECE_BYTES // (4 * mlp.fc1.out_features)))
+        if count < 2:
+            return super().mlp(x, norm, mlp)
+        return torch.cat([Lean.mlp(self, piece, norm, mlp) for piece in cells.chunk(count)]).view(x.shape)
 
     def gelu_linear(self, hidden: Tensor, linear: nn.Linear) -> Tensor:
         if not _fits(hidden):

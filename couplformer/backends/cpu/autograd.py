@@ -14,7 +14,6 @@ from couplformer.backends.cpu import operators
 from couplformer.backends.protocol import Gradients, saved_tensors
 from couplformer.models.attention import line_means, with_term
 
-PIECE_BYTES = 4 << 20  # GELU's result is made in pieces of this size, which stay in the cache
 FEWEST_ROWS = 512  # for oneDNN, which lays the weight out anew first
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -40,28 +39,14 @@ def _linear(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return F.linear(x, weight, bias)
 
 
-def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor, earlier: Any = (None, None)) -> Gradients:
-    """Compute the gradients of the linear layer whose weight and bias were the step's last two arguments.
-
-    They are added to `earlier`, the result of a call for other rows.
-    """
+def _parameter_gradients(ctx: Any, grad: Tensor, inputs: Tensor) -> Gradients:
+    """Compute the gradients of the linear layer whose weight and bias were the step's last two arguments."""
     wants_weight, wants_bias = ctx.needs_input_grad[-2:]
     grad = _flat(grad)
-    weight, bias = earlier
     if wants_weight and _takes_our_product(grad.shape[1], inputs.shape[-1]):
-        sums = None if weight is None else (weight, bias if wants_bias else grad.new_zeros(grad.shape[1]))
-        weight, bias = operators.parameter_gradients(grad, inputs, sums)
+        weight, bias = operators.parameter_gradients(grad, inputs)
         return weight, bias if wants_bias else None
-    if wants_weight:
-        weight = grad.T @ _flat(inputs) if weight is None else weight.addmm_(grad.T, _flat(inputs))
-    return weight, with_term(grad.sum(0), bias) if wants_bias else None
-
-
-def _pieces(hidden: Tensor) -> list[slice]:
-    # Short pieces would make the products slow, since each reads the whole weight.
-    rows = max(2048, PIECE_BYTES // (4 * hidden.shape[1]))
-    rows = max(1, -(-len(hidden) // max(1, round(len(hidden) / rows))))
-    return [slice(first, first + rows) for first in range(0, len(hidden), rows)]
+    return grad.T @ _flat(inputs) if wants_weight else None, grad.sum(0) if wants_bias else None
 
 
 class NormLinear(torch.autograd.Function):
@@ -110,22 +95,15 @@ class GeluLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        flat = _flat(hidden)
-        pieces = [_linear(ctx, operators.gelu(flat[rows]), weight, bias) for rows in _pieces(flat)]
-        return (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).view(*hidden.shape[:-1], len(weight))
+        return _linear(ctx, operators.gelu(hidden), weight, bias)
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        shaped, weight = saved_tensors(ctx)
-        hidden = _flat(shaped)
-        grad = _flat(grad)
-        hidden_grad = _linear(ctx, grad, weight.T)
-        parameters: Gradients = None, None
-        for rows in _pieces(hidden):
-            activated = operators.gelu_backward(hidden[rows], hidden_grad[rows])
-            parameters = _parameter_gradients(ctx, grad[rows], activated, parameters)
-        return hidden_grad.view(shaped.shape), *parameters
+        hidden, weight = saved_tensors(ctx)
+        hidden_grad = _linear(ctx, _flat(grad), weight.T).view(hidden.shape)
+        activated = operators.gelu_backward(hidden, hidden_grad)
+        return hidden_grad, *_parameter_gradients(ctx, grad, activated)
 
 
 class Pool(torch.autograd.Function):

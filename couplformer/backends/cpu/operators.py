@@ -37,11 +37,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
-def parameter_gradients(grad: Tensor, x: Tensor, earlier: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-    """The gradients of such a layer's weight and bias. They are added in place to `earlier` ones."""
+def parameter_gradients(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of such a layer's weight and bias."""
     width = grad.shape[-1]
-    weight, bias = earlier or (x.new_empty(width, x.shape[-1]), x.new_empty(width))
-    call("parameter_gradients", grad.contiguous(), x.contiguous(), weight, bias, *_rows(x), width, earlier is not None)
+    weight, bias = x.new_empty(width, x.shape[-1]), x.new_empty(width)
+    call("parameter_gradients", grad.contiguous(), x.contiguous(), weight, bias, *_rows(x), width)
     return weight, bias
 
 

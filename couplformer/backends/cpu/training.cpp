@@ -59,10 +59,11 @@ constexpr Int BLOCK = 24 * PANEL, CHUNK = 128;  // a chunk of rows of both input
 
 // One block's sums over `rows` rows. `grad` and `x` start at the block's columns, and `bias` may be null.
 static void block_gradient(const float* grad, const float* x, Int rows, Int width, Int depth, Int high, Int wide,
-                           float* weight, float* bias, bool adds) {
+                           float* weight, float* bias) {
   float *left = scratch<float>(2 * CHUNK * BLOCK), *right = left + CHUNK * BLOCK;
   const Int chunk = ceil_div(rows, ceil_div(rows, CHUNK));
-  for (Int top = 0; top < rows; top += chunk, adds = true) {
+  for (Int top = 0; top < rows; top += chunk) {
+    const bool adds = top > 0;
     const Int count = std::min(chunk, rows - top), each = ceil_div(chunk * PANEL * PANEL, high * wide);
     copy_panels(grad + top * width, width, count, high / PANEL, left);
     copy_panels(x + top * depth, depth, count, wide / PANEL, right);
@@ -93,9 +94,9 @@ static void block_gradient(const float* grad, const float* x, Int rows, Int widt
   }
 }
 
-// weight = grad.T @ x, and bias = the sum of grad's rows. With `adds`, they are added to what is there.
+// weight = grad.T @ x, and bias = the sum of grad's rows.
 extern "C" void parameter_gradients(Int threads, const float* grad, const float* x, float* weight, float* bias, Int rows,
-                                    Int depth, Int width, Int adds) {
+                                    Int depth, Int width) {
   const Int wide = ceil_div(depth / PANEL, ceil_div(depth, BLOCK)) * PANEL, across = ceil_div(depth, wide);
   Int down = ceil_div(width, BLOCK);
   while (down * across % threads && width / (down + 1) >= BLOCK / 4) ++down;  // so that each thread gets as many
@@ -110,8 +111,7 @@ extern "C" void parameter_gradients(Int threads, const float* grad, const float*
     const Int top = rows * part / parts, count = rows * (part + 1) / parts - top;
     float* own = part ? &others[(part - 1) * size] : weight;
     block_gradient(grad + top * width + n, x + top * depth + c, count, width, depth, std::min(high, width - n),
-                   std::min(wide, depth - c), own + n * depth + c, c ? nullptr : (part ? own + width * depth : bias) + n,
-                   adds && !part);
+                   std::min(wide, depth - c), own + n * depth + c, c ? nullptr : (part ? own + width * depth : bias) + n);
   }
   for (Int part = 0; part < parts - 1; ++part) {
     for (Int at = 0; at < width * depth; ++at) weight[at] += others[part * size + at];

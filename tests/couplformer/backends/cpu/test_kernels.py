@@ -44,6 +44,8 @@ def test_the_kernels_build_and_are_what_runs(monkeypatch):
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_large_products_give_the_same_gradients_on_our_kernel_and_on_onednn(has_avx512, monkeypatch):
     monkeypatch.setattr("couplformer.backends.cpu.autograd.HAS_AVX512", has_avx512)
+    monkeypatch.setattr("couplformer.backends.cpu.PIECE_BYTES", 1)  # the first MLP then runs in three pieces
+    monkeypatch.setattr("couplformer.backends.cpu.FEWEST_CELLS", 700)
     (model, oracle), images = pair(), torch.randn(9, 3, 64, 64)
     ours, expected = (
         torch.autograd.grad(each(x).sin().sum(), list(each.parameters()))
@@ -82,9 +84,7 @@ def test_trainings_products_equal_pytorchs_on_any_number_of_threads(rows, depth,
     with mock.patch("torch.get_num_threads", return_value=threads):
         ours = [operators.linear(x, weight, bias), operators.linear(grad, weight.T, None)]
         ours += operators.parameter_gradients(grad, x)
-        ours += operators.parameter_gradients(grad, x, (weight.clone(), bias.clone()))
-    sums = grad.T @ x, grad.sum(0)
-    expected = [F.linear(x, weight, bias), grad @ weight, *sums, sums[0] + weight, sums[1] + bias]
+    expected = [F.linear(x, weight, bias), grad @ weight, grad.T @ x, grad.sum(0)]
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
 
 
