@@ -120,6 +120,8 @@ def run(options: Options) -> Output:
             )
         text = "\n".join([text, line, *caveats(value), *interval_note(value)])
     out.write(content)
+    if form.pixels and not options.pixels:
+        log.info("This file leaves resizing and tiles to its caller. With --pixels, it would do both itself.")
     return Output(value, text)
 
 

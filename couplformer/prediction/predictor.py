@@ -58,6 +58,8 @@ class Predictor:
     ) -> None:
         if batch_size < 1 or top < 1 or (tile is not None and tile < SMALLEST_TILE):
             raise CouplformerError(f"batch_size and top must be positive, and tile at least {SMALLEST_TILE}")
+        if not 0 <= min_score <= 1:
+            raise CouplformerError(f"min_score must be from 0 to 1, not {min_score:g}")
         self._is_shared = isinstance(model, nn.Module)
         if not isinstance(model, nn.Module):
             is_name = isinstance(model, str) and not os.path.exists(model) and is_pretrained_name(model)

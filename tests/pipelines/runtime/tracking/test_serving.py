@@ -97,6 +97,12 @@ def test_a_request_that_would_lose_images_is_refused(post):
         post.json(inputs=TEXTS, params={"top": 0})
 
 
+@pytest.mark.parametrize("post", ["detection"], indirect=True)
+def test_a_score_in_percent_is_refused(post):
+    with pytest.raises(MlflowException, match="from 0 to 1"):
+        post.json(inputs=TEXTS, params={"min_score": 50})
+
+
 @pytest.mark.slow
 def test_a_real_server_answers_as_the_predictor_and_reads_no_path_or_url(finished_run, tmp_path):
     run_id, port = json.loads((finished_run / "result.json").read_text())["mlflow_run_id"], free_port()

@@ -48,7 +48,7 @@ def test_it_starts_each_task_whose_model_then_trains_further_and_exports(task, s
     train_here(load_recipe(recipe, [*words, f"model.init={tmp_path / 'run'}", "name=more"]))
     assert weights(tmp_path / "more").keys() == weights(tmp_path / "run").keys()
     if task != "multilabel":  # its graph is the classifier's
-        status, _, errors = cli("export", tmp_path / "more", "--out", "model.onnx")
+        status, _, errors = cli("export", tmp_path / "more", "--out", "model.onnx", "--pixels")
         assert status == 0, errors
 
 
