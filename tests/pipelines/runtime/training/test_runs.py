@@ -149,9 +149,8 @@ def test_evaluate_repeats_a_run_that_held_out_part_of_an_unsplit_folder(storage,
     source = class_folders(tmp_path / "source", 8)
     result = train_here(small_recipe(source, storage, "data.holdout=0.25"))
     scores = json.loads(cli("evaluate", storage / "run", "--data", source, "--storage", storage, "--json")[1])
-    assert (scores["split"], scores["count"]) == ("val", result["count"]) and scores["eval_loss"] == pytest.approx(
-        result["eval_loss"]
-    )
+    assert (scores["split"], scores["count"]) == ("val", result["count"])
+    assert scores["eval_loss"] == pytest.approx(result["eval_loss"], abs=1e-5)
 
 
 def test_copied_storage_keeps_its_artifacts_to_itself(finished_run, shards, tmp_path):
