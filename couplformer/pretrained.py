@@ -71,7 +71,7 @@ def check_has_classes(config: ModelConfig) -> None:
     if not config.classes:
         raise CouplformerError(
             f"{config.name} has no classes, and gives only embeddings (`predict --embeddings`, `Predictor.embed`). "
-            f"To teach it yours: couplformer train finetune model.init={config.name} data.path=IMAGES"
+            f"To teach it yours: couplformer train few-shot model.init={config.name} data.path=IMAGES"
         )
 
 

@@ -116,7 +116,7 @@ class DataSettings(Settings):
     def _one_way_to_hold_out(self) -> "DataSettings":
         if (self.fold or self.folds) and not (self.fold and self.folds and self.fold <= self.folds):
             raise ValueError("data.fold goes from 1 to data.folds; to train every fold, run `sweep RECIPE folds=5`")
-        if self.folds and self.holdout not in (None, AUTO):
+        if self.folds and self.holdout not in (None, 0, AUTO):
             raise ValueError("a fold takes the place of a hold-out; set data.holdout=null")
         return self
 
