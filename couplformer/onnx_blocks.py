@@ -43,6 +43,12 @@ def _with_norm_and_bias(norm: nn.LayerNorm, linear: nn.Linear) -> Tensor:
     return weight.T.to(linear.weight.dtype).contiguous()
 
 
+def _line_means(x: Tensor) -> Tensor:
+    """`line_means` as products, which the runtime computes several times as fast as a mean over one inner axis."""
+    down, across = (ones / ones.sum() for ones in (x.new_ones(1, length) for length in x.shape[1:3]))
+    return torch.cat([(across @ x).squeeze(2), (down @ x.flatten(2)).squeeze(1).unflatten(1, x.shape[2:])], 1)
+
+
 class RuntimeBlock(nn.Module):
     ones: Tensor
     shift: Tensor
@@ -77,7 +83,7 @@ class RuntimeBlock(nn.Module):
     def _coupled(self, normed: Tensor) -> Tensor:
         attn = self.attn
         if attn.merge == "mean":
-            scores = self._mean_scores(normed.mean(2)), self._mean_scores(normed.mean(1))
+            scores = self._mean_scores(normed)
         else:
             scores = self._scores((normed @ self.inputs[0]).unflatten(-1, (-1, attn.head_dim)))
         rows, columns = maps_of_scores(*scores, attn.offset_bias)
@@ -87,11 +93,13 @@ class RuntimeBlock(nn.Module):
         term = None if attn.value_conv is None else convolve(attn.value_conv, v)
         return attn.proj(with_term(merge_heads(mixed), term))
 
-    def _mean_scores(self, means: Tensor) -> Tensor:
-        """One axis's scaled scores, from its (B, lines, C) means. The mean of standardised cells sums to zero too."""
+    def _mean_scores(self, normed: Tensor) -> tuple[Tensor, Tensor]:
+        """The scaled row and column scores. A mean of standardised cells sums to zero too, so the same matrix serves."""
         head_dim = self.attn.head_dim
-        q, k = (means @ self.inputs[0]).unflatten(-1, (-1, head_dim)).transpose(1, 2).chunk(2, 1)
-        return q @ k.mT * score_scale(self.attn.scale, head_dim, head_dim)
+        qk = (_line_means(normed) @ self.inputs[0]).unflatten(-1, (-1, head_dim)).transpose(1, 2)
+        by_axis = (lines.chunk(2, 1) for lines in qk.split(list(normed.shape[1:3]), 2))
+        rows, columns = (q @ k.mT * score_scale(self.attn.scale, head_dim, head_dim) for q, k in by_axis)
+        return rows, columns
 
     def _scores(self, qk: Tensor) -> tuple[Tensor, Tensor]:
         """The scaled row and column scores, from (B, H, W, 2N, D)."""
