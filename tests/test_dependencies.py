@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 PACKAGES = ("couplformer", "couplformer_settings", "data_prep", "pipelines")
 COMES_WITH_TORCH = {"triton"}
+OPTIONAL_PEERS = {"openvino", "nncf"}  # declaring either would install openvino-telemetry
 
 
 def requirements(lines):
@@ -31,9 +32,9 @@ def imported_modules():
 
 def test_every_imported_library_is_declared():
     providers = importlib.metadata.packages_distributions()
-    libraries = set(imported_modules()) - {*sys.stdlib_module_names, *PACKAGES, *COMES_WITH_TORCH}
+    libraries = set(imported_modules()) - {*sys.stdlib_module_names, *PACKAGES, *COMES_WITH_TORCH, *OPTIONAL_PEERS}
     missing = [name for name in libraries if not DECLARED.keys() & map(canonicalize_name, providers.get(name, []))]
-    assert missing == []
+    assert missing == [] and not OPTIONAL_PEERS & DECLARED.keys()
 
 
 def test_every_dependency_has_a_tested_version_within_its_bounds():

@@ -11,13 +11,19 @@ MODES = {
     "onnx": "ONNX Runtime on the CPU",
     "int8": "after optimize_for_inference(int8=True), on the CPU",
     "onnx-int8": "the file that `export --int8` writes",
+    "openvino": "OpenVINO on the CPU, in float32, if you have installed it",
+    "openvino-int8": "the same after NNCF's post-training quantisation",
+    "predictor": "Predictor on decoded photographs of 500 x 375 pixels, with resizing and answers",
     "train": "a step with AdamW, eager",
     "train-compiled": "the same under torch.compile",
 }
 PRECISIONS = ("fp32", "bf16", "fp16")
 OURS = "couplformer_tiny"
+MEAN = "couplformer_tiny,merge=mean"
+FAST = "couplformer_tiny.swin_in1k,merge=mean,attention=['coupled','coupled','coupled','full']"
 TWIN = "couplformer_tiny,attention=full"
 SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
+TINY_VIT = "tiny_vit_21m_224"
 DEFAULTS: dict[str, Any] = {
     "models": [f"{OURS}@eager,optimized,train", TWIN, SWIN, "deit_small_patch16_224", "convnext_tiny"],
     "modes": ["eager", "train"],
@@ -27,7 +33,7 @@ DEFAULTS: dict[str, Any] = {
 }
 HEADLINE = "headline"
 PRESETS: dict[str, dict[str, Any]] = {
-    HEADLINE: {"repeats": 11},  # headline.py has its parts
+    HEADLINE: {"repeats": 9},  # headline.py has its parts
     "paper": {"models": [f"{OURS}@eager,optimized", f"{SWIN}@eager,compiled"], "batch_sizes": [128]},
     "inference": {
         "models": [f"{OURS}@eager,optimized,onnx,int8,onnx-int8", f"{SWIN}@eager,compiled,onnx,int8,onnx-int8"],

@@ -14,20 +14,25 @@ from typing import Any
 
 import timm.layers
 import torch
+from PIL import Image
 from torch import nn
 
 from couplformer import saved, user_code
+from couplformer.benchmark import openvino_peer
 from couplformer.benchmark.arguments import MODES
 from couplformer.benchmark.workloads import Workload, workload_of
 from couplformer.errors import CouplformerError
 from couplformer.inference import Frozen, optimize_for_inference
 from couplformer.models import Couplformer, factory
 from couplformer.precision import DTYPES, autocast
+from couplformer.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
-CPU_MODES = ("onnx", "int8", "onnx-int8")
-CPU_PRECISIONS = {mode: ["fp32"] for mode in CPU_MODES} | {"optimized": ["fp32", "bf16"]}
+CPU_MODES = ("onnx", "int8", "onnx-int8", "openvino", "openvino-int8")
+PRECISIONS = {mode: ["fp32"] for mode in (*CPU_MODES, "predictor")}  # of the modes that do not take every one
+CPU_PRECISIONS = PRECISIONS | {"optimized": ["fp32", "bf16"]}
+PHOTOGRAPH = (375, 500)  # the commonest size in ImageNet
 
 
 def split_modes(text: str) -> tuple[str, str]:
@@ -97,6 +102,16 @@ class Case:
     def trains(self) -> bool:
         return self.mode.startswith("train")
 
+    @property
+    def is_exported(self) -> bool:
+        return self.mode.startswith(("onnx", "openvino"))
+
+    def folder(self, scratch: Path) -> Path:
+        """Where the files of this model at this size are kept."""
+        folder = scratch / hashlib.sha256(f"{self.subject.label} {self.size}".encode()).hexdigest()[:16]
+        folder.mkdir(exist_ok=True)
+        return folder
+
     def images(self) -> torch.Tensor:
         return torch.randn(self.batch, self.subject.channels, *self.size, device=self.device)
 
@@ -108,15 +123,18 @@ class Case:
         images = self.images()
         if self.mode.startswith("onnx"):
             return _onnx_call(self, scratch, images)
+        if self.mode.startswith("openvino"):
+            return openvino_peer.fastest_call(exported_file(self, scratch), self.mode, self.batch)
+        if self.mode == "predictor":
+            return _predictor_call(self, scratch)
         if self.device.type == "cuda":  # timm leaves Swin's fused attention off unless it is asked for
             timm.layers.set_fused_attn(True, experimental=True)
         model: Any = self.subject.build(self.size).to(self.device)
         if self.trains:
             return _training_step(self, model.train(), images)
-        # `optimize_for_inference` leaves other models alone on a CPU, which would not be their best.
-        is_ours = any(isinstance(part, Couplformer) for part in model.modules())
         autocast = self.autocast
-        if self.mode == "compiled" or (self.mode == "optimized" and not is_ours):
+        # `optimize_for_inference` leaves other models alone on a CPU, which would not be their best.
+        if self.mode == "compiled" or (self.mode == "optimized" and not _is_ours(model)):
             model = Frozen(model, dynamic=False, cuda_graphs=type(self.subject.workload) is Workload)
         elif self.mode != "eager" and self.device.type == "cpu":  # the packed layers round by themselves
             model = optimize_for_inference(model, int8=self.mode == "int8", bf16=self.precision == "bf16")
@@ -147,12 +165,14 @@ def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device
         raise CouplformerError(f"the mode {min(wrong)} runs on the CPU; pass --device cpu or choose other --modes")
     if device.type not in ("cpu", "cuda"):
         raise CouplformerError("the benchmark can time only cpu and cuda devices")
-    limits = CPU_PRECISIONS if device.type == "cpu" else {}
+    if missing := set(filter(openvino_peer.is_missing, modes)):
+        raise CouplformerError(f"the mode {min(missing)} needs OpenVINO: {openvino_peer.INSTALL}")
+    limits = CPU_PRECISIONS if device.type == "cpu" else PRECISIONS
     precisions = {mode: [one for one in options.precisions if one in limits.get(mode, [one])] for mode in modes}
     if left_out := {mode for mode in modes if not precisions[mode]}:
         if left_out == modes:
             raise CouplformerError("those modes take only fp32 input; add it to --precisions")
-        log.warning("Left out %s: on the CPU that needs fp32 among --precisions", ", ".join(sorted(left_out)))
+        log.warning("Left out %s: that needs fp32 among --precisions", ", ".join(sorted(left_out)))
     groups = []
     for size, batch in itertools.product(options.sizes or [subjects[0].size], options.batch_sizes):
         cases = [
@@ -163,6 +183,10 @@ def groups_of_cases(subjects: list[Subject], options: argparse.Namespace, device
         ]
         groups.append(cases)
     return groups
+
+
+def _is_ours(model: nn.Module) -> bool:
+    return any(isinstance(part, Couplformer) for part in model.modules())
 
 
 def _training_step(case: Case, model: nn.Module, images: torch.Tensor) -> Callable[[], object]:
@@ -193,21 +217,55 @@ def _onnx_call(case: Case, scratch: Path, images: torch.Tensor) -> Callable[[], 
     return lambda: [session.run(None, feed) for feed in feeds]
 
 
+def _predictor_call(case: Case, scratch: Path) -> Callable[[], object]:
+    """Open the model from a folder, as users do."""
+    from couplformer.prediction.predictor import Predictor
+
+    subject, folder = case.subject, case.folder(scratch)
+    config = subject.workload.config or _config_of_name(subject)
+    config = replace(
+        config,
+        arguments=factory.sized_arguments(subject.name, subject.arguments, case.size),
+        preprocessing=replace(config.preprocessing, size=case.size),
+    )
+    for name, content in saved.model_files(saved.build(config), config).items():
+        (folder / name).write_bytes(content)
+    predictor = Predictor(folder, device=str(case.device), batch_size=case.batch, trust_code=True)
+    pixels = torch.randint(256, (case.batch, *PHOTOGRAPH, 3), dtype=torch.uint8)
+    photographs = [Image.fromarray(one.numpy()) for one in pixels]
+    return lambda: predictor(photographs)
+
+
+def _config_of_name(subject: Subject) -> saved.ModelConfig:
+    usual = factory.default_config(subject.name)
+    halves = (0.5,) * subject.channels
+    preprocessing = Preprocessing(subject.size, halves, halves, usual["crop_pct"], usual["interpolation"])
+    classes = list(map(str, range(subject.arguments.get("num_classes", usual["num_classes"]))))
+    return saved.ModelConfig(subject.name, subject.arguments, preprocessing, classes, code=subject.code)
+
+
 def exported_file(case: Case, scratch: Path) -> Path:
-    """Write the case's ONNX file into `scratch`, unless it is there already."""
+    """Write the case's file for ONNX Runtime or OpenVINO into `scratch`, unless it is there already."""
     import onnx
 
     from couplformer import onnx_export
 
-    stem = hashlib.sha256(f"{case.subject.label} {case.size}".encode()).hexdigest()[:16]
-    plain = scratch / f"{stem}.onnx"
-    wanted = scratch / f"{stem}.{case.mode}"
-    if not plain.exists():
-        exported = case.subject.workload.to_onnx(case.subject.build(case.size), case.size, case.subject.channels)
-        onnx.save(exported, plain, "protobuf")
-    if not wanted.exists():
-        onnx.save(onnx_export.quantised(onnx.load(plain)), wanted, "protobuf")
-    return wanted
+    subject = case.subject
+    file = case.folder(scratch) / f"{case.mode}.{'xml' if case.mode.startswith('openvino') else 'onnx'}"
+    if file.exists():
+        return file
+    if case.mode == "onnx":
+        onnx.save(subject.workload.to_onnx(subject.build(case.size), case.size, subject.channels), file)
+    elif case.mode == "onnx-int8":
+        onnx.save(onnx_export.quantised(onnx.load(exported_file(replace(case, mode="onnx"), scratch))), file)
+    elif case.mode == "openvino":
+        model = subject.build(case.size)
+        # OpenVINO's own tracer lacks operators that a Couplformer uses.
+        onnx_file = exported_file(replace(case, mode="onnx"), scratch) if _is_ours(model) else None
+        openvino_peer.convert(model, (subject.channels, *case.size), file, onnx_file)
+    else:
+        openvino_peer.quantise(exported_file(replace(case, mode="openvino"), scratch), file)
+    return file
 
 
 def _literal(text: str) -> Any:

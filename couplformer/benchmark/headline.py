@@ -1,53 +1,74 @@
 """The preset `headline`: the benchmarks behind the README's table, and that table."""
 
 import argparse
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from couplformer.benchmark.arguments import HEADLINE, OURS, SWIN
+from couplformer.benchmark import openvino_peer
+from couplformer.benchmark.arguments import FAST, HEADLINE, MEAN, OURS, SWIN, TINY_VIT
+from couplformer.benchmark.cases import CPU_MODES
 from couplformer.errors import CouplformerError
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Couplformer-T in the fastest of `ours` against Swin-T in the fastest of `theirs`."""
+    """Our model in the fastest of `ours` against a peer in the fastest of `theirs`."""
 
     title: str
     ours: tuple[str, ...]
     theirs: tuple[str, ...]
+    model: str = MEAN
+    peer: str = SWIN
     precision: str = "fp32"
 
 
-COMPARISONS = (
-    Comparison("optimised inference, against eager", ("optimized",), ("eager",)),
-    Comparison("optimised inference, against ONNX Runtime", ("optimized",), ("onnx",)),
+INFERENCE = (
+    Comparison("optimised, against OpenVINO", ("optimized",), ("openvino",)),
+    Comparison("optimised, against TinyViT-21M in OpenVINO", ("optimized",), ("openvino",), peer=TINY_VIT),
+    Comparison("int8, against ONNX Runtime in int8", ("int8",), ("onnx-int8",)),
+    Comparison("int8, against OpenVINO in int8", ("int8",), ("openvino-int8",)),
+    Comparison("Predictor on swin_in1k_fast, against OpenVINO", ("predictor",), ("openvino",), model=FAST),
+    Comparison("merge=pool, optimised, against OpenVINO", ("optimized",), ("openvino",), model=OURS),
     Comparison("both in ONNX Runtime", ("onnx",), ("onnx",)),
     Comparison("both in ONNX Runtime, int8", ("onnx-int8",), ("onnx-int8",)),
-    Comparison("both in their best bf16 mode", ("optimized", "compiled"), ("eager", "compiled"), "bf16"),
-    Comparison("a training step", ("train",), ("train",)),
+    Comparison("optimised, against eager", ("optimized",), ("eager",)),
 )
+TRAINING = Comparison("a training step", ("train",), ("train",))
+BF16 = Comparison("both in their best bf16 mode", ("optimized", "compiled"), ("eager", "compiled"), precision="bf16")
 
 
 def parts(options: argparse.Namespace, device: torch.device) -> list[argparse.Namespace]:
     """Return the options of each benchmark that the preset runs."""
     if any(getattr(options, name) for name in ("models", "modes", "batch_sizes", "sizes", "precisions", "baseline")):
         raise CouplformerError(f"--preset {HEADLINE} chooses the models, the modes and the inputs; leave them out")
-    onnx = ",onnx,onnx-int8" if device.type == "cpu" else ""
-    training = {"models": [f"{OURS}@train", f"{SWIN}@train"]}
+    left_out = set(filter(openvino_peer.is_missing, CPU_MODES)) if device.type == "cpu" else set(CPU_MODES)
+    if left_out and device.type == "cpu":
+        log.warning("Left out %s, the fastest peer. To add it: %s", ", ".join(sorted(left_out)), openvino_peer.INSTALL)
+    possible = [one for one in INFERENCE if left_out.isdisjoint(one.ours + one.theirs)]
     own: list[dict[str, Any]] = [
-        {"models": [f"{OURS}@optimized{onnx}", f"{SWIN}@eager{onnx}"], "batch_sizes": [1, 16]},
-        training | {"batch_sizes": [1], "sizes": [(224, 224), (448, 448)]},
-        training | {"batch_sizes": [8], "no_memory": options.no_memory},
+        {"models": _models(possible), "batch_sizes": [1, 16]},
+        {"models": _models([TRAINING]), "batch_sizes": [8], "no_memory": options.no_memory},
     ]
     if _has_bf16(device):
-        models = [f"{OURS}@optimized,compiled", f"{SWIN}@eager,compiled"]
-        own.append({"models": models, "batch_sizes": [16], "precisions": ["bf16"]})
+        own.append({"models": _models([BF16]), "batch_sizes": [16], "precisions": ["bf16"]})
     return [argparse.Namespace(**vars(options) | {"no_memory": True} | part) for part in own]
+
+
+def _models(comparisons: list[Comparison]) -> list[str]:
+    """Name each model once, with the modes that the comparisons need of it."""
+    modes: dict[str, list[str]] = {}
+    for comparison in comparisons:
+        modes.setdefault(comparison.peer, []).extend(comparison.theirs)
+        modes.setdefault(comparison.model, []).extend(comparison.ours)
+    return [f"{model}@{','.join(dict.fromkeys(own))}" for model, own in modes.items()]
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -60,11 +81,11 @@ def figures(rows: list[Row]) -> dict[str, str]:
     """Make the table: what is compared, and how Couplformer-T does."""
     rows = [row for row in rows if row["status"] == "ok"]
     table = {}
-    for comparison in COMPARISONS:
+    for comparison in (*INFERENCE, BF16, TRAINING):
         for batch, side in dict.fromkeys((row["batch"], row["height"]) for row in rows):
             alike = {"batch": batch, "height": side, "precision": comparison.precision}
-            ours = _fastest(rows, alike | {"model": OURS}, comparison.ours)
-            theirs = _fastest(rows, alike | {"model": SWIN}, comparison.theirs)
+            ours = _fastest(rows, alike | {"model": comparison.model}, comparison.ours)
+            theirs = _fastest(rows, alike | {"model": comparison.peer}, comparison.theirs)
             if not ours or not theirs:
                 continue
             ratio = np.median(np.divide(theirs["round_ms"], ours["round_ms"]))

@@ -42,7 +42,10 @@ def table(result: dict[str, Any]) -> str:
     warnings = [f"Warning: {_escaped(warning)}" for warning in noise_warnings(result)]
     lines = [*row_lines(result["rows"]), ""]
     if figures := result.get("headline"):
-        lines += [*markdown({"compared with Swin-T": list(figures), "Couplformer-T": list(figures.values())}), ""]
+        lines += [
+            *markdown({"compared with Swin-T": list(figures), "Couplformer-T, merge=mean": list(figures.values())}),
+            "",
+        ]
     return "\n".join([*lines, legend, hardware, *warnings])
 
 

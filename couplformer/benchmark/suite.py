@@ -116,7 +116,7 @@ def _measure_group(
 
 
 def _memory(case: Case, scratch: Path, limit: int | None) -> Row:
-    if case.mode.startswith("onnx"):
+    if case.is_exported:
         exported_file(case, scratch)  # here, so that tracing does not count against the limit
     if case.device.type == "cuda":
         torch.cuda.empty_cache()

@@ -3,14 +3,15 @@ import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
 
+import numpy as np
 import pytest
 import timm
 import torch
 
-from couplformer.benchmark import headline, report, suite, timing
+from couplformer.benchmark import headline, openvino_peer, report, suite, timing
 from couplformer.benchmark.__main__ import main
-from couplformer.benchmark.arguments import OURS, PRESETS, SWIN, add_arguments
-from couplformer.benchmark.cases import Subject, groups_of_cases
+from couplformer.benchmark.arguments import MEAN, PRESETS, SWIN, add_arguments
+from couplformer.benchmark.cases import Case, Subject, groups_of_cases
 from couplformer.benchmark.counting import kept_for_backward, multiply_adds
 from couplformer.errors import CouplformerError
 
@@ -80,11 +81,11 @@ def test_the_headline_compares_each_models_fastest_mode_round_by_round():
         return case | {"round_ms": times, "median_ms": sorted(times)[1]} | more
 
     rows = [
-        row(OURS, "train", [10, 40, 20], kept_mib_per_image=1),
+        row(MEAN, "train", [10, 40, 20], kept_mib_per_image=1),
         row(SWIN, "train", [15, 60, 90], kept_mib_per_image=4),
-        *(row(OURS, mode, [ms] * 3, "bf16") for mode, ms in (("optimized", 10), ("compiled", 20))),
+        *(row(MEAN, mode, [ms] * 3, "bf16") for mode, ms in (("optimized", 10), ("compiled", 20))),
         *(row(SWIN, mode, [ms] * 3, "bf16") for mode, ms in (("eager", 50), ("compiled", 12))),
-        row(OURS, "onnx", [1, 1, 1]),
+        row(MEAN, "onnx", [1, 1, 1]),
         row(SWIN, "onnx", [1, 1, 1], status="failed"),
     ]
     assert headline.figures(rows) == {
@@ -94,6 +95,48 @@ def test_the_headline_compares_each_models_fastest_mode_round_by_round():
     }
     with pytest.raises(CouplformerError, match="leave them out"):
         headline.parts(Namespace(models=["resnet18"]), torch.device("cpu"))
+
+
+def test_without_openvino_the_headline_leaves_it_out_and_a_typed_mode_is_refused(monkeypatch, caplog):
+    add_arguments(parser := ArgumentParser())
+
+    def models(device):
+        return headline.parts(parser.parse_args([]), torch.device(device))[0].models
+
+    monkeypatch.setattr(headline, "_has_bf16", lambda _: False)
+    monkeypatch.setattr(openvino_peer, "PACKAGES", {})
+    assert [Subject.parse(text, []).size for text in models("cpu")] == [(224, 224)] * 5
+    assert models("cpu")[0].startswith(f"{SWIN}@openvino,") and models("cuda") == [f"{SWIN}@eager", f"{MEAN}@optimized"]
+    monkeypatch.setattr(openvino_peer, "PACKAGES", dict.fromkeys(["openvino", "openvino-int8"], ["no_such_package"]))
+    assert "openvino" not in str(models("cpu")) and "pip install --no-deps openvino" in caplog.text
+    with pytest.raises(CouplformerError, match="needs OpenVINO: pip install --no-deps"):
+        suite.run_benchmark(parser.parse_args(["couplformer_micro@openvino", "--device", "cpu"]))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(openvino_peer.is_missing("openvino-int8"), reason=openvino_peer.INSTALL)
+def test_openvino_is_timed_without_its_telemetry_and_a_wrong_output_is_not(tmp_path, monkeypatch, capfd):
+    (tmp_path / "openvino_telemetry.py").write_text("raise AssertionError('it was imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(timing, "SHORTEST_TURN", 0)
+    model = "couplformer_micro,depths=1,merge=mean"
+    words = f"{model}@openvino,openvino-int8 --batch-sizes 3 --repeats 1 --no-memory --device cpu --json"
+    monkeypatch.setattr(sys, "argv", ["benchmark", *words.split()])
+    main()
+    assert [row["status"] for row in json.loads(capfd.readouterr().out)["rows"]] == ["ok", "ok"]
+    peer = Case(Subject.parse("test_vit", []), "openvino", (32, 32), 1, "fp32", torch.device("cpu"))
+    assert peer.prepare(tmp_path)()[0].shape == (1, 1000)
+    stored = peer.folder(tmp_path) / "example.npz"
+    example = dict(np.load(stored))
+    np.savez(stored, image=example["image"], output=1.001 * example["output"])
+    with pytest.raises(CouplformerError, match="differs from PyTorch's by 0.001"):
+        peer.prepare(tmp_path)
+
+
+@pytest.mark.parametrize("model", ["couplformer_micro,num_classes=7,position=learned", "test_vit,in_chans=1"])
+def test_the_mode_predictor_answers_for_each_photograph(model, tmp_path):
+    case = Case(Subject.parse(model, []), "predictor", (48, 64), 3, "fp32", torch.device("cpu"))
+    assert [len(answer.top) for answer in case.prepare(tmp_path)()] == [5] * 3
 
 
 def test_on_a_gpu_a_preset_leaves_out_the_cpus_modes_and_typed_ones_are_refused(monkeypatch, caplog):
