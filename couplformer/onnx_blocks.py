@@ -94,7 +94,7 @@ class RuntimeBlock(nn.Module):
         return attn.proj(with_term(merge_heads(mixed), term))
 
     def _mean_scores(self, normed: Tensor) -> tuple[Tensor, Tensor]:
-        """The scaled row and column scores. A mean of standardised cells sums to zero too, so the same matrix serves."""
+        """The scaled row and column scores. A mean of standardised cells sums to zero too."""
         head_dim = self.attn.head_dim
         qk = (_line_means(normed) @ self.inputs[0]).unflatten(-1, (-1, head_dim)).transpose(1, 2)
         by_axis = (lines.chunk(2, 1) for lines in qk.split(list(normed.shape[1:3]), 2))
