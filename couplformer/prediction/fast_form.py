@@ -62,7 +62,8 @@ class Snapshot:
         self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
         self.old_versions = self._versions()
         # PyTorch counts no write through `.data`, so each tensor's first values are watched too.
-        self.starts = [tensor.detach().flatten()[:8].contiguous().view(torch.uint8).numpy() for tensor in self.tensors]
+        starts = (tensor.detach().flatten()[:8].contiguous() for tensor in self.tensors)
+        self.starts = [start.view(torch.uint8).numpy().data for start in starts]
         self.old_starts = b"".join(self.starts)
 
     def is_current(self) -> bool:
