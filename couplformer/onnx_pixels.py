@@ -12,7 +12,7 @@ from torch import nn
 
 from couplformer import onnx_export, onnx_graph, onnx_preprocessing
 from couplformer.onnx_export import Shape
-from couplformer.onnx_graph import Value, op
+from couplformer.onnx_graph import Value, constant, either, op
 from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Picture, Preprocessing
 from couplformer.saved import ModelConfig, config_of
@@ -59,17 +59,25 @@ def around(network: onnx.ModelProto, form: PixelForm, config: ModelConfig) -> on
     preprocessing = config.preprocessing
     shape: list[int | str] = ["height", "width", onnx_preprocessing.bands_of(preprocessing)]
     inputs = [onnx_graph.tensor_type(PIXELS, np.float32 if preprocessing.depth else np.uint8, shape)]
-    inputs += [onnx_graph.tensor_type(name, np.float32, []) for name in form.options]
+    optional = onnx.helper.make_optional_type_proto(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, []))
+    inputs += [onnx.helper.make_value_info(name, optional) for name in form.options]
     outputs = [onnx_graph.tensor_type(name, *kind) for name, kind in form.outputs(config, network.graph).items()]
-    graph = onnx_graph.graph_of(lambda *values: form.answer(config, network.graph, *values), inputs, outputs)
-    for name in form.options:  # an input that also has a stored value may be left out
-        default = inspect.signature(Predictor).parameters[name].default
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array(default, np.float32), name))
+
+    def answer(pixels: Value, *options: Value) -> list[Value]:
+        return form.answer(config, network.graph, pixels, *map(_or_default, options))
+
+    graph = onnx_graph.graph_of(answer, inputs, outputs)
     exported = onnx.helper.make_model(
         graph, ir_version=network.ir_version, opset_imports=network.opset_import, functions=network.functions
     )
     exported.metadata_props.extend(network.metadata_props)
     return exported
+
+
+def _or_default(option: Value) -> Value:
+    """An input with a stored value could be left out too, but ONNX Runtime would warn of it at each start."""
+    default = np.float32(inspect.signature(Predictor).parameters[option.name].default)
+    return either(op.OptionalHasElement(option), lambda: op.OptionalGetElement(option), lambda: constant(default))
 
 
 def whole_image_outputs(config: ModelConfig, network: onnx.GraphProto, pixels: Value) -> list[Value]:
