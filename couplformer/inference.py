@@ -13,6 +13,7 @@ from couplformer.backends.protocol import takes_means
 from couplformer.cuda_graphs import Replayer, is_recordable
 from couplformer.errors import CouplformerError
 from couplformer.models import layers
+from couplformer.models.embedding import SinePositions
 from couplformer.models.network import Couplformer, Sizes
 
 PIECE_BYTES = 5 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
@@ -102,6 +103,8 @@ def _pack(parent: nn.Module, form: dict[str, Any]) -> None:
             _PackedBlock.convert(child, form)
         elif fits and type(child) is layers.PatchMerging and child.is_standard():
             _PackedMerging.convert(child, form)
+        elif fits and type(child) is SinePositions:
+            child.__class__ = _KeptPositions
         # Not in float32: there a lone layer would gain little, and some of timm's models read its `weight`.
         elif fits and any(form.values()) and type(child) is nn.Linear:
             setattr(parent, name, PackedLinear(child, None, **form))
@@ -139,6 +142,18 @@ class _PackedBlock(_Packed, layers.Block):
         block.mlp.fc1 = PackedLinear(block.mlp.fc1, block.norm2, gelu=True, **form)
         block.mlp.fc2 = PackedLinear(block.mlp.fc2, None, **form)
         block.__class__ = cls
+
+
+class _KeptPositions(SinePositions):
+    """Keeps the codes of the last grid. Making them takes many small operators, a hundredth of an image's time."""
+
+    codes = torch.empty(0)
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        codes = self.codes  # another thread may replace them
+        if (codes.shape[1:], codes.dtype, codes.device) != (x.shape[1:], x.dtype, x.device):
+            self.codes = codes = super().forward(x.new_zeros(1, *x.shape[1:]), None)
+        return x + codes
 
 
 class _InPieces(Couplformer):

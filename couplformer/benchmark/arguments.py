@@ -23,7 +23,7 @@ MEAN = "couplformer_tiny,merge=mean"
 FAST = "couplformer_tiny.swin_in1k,merge=mean,attention=['coupled','coupled','coupled','full']"
 TWIN = "couplformer_tiny,attention=full"
 SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
-TINY_VIT = "tiny_vit_21m_224"
+TINY_VIT = "tiny_vit_21m_224.dist_in22k_ft_in1k"  # without the tag it has 21,841 classes
 DEFAULTS: dict[str, Any] = {
     "models": [f"{OURS}@eager,optimized,train", TWIN, SWIN, "deit_small_patch16_224", "convnext_tiny"],
     "modes": ["eager", "train"],

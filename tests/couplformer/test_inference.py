@@ -75,6 +75,14 @@ def test_the_optimised_copy_keeps_hooks_and_pruning(monkeypatch):
     torch.testing.assert_close(optimize_for_inference(model)(images), model(images), rtol=0, atol=1e-4)
 
 
+def test_the_optimised_copy_takes_one_size_after_another():
+    model = pair(merge="mean", value_conv=7)[0].eval()
+    optimised = optimize_for_inference(model)
+    for size in [(16, 40), (16, 40), (40, 16), (3, 3)]:
+        images = torch.randn(2, 3, *size)
+        torch.testing.assert_close(optimised(images), model(images), rtol=0, atol=1e-4)
+
+
 def test_the_compiled_copy_has_the_models_attributes_and_no_state():
     frozen, images = Frozen(model := pair()[0].eval()), torch.randn(1, 3, 16, 16)
     assert frozen.num_classes == 10 and not hasattr(frozen, "config") and not frozen.training

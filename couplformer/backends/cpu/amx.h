@@ -8,7 +8,7 @@
 
 // A register holds 16 rows of 64 bytes: 32 inputs of 16 rows of x, the same inputs of one panel, or 16 x 16 sums.
 constexpr Int AMX_ROWS = 16, AMX_DEPTH = 32, AMX_ROW_BYTES = 64;
-constexpr Int BLOCK = 2 * AMX_ROWS;  // four registers of sums make a square of rows by output channels
+constexpr Int AMX_BLOCK = 2 * AMX_ROWS;  // four registers of sums make a square of rows by output channels
 
 // Linux keeps the registers from a process until it asks for them.
 INLINE bool amx_is_allowed() {
@@ -32,11 +32,11 @@ template <int To, int Left, int Right>
 INLINE void amx_add_product() { asm volatile("tdpbf16ps %%tmm%c0, %%tmm%c1, %%tmm%c2" : : "i"(Right), "i"(Left), "i"(To)); }
 template <int From>
 INLINE void amx_store(float* to) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(BLOCK * sizeof *to), "i"(From) : "memory");
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(AMX_BLOCK * sizeof *to), "i"(From) : "memory");
 }
 
-// BLOCK rows by two panels.
-INLINE void multiply_block(const uint16_t* rows, const uint16_t* first, const uint16_t* second, Int depth, float (&sums)[BLOCK][BLOCK]) {
+// AMX_BLOCK rows by two panels.
+INLINE void multiply_block(const uint16_t* rows, const uint16_t* first, const uint16_t* second, Int depth, float (&sums)[AMX_BLOCK][AMX_BLOCK]) {
   asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
   for (Int k = 0; k < depth; k += AMX_DEPTH) {
     amx_load<4>(rows + k, depth * sizeof *rows);
@@ -59,8 +59,8 @@ template <class Product>
 INLINE bool run_on_amx(Int threads, Product shared, Int rows) {
   const Int depth = shared.depth, width = shared.output.width;
   if (depth % AMX_DEPTH != 0 || !amx_is_allowed()) return false;
-  constexpr Int HEIGHT = 4 * BLOCK, TASK_WIDTH = PANELS_PER_TASK * PANEL;
-  static_assert(TASK_WIDTH % BLOCK == 0);
+  constexpr Int HEIGHT = 4 * AMX_BLOCK, TASK_WIDTH = PANELS_PER_TASK * PANEL;
+  static_assert(TASK_WIDTH % AMX_BLOCK == 0);
   const Int groups = ceil_div(width, TASK_WIDTH);
 #pragma omp parallel num_threads(threads)
   {
@@ -73,13 +73,13 @@ INLINE bool run_on_amx(Int threads, Product shared, Int rows) {
     for (Int task = 0; task < ceil_div(rows, HEIGHT) * groups; ++task) {
       const Int top = task / groups * HEIGHT, count = std::min(HEIGHT, rows - top), start = task % groups * TASK_WIDTH;
       if (top != taken) product.take_rows(taken = top, count);
-      for (Int left = start; left < std::min(width, start + TASK_WIDTH); left += BLOCK) {
-        const Int columns = std::min(BLOCK, width - left);  // a lone last panel is multiplied twice
+      for (Int left = start; left < std::min(width, start + TASK_WIDTH); left += AMX_BLOCK) {
+        const Int columns = std::min(AMX_BLOCK, width - left);  // a lone last panel is multiplied twice
         const uint16_t* panels = shared.weights + left * depth;
-        for (Int first = 0; first < count; first += BLOCK) {
-          alignas(64) float sums[BLOCK][BLOCK];
+        for (Int first = 0; first < count; first += AMX_BLOCK) {
+          alignas(64) float sums[AMX_BLOCK][AMX_BLOCK];
           multiply_block(product.rows + first * depth, panels, panels + (columns - PANEL) * depth, depth, sums);
-          for (Int r = 0; r < std::min(BLOCK, count - first); ++r)
+          for (Int r = 0; r < std::min(AMX_BLOCK, count - first); ++r)
             for (Int c = 0; c < columns; c += LANES) {
               Vec value[] = {load(sums[r] + c)};
               product.output.put(top + first + r, left + c, value);

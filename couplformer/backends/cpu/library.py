@@ -26,6 +26,8 @@ Struct = tuple[Field, ...]  # a kernel gets the address of these fields, each in
 
 LANES = 8
 SOURCES = sorted(file for file in Path(__file__).parent.iterdir() if file.suffix in (".cpp", ".h"))
+# The compiler takes a second to read its headers, and in this way it does so once.
+AS_ONE_UNIT = (*(f"--include={file}" for file in SOURCES if file.suffix == ".cpp"), "-x", "c++", os.devnull)
 FLAGS = (
     "-std=c++17",
     "-O3",
@@ -114,7 +116,6 @@ def _build(target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:  # workers may all build at once
         partial = Path(scratch) / target.name
-        sources = [str(file) for file in SOURCES if file.suffix == ".cpp"]
         # g++, because its OpenMP runtime is the one that PyTorch has loaded: the two then share their threads.
-        subprocess.run(["g++", *flags, *sources, "-o", str(partial)], check=True, capture_output=True, text=True)
+        subprocess.run(["g++", *flags, *AS_ONE_UNIT, "-o", str(partial)], check=True, capture_output=True, text=True)
         partial.replace(target)

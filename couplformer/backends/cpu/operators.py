@@ -132,6 +132,7 @@ def takes_attention(attn: Attention) -> bool:
 def attention_struct(attn: Attention, batch: int, height: int, width: int) -> Struct:
     """`Attention` of block.h."""
     dim = attn.head_dim
+    bias: tuple[Tensor | None, ...]
     if isinstance(attn, FullAttention):
         kind, scales, bias, conv = "full", [dim**-0.5] * 2, (attn.gain, attn.cell_bias, None), None
     else:

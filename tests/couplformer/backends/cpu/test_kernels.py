@@ -110,9 +110,9 @@ def test_a_bf16_layer_fuses_its_neighbours_and_a_nan_stays_in_its_row(rows, dept
 
 @needs_kernels
 def test_the_products_compile_for_a_processor_with_bf16():
-    source = next(file for file in library.SOURCES if file.name == "linear.cpp")
     flags = [*library.FLAGS, *library.WIDE_FLAGS, *library.BF16_FLAGS, *library.AMX_FLAGS]
-    assembly = subprocess.run(["g++", *flags, "-S", source, "-o", "-"], capture_output=True, text=True, check=True)
+    command = ["g++", *flags, "-S", *library.AS_ONE_UNIT, "-o", "-"]
+    assembly = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "vdpbf16ps" in assembly.stdout and "tdpbf16ps" in assembly.stdout
     assert library._assembles(assembly.stdout) == library._assembles("tilerelease\n")
     assert library._assembles("nop\n") and not library._assembles("no_such_instruction\n")
