@@ -45,7 +45,7 @@ class _Judge(COCOeval):
         if not len(overlaps):
             return record
         places = {number: place for place, number in enumerate(record["gtIds"])}
-        objects = [(places[one["id"]], one["iscrowd"]) for one in self._gts[image, label]]  # type: ignore[attr-defined]
+        objects = [(places[one["id"]], one["iscrowd"]) for one in self._gts[image, label]]
         ignored = record["gtIgnore"].tolist()
         for found, row in enumerate(overlaps):
             # An object that counts is preferred, then the larger overlap, then the later object.
