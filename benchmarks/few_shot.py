@@ -37,7 +37,7 @@ from pipelines.runtime.console.tables import markdown
 
 DINO = "vit_small_patch14_dinov2.lvd142m"
 STARTS = ("resnet18.a1_in1k", "couplformer_tiny.swin_in1k", "convnext_tiny.fb_in22k_ft_in1k", DINO)
-SHOTS = {"cifar10": (1, 5, 25), "tiles": (5, 15)}
+SHOTS = {"cifar10": (1, 5, 25)}
 SIZE = 224
 
 
@@ -87,8 +87,8 @@ def features(name: str, photos: list[Photo], transform: Callable[[Image.Image], 
     """Embed the photographs. Equal inputs share their features, whichever transform made them."""
     rows = []
     for photo in photos:
-        pixels = np.ascontiguousarray(np.asarray(transform(Image.open(photo.file).convert("RGB"))))
-        file = work / name / f"{hashlib.sha256(pixels).hexdigest()}.npy"
+        pixels = np.asarray(transform(Image.open(photo.file).convert("RGB")))
+        file = work / name / f"{hashlib.sha256(pixels.tobytes()).hexdigest()}.npy"
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             np.save(file, embed(backbone(name), torch.from_numpy(pixels)[None])[0].numpy())
@@ -160,7 +160,8 @@ def of_start(name: str, options: argparse.Namespace) -> dict[str, Any]:
                 task = Classification(layer, preprocessing, class_weights=(counts.float().mean() / counts).tolist())
                 folds = fitting_folds(labels[train].numpy(), numbered([photos[one].group for one in train]), 0)
                 fit = linear_head.fit(task, layer, inputs[train], labels[train], folds)
-                held_out = top1(fit.held_out_logits[folds >= 0], fit.labels[folds >= 0])
+                is_held = torch.from_numpy(folds >= 0)
+                held_out = top1(fit.held_out_logits[is_held], fit.labels[is_held])
                 scores.append((top1(layer(inputs[test]), labels[test]), held_out))
             row[f"{set_name}, {shots}"] = "{:.1f} ({:.1f})".format(*np.mean(scores, 0))
     seconds = []
