@@ -21,7 +21,7 @@ def pixels_of(image: Image.Image) -> np.ndarray:
     return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"))
 
 
-def compared(outputs: list[Any], answer: Any, task: str) -> tuple[int, int, float, float]:
+def compared(outputs: list[Any], answer: Any, task: str) -> tuple[Any, ...]:
     """Count the labels, pixels or objects, and those that differ. Give the largest difference of a score and a box."""
     if task == "classification":
         scores = np.sort(outputs[2])[::-1][: len(answer.top)]
@@ -54,7 +54,7 @@ def main() -> None:
     session = onnxruntime.InferenceSession(arguments.file, options)
 
     first = Image.open(arguments.images[0])
-    images = [*arguments.images, *(first.resize(tuple(map(int, size.split("x")))) for size in arguments.sizes)]
+    images = [*arguments.images, *(first.resize(list(map(int, size.split("x")))) for size in arguments.sizes)]
     rows, seconds = [], np.zeros(2)
     for image in images:
         start = time.process_time()

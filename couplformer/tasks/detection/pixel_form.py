@@ -116,7 +116,7 @@ def _answers_for(span: Value, boxes: Value, coordinate: int, overlap: int) -> Va
 def _without_repeats(boxes: Value, labels: Value, scores: Value, classes: int) -> Value:
     """List the places of the objects that no surer one of their class repeats, the surest first."""
     by_class = op.Where(op.Equal(np.arange(classes)[:, None], labels), scores, np.float32(-1))
-    limits = [ANY_LENGTH], np.float32([SAME_OBJECT]), np.float32([-0.5])  # objects, overlap and score
+    limits = [ANY_LENGTH], *np.array([[SAME_OBJECT], [-0.5]], np.float32)  # objects, overlap and score
     chosen = op.NonMaxSuppression(op.Unsqueeze(boxes, [0]), op.Unsqueeze(by_class, [0]), *limits)
     places = op.Gather(chosen, 2, axis=1)
     return places[descending(scores[places])]
