@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from couplformer.analysis.maps import DenseMaps, FactoredMaps, Maps
 from couplformer.errors import CouplformerError
 from couplformer.models import Couplformer
 from couplformer.models.attention import FullAttention
-from couplformer.models.backbone import timm_part
+from couplformer.models.backbone import OnBackbone, timm_part
 
 Row = dict[str, Any]
 Receiver = Callable[[int, Maps], None]
@@ -103,6 +104,8 @@ def summary(rows: list[Row]) -> dict[str, float]:
 @torch.no_grad()
 def _run(model: nn.Module, images: Tensor, receive: Receiver) -> None:
     check_analysable(model)
+    if isinstance(model, OnBackbone) and (side := model.backbone.patch_side):  # a plain ViT takes only whole patches
+        images = F.pad(images, (0, -images.shape[3] % side, 0, -images.shape[2] % side))
     model = timm_part(model)
     with contextlib.ExitStack() as undo:
         for part in model.modules():  # one by one, since frozen norms stay in eval mode during training
