@@ -72,7 +72,7 @@ def _false_alarm(one: Found, objects: Sequence[Found], own: np.ndarray, others: 
     if own.max(initial=0) >= OVERLAP:
         return outcome._replace(cause="found twice")
     if others.max(initial=0) >= OVERLAP:
-        return outcome._replace(cause="wrong class", other_label=objects[others.argmax()]["label"])
+        return outcome._replace(cause="wrong class", other_label=objects[int(others.argmax())]["label"])
     return outcome._replace(cause="box is off" if own.max(initial=0) >= NEAR else "nothing is labelled there")
 
 
@@ -80,12 +80,12 @@ def _miss(one: Found, found: Sequence[Found], match: int, own: np.ndarray, other
     """`own` and `others` are its overlaps with the sure answers of its class, and of other classes."""
     outcome = Outcome(MISSED, one["label"], one["box"], None, "not seen")
     if others.max(initial=0) >= OVERLAP:
-        rival = found[others.argmax()]
+        rival = found[int(others.argmax())]
         return outcome._replace(cause="wrong class", score=rival["score"], other_label=rival["label"])
     if match >= 0:
         return outcome._replace(cause="unsure", score=found[match]["score"])
     if own.max(initial=0) >= NEAR:
-        return outcome._replace(cause="box is off", score=found[own.argmax()]["score"])
+        return outcome._replace(cause="box is off", score=found[int(own.argmax())]["score"])
     return outcome
 
 

@@ -2,7 +2,6 @@
 
 import colorsys
 import io
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -36,11 +35,8 @@ def background_of(config: ModelConfig) -> int | None:
 
 
 def colours_of(config: ModelConfig) -> np.ndarray:
-    """Give each class number its RGB. A class that is named after its colour in the masks keeps that."""
+    """Give each class number its RGB. The background and unlabelled pixels are black."""
     colours = np.rint(255 * np.array(_HUES)).astype(np.uint8)
-    for label, name in enumerate(config.classes):
-        if re.fullmatch("#[0-9a-f]{6}", name):
-            colours[label] = list(bytes.fromhex(name[1:]))
     if (background := background_of(config)) is not None:
         colours[background] = 0
     colours[IGNORED] = 0

@@ -11,6 +11,7 @@ from couplformer.tasks.segmentation.masks import IGNORED
 from couplformer.tasks.segmentation.pixel_map import PixelMap
 
 LEAST_OVERLAP = 0.1  # the share of a region's pixels that must have its class in the other mask too
+PART_REACH = 128  # in pixels
 MOST_LISTED = 100  # of an image's wrong regions of one class and kind; all are counted
 
 
@@ -59,7 +60,13 @@ def largest_wrong_part(truth: np.ndarray, answer: PixelMap, label: int, is_misse
     if not inside.any():
         return None
     numbers = _numbered(inside)
-    return _described(numbers, [int(np.bincount(numbers[inside]).argmax())], truth, answer, label, is_missed)[0]
+    rows, columns = np.nonzero(numbers == np.bincount(numbers[inside]).argmax())
+    # A long thin patch, such as a road, is cut to the stretch around its middle pixel.
+    middle = len(rows) // 2
+    is_near = np.maximum(abs(rows - rows[middle]), abs(columns - columns[middle])) <= PART_REACH
+    part = np.zeros(inside.shape, np.uint8)
+    part[rows[is_near], columns[is_near]] = 1
+    return _described(part, [1], truth, answer, label, is_missed)[0]
 
 
 def _numbered(inside: np.ndarray) -> np.ndarray:

@@ -96,4 +96,4 @@ def by_image(tally: Tally, classes: Sequence[str]) -> ByImage:
 
     counts = dict(zip(classes, np.count_nonzero(pixels[0], 0).tolist(), strict=True))
     errors = np.array(tally.wrong) / np.maximum(1, tally.pixels)
-    return ByImage(weighted, errors, counts, {"region_recall": regions.any(1)})
+    return ByImage(weighted, errors, counts, {"region_recall": regions.sum(1) > 0})

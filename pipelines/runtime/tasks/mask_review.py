@@ -153,7 +153,7 @@ def _write_pictures(
     tally = scored.tally
     assert tally is not None
     whole = {}
-    close = {}
+    close: dict[Subject, mistakes.Captioned | None] = {}
     for row in sorted({*worst, *(subject.row for subject in subjects)}):
         image = _answered(scored, reader, row)
         if row in worst:

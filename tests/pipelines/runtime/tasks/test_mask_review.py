@@ -109,7 +109,15 @@ def test_only_the_background_is_left_unpainted(shares, background):
     labels = np.arange(len(shares), dtype=np.uint8)[None]
     painted = np.asarray(masks.overlay(Image.new("RGB", (len(shares), 1), "grey"), labels, config))
     assert (painted[0] == 128).all(1).tolist() == [name == background for name in shares]
-    assert background or mask_review.legend(config)[1] == ("#ff8000", (255, 128, 0))
+    assert [colour is None for _, colour in mask_review.legend(config)] == [name == background for name in shares]
+
+
+def test_of_a_long_thin_mistake_one_stretch_is_shown():
+    truth = np.zeros((50, 2000), np.uint8)
+    truth[20] = truth[40, :5] = 1
+    answer = PixelMap(np.zeros_like(truth), np.ones(truth.shape, np.float16))
+    assert regions.largest_wrong_part(truth, answer, 1, True).box == (872, 20, 257, 1)
+    assert regions.largest_wrong_part(truth, answer, 1, False) is None
 
 
 @settings(max_examples=40)
