@@ -106,14 +106,12 @@ def write(folder: Location, scored: Segmentation, samples: Samples, cache: int) 
     _write_pictures(folder, scored, ShardReader(samples, cache), worst[:WORST_IMAGES], subjects)
 
 
-def legend(config: ModelConfig, labels: list[int] | None = None) -> sheets.Legend:
-    """Name the colours of some classes, or of all."""
+def legend(config: ModelConfig) -> sheets.Legend:
     background = masks.background_of(config)
     colours = masks.colours_of(config).tolist()
     return [
         (f"{name} (not painted)", None) if label == background else (name, tuple(colours[label]))
         for label, name in enumerate(config.classes)
-        if labels is None or label in labels
     ]
 
 

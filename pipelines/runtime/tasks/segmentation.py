@@ -172,6 +172,7 @@ class SegmentationSpec(OnBackboneSpec):
     def drawings(self, picture: Any, row: Row, config: ModelConfig) -> dict[str, tuple[str, bytes]]:
         labels = masks.labels_of(np.asarray(Image.open(io.BytesIO(row["mask"]))), config)
         overlay = masks.overlay(config.preprocessing.visible(picture), labels, config)
-        shown = [config.classes.index(area["label"]) for area in row["classes"]]
-        sheets.put_legend_on(overlay, mask_review.legend(config, shown))
+        shown = {area["label"] for area in row["classes"]}
+        if painted := [(name, colour) for name, colour in mask_review.legend(config) if colour and name in shown]:
+            sheets.put_legend_on(overlay, painted)
         return {"mask": ("mask.png", row["mask"]), "drawn": ("overlay.jpg", sheets.as_jpeg(overlay))}
