@@ -4,7 +4,6 @@
 # docs/guides/few-images.md is the guide. All values are our choice.
 data:
   path: photos
-  image_size: 224
   fit: pad
   holdout: 0
 model:

@@ -14,6 +14,7 @@ from couplformer.training.loop import Trainer
 from couplformer.training.world import World
 from data_prep.dataset import PreparedSet
 from data_prep.loader import EvaluationBatches
+from pipelines.runtime.config.loading import changed
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.inputs import seen_images
 from pipelines.runtime.scoring.evaluation import batches_of, score_split
@@ -27,6 +28,9 @@ from pipelines.runtime.training.plan import Plan
 @without_tf32()
 def fit_head(plan: Plan, parts: Training, data: PreparedSet, world: World, cpus: int) -> linear_head.Fit | None:
     """Fit the model's last layer to the training images, if it is a linear one. Every rank makes the same fit."""
+    if plan.recipe.data.balanced and not plan.recipe.train.class_weights:  # the fit draws no images, so it weighs them
+        weighted = changed(plan.recipe, {"data.balanced": False, "train.class_weights": "balanced"})
+        parts = plan.task.training(weighted, plan.config, parts.task.model, data.split("train"))
     task = cast(linear_head.Classifier, parts.task)
     preprocessing = plan.config.preprocessing
     layer = linear_head.last_layer(task.model.to(world.device), (preprocessing.channels, *preprocessing.size))

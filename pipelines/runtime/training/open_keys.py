@@ -45,7 +45,7 @@ def _starts_from_a_head(recipe: Recipe, data: PreparedSet) -> bool:
     if not (recipe.model.init and recipe.train.keep_best) or recipe.distill.teacher:
         return False
     start = init_model.noted_origin(recipe) or init_model.source_config(recipe)
-    is_new = start.is_head_only or not kept_classes(start, data.manifest.classes)
+    is_new = start.is_head_only or start.task != recipe.task or not kept_classes(start, data.manifest.classes)
     return is_new and data.counts.get("train", 0) <= MOST_IMAGES_FOR_A_HEAD
 
 

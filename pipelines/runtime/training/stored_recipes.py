@@ -67,7 +67,7 @@ def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> R
         "mlflow.register": None,  # an alias moves only when asked to
     }
     if epochs and not earlier.train.epochs:  # these epochs have to beat the head, which takes a val
-        changes["train.keep_best"] = earlier.train.keep_best or "macro_f1"
+        changes |= {"train.fit_head": True, "train.keep_best": earlier.train.keep_best or "macro_f1"}
         if not earlier.data.held_out:
             changes |= {"data.holdout": "auto", "train.refit_head": True}
     return _with_draw_of(run, _load_tree(merge(_stored_tree(run.location), changes), overrides), overrides)

@@ -15,6 +15,7 @@ from couplformer.saved import ModelConfig
 from data_prep.files import Location
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.storage.model_folders import write_model
+from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.training.stored_recipes import further_recipe
 
 
@@ -31,7 +32,7 @@ def backbone(tmp_path_factory):
 @pytest.fixture
 def train(cli, backbone):
     def run(*words, recipe="few-shot", text=False):
-        usual = "data.path=photos", f"model.init={backbone}", "data.image_size=16", "name=run"
+        usual = "data.path=photos", f"model.init={backbone}", "name=run"
         status, out, err = cli("train", recipe, *usual, *words, *([] if text else ["--json"]))
         assert status == 0, err
         return out if text else json.loads(out)
@@ -47,6 +48,7 @@ def test_a_head_is_fitted_on_all_images_and_again_when_they_change(train, backbo
     assert 70 < result["intervals"]["top1"][0] < 90 and "seen_in_training" not in result
     assert "on 15 images (5-fold cross-validation)" in train(text=True)
     changed = {key for key, value in weights(backbone, ".").items() if not torch.equal(value, weights(run)[key])}
+    assert ModelConfig.read(run / "model/config.json").preprocessing.size == (16, 16)  # the backbone's own
     assert changed == {"head.weight", "head.bias"} and not (run / "checkpoints").exists()
     assert (run / "model/model.safetensors").stat().st_nlink == 2  # MLflow's copy takes no space
     tracked = MlflowClient(f"sqlite:///{run.parent}/mlflow.db").get_run(result["mlflow_run_id"])
@@ -62,7 +64,8 @@ def test_a_head_is_fitted_on_all_images_and_again_when_they_change(train, backbo
     assert (again["top1"], again["count"]) == (100, 20) and not {"seen_in_training", "left_out"} & again.keys()
 
 
-def test_epochs_that_do_not_beat_a_few_shot_head_cost_it_no_image(train, tmp_path):
+def test_epochs_that_do_not_beat_a_few_shot_head_cost_it_no_image(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipelines.runtime.training.open_keys.MOST_IMAGES_FOR_A_HEAD", 1)  # however many there are
     class_folders(tmp_path / "photos", per_class=6)
     train()
     result = train_here(further_recipe(str(tmp_path / "runs/run"), 1, ["seed=0", "name=more"]))
@@ -111,7 +114,7 @@ def test_images_that_the_backbone_learned_from_are_not_scored(train, finished_ru
     assert (result["count"], result["left_out"]) == (3, 48)
 
 
-def test_several_labels(train, cli, tmp_path):
+def test_several_labels(train, backbone, cli, tmp_path):
     (tmp_path / "photos").mkdir()
     rows = ["file,red,blue"]
     for number in range(16):
@@ -122,6 +125,11 @@ def test_several_labels(train, cli, tmp_path):
     result = train("train.target_recall=1")
     assert (result["map"], result["micro_f1"], result["count"], result["chosen_on_val"]) == (1, 1, 16, True)
     assert json.loads(cli("evaluate", "runs/run", "--data", "photos", "--split", "all", "--json")[1])["micro_f1"] == 1
+
+    # A classifier's rows are not kept for labels of the same names, so fine-tuning has a head to fit.
+    (tmp_path / "photos/labels.csv").write_text("\n".join(["file,x,z", *rows[1:]]))
+    fine_tuned(backbone, tmp_path / "photos", "name=tuned", "train.epochs=1", "data.holdout=0.3")
+    assert RunFolder(Location.of(tmp_path / "runs/tuned")).recipe().train.fit_head
 
 
 def fine_tuned(backbone, data, *words):
@@ -138,6 +146,16 @@ def test_fine_tuning_that_goes_wrong_ends_with_the_head_even_after_an_interrupti
         assert (result["best_step"], result["top1"]) == (0, 100) and result["last_macro_f1"] < 1
         torch.testing.assert_close(weights(tmp_path / "runs/run"), weights(tmp_path / "runs/head"))
         (tmp_path / "runs/run/result.json").unlink()
+
+
+def test_balanced_sampling_balances_the_head(backbone, tmp_path):
+    class_folders(tmp_path / "photos/train", per_class=2)
+    class_folders(tmp_path / "photos/train", per_class=12, classes=["grey"], seed=2)
+    class_folders(tmp_path / "photos/val", per_class=2, seed=1)
+    for name, key in {"drawn": "data.balanced=true", "weighed": "train.class_weights=balanced"}.items():
+        result = fine_tuned(backbone, tmp_path / "photos", f"name={name}", key, "train.epochs=1", "train.lr=1e-9")
+        assert result["best_step"] == 0
+    torch.testing.assert_close(weights(tmp_path / "runs/drawn"), weights(tmp_path / "runs/weighed"))
 
 
 def test_an_epoch_that_clearly_beats_the_head_is_kept(backbone, tmp_path, monkeypatch):
