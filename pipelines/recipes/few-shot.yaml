@@ -1,6 +1,6 @@
 # couplformer train few-shot data.path=<photographs>
 # Fits a linear head on the features of a frozen backbone, for one to some hundreds of images a class. Cross-validation
-# chooses its penalty and gives its score. Fifty images take about 15 seconds on one core.
+# chooses its penalty and gives its score. Fifty images take about 20 seconds on one core.
 # docs/guides/few-images.md is the guide. All values are our choice.
 data:
   path: photos
