@@ -71,13 +71,14 @@ def held_in_fold(index: pa.Table, fold: Fold, seed: int) -> np.ndarray:
 def fitting_folds(labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
     """Give each image a fold, from 0. There are `USUAL_FOLDS`, or as many as the largest class has groups.
 
-    A class's only group gets -1, since a model that is fitted without it would not know the class.
+    A class's only group gets -1, since a model that is fitted without it would not know the class. If that leaves
+    one class, all get -1: a model that always names it would score best.
     """
     label, group = np.unique([labels, groups], axis=1)
     is_spare = ~np.isin(group, group[occurrences(label) == 1])
     count = min(USUAL_FOLDS, int(occurrences(label[is_spare]).max(initial=0)))
     folds = np.full(len(labels), -1)
-    if count > 1:
+    if count > 1 and len(np.unique(label[is_spare])) > 1:
         rows = np.isin(groups, group[is_spare])
         folds[rows] = _in_folds(labels[rows], groups[rows], count, seed)
     return folds

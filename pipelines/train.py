@@ -93,7 +93,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
             lines.append(task.score_line(scores))
         lines += caveats(scores)
     if not result["steps"] and not result["split"]:
-        lines.append("There is no score, since no class has two images that are not siblings.")
+        lines.append("There is no score, since fewer than two classes have two images that are not siblings.")
     if "test" in result and result["steps"]:
         lines.append("Go by test: the epoch or the threshold was chosen on val, which flatters its scores.")
     lines += interval_note(result.get("test", result))

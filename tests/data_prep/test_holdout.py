@@ -116,5 +116,6 @@ def test_fitting_folds_part_no_group_and_keep_a_classs_only_group(images, seed):
     assert set(folds) - {-1} in [set(range(count)) for count in (0, 2, 3, 4, 5)]
     is_alone = np.array([len(set(groups[labels == label])) == 1 for label in labels])
     assert (folds[is_alone] == -1).all()
-    assert is_alone.any() or (folds >= 0).all()
+    assert is_alone.any() or len(set(labels)) == 1 or (folds >= 0).all()
+    assert len(set(labels[folds >= 0])) != 1
     assert ((fitting_folds(labels, groups, seed + 1) >= 0) == (folds >= 0)).all()

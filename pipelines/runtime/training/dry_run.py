@@ -69,6 +69,8 @@ def dry_run(recipe: Recipe) -> dict[str, Any]:
 
 def _reading(source: str, recipe: Recipe, patterns: Patterns) -> Reading:
     options = options_for(patterns, recipe.data.draw)
+    if recipe.data.held_out == 0:
+        options = replace(options, holdout=0)
     try:
         return preview(source, options)
     except OneClassError:
@@ -81,8 +83,6 @@ def _with_holdout(reading: Reading, recipe: Recipe) -> dict[str, int]:
     """Estimate the split that `data.holdout` makes. The real one depends on the images."""
     splits = reading.splits
     share = 1 / recipe.data.folds if recipe.data.folds else recipe.data.holdout
-    if share == 0 and reading.holdout:
-        return {"train": sum(splits.values())}
     if share == "auto":
         share = 0 if "val" in splits else USUAL_HOLDOUT
     if not share or "train" not in splits:
@@ -96,11 +96,12 @@ def as_lines(plan: dict[str, Any]) -> list[str]:
     splits = ", ".join(f"{count:,} {name}" for name, count in plan["splits"].items())
     size = "on {} x {} pixels".format(*plan["image_size"]) if plan["image_size"] else "at a size that suits the objects"
     more = ", or more if the images are large" if plan["more_steps_for_large_images"] else ""
+    steps = f"{plan['steps']:,} of {plan['batch_size']} images{more}" if plan["steps"] else "none; a head is fitted"
     return [
         f"Data:    {plan['task']}, layout {plan['layout']}: {splits}",
         f"Classes: {len(plan['classes'])}: {first_names(plan['classes'])}",
         *(f"Warning: {warning}" for warning in plan["warnings"]),
         f"Model:   {plan['model']}, {plan['parameters']:,} parameters, {size}",
-        f"Steps:   {plan['steps']:,} of {plan['batch_size']} images{more}",
+        f"Steps:   {steps}",
         f"Run:     {plan['run']} (nothing was written)",
     ]

@@ -86,8 +86,10 @@ def test_siblings_stay_in_one_fold(train, tmp_path):
 
 def test_a_class_of_one_image_is_learned_and_not_scored(train, cli, tmp_path):
     class_folders(tmp_path / "photos", per_class=1)
-    assert "There is no score" in train(text=True)
     class_folders(tmp_path / "photos", per_class=30, classes=["grey"], seed=2)
+    assert "There is no score" in train(text=True)  # one class alone would give a perfect one
+    plan = train("--dry-run")
+    assert (plan["splits"], plan["warnings"], plan["steps"]) == ({"train": 33}, [], 0)
     picture(COLOURS["red"], seed=5).save(tmp_path / "photos/red/second.png")
     result = train("name=uneven")
     assert result["class_counts"] == {"blue": 0, "green": 0, "grey": 30, "red": 2} and result["never_held_out"] == 2
