@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from couplformer.backends import CPU, Backend
-from couplformer.backends.cpu.packed import NO_STATE, PACKED, PANEL, PackedLinear, PackedMeans
+from couplformer.backends.cpu.operators import takes_attention
+from couplformer.backends.cpu.packed import NO_STATE, PACKED, PANEL, PackedLinear, PackedMeans, whole_blocks
 from couplformer.backends.protocol import takes_means
 from couplformer.cuda_graphs import Replayer, is_recordable
 from couplformer.errors import CouplformerError
 from couplformer.models import layers
 from couplformer.models.embedding import SinePositions
-from couplformer.models.network import Couplformer, Sizes
+from couplformer.models.network import Couplformer, Sizes, Stage
 
 PIECE_BYTES = 5 << 20  # of one first-stage grid; a piece's widest tensor is then still in the last-level cache
 
@@ -110,6 +111,8 @@ def _pack(parent: nn.Module, form: dict[str, Any]) -> None:
             setattr(parent, name, PackedLinear(child, None, **form))
         else:
             _pack(child, form)
+        if type(child) is Stage:
+            child.__class__ = _PackedStage
 
 
 def is_packable(module: nn.Module) -> bool:
@@ -142,6 +145,21 @@ class _PackedBlock(_Packed, layers.Block):
         block.mlp.fc1 = PackedLinear(block.mlp.fc1, block.norm2, gelu=True, **form)
         block.mlp.fc2 = PackedLinear(block.mlp.fc2, None, **form)
         block.__class__ = cls
+
+
+class _PackedStage(Stage):
+    """Runs all its blocks in one call of the kernels, where they can."""
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        blocks = list(self.blocks)
+        if mask is not None or not blocks or not all(map(_runs_whole, blocks)):
+            return super().forward(x, mask)
+        return whole_blocks(x if self.downsample is None else self.downsample(x, None), blocks), None
+
+
+def _runs_whole(block: Any) -> bool:
+    is_packed = type(block) is _PackedBlock and not layers.has_hooks(block)
+    return is_packed and block.local is None and takes_attention(block.attn)
 
 
 class _KeptPositions(SinePositions):

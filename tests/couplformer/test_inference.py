@@ -75,8 +75,10 @@ def test_the_optimised_copy_keeps_hooks_and_pruning(monkeypatch):
     torch.testing.assert_close(optimize_for_inference(model)(images), model(images), rtol=0, atol=1e-4)
 
 
-def test_the_optimised_copy_takes_one_size_after_another():
-    model = pair(merge="mean", value_conv=7)[0].eval()
+@pytest.mark.parametrize("merge", ["mean", "pool"])
+def test_stages_of_several_blocks_take_one_size_after_another(merge):
+    shape = {"depths": [3, 2], "attention": ["coupled", "full"], "offset_bias": 2, "value_conv": 7}
+    model = pair(merge=merge, **shape)[0].eval()
     optimised = optimize_for_inference(model)
     for size in [(16, 40), (16, 40), (40, 16), (3, 3)]:
         images = torch.randn(2, 3, *size)

@@ -1,5 +1,6 @@
 """Linear layers for inference, on weights that are laid out once in the order that the product reads them."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from couplformer.backends.cpu import CPU, mixed_values, mixed_without_gradients
-from couplformer.backends.cpu.library import Struct, call
+from couplformer.backends.cpu.library import Field, Struct, call
 from couplformer.backends.cpu.operators import PANEL, attention_struct, takes_attention
 from couplformer.backends.eager import Plain
 from couplformer.backends.protocol import takes_means
@@ -110,7 +111,7 @@ class Packed(Plain):
     def block(self, x: Tensor, block: Any, mask: Tensor | None) -> Tensor:
         attn, mlp = block.attn, block.mlp
         if mask is None and takes_attention(attn):
-            return _whole_block(x, attn, mlp.fc1, mlp.fc2)
+            return whole_blocks(x, [block])
         if takes_means(attn):
             qkv: Any = attn.qkv
             v = qkv.v(x)  # first, since it refuses an input that the kernels cannot read
@@ -124,15 +125,22 @@ class Packed(Plain):
         return linear(x)
 
 
-def _whole_block(x: Tensor, attn: Any, fc1: PackedLinear, fc2: PackedLinear) -> Tensor:
-    _check_input(x, fc1.depth)
-    batch, height, width, channels = x.shape
-    qkv = attn.qkv
-    qkv, qk = (qkv.v, qkv.qk.struct()) if isinstance(qkv, PackedMeans) else (qkv, None)
-    layers = qkv.struct(), qk, attn.proj.struct(), fc1.struct(), fc2.struct()
-    work = x.new_empty(batch, height, width, channels + max(qkv.width, fc1.width))
+def whole_blocks(x: Tensor, blocks: Sequence[Any]) -> Tensor:
+    """Run packed blocks in one call, without their `local` terms. The kernels must take their attention."""
+    structs: list[Field] = []
+    widest = 0
+    for block in blocks:
+        attn, mlp = block.attn, block.mlp
+        qkv, fc1 = attn.qkv, mlp.fc1
+        _check_input(x, fc1.depth)
+        qkv, qk = (qkv.v, qkv.qk) if isinstance(qkv, PackedMeans) else (qkv, qkv)
+        structs += attention_struct(attn, *x.shape[:3])  # and the layers: `Block` of block.cpp
+        for layer in (qkv, qk, attn.proj, fc1, mlp.fc2):
+            structs += layer.struct()
+        widest = max(widest, qkv.width + qkv.depth, fc1.width)
+    work = x.new_empty(*x.shape[:3], x.shape[3] + widest)
     y = x.new_empty(x.shape)
-    call("block", attention_struct(attn, batch, height, width), *layers, x.contiguous(), work, y)
+    call("run_blocks", tuple(structs), len(blocks), x.contiguous(), work, y)
     return y
 
 
