@@ -15,6 +15,10 @@ class NotFiniteError(CouplformerError):
         return "the model's outputs are not finite; if its training diverged, repeat that with a lower train.lr"
 
 
+class TooLargeError(CouplformerError):
+    """One image is past a limit of the model, which can still answer for others."""
+
+
 def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)

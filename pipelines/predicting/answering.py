@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from couplformer.errors import NotFiniteError
+from couplformer.errors import NotFiniteError, TooLargeError
 from couplformer.hardware import is_out_of_memory, keep_freed_memory
 from couplformer.precision import without_tf32
 from couplformer.prediction.answerer import Input, Row
@@ -109,7 +109,7 @@ def _answer(predictor: Predictor, batch: list[Result], with_embeddings: bool) ->
     try:
         answers = predictor.answers(inputs)
         embeddings = predictor.embeddings(inputs) if with_embeddings else [None] * len(batch)
-    except NotFiniteError as error:
+    except (NotFiniteError, TooLargeError) as error:
         if len(batch) == 1:
             batch[0].row["error"] = str(error)
         else:  # the fault may be one image's

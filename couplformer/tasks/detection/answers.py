@@ -55,6 +55,13 @@ class ObjectAnswerer(OnBackboneAnswerer):
             preprocessing = replace(preprocessing, tile=tile)
             pixels = math.prod(min(tile, side) for side in preprocessing.size_within(*size))
             predictor.model.multiply_limits(math.ceil(pixels / own_tile**2))
+        detector = predictor.model
+        own_least = detector.min_score  # it reports nothing below this
+        detector.min_score = min(own_least, predictor.min_score)
+        try:
+            found = Detection(detector, preprocessing).detect(picture, size)
+        finally:
+            detector.min_score = own_least
         objects = [
             FoundObject(
                 config.classes[one["label"]],
@@ -63,7 +70,7 @@ class ObjectAnswerer(OnBackboneAnswerer):
                 encoded_mask(one, *size) if "mask" in one else None,
                 config.category_ids[one["label"]] if config.category_ids else None,
             )
-            for one in Detection(predictor.model, preprocessing).detect(picture, size)
+            for one in found
             if one["score"] >= predictor.min_score
         ]
         return [Detected(objects)]

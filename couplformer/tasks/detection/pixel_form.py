@@ -10,7 +10,6 @@ from pycocotools import mask as rle
 from torch import nn
 
 from couplformer import onnx_pixels, onnx_preprocessing
-from couplformer.inference import detached_copy
 from couplformer.onnx_graph import Value, constant, count_to, descending, either, inserted, joined, op, stacked
 from couplformer.prediction.predictor import Predictor
 from couplformer.preprocessing import Picture, size_of
@@ -75,9 +74,7 @@ class ObjectsFromPixels(onnx_pixels.PixelForm):
 
     def predictor(self, model: nn.Module) -> Predictor:
         """A trained detector sees nothing in a made-up picture, so its best guesses are let through."""
-        detector: Any = detached_copy(model)
-        detector.min_score = 0.0
-        return Predictor(detector, device="cpu", min_score=0.0)
+        return Predictor(model, device="cpu", min_score=0.0)
 
     def difference(self, session: InferenceSession, predictor: Predictor, picture: Picture) -> float:
         labels, scores, boxes, *masks = onnx_pixels.run(session, picture, min_score=0.0)

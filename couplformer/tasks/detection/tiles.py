@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from couplformer.errors import CouplformerError
+from couplformer.errors import TooLargeError
 from couplformer.preprocessing import Preprocessing
 from couplformer.tasks.detection.centres import Objects, chosen, without_repeats
 from couplformer.tiling import spans
@@ -33,7 +33,7 @@ def find(
     answers for an object's centre sees all of it, and the piece that another tile sees has its centre elsewhere.
     """
     if math.prod(size) > MOST_PIXELS:
-        raise CouplformerError(
+        raise TooLargeError(
             f"resized, the image would have {size[0]:,} x {size[1]:,} pixels, past the limit of {MOST_PIXELS:,}"
         )
     overlap = preprocessing.overlap or 0

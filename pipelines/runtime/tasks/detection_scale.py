@@ -21,6 +21,7 @@ LOST_SIDE = 8
 LEAST_SIDE = 12
 GOOD_SIDE = 20  # a larger one costs time and gains little
 MOST_ENLARGING = 4
+SIDE_PER_THICKNESS = 3
 # Photographs from any distance have objects of all sizes, and this share of them is longer than half of the image.
 CLOSE_UP_SHARE = 0.05
 OVERLAP_PER_OBJECT = 1.5  # of the longest object
@@ -55,7 +56,8 @@ class ObjectSizes:
 
     @property
     def sides(self) -> np.ndarray:
-        return np.sqrt(self.boxes[:, 2:].prod(1))
+        """A thin object, such as a scratch, is lost with its thickness, however long it is."""
+        return np.minimum(np.sqrt(self.boxes[:, 2:].prod(1)), SIDE_PER_THICKNESS * self.boxes[:, 2:].min(1))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -84,9 +86,10 @@ class ObjectSizes:
 
     @property
     def good_scale(self) -> float:
-        """Find the least scale at which the small objects are seen well."""
+        """Find the least scale at which the small objects are seen well, and a usual image still fills a crop."""
         small = self.small_side()
-        scale = np.clip(self.stored_share, LEAST_SIDE / small, GOOD_SIDE / small)
+        enough = max(GOOD_SIDE / small, LEAST_CROP / np.median(self.images[:, 0]))
+        scale = np.clip(self.stored_share, LEAST_SIDE / small, enough)
         whole_in_a_tile = LARGEST_OVERLAP / OVERLAP_PER_OBJECT / self.lengths.max()
         return float(f"{min(scale, MOST_ENLARGING, max(whole_in_a_tile, LOST_SIDE / small)):.2g}")
 
@@ -100,6 +103,8 @@ def scale_keys(recipe: Recipe, size: Size | None, objects: ObjectSizes) -> dict[
     if isinstance(scale, str):
         return {"detection.scale": scale, "data.image_size": size or _size_to_fit(objects)}
 
+    if settings.scale != "auto" and scale * objects.small_side() < LOST_SIDE and scale < objects.good_scale:
+        log.warning("detection.scale=%g loses the small objects; they need %g", scale, objects.good_scale)
     seen = np.median(objects.images, 0) * scale
     if size is None:
         crop = max(LEAST_CROP, min(LARGEST_OVERLAP, 3 * scale * np.quantile(objects.lengths, 0.95)))

@@ -111,7 +111,8 @@ def inherited(recipe: Recipe, manifest: Manifest | None = None) -> Recipe:
         _check_code(config, (model["name"], model.get("attention")), model["init"])
     task, source_task = task_named(recipe.task), task_named(config.task)
     offered |= task.inherited_keys(config)
-    if (task.family or task.name) == (source_task.family or source_task.name):  # the size means the same in both
+    is_same_family = (task.family or task.name) == (source_task.family or source_task.name)
+    if is_same_family and not config.preprocessing.scale:  # a crop's size would not suit images that are resized to it
         offered["data.image_size"] = config.preprocessing.size
     given = flatten(recipe.model_dump(exclude_unset=True, exclude_none=True))
     given |= explicit_overrides(recipe)

@@ -62,6 +62,7 @@ def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> R
         "train.max_steps": None,
         "train.fit_head": None,
         "data.path": run.source(),
+        "data.repeats": None,  # it follows the data, which may have grown
         "data.mean": None,  # these two come from the model, in the units of the data as it is now
         "data.std": None,
         "mlflow.register": None,  # an alias moves only when asked to

@@ -7,8 +7,9 @@ import pytest
 from making import ROOT, train_here
 from PIL import Image
 
-from couplformer import Predictor
+from couplformer import Predictor, load
 from couplformer.errors import CouplformerError
+from couplformer.tasks.detection import tiles
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from data_prep.preparation import prepare
@@ -16,7 +17,9 @@ from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.detection_scale import ObjectSizes, scale_keys
+from pipelines.runtime.training import init_model
 from pipelines.runtime.training.plan import make_plan
+from pipelines.runtime.training.stored_recipes import further_recipe
 
 SMALL = ["model.init=null", "model.name=test_resnet", "train.layer_decay=1", "detection.channels=16"]
 STORED = ROOT / "tests/fixtures/0.2.0/detection"
@@ -78,6 +81,28 @@ def test_evaluate_scores_a_large_image_on_tiles(detector, root, cli):
     assert scores["box_ap50"] > 0.95
 
 
+def test_any_min_score_has_its_effect(detector, root):
+    model = load(detector)
+    scores = [one.score for one in Predictor(model, min_score=0)(root / "crops/0.jpg").objects]
+    assert min(scores) < model.min_score == 0.05
+
+
+def test_an_image_past_the_limit_stops_no_other(detector, root, cli, monkeypatch):
+    monkeypatch.setattr("couplformer.tasks.detection.tiles.MOST_PIXELS", 100_000)
+    large, small = json.loads(cli("predict", detector, root / "large/1.jpg", root / "crops/0.jpg", "--json")[1])
+    assert "past the limit" in large["error"] and len(small["objects"]) == 4
+
+
+def test_further_training_follows_its_own_data(detector, root, tmp_path, caplog):
+    large = PreparedSet(root / "large-shards")
+    anew = init_model.inherited(load_recipe("detect", ["name=run", f"model.init={detector}"]))
+    assert make_plan(anew, Location.of(tmp_path), large).config.preprocessing.size == (192, 192)
+    scale_keys(load_recipe("detect", ["detection.scale=0.1"]), None, sizes_of([[3000, 4000]], [20] * 10))
+    assert "loses the small objects; they need 1" in caplog.text
+    more = make_plan(further_recipe(str(detector), 1), Location.of(tmp_path), large)
+    assert more.recipe.data.repeats * large.counts["train"] == 160
+
+
 def test_a_tile_that_cannot_work_is_refused(detector, finished_run, root, cli):
     for model, cause in (
         (detector, "tile must be at least 96"),
@@ -90,6 +115,7 @@ def test_a_tile_that_cannot_work_is_refused(detector, finished_run, root, cli):
 
 
 def test_a_detector_without_a_scale_says_that_it_shrinks(root, cli):
+    tiles._warn_once.cache_clear()  # an earlier test may have had this warning
     assert "loses small objects" in cli("predict", STORED / "model", root / "large/1.jpg")[2]
 
 
@@ -123,10 +149,11 @@ def test_mistakes(root, cli, word, cause):
     assert status == 2 and cause in error
 
 
-def sizes_of(images, sides):
+def sizes_of(images, sides, length=None):
     sides = np.array(sides, float)
+    boxes = np.column_stack([sides, sides, sides, np.full_like(sides, length) if length else sides])
     image_of = np.arange(len(sides)) % len(images)
-    return ObjectSizes(np.array(images), np.column_stack([sides] * 4), image_of, 0 * image_of, 1)
+    return ObjectSizes(np.array(images), boxes, image_of, 0 * image_of, 1)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +166,8 @@ def sizes_of(images, sides):
         (sizes_of([[256, 256], [3000, 4000]], [20] * 10), 1),
         (sizes_of([[48, 48]], np.linspace(16, 28, 10)), 1),
         (sizes_of([[500, 500]], [6] * 10), 2),
+        (sizes_of([[3000, 4000]], [4] * 10, length=400), 1),  # scratches
+        (sizes_of([[640, 640]], [200] * 10), 0.3),
     ],
 )
 def test_the_scale_follows_the_objects(objects, scale):

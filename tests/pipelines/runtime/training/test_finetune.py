@@ -112,9 +112,7 @@ def test_exported_models_decide_as_predict_does(tuned, strips, cli, tmp_path):
     assert served.predict(files)["label"].tolist() == [row["label"] for row in rows]
 
     row = next(row for row in rows if row["label"] != row["top"][0]["label"])
-    program = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/guides/deployment.md").read_text(), re.DOTALL)[
-        1
-    ]
+    program = (ROOT / "tests/support/earlier_manual.py").read_text()
     label, score = subprocess.check_output(
         [sys.executable, "-c", program, "model.onnx", row["image"]], text=True
     ).split()
