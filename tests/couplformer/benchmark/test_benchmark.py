@@ -167,7 +167,8 @@ def test_models_take_arguments_and_modes():
 
 
 @pytest.mark.slow
-def test_the_module_measures_without_ray_or_mlflow_and_out_of_memory_is_a_row(tmp_path):
+def test_the_module_measures_without_ray_or_mlflow_and_out_of_memory_is_a_row(tmp_path, monkeypatch):
+    monkeypatch.setenv("COUPLFORMER_KERNELS", "0")  # the kernels would take the wide MLP in pieces that fit
     for blocked in ("ray", "mlflow", "pydantic", "pyarrow", "pycocotools", "onnx"):
         (tmp_path / f"{blocked}.py").write_text("raise ImportError")
     models = ["couplformer_micro@eager,train", "couplformer_micro,mlp_ratio=300,depths=1,patch_size=1@eager"]

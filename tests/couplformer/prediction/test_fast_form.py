@@ -14,7 +14,7 @@ from torch import nn
 
 import couplformer
 from couplformer.backends.cpu import library
-from couplformer.backends.cpu.packed import Packed
+from couplformer.backends.cpu.packed import PackedLinear
 from couplformer.prediction.fast_form import fast_form
 from couplformer.saved import build
 
@@ -24,9 +24,9 @@ IMAGE = picture((200, 90, 30), (40, 72))
 
 @pytest.fixture
 def packed_blocks(monkeypatch):
-    """A list that grows whenever a packed block runs."""
-    calls, block = [], Packed.block
-    monkeypatch.setattr(Packed, "block", lambda *arguments: calls.append(1) or block(*arguments))
+    """A list that grows whenever a packed layer runs."""
+    calls, struct = [], PackedLinear.struct
+    monkeypatch.setattr(PackedLinear, "struct", lambda layer: calls.append(1) or struct(layer))
     return calls
 
 
