@@ -65,14 +65,14 @@ def norm_backward(x: Tensor, gain: Tensor, bias: Tensor, eps: float, grad: Tenso
 
 def gelu(x: Tensor) -> Tensor:
     y = torch.empty_like(x := x.contiguous())
-    call("activate", x, y, *_rows(x))
+    call("activate", x, y, x.numel())
     return y
 
 
 def gelu_backward(x: Tensor, grad: Tensor) -> Tensor:
     """Turns `grad` into x's gradient in place, and returns the forward result."""
     y = torch.empty_like(x := x.contiguous())
-    call("activate_backward", x, grad, y, *_rows(x))
+    call("activate_backward", x, grad, y, x.numel())
     return y
 
 

@@ -63,29 +63,17 @@ extern "C" void norm_backward(Int threads, const float* x, const float* gain, co
   }
 }
 
-extern "C" void activate(Int threads, const float* x, float* y, Int rows, Int width) {
+extern "C" void activate(Int threads, const float* x, float* y, Int count) {
 #pragma omp parallel for num_threads(threads)
-  for (Int row = 0; row < rows; ++row)
-    for_vectors<6>(width, [&](Int c, auto vecs) {
-      constexpr int N = decltype(vecs)::value;
-      const Int at = row * width + c;
-      Vec values[N];
-      EACH(n) values[n] = load(x + at + n * LANES);
-      gelu(values);
-      EACH(n) store(y + at + n * LANES, values[n]);
-    });
+  for (Int at = 0; at < count; at += LANES) store(y + at, gelu(load(x + at)).value);
 }
 
 // `grad` comes in as y's gradient and leaves as x's.
-extern "C" void activate_backward(Int threads, const float* x, float* grad, float* y, Int rows, Int width) {
+extern "C" void activate_backward(Int threads, const float* x, float* grad, float* y, Int count) {
 #pragma omp parallel for num_threads(threads)
-  for (Int row = 0; row < rows; ++row)
-    for_vectors<6>(width, [&](Int c, auto vecs) {
-      constexpr int N = decltype(vecs)::value;
-      const Int at = row * width + c;
-      Vec values[N], slopes[N];
-      EACH(n) values[n] = load(x + at + n * LANES);
-      gelu(values, slopes);
-      EACH(n) store(y + at + n * LANES, values[n]), store(grad + at + n * LANES, load(grad + at + n * LANES) * slopes[n]);
-    });
+  for (Int at = 0; at < count; at += LANES) {
+    const auto [value, slope] = gelu(load(x + at));
+    store(y + at, value);
+    store(grad + at, load(grad + at) * slope);
+  }
 }

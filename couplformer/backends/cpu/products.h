@@ -45,7 +45,7 @@ struct Output {
   inline __attribute__((always_inline)) void put(Int top, Int column, Vec (&sums)[N]) const {
     const Int at = top * width + column;
     EACH(n) sums[n] += load(bias + column);
-    if (activate) gelu(sums);
+    if (activate) EACH(n) sums[n] = gelu(sums[n]).value;
     if (residual) EACH(n) sums[n] += load(residual + at + n * width);
     EACH(n) store(values + at + n * width, sums[n]);
   }

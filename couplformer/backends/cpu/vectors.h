@@ -77,25 +77,20 @@ INLINE void softmax(float* x, Int pitch, Int count) {
   for (Int c = 0; c < count; c += LANES) EACH(n) store(x + n * pitch + c, load(x + n * pitch + c) * total[n]);
 }
 
-// The exact (erf) GELU in place, and its slope. With the normal distribution's tail Q and density f, it is
-// max(x, 0) - |x| Q(|x|). The polynomials are minimax fits up to 6, beyond which Q is lost in rounding. The first
-// is log2 Q, and leaves GELU within 7e-8. The second is 1 - |x| f / Q, and leaves the slope within 3e-7.
-template <int N>
-INLINE void gelu(Vec (&x)[N], Vec (&slope)[N]) {
-  Vec size[N], tail[N];
-  EACH(n) size[n] = _mm256_min_ps(splat(6.f), _mm256_andnot_ps(splat(-0.f), x[n]));
-  polynomial({6.4670045e-6f, -3.61809168e-5f, -4.79475938e-4f, 0.00747756301f, -0.0527529486f, -0.459136257f, -1.15111166f, -1.f}, size, tail);
-  exp2_negative(tail);
-  polynomial({2.33311278e-5f, -7.47784789e-5f, -0.00193027415f, 0.0211825009f, -0.110061467f, -0.636369208f, -0.797904f, 1.f}, size, slope);
-  EACH(n) slope[n] *= tail[n];
-  EACH(n) slope[n] = _mm256_blendv_ps(1.f - slope[n], slope[n], x[n]);
-  EACH(n) x[n] = _mm256_fnmadd_ps(size[n], tail[n], _mm256_max_ps(Vec{}, x[n]));
-}
+struct Gelu {
+  Vec value, slope;
+};
 
-template <int N>
-INLINE void gelu(Vec (&x)[N]) {
-  Vec unused[N];
-  gelu(x, unused);
+// The exact (erf) GELU. The normal tail is Abramowitz and Stegun's 26.2.17, which is within 8e-8.
+INLINE Gelu gelu(Vec x) {
+  Vec power[] = {x * x * -0.72134752f - 1.32574806f};
+  exp2_negative(power);
+  const Vec density = power[0];
+  const Vec t = 1.f / (1.f + 0.2316419f * _mm256_andnot_ps(splat(-0.f), x));
+  const Vec series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
+  const Vec tail = density * t * series;
+  const Vec below = _mm256_blendv_ps(1.f - tail, tail, x);
+  return {x * below, below + x * density};
 }
 
 struct Moments {
