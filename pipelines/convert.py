@@ -8,7 +8,7 @@ examples:
   couplformer convert swin_tiny_patch4_window7_224.ms_in22k --out models/22k --coupled 4 --images photos/
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -23,6 +23,7 @@ class Options(CommandOptions):
     name: str = positional(REQUIRED, "a Swin of any size", "TIMM_NAME")
     out: str = flag(REQUIRED, "the model folder to make", "DIR")
     coupled: PositiveInt = flag(2, "couple the first N stages, and give the others full attention", "N")
+    merge: Literal["concat", "mean"] = flag("concat", "of the coupled stages; mean is faster, and needs a longer fit")
     images: list[str] = flag([], "files or folders to fit on", "IMAGE")
     block_steps: NonNegativeInt | None = flag(None, "for each block (default: 64)", "N")
     steps: NonNegativeInt | None = flag(None, "end to end, of 8 images (default: 1000)", "N")
@@ -52,17 +53,17 @@ def run(options: Options) -> Output:
     usual_block_steps = 0 if earlier else 64  # fitting each block alone would undo some of an end-to-end fit
     block_steps = usual_block_steps if options.block_steps is None else options.block_steps
     effort = Effort(block_steps, 1000 if options.steps is None else options.steps)
-    checkpoint = checkpoint_in(out, options.name, options.coupled, effort, files, earlier)
+    checkpoint = checkpoint_in(out, options.name, options.coupled, options.merge, effort, files, earlier)
     if not options.overwrite:
         check_is_free(out, checkpoint)
     swin = load_swin(options.name, options.coupled)
-    model = convert(swin, options.coupled)
+    model = convert(swin, options.coupled, options.merge)
     config = config_of(model)
     value: dict[str, Any] = {"out": out.uri, "attention": config.arguments["attention"], "images": len(files)}
     text = f"{out}: a {config.name} whose stages are {', '.join(value['attention'])}"
     results = {}
     if files:
-        student = convert(swin, options.coupled)
+        student = convert(swin, options.coupled, options.merge)
         fitted, agreement = fit_on_files(student, swin, files, effort, device, checkpoint, earlier)
         results[CORRECTIONS] = fitted
         model.load_state_dict(corrections.corrected(model.state_dict(), fitted))

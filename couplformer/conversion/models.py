@@ -31,10 +31,10 @@ def load_swin(name: str, coupled_stages: int) -> SwinTransformer:
     return load_pretrained(name)
 
 
-def convert(swin: Any, coupled_stages: int) -> nn.Module:
+def convert(swin: Any, coupled_stages: int, merge: str = "concat") -> nn.Module:
     """Make the Couplformer of a Swin that has a `config`. Its first `coupled_stages` are coupled."""
     source = saved.config_of(swin)
-    arguments = arguments_like(swin, coupled_stages) | {"num_classes": len(source.classes)}
+    arguments = arguments_like(swin, coupled_stages, merge) | {"num_classes": len(source.classes)}
     name = _size_name(arguments)
     model = factory.create(name, factory.sized_arguments(name, arguments, source.preprocessing.size))
     model.load_state_dict(converted_weights(swin, swin.state_dict(), arguments))

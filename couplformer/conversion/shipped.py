@@ -16,7 +16,8 @@ from couplformer.conversion.swin import arguments_like, converted_weights
 from couplformer.errors import CouplformerError
 
 SWIN = "swin_tiny_patch4_window7_224.ms_in1k"
-COUPLED_STAGES = {"swin_in1k": 2, "swin_in1k_all": 4}  # by timm's tag
+# By timm's tag: how many stages are coupled, and their merge.
+SHAPES = {"swin_in1k": (2, "concat"), "swin_in1k_all": (4, "concat"), "swin_in1k_fast": (3, "mean")}
 FITTED_FOR = {"stem": "patch", "local": False}  # besides Swin's shape
 WRONG_ARGUMENTS = (TypeError, ValueError, KeyError, RuntimeError)
 
@@ -26,7 +27,7 @@ def tag_in(pretrained_cfg: Any) -> str | None:
     if isinstance(pretrained_cfg, dict):
         pretrained_cfg = pretrained_cfg.get("tag")
     tag = getattr(pretrained_cfg, "tag", pretrained_cfg)
-    return tag if tag in COUPLED_STAGES else None
+    return tag if tag in SHAPES else None
 
 
 class Converted:
@@ -34,7 +35,7 @@ class Converted:
         self.tag = tag
         with torch.device("meta"):
             self.swin: Any = timm.create_model(SWIN)
-        self.arguments = arguments_like(self.swin, COUPLED_STAGES[tag]) | FITTED_FOR
+        self.arguments = arguments_like(self.swin, *SHAPES[tag]) | FITTED_FOR
 
     def check_arguments(self, given: dict[str, Any]) -> None:
         """Refuse arguments that the weights do not fit. Mean pooling has no weights, so it may be turned off."""

@@ -12,7 +12,7 @@ OUTSIDE = -24.0  # the bias, below a table's largest, of an offset that no windo
 RENAMED = {r"^patch_embed\.": "stem.", r"^layers\.": "stages.", r"^head\.fc\.": "head."}
 
 
-def arguments_like(swin: SwinTransformer, coupled_stages: int) -> dict[str, Any]:
+def arguments_like(swin: SwinTransformer, coupled_stages: int, merge: str) -> dict[str, Any]:
     """The arguments of a Couplformer with this Swin's shape, whose first stages are coupled and the rest full."""
     layers: Any = swin.layers
     first_blocks = [layer.blocks[0] for layer in layers]
@@ -23,7 +23,7 @@ def arguments_like(swin: SwinTransformer, coupled_stages: int) -> dict[str, Any]
         "mlp_ratio": first_blocks[0].mlp_ratio,
         "patch_size": swin.patch_embed.patch_size[0],
         "attention": ["coupled" if stage < coupled_stages else "full" for stage in range(len(layers))],
-        "merge": "concat",  # under `pool`, Swin's q and k would mean nothing
+        "merge": merge,
         "scale": "length",
         "offset_bias": max(max(block.window_size) for block in first_blocks),
         "value_conv": VALUE_CONV if coupled_stages else 0,

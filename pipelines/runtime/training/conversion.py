@@ -34,11 +34,11 @@ CHECKPOINT_NAME = r"unfinished-[0-9a-f]{8}\.safetensors"
 
 
 def checkpoint_in(
-    out: Location, name: str, coupled_stages: int, effort: Effort, files: list[str], earlier: bytes | None = None
+    out: Location, name: str, coupled_stages: int, merge: str, effort: Effort, files: list[str], earlier: bytes | None
 ) -> Location:
     """Name the checkpoint of this fit."""
     fit = [name, coupled_stages, effort, _seed(earlier), *map(os.path.abspath, files)]
-    digest = hashlib.sha256(ascii(fit).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(ascii(fit if merge == "concat" else [*fit, merge]).encode()).hexdigest()[:8]
     return out / f"unfinished-{digest}.safetensors"
 
 
