@@ -19,7 +19,7 @@ from couplformer.conversion import blockwise, corrections, shipped
 from couplformer.conversion.models import convert, load_swin
 from couplformer.tasks.classification.distillation import feature_error
 
-NAMES = [f"couplformer_tiny.{tag}" for tag in shipped.COUPLED_STAGES]
+NAMES = [f"couplformer_tiny.{tag}" for tag in shipped.SHAPES]
 
 
 @pytest.fixture
@@ -52,8 +52,9 @@ def test_a_coupled_head_looks_where_swins_bias_points_and_not_beyond_a_window(sw
     torch.testing.assert_close(rows[0, 1, 5], shares)
 
 
-def test_fitting_block_by_block_comes_nearer_and_its_corrections_rebuild_the_model(swin):
-    model = convert(swin, 3)
+@pytest.mark.parametrize("merge", corrections.RANKS)
+def test_fitting_block_by_block_comes_nearer_and_its_corrections_rebuild_the_model(swin, merge):
+    model = convert(swin, 3, merge)
     images = list(torch.randn(5, 8, 3, 32, 32))
     unseen = images.pop()
     before = feature_error(model.forward_features(unseen), swin.forward_features(unseen)).mean()
@@ -62,7 +63,7 @@ def test_fitting_block_by_block_comes_nearer_and_its_corrections_rebuild_the_mod
     blockwise.fit_blocks(model, swin, images, 20)
     assert feature_error(model.forward_features(unseen), swin.forward_features(unseen)).mean() < 0.9 * before
 
-    rebuilt = convert(swin, 3)
+    rebuilt = convert(swin, 3, merge)
     rebuilt.load_state_dict(corrections.corrected(rebuilt.state_dict(), corrections.pack(model)))
     torch.testing.assert_close(rebuilt(unseen), model(unseen), rtol=0, atol=2e-3)
 
@@ -86,7 +87,7 @@ def test_the_name_without_a_tag_is_what_it_was():
 
 def test_the_shipped_corrections_and_their_card_are_small():
     files = list((resources.files("couplformer.conversion") / "fitted").iterdir())
-    assert len(files) == len(NAMES) + 1 and sum(len(file.read_bytes()) for file in files) < 3e6
+    assert len(files) == len(NAMES) + 1 and sum(len(file.read_bytes()) for file in files) < 7e6
 
 
 @pytest.mark.slow
@@ -106,7 +107,7 @@ def test_a_pretrained_name_answers_like_swin_and_is_a_backbone_at_any_size(name,
     images = torch.stack([transform(Image.fromarray(load_sample_image(file))) for file in ("flower.jpg", "china.jpg")])
     logits = model(images)
     swin = load_swin(shipped.SWIN, 2)
-    unfitted = convert(swin, shipped.COUPLED_STAGES[model.pretrained_cfg["tag"]])
+    unfitted = convert(swin, *shipped.SHAPES[model.pretrained_cfg["tag"]])
     wanted = swin(images)
     assert (logits - wanted).norm() < 0.8 * (unfitted(images) - wanted).norm()
     torch.testing.assert_close(couplformer.optimize_for_inference(model)(images), logits, rtol=0, atol=1e-3)

@@ -13,6 +13,7 @@ COUNTS = {
     "fast-peers": 3,
     "heads": 72,
     "merges-small": 12,
+    "mean": 24,
     "locality-small": 20,
     "augmentation": 48,
     "protocols": 36,
