@@ -23,7 +23,7 @@ class Options(CommandOptions):
     name: str = positional(REQUIRED, "a Swin of any size", "TIMM_NAME")
     out: str = flag(REQUIRED, "the model folder to make", "DIR")
     coupled: PositiveInt = flag(2, "couple the first N stages, and give the others full attention", "N")
-    merge: Literal["concat", "mean"] = flag("concat", "of the coupled stages; mean is faster, and needs a longer fit")
+    merge: Literal["concat", "mean"] = flag("concat", "of the coupled stages; mean is faster")
     images: list[str] = flag([], "files or folders to fit on", "IMAGE")
     block_steps: NonNegativeInt | None = flag(None, "for each block (default: 64)", "N")
     steps: NonNegativeInt | None = flag(None, "end to end, of 8 images (default: 1000)", "N")

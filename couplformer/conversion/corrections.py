@@ -4,7 +4,6 @@ They are stored apart from the weights, in float16, so that a pretrained model i
 """
 
 import re
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,8 +13,7 @@ from torch.nn.utils import parametrize
 from couplformer.errors import CouplformerError
 
 FORMAT_VERSION = 1
-# The merges that can use Swin's q and k, which under `pool` would mean nothing. `mean` is further from Swin's scores.
-RANKS = {"concat": 8, "mean": 24}
+RANK = 8
 # How far Adam moves each kind of tensor, in multiples of the learning rate. The first pattern that matches counts.
 PACES = {r"_bias$": 30.0, r"\.gain$": 5.0, r"\.value_conv\.": 2.0, r"": 2.0}
 
@@ -34,11 +32,11 @@ class Shift(nn.Module):
 
 
 class LowRank(nn.Module):
-    def __init__(self, like: Tensor, rank: int) -> None:
+    def __init__(self, like: Tensor) -> None:
         super().__init__()
         outputs, inputs = like.shape
-        self.up = nn.Parameter(like.new_zeros(outputs, rank))
-        self.down = nn.Parameter(torch.randn(rank, inputs).to(like) / inputs**0.5)
+        self.up = nn.Parameter(like.new_zeros(outputs, RANK))
+        self.down = nn.Parameter(torch.randn(RANK, inputs).to(like) / inputs**0.5)
 
     def forward(self, weight: Tensor) -> Tensor:
         with torch.autocast(weight.device.type, enabled=False):  # 16 bits would round the weight itself
@@ -48,7 +46,7 @@ class LowRank(nn.Module):
         return {"up": self.up, "down": self.down}
 
 
-def attach(model: Any) -> None:
+def attach(model: nn.Module) -> None:
     """Freeze a Couplformer's weights, and give those of its stages and last norm corrections that start at zero."""
     model.requires_grad_(False)
     for name, weight in list(model.named_parameters()):
@@ -56,7 +54,7 @@ def attach(model: Any) -> None:
             continue
         owner, _, attribute = name.rpartition(".")
         if name.endswith(".weight") and weight.ndim == 2:
-            correction: nn.Module = LowRank(weight, RANKS[model.arguments["merge"]])
+            correction: nn.Module = LowRank(weight)
         else:
             correction = Shift(weight, next(pace for pattern, pace in PACES.items() if re.search(pattern, name)))
         parametrize.register_parametrization(model.get_submodule(owner), attribute, correction)
@@ -73,7 +71,7 @@ def restore(model: nn.Module, packed: bytes) -> None:
     """Set the corrections that `attach` gave to `model` to those that `pack` made, so that a fit can go on."""
     stored = _unpack(packed)
     if _shapes(stored) != _shapes(_stored(model)):
-        raise CouplformerError("the corrections were fitted for another Swin, merge or number of coupled stages")
+        raise CouplformerError("the corrections were fitted for another Swin, or for another number of coupled stages")
     for name, part in _parts(model).items():
         if isinstance(part, Shift):
             part.steps.copy_(stored[f"{name}/shift"] / part.pace)

@@ -17,7 +17,7 @@ from couplformer.errors import CouplformerError
 
 SWIN = "swin_tiny_patch4_window7_224.ms_in1k"
 # By timm's tag: how many stages are coupled, and their merge.
-SHAPES = {"swin_in1k": (2, "concat"), "swin_in1k_all": (4, "concat"), "swin_in1k_fast": (3, "mean")}
+SHAPES = {"swin_in1k": (2, "concat"), "swin_in1k_all": (4, "concat"), "swin_in1k_fast": (2, "mean")}
 FITTED_FOR = {"stem": "patch", "local": False}  # besides Swin's shape
 WRONG_ARGUMENTS = (TypeError, ValueError, KeyError, RuntimeError)
 

@@ -23,7 +23,7 @@ def arguments_like(swin: SwinTransformer, coupled_stages: int, merge: str) -> di
         "mlp_ratio": first_blocks[0].mlp_ratio,
         "patch_size": swin.patch_embed.patch_size[0],
         "attention": ["coupled" if stage < coupled_stages else "full" for stage in range(len(layers))],
-        "merge": merge,
+        "merge": merge,  # `concat` or `mean`: under `pool`, Swin's q and k would mean nothing
         "scale": "length",
         "offset_bias": max(max(block.window_size) for block in first_blocks),
         "value_conv": VALUE_CONV if coupled_stages else 0,

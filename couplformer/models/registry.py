@@ -37,7 +37,7 @@ default_cfgs = generate_default_cfgs(
         "couplformer_cifar.untrained": _config(32, 8, 10, 1.0),
         "couplformer_tiny.swin_in1k": _from_swin("Converted from Swin-T; the first two stages are coupled"),
         "couplformer_tiny.swin_in1k_all": _from_swin("Converted from Swin-T; all four stages are coupled"),
-        "couplformer_tiny.swin_in1k_fast": _from_swin("Converted from Swin-T; three stages have the mean merge"),
+        "couplformer_tiny.swin_in1k_fast": _from_swin("Converted from Swin-T; two coupled stages, with the mean merge"),
         # With a star, and after those with weights, this is what the name without a tag means.
         "couplformer_tiny.untrained*": _config(224, 7, 1000, 0.875),
         "couplformer_small.untrained": _config(224, 7, 1000, 0.875),

@@ -116,10 +116,9 @@ def test_a_fit_goes_on_from_a_finished_one(cli, photos, tmp_path):
     assert "has no corrections.safetensors" in cli(*command, "--refine", photos, "--out", "other")[2]
 
 
-def test_a_fit_of_the_mean_merge_goes_on_only_with_that_merge(cli, photos):
+def test_a_fit_of_the_mean_merge_can_start_from_one_of_concat(cli, photos, tmp_path):
     command = ["convert", NAME, "--images", photos, "--steps", "0"]
-    assert cli(*command, "--merge", "mean", "--block-steps", "1", "--out", "first")[0] == 0
-    assert couplformer.load("first").stages[0].blocks[0].attn.merge == "mean"
-    assert cli(*command, "--merge", "mean", "--refine", "first", "--out", "same")[0] == 0
-    status, _, error = cli(*command, "--refine", "first", "--out", "other")
-    assert status == 2 and "another Swin, merge" in error
+    assert cli(*command, "--block-steps", "1", "--out", "first")[0] == 0
+    assert cli(*command, "--merge", "mean", "--refine", "first", "--out", "second")[0] == 0
+    assert couplformer.load("second").stages[0].blocks[0].attn.merge == "mean"
+    torch.testing.assert_close(weights(tmp_path, "second"), weights(tmp_path, "first"), rtol=0, atol=1e-4)

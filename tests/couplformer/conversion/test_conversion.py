@@ -52,7 +52,7 @@ def test_a_coupled_head_looks_where_swins_bias_points_and_not_beyond_a_window(sw
     torch.testing.assert_close(rows[0, 1, 5], shares)
 
 
-@pytest.mark.parametrize("merge", corrections.RANKS)
+@pytest.mark.parametrize("merge", ["concat", "mean"])
 def test_fitting_block_by_block_comes_nearer_and_its_corrections_rebuild_the_model(swin, merge):
     model = convert(swin, 3, merge)
     images = list(torch.randn(5, 8, 3, 32, 32))
@@ -87,7 +87,7 @@ def test_the_name_without_a_tag_is_what_it_was():
 
 def test_the_shipped_corrections_and_their_card_are_small():
     files = list((resources.files("couplformer.conversion") / "fitted").iterdir())
-    assert len(files) == len(NAMES) + 1 and sum(len(file.read_bytes()) for file in files) < 7e6
+    assert len(files) == len(NAMES) + 1 and sum(len(file.read_bytes()) for file in files) < 4.5e6
 
 
 @pytest.mark.slow
