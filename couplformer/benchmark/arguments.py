@@ -20,7 +20,7 @@ MODES = {
 PRECISIONS = ("fp32", "bf16", "fp16")
 OURS = "couplformer_tiny"
 MEAN = "couplformer_tiny,merge=mean"
-FAST = "couplformer_tiny.swin_in1k,merge=mean,attention=['coupled','coupled','full','full']"
+FAST = "couplformer_tiny.swin_in1k_fast"
 TWIN = "couplformer_tiny,attention=full"
 SWIN = "swin_tiny_patch4_window7_224,drop_path_rate=0"
 TINY_VIT = "tiny_vit_21m_224.dist_in22k_ft_in1k"  # without the tag it has 21,841 classes
