@@ -64,7 +64,8 @@ def run(options: Options) -> Output:
         command = f"couplformer train {shlex.quote(result['best']['run'])} name=NAME"
         text += f"\nTo train on every fold: {command} data.folds=null data.fold=null data.holdout=0"
     elif result["best"]:
-        text += f"\nTo train the best for longer: couplformer train {shlex.quote(result['best']['run'])} train.epochs=N"
+        longer = "train.epochs=N" if all(trial.recipe.train.epochs for trial in trials) else "--more N"
+        text += f"\nTo train the best for longer: couplformer train {shlex.quote(result['best']['run'])} {longer}"
     return Output(result, text, status=1 if unfinished_trials(result) else 0)
 
 

@@ -50,18 +50,20 @@ class ObjectAnswerer(OnBackboneAnswerer):
         [(picture, size)] = inputs
         config = predictor.config
         preprocessing = config.preprocessing
+        detector = predictor.model
         if own_tile := preprocessing.tile:
             tile = predictor.tile or own_tile
             preprocessing = replace(preprocessing, tile=tile)
             pixels = math.prod(min(tile, side) for side in preprocessing.size_within(*size))
-            predictor.model.multiply_limits(math.ceil(pixels / own_tile**2))
-        detector = predictor.model
+            detector.multiply_limits(math.ceil(pixels / own_tile**2))
         own_least = detector.min_score  # it reports nothing below this
         detector.min_score = min(own_least, predictor.min_score)
         try:
             found = Detection(detector, preprocessing).detect(picture, size)
-        finally:
+        finally:  # the model may be the caller's
             detector.min_score = own_least
+            if own_tile:
+                detector.multiply_limits(1)
         objects = [
             FoundObject(
                 config.classes[one["label"]],
