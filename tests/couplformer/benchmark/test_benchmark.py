@@ -3,7 +3,6 @@ import subprocess
 import sys
 from argparse import ArgumentParser, Namespace
 
-import numpy as np
 import pytest
 import timm
 import torch
@@ -113,24 +112,33 @@ def test_without_openvino_the_headline_leaves_it_out_and_a_typed_mode_is_refused
         suite.run_benchmark(parser.parse_args(["couplformer_micro@openvino", "--device", "cpu"]))
 
 
+WITH_OPENVINO = """
+from pathlib import Path
+import numpy as np, torch
+from couplformer.benchmark.__main__ import main
+from couplformer.benchmark.cases import Case, Subject
+
+main()
+peer = Case(Subject.parse("test_vit", []), "openvino", (32, 32), 1, "fp32", torch.device("cpu"))
+assert peer.prepare(Path.cwd())()[0].shape == (1, 1000)
+stored = peer.folder(Path.cwd()) / "example.npz"
+example = dict(np.load(stored))
+np.savez(stored, image=example["image"], output=1.001 * example["output"])
+peer.prepare(Path.cwd())
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(openvino_peer.is_missing("openvino-int8"), reason=openvino_peer.INSTALL)
-def test_openvino_is_timed_without_its_telemetry_and_a_wrong_output_is_not(tmp_path, monkeypatch, capfd):
+def test_openvino_is_timed_without_its_telemetry_and_a_wrong_output_is_not(tmp_path):
+    """In a process of its own, so that OpenVINO's threads and libraries do not stay under the later tests."""
     (tmp_path / "openvino_telemetry.py").write_text("raise AssertionError('it was imported')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(timing, "SHORTEST_TURN", 0)
     model = "couplformer_micro,depths=1,merge=mean"
     words = f"{model}@openvino,openvino-int8 --batch-sizes 3 --repeats 1 --no-memory --device cpu --json"
-    monkeypatch.setattr(sys, "argv", ["benchmark", *words.split()])
-    main()
-    assert [row["status"] for row in json.loads(capfd.readouterr().out)["rows"]] == ["ok", "ok"]
-    peer = Case(Subject.parse("test_vit", []), "openvino", (32, 32), 1, "fp32", torch.device("cpu"))
-    assert peer.prepare(tmp_path)()[0].shape == (1, 1000)
-    stored = peer.folder(tmp_path) / "example.npz"
-    example = dict(np.load(stored))
-    np.savez(stored, image=example["image"], output=1.001 * example["output"])
-    with pytest.raises(CouplformerError, match="differs from PyTorch's by 0.001"):
-        peer.prepare(tmp_path)
+    command = [sys.executable, "-c", WITH_OPENVINO, *words.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "differs from PyTorch's by 0.001" in done.stderr.splitlines()[-1], done.stderr
+    assert [row["status"] for row in json.loads(done.stdout)["rows"]] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("model", ["couplformer_micro,num_classes=7,position=learned", "test_vit,in_chans=1"])
