@@ -2,11 +2,14 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from couplformer.backends import CPU
+from couplformer.backends.cpu.convolution import convolve_and_pool, takes_convolution
 from couplformer.models.grids import convolve, pad_to_multiple, shrink, zero_padding
 from couplformer.models.layers import BackendLayer, is_untouched
 
@@ -44,7 +47,7 @@ class ConvStem(nn.Module):
         return x
 
 
-class PooledStem(nn.Module):
+class PooledStem(BackendLayer):
     """Like `ConvStem`, but each convolution sees every position, and max pooling and batch norm follow it."""
 
     def __init__(self, in_chans: int, dim: int, patch_size: int) -> None:
@@ -60,14 +63,29 @@ class PooledStem(nn.Module):
         widths = _widths(in_chans, dim, patch_size)
         return widths, [min(2, patch_size)] * (len(widths) - 1)
 
+    def is_standard(self) -> bool:
+        return all(map(_is_plain_3x3, self.convs))
+
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         for conv, norm, stride in zip(self.convs, self.batch_norms, self.strides, strict=True):
-            # A window at an odd edge is filled with zeros, as it would be in a padded batch.
-            x = pad_to_multiple(zero_padding(convolve(conv, zero_padding(x, mask)), mask), stride)
-            x = x.permute(0, 3, 1, 2)
-            x = F.gelu(norm(F.max_pool2d(x, stride) if stride > 1 else x)).permute(0, 2, 3, 1)
+            x = F.gelu(norm(self._pooled(conv, x, mask, stride))).permute(0, 2, 3, 1)
             mask = shrink(mask, stride)
         return self.norm(x)
+
+    def _pooled(self, conv: Any, x: Tensor, mask: Tensor | None, stride: int) -> Tensor:
+        """The convolution after its pooling, as (B, C, H, W)."""
+        if mask is None and x.is_cpu and self.backend_for(x) is CPU and takes_convolution(x, conv.weight):
+            return convolve_and_pool(x, conv.weight, pools=stride > 1).permute(0, 3, 1, 2)
+        # A window at an odd edge is filled with zeros, as it would be in a padded batch.
+        x = pad_to_multiple(zero_padding(convolve(conv, zero_padding(x, mask)), mask), stride).permute(0, 3, 1, 2)
+        return F.max_pool2d(x, stride) if stride > 1 else x
+
+
+def _is_plain_3x3(conv: Any) -> bool:
+    if not is_untouched(conv, nn.Conv2d):
+        return False
+    found = conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.padding_mode, conv.groups
+    return found == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros", 1) and conv.bias is None
 
 
 class Whitening(nn.Module):
