@@ -196,9 +196,6 @@ def prepare(
             index, shards = siblings.moved_across(index, shards, is_held, listing.codec, target)
         own_draw = None if has_own_val else draw
         manifest = write_description(listing, done, index, shards, plan, own_draw, target, depth, options.pixel_range)
-        if manifest.holdout:
-            counts = manifest.splits["val"], len(index)
-            log.info("The source has no val or test split, so %d of its %d images are held out as val", *counts)
         return replacing.swap_in(manifest, replaced, out) if replaced else manifest
 
 

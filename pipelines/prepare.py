@@ -84,13 +84,14 @@ def run(options: Options) -> Output:
 
     from data_prep.dataset import PreparedSet
     from pipelines.runtime.inputs.data import prepare_with_progress
-    from pipelines.runtime.inputs.sample_picture import tell_of_siblings, write_picture
+    from pipelines.runtime.inputs.sample_picture import tell_of_holdout, tell_of_siblings, write_picture
     from pipelines.runtime.locations import input_text, output_location
     from pipelines.runtime.storage.prepared_sources import PICTURE
 
     out = output_location(options.out)
     manifest = prepare_with_progress(input_text(options.source), out, _prepare_options(options), options.workers)
     data = PreparedSet(out)
+    tell_of_holdout(data)
     if warning := data.holdout_warning():
         log.warning(warning)
     if options.overwrite or not (out / PICTURE).is_file():

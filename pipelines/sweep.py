@@ -35,11 +35,15 @@ def run(options: Options) -> Output:
 
     sweep = load_sweep(options.sweep, options.overrides)
     logging.getLogger("pipelines.sweep").info("Checking the trials")
-    trials = list_trials(sweep)
+    trials = list_trials(sweep, check_models=False)
     family = family_of(options.sweep, options.overrides)
     sweep = extending(sweep, trials, family, sweep_folder(sweep, trials).parent)
     folder = sweep_folder(sweep, trials)
-    if not has_former_defaults(folder):  # a sweep of an earlier release goes on as it began
+    if has_former_defaults(folder):  # a sweep of an earlier release goes on as it began
+        sweep = load_sweep(options.sweep, options.overrides, is_former=True).model_copy(update={"name": sweep.name})
+        trials = list_trials(sweep)
+    else:
+        trials = list_trials(sweep)
         check_effects(sweep, trials)
     if options.dry_run:
         search = Search(sweep, trials, folder)

@@ -59,7 +59,7 @@ def names_recipe(word: str) -> bool:
 
 
 def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: bool) -> Output:
-    from pipelines.runtime.training.stored_recipes import further_recipe, recipe_for
+    from pipelines.runtime.training.stored_recipes import carried_keys, further_recipe, recipe_for
 
     # First, so that a wrong key is refused without waiting for PyTorch.
     recipe = recipe_for(source, overrides) if more is None else further_recipe(source, more, overrides)
@@ -79,7 +79,7 @@ def train(source: str, overrides: Sequence[str], more: int | None, is_dry_run: b
 
         plan = dry_run(recipe)
         return Output(plan, "\n".join(map(printable, as_lines(plan))))
-    result = run_training(recipe)
+    result = run_training(recipe, carried=() if more is None else carried_keys(recipe, overrides))
 
     storage = storage_location(recipe.storage)
     folder = storage / str(recipe.name)

@@ -118,8 +118,11 @@ class OnBackbone(nn.Module):
 
     @property
     def layer_decay_power(self) -> int:
-        """A plain ViT such as DINOv2 unlearns at the rates that other backbones need, so it counts as two layers."""
-        return 2 if self.backbone.patch_side else 1
+        """A plain ViT such as DINOv2 unlearns at the rates that other backbones need, so it counts as two layers.
+
+        One of version 0.2.0 has no upsamplers, and goes on at its own rate.
+        """
+        return 2 if self.backbone.upsamplers else 1
 
     def no_weight_decay(self) -> set[str]:
         return {BODY + name for name in getattr(self.backbone.body, "no_weight_decay", set)()}

@@ -16,7 +16,7 @@ from data_prep.manifest import Manifest
 from pipelines.predict import Options
 from pipelines.predicting.folder import FINGERPRINT, PredictionFolder
 from pipelines.predicting.listing import Kind, Source
-from pipelines.predicting.worker import PartWorker, PredictionJob
+from pipelines.predicting.worker import PartWorker, PredictionJob, schema_of
 from pipelines.runtime.cluster import connection, shared_paths
 from pipelines.runtime.cluster.capacity import capacity_at
 from pipelines.runtime.cluster.placement import Placement, place
@@ -43,7 +43,8 @@ def predict_to_parquet(model: nn.Module, sources: dict[Source, str], out: Locati
     folder = PredictionFolder(out)
     folder.check_is_free()
     config = config_of(model)
-    takes_batches = task_of(model).definition.answerer.takes_batches
+    answerer = task_of(model).definition.answerer
+    takes_batches = answerer.takes_batches
     part_size = PART_SIZE if takes_batches else SMALL_PART_SIZE
     files = model_files(model, config)
     settings = {
@@ -64,6 +65,7 @@ def predict_to_parquet(model: nn.Module, sources: dict[Source, str], out: Locati
             device = choose_device(options.device)
         lease.wait_for_expiry(folder.plan)
         held.enter_context(lease.hold(folder.plan))
+        folder.upgrade(settings, schema_of(answerer, config, options))
         folder.add(sources, settings, part_size, with_sizes=not takes_batches)
         sources.clear()  # the list of all files, which need not stay in memory
 

@@ -59,6 +59,15 @@ class PredictionFolder:
         if others and not self.record_file.is_file():
             raise UsageError(f"{self.location} holds other files; choose another --out")
 
+    def upgrade(self, settings: dict[str, Any], schema: pa.Schema) -> None:
+        """Give the parts of format 1 today's columns, so that all parts read as one table. New fields are null."""
+        if not self.record_file.is_file() or self.record()["format_version"] != 1:
+            return
+        for number in range(len(self._record_for(settings)["parts"])):
+            file = self._answers(number)
+            if file.is_file() and not (answers := _table_in(file)).schema.equals(schema):
+                file.write(parquet_bytes(pa.Table.from_pylist(answers.to_pylist(), schema)))
+
     def add(self, sources: dict[Source, str], settings: dict[str, Any], part_size: int, with_sizes: bool) -> None:
         """Plan parts for the sources that are new, or were changed or moved. `settings` decide an answer."""
         record = self._record_for(settings)

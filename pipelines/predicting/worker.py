@@ -9,6 +9,8 @@ import pyarrow as pa
 import torch
 
 import couplformer
+from couplformer.prediction.answerer import Answerer
+from couplformer.saved import ModelConfig
 from couplformer.user_code import Code
 from data_prep.files import Location
 from pipelines.predict import Options
@@ -27,6 +29,12 @@ class PredictionJob:
     options: Options = field(repr=False)
 
 
+def schema_of(answerer: Answerer, config: ModelConfig, options: Options) -> pa.Schema:
+    example = pa.Table.from_pylist([answerer.row(answerer.example(config), config)])
+    embedding = [("embedding", pa.list_(pa.float32()))] if options.embeddings else []
+    return pa.schema([("image", pa.string()), *example.schema, *embedding, ("error", pa.string())])
+
+
 class PartWorker:
     def __init__(self, job: PredictionJob, device: torch.device, cpus: int) -> None:
         self.job = job
@@ -40,11 +48,7 @@ class PartWorker:
                 Path(scratch, name).write_bytes(content)
             model = couplformer.load(scratch, trust_code=True)  # the command has checked --trust-code
         self.predictor = answering.predictor_for(model.to(device), job.options)
-        answerer = self.predictor.answerer
-        config = self.predictor.config
-        example = pa.Table.from_pylist([answerer.row(answerer.example(config), config)])
-        embedding = [("embedding", pa.list_(pa.float32()))] if job.options.embeddings else []
-        self.schema = pa.schema([("image", pa.string()), *example.schema, *embedding, ("error", pa.string())])
+        self.schema = schema_of(self.predictor.answerer, self.predictor.config, job.options)
 
     def predict(self, number: int) -> None:
         """Write the answers of one part."""

@@ -9,6 +9,7 @@ model:
   dim: 64
   depths: [2, 3]
   heads: 4
+  merge: mean
   stem: pooled
   local: true
 augment:

@@ -6,6 +6,7 @@ data:
 model:
   name: couplformer_micro
   dim: 96
+  merge: mean
   stem: conv
 augment:
   crop: true

@@ -117,25 +117,26 @@ class Sweep(Settings):
         return [*self.report.metrics, *curves, *([self.asha.metric] if self.asha else [])]
 
 
-def load_sweep(name_or_path: str, overrides: Sequence[str] = ()) -> Sweep:
+def load_sweep(name_or_path: str, overrides: Sequence[str] = (), is_former: bool = False) -> Sweep:
     """Read a sweep. An override is one of its own keys, or a recipe key, which then holds in every trial."""
-    return sweep_with(name_or_path, parse_overrides(overrides), Path.cwd())
+    return sweep_with(name_or_path, parse_overrides(overrides), Path.cwd(), is_former)
 
 
-def sweep_with(name_or_path: str | None, changes: dict[str, Any], folder: Path) -> Sweep:
+def sweep_with(name_or_path: str | None, changes: dict[str, Any], folder: Path, is_former: bool = False) -> Sweep:
     """Read a sweep, apply the changes, and name it after them unless they name it.
 
-    Without a file, the changes are the whole sweep. With `folds`, the file may be a recipe.
+    Without a file, the changes are the whole sweep. With `folds`, the file may be a recipe. With `is_former`, shipped
+    files are read as version 0.2.0 had them.
     """
     tree: dict[str, Any]
     stem, tree = "sweep", {key: {} for key in SECTIONS}
     if name_or_path and "folds" in changes and _names_recipe(source := beside(folder, name_or_path)):
-        stem, tree["recipe"] = read_recipe(source)
+        stem, tree["recipe"] = read_recipe(source, is_former)
     elif name_or_path:
-        stem, tree = _read(name_or_path, folder, MAX_EXTENDS)
+        stem, tree = _read(name_or_path, folder, is_former, MAX_EXTENDS)
     has_sample = bool(tree["sample"])  # an override may then remove its last axis
     for key, value in changes.items():
-        _override(tree, key, value)
+        _override(tree, key, value, is_former)
     if "samples" in tree and not (has_sample or tree["sample"]):
         raise UsageError("samples has no effect: it needs `sample`, with the keys to draw")
     if "random_samples" in changes and tree.get("search") != "optuna":
@@ -159,22 +160,22 @@ def _names_recipe(source: str) -> bool:
     return (SHIPPED / f"{source}.yaml").is_file()
 
 
-def _read(name_or_path: str, folder: Path, depth: int) -> tuple[str, dict[str, Any]]:
+def _read(name_or_path: str, folder: Path, is_former: bool, depth: int) -> tuple[str, dict[str, Any]]:
     """Read a sweep's stem and keys. Other files are looked for beside the one that names them."""
     if not depth:
         raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
     source = beside(folder, name_or_path)
-    stem, tree = read_yaml(source, SWEEPS, "sweep")
+    stem, tree = read_yaml(source, SWEEPS, "sweep", is_former)
     folder = Path(source).parent if Path(source).is_file() else SWEEPS
     if isinstance(tree.get("recipe"), str):
-        tree["recipe"] = read_recipe(beside(folder, tree["recipe"]))[1]
+        tree["recipe"] = read_recipe(beside(folder, tree["recipe"]), is_former)[1]
     for key in SECTIONS:
         tree[key] = mapping(tree.get(key), key)
     tree["set"] = flatten(tree["set"])
     tree["grid"] = flatten(tree["grid"])
     tree["conditions"] = {str(k): flatten(mapping(v, f"conditions.{k}")) for k, v in tree["conditions"].items()}
     if "extends" in tree:
-        _, base = _read(str(tree.pop("extends")), folder, depth - 1)
+        _, base = _read(str(tree.pop("extends")), folder, is_former, depth - 1)
         tree = _extend(base, tree)
     return stem, tree
 
@@ -200,12 +201,12 @@ def _pin(tree: dict[str, Any], changes: dict[str, Any]) -> None:
         tree["sample"].pop(key, None)
 
 
-def _override(tree: dict[str, Any], key: str, value: Any) -> None:
+def _override(tree: dict[str, Any], key: str, value: Any, is_former: bool) -> None:
     section, _, rest = key.partition(".")
     if key == "seed":
         tree["seeds"] = [value]
     elif key == "recipe":
-        tree[key] = value if isinstance(value, dict) else read_recipe(str(value))[1]
+        tree[key] = value if isinstance(value, dict) else read_recipe(str(value), is_former)[1]
     elif section not in Sweep.model_fields:
         _pin(tree, {key: value})
     elif section in ("set", "recipe"):

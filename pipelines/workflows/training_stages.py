@@ -43,11 +43,12 @@ class Train(Work):
 
     def __init__(self, settings: dict[str, Any], workflow: Workflow) -> None:
         base = settings.pop("recipe", {})
+        is_former = has_former_defaults(workflow.folder)
         if not isinstance(base, dict):
-            base = read_recipe(beside(workflow.home, str(base)))[1]
+            base = read_recipe(beside(workflow.home, str(base)), is_former)[1]
         self.recipe = _in_workflow(validate(merge(base, settings)), workflow)
         check_keys(self.recipe)
-        if not has_former_defaults(workflow.folder):
+        if not is_former:
             check_given([(self.recipe, [*flatten(settings), "model.name"])], workflow.shared_keys)
         self.code = [user_code.collect(self.recipe.code_references)]
         self.storage = workflow.folder.parent
@@ -91,10 +92,11 @@ class Sweep(Work):
             raise UsageError("`sweep` must name a shipped sweep or a file; or leave it out, and give `recipe`")
         if name is None and isinstance(settings["recipe"], str):
             settings["recipe"] = beside(workflow.home, settings["recipe"])
-        self.sweep = sweep_with(name, settings, workflow.home)
+        is_former = has_former_defaults(workflow.folder)
+        self.sweep = sweep_with(name, settings, workflow.home, is_former)
         self.parts = parts
         listed = list_trials(self.sweep, check_models=False)
-        if not has_former_defaults(workflow.folder):
+        if not is_former:
             check_effects(self.sweep, listed, workflow.shared_keys)
         self.trials = [Trial(trial.name, trial.axes, _in_workflow(trial.recipe, workflow)) for trial in listed]
         self.code = [code_of(listed)]

@@ -25,6 +25,7 @@ import couplformer
 FIXTURES = ROOT / "tests/fixtures"
 TINY = ["model.name=couplformer_micro", "model.heads=1", "train.batch_size=4", "train.epochs=3", "train.lr=1e-2"]
 CLASSIFIER = ["quickstart", *TINY, "model.dim=8", "model.depths=1", "data.image_size=8"]
+KEPT = ["train.threshold=true", "train.keep_best=macro_f1", "train.ema=0.5", "model.offset_bias=1"]
 SEGMENTER = ["segment", *TINY, "model.dim=4", "model.depths=[1,1]", "data.image_size=32", "segmentation.channels=16"]
 DETECTOR = ["coco-small", "data.image_size=48", "model.dim=4", "model.heads=1", "detection.channels=4"]
 SEARCH = {"search": "optuna", "samples": 2, "random_samples": 1, "asha": None, "report": {"speed_batch_size": 0}}
@@ -47,8 +48,7 @@ def classifier():
     for split, count in (("train", 4), ("val", 2)):
         class_folders(Path("sources/colours") / split, count, ["blue", "red"], seed=count)
     command("prepare", "sources/colours", "--out", "shards")
-    kept = ["train.threshold=true", "train.keep_best=macro_f1", "train.ema=0.5", "model.offset_bias=1"]
-    command("train", *CLASSIFIER, *kept, "data.path=shards", "name=run")
+    command("train", *CLASSIFIER, *KEPT, "data.path=shards", "name=run")
     command("predict", "runs/run", "shards", "--out", "predictions.parquet")
     for name in ("flow.yaml", "study.yaml"):
         shutil.copy(FIXTURES / "0.1.0" / name, name)

@@ -3,6 +3,7 @@
 recipe: cifar10-fast
 set:
   data.holdout: 0.1
+  model.merge: pool  # as it was when these choices were made
   train: {epochs: 1, warmup_epochs: 0.1, eval_every: 1}
 conditions:
   all: {}

@@ -23,17 +23,18 @@ LATER_ARGUMENTS = {"offset_bias": 0, "value_conv": 0, "attention_init": "small"}
 FORMERLY_ON = ("augment.crop", "augment.flip")  # by default, up to version 0.2.0
 
 
-def read_recipe(name_or_path: str, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
+def read_recipe(name_or_path: str, is_former: bool = False, depth: int = MAX_EXTENDS) -> tuple[str, dict[str, Any]]:
     """Read a recipe's stem and its keys, merged into those of the recipe that it `extends`."""
     if not depth:
         raise UsageError(f"`extends` goes round in a circle at {name_or_path}")
-    stem, tree = read_yaml(name_or_path, SHIPPED, "recipe")
+    stem, tree = read_yaml(name_or_path, SHIPPED, "recipe", is_former)
     tree = _upgraded(nest(tree))
     if "extends" not in tree:
         return stem, tree
     named = str(tree.pop("extends"))
     file = Path(name_or_path).expanduser()
-    _, base = read_recipe(beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml"), depth - 1)
+    source = beside(file.parent, named) if file.is_file() else str(SHIPPED / f"{named}.yaml")
+    _, base = read_recipe(source, is_former, depth - 1)
     base.pop("name", None)
     return stem, merge(base, tree)
 
@@ -62,11 +63,15 @@ def merge(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Apply `changes` to a recipe's keys. This is the one rule for `extends`, overrides, sweeps and stages.
 
     A changed key replaces the old value, and a section keeps its other keys. A model of another family takes other
-    arguments, so naming one drops the old model's.
+    arguments, so naming one drops the old model's. Naming weights to start from drops a recipe's `mean` merge: they
+    would fit it, but have learned for their own.
     """
     tree = nest(tree)
     model = tree.get("model")
-    family = _family(flatten(changes).get("model.name"))
+    given = flatten(changes)
+    if given.get("model.init") and isinstance(model, dict) and not model.get("init") and model.get("merge") == "mean":
+        del model["merge"]
+    family = _family(given.get("model.name"))
     if isinstance(model, dict) and "name" in model and family and family != _family(model["name"]):
         tree["model"] = {key: value for key, value in model.items() if key in FOR_ANY_MODEL}
     return nest(tree, changes)
@@ -77,9 +82,9 @@ def changed(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
     return validate(merge(recipe.model_dump(exclude_unset=True), changes))
 
 
-def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name_or_path: str, overrides: Sequence[str] = (), is_former: bool = False) -> Recipe:
     """Read a recipe, apply the overrides, and name the run after them unless they name it."""
-    stem, tree = read_recipe(name_or_path)
+    stem, tree = read_recipe(name_or_path, is_former)
     changes = flatten(parse_overrides(overrides))
     recipe = validate(merge(tree, changes))
     check_attention_keys(recipe, changes)

@@ -11,6 +11,7 @@ import yaml
 from pipelines.runtime.errors import UsageError
 
 SHIPPED = Path(__file__).parents[2] / "recipes"
+FORMER = "former"  # beside shipped files: those that have changed since version 0.2.0, as they were then
 MAX_EXTENDS = 8
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 32
@@ -83,8 +84,11 @@ def parse_yaml(text: str | bytes, where: object) -> Any:
         raise UsageError(f"{where} is not valid YAML: {error}") from error
 
 
-def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[str, Any]]:
-    """Read a file's stem and content. A file of the user's wins over a shipped one of the same name."""
+def read_yaml(name_or_path: str, shipped: Path, kind: str, is_former: bool = False) -> tuple[str, dict[str, Any]]:
+    """Read a file's stem and content. A file of the user's wins over a shipped one of the same name.
+
+    With `is_former`, a shipped file is read as version 0.2.0 had it.
+    """
     known = sorted(file.stem for file in shipped.glob("*.yaml"))
     file = Path(name_or_path).expanduser()
     if not file.is_file():
@@ -93,6 +97,8 @@ def read_yaml(name_or_path: str, shipped: Path, kind: str) -> tuple[str, dict[st
             hint = f" Did you mean {close[0]}?" if close else ""
             raise UsageError(f"no {kind} {name_or_path!r}.{hint} Shipped: {', '.join(known)}")
         file = shipped / f"{name_or_path}.yaml"
+    if is_former and file.resolve().parent == shipped.resolve() and (shipped / FORMER / file.name).is_file():
+        file = shipped / FORMER / file.name
     with open(file, "rb") as stream:
         tree = parse_yaml(stream.read(MAX_BYTES + 1), file)
     if not isinstance(tree, dict):

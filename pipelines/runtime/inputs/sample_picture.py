@@ -48,6 +48,14 @@ def write_picture(folder: Location) -> None:
     _write_siblings(folder / SIBLINGS_PICTURE, data, reader)
 
 
+def tell_of_holdout(data: PreparedSet) -> None:
+    if data.holdout == 0:
+        log.info("With data.holdout=0, all %d images are trained on", data.counts["train"])
+    elif data.manifest.holdout:
+        counts = data.counts["val"], len(data.index)
+        log.info("The source has no val or test split, so %d of its %d images are held out as val", *counts)
+
+
 def tell_of_siblings(data: PreparedSet) -> None:
     groups = data.groups("all")
     sizes = occurrences(groups)

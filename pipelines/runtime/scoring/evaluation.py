@@ -25,6 +25,7 @@ from data_prep.images import decoder
 from data_prep.loader import EvaluationBatches, LoaderOptions, Transform
 from data_prep.manifest import Manifest
 from pipelines.runtime.cluster.connection import local_cpus
+from pipelines.runtime.config.recipe import DataSettings
 from pipelines.runtime.console.options import InferenceOptions
 from pipelines.runtime.console.progress import progress
 from pipelines.runtime.errors import UsageError
@@ -76,14 +77,21 @@ def check_task(config: ModelConfig, data: PreparedSet) -> None:
 
 @without_tf32()
 def score_split(
-    model: nn.Module, data: PreparedSet, split: str, batch_size: int, device: torch.device, cpus: int | None = None
+    model: nn.Module,
+    data: PreparedSet,
+    split: str,
+    batch_size: int,
+    device: torch.device,
+    cpus: int | None = None,
+    settings: DataSettings | None = None,
 ) -> tuple[dict[str, Any], Scoring]:
     """Score all of a split, with intervals. The task that is returned holds the answers."""
     config = config_of(model)
     task = task_of(model)
     world = World.current(device)
     scoring = task.scoring(fast_form(model.to(device).eval()), data.manifest, data.split(split))
-    batches = batches_of(scoring.samples, scoring.transform, scoring.batch_size or batch_size, config, world, cpus)
+    size = scoring.batch_size or batch_size
+    batches = batches_of(scoring.samples, scoring.transform, size, config, world, cpus, settings)
     scores: dict[str, Any] = scoring.task.evaluate(batches, world) | {"split": split}
     if not are_finite(scores, task):
         raise NotFiniteError
@@ -116,13 +124,17 @@ def batches_of(
     config: ModelConfig,
     world: World,
     cpus: int | None,
+    settings: DataSettings | None,
     verb: str = "scored",
 ) -> Iterator[Batch]:
+    """Load the samples once, in order. `settings` are those of the run, if this is part of one."""
+    asked = settings.loader_workers if settings else None
     on_gpu = world.device.type == "cuda"
     processes = min((cpus or local_cpus()) - 1, len(samples) // batch_size) if on_gpu else 0
     batch_bytes = batch_size * config.preprocessing.framed_bytes
-    processes = fitting_processes(processes, batch_bytes, is_asked=False, may_be_none=True)
-    options = LoaderOptions(world.rank, world.size, processes, on_gpu)
+    processes = fitting_processes(processes if asked is None else asked, batch_bytes, bool(asked), may_be_none=True)
+    cache = settings.cache_bytes if settings else DEFAULT_LIMIT
+    options = LoaderOptions(world.rank, world.size, processes, on_gpu, cache)
     done = 0
     with progress(len(samples)) as update:
         for batch in pulse.beating(EvaluationBatches(samples, transform, batch_size, options)):

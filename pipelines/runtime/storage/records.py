@@ -13,7 +13,7 @@ LEASE = "lease.json"
 RECIPE = "recipe.yaml"
 RESULT = "result.json"
 CHECKPOINTS = "checkpoints"
-SAFE_DEFAULTS = "safe_defaults"  # in the record of a sweep or a workflow that began after version 0.2.0
+SAFE_DEFAULTS = "safe_defaults"  # in the record of a run, a sweep or a workflow that began after version 0.2.0
 
 
 def record_name(kind: str) -> str:
@@ -31,8 +31,8 @@ def read_record(folder: Location, kind: str) -> dict[str, Any] | None:
 
 
 def has_former_defaults(folder: Location) -> bool:
-    """Tell whether the folder is a sweep or a workflow whose runs, also new ones, keep the defaults of 0.2.0."""
-    record = read_record(folder, "sweep") or read_record(folder, "workflow")
+    """Tell whether the folder keeps the defaults and the recipes of 0.2.0, also for any new runs in it."""
+    record = next(filter(None, (read_record(folder, kind) for kind in KINDS)), None)
     if not record:
         return False
     return not record.get(SAFE_DEFAULTS)

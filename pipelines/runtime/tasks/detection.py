@@ -31,7 +31,7 @@ from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.console import sheets
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.tasks import box_review
-from pipelines.runtime.tasks.detection_scale import USUAL_SIZE, ObjectSizes, scale_keys
+from pipelines.runtime.tasks.detection_scale import USUAL_SIZE, ObjectSizes, scale_keys, suits
 from pipelines.runtime.tasks.on_backbone import OnBackboneSpec
 from pipelines.runtime.tasks.specification import (
     Row,
@@ -133,6 +133,19 @@ class DetectionSpec(OnBackboneSpec):
             if settings.head == "rcnn":
                 chosen["detection.proposals"] = min(max(settings.proposals, 4 * in_pass), MOST_OBJECTS)
         return chosen
+
+    def outgrown_keys(self, recipe: Recipe, data: PreparedSet, start: ModelConfig) -> list[str]:
+        settings = recipe.detection
+        samples = data.split("train")
+        objects = ObjectSizes.of(samples, recipe.data.cache_bytes)
+        is_new_data = start.data_fingerprint != data.manifest.fingerprint and len(objects.boxes) > 0
+        is_new_scale = settings.scale not in ("auto", start.preprocessing.scale or "fit")
+        if is_new_scale or (is_new_data and not suits(recipe, self.image_size(recipe), objects)):
+            keys = [f"detection.{key}" for key in ("scale", "crops", "tile", "overlap", "max_objects")]
+            return [*keys, "data.image_size"] if settings.head == "centres" else keys
+        side = _tile_side(settings.tile, settings.scale)
+        most = _most_objects(samples, settings.max_objects, recipe.data.cache_bytes, side)[1]
+        return ["detection.max_objects"] if is_new_data and most > settings.max_objects else []
 
     def repeats(self, recipe: Recipe, sizes: np.ndarray) -> int:
         """R-CNN on whole images has the usual epoch, as in the published recipes."""

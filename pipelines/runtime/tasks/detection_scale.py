@@ -93,6 +93,22 @@ class ObjectSizes:
         whole_in_a_tile = LARGEST_OVERLAP / OVERLAP_PER_OBJECT / self.lengths.max()
         return float(f"{min(scale, MOST_ENLARGING, max(whole_in_a_tile, LOST_SIDE / small)):.2g}")
 
+    def are_lost_at(self, scale: float) -> bool:
+        return scale * self.small_side() < LOST_SIDE and scale < self.good_scale
+
+    def overlap_at(self, scale: float) -> int:
+        """Return the overlap of tiles at which no seam cuts an object."""
+        return _on_grid(OVERLAP_PER_OBJECT * scale * self.lengths.max())
+
+
+def suits(recipe: Recipe, size: Size, objects: ObjectSizes) -> bool:
+    """Tell whether the recipe's scale keeps the small objects, and its tiles the long ones."""
+    settings = recipe.detection
+    if isinstance(settings.scale, str):
+        return objects.follow_their_images or objects.small_side(objects.fitting(size)) >= LOST_SIDE
+    is_cut = settings.overlap is not None and settings.overlap < objects.overlap_at(settings.scale) - GRID
+    return not (is_cut or objects.are_lost_at(settings.scale))
+
 
 def scale_keys(recipe: Recipe, size: Size | None, objects: ObjectSizes) -> dict[str, Any]:
     """Choose what the recipe leaves open. `size` is its short and long side, unless that is open too."""
@@ -103,13 +119,13 @@ def scale_keys(recipe: Recipe, size: Size | None, objects: ObjectSizes) -> dict[
     if isinstance(scale, str):
         return {"detection.scale": scale, "data.image_size": size or _size_to_fit(objects)}
 
-    if settings.scale != "auto" and scale * objects.small_side() < LOST_SIDE and scale < objects.good_scale:
+    if settings.scale != "auto" and objects.are_lost_at(scale):
         log.warning("detection.scale=%g loses the small objects; they need %g", scale, objects.good_scale)
     seen = np.median(objects.images, 0) * scale
     if size is None:
         crop = max(LEAST_CROP, min(LARGEST_OVERLAP, 3 * scale * np.quantile(objects.lengths, 0.95)))
         size = _on_grid(min(crop, seen[0])), _on_grid(min(crop, seen[1]))
-    wanted = _on_grid(OVERLAP_PER_OBJECT * scale * objects.lengths.max())
+    wanted = objects.overlap_at(scale)
     overlap = settings.overlap or min(LARGEST_OVERLAP, wanted)
     if overlap < wanted - GRID:
         log.warning("A seam between tiles may cut the longest objects; they need detection.overlap=%d", wanted)

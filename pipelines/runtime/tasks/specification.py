@@ -113,6 +113,10 @@ class TaskSpec(ABC):
         """Return the recipe keys that a new run takes from its data or its teacher. The data may be another task's."""
         return {}
 
+    def outgrown_keys(self, recipe: Recipe, data: PreparedSet, start: ModelConfig) -> list[str]:
+        """Name those of `chosen_keys` that `--more` has to choose again. `start` is the model that it goes on from."""
+        return []
+
     def repeats(self, recipe: Recipe, sizes: np.ndarray) -> int:
         """Choose `data.repeats`, if the task takes it. `sizes` has each training image's width and height."""
         return 1

@@ -12,6 +12,7 @@ from data_prep.dataset import PreparedSet
 from pipelines.runtime.console.output import first_names, printable
 from pipelines.runtime.inputs import seen_images
 from pipelines.runtime.storage.model_folders import config_in
+from pipelines.runtime.storage.records import SAFE_DEFAULTS
 from pipelines.runtime.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def with_images(config: ModelConfig, run: RunFolder, data: PreparedSet, is_head_
 
 def unseen(run: RunFolder, data: PreparedSet) -> PreparedSet:
     """Leave the images that the run or its ancestors train on out of the splits that it is scored on."""
-    if run.record().get("scores_unseen"):  # a run of an earlier version goes on as it began
+    if run.record().get(SAFE_DEFAULTS):  # a run of an earlier version goes on as it began
         listed = trained_on(run, data)
         for split in ("val", "test"):
             data = seen_images.unseen(data, split, listed)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
@@ -47,7 +47,9 @@ Watcher = Callable[[journal.Entry], None]
 """Sees each report as it arrives."""
 
 
-def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watcher | None = None) -> dict[str, Any]:
+def run_training(
+    recipe: Recipe, launcher: Launcher | None = None, watch: Watcher | None = None, carried: Collection[str] = ()
+) -> dict[str, Any]:
     """Start or continue the recipe's run, with the launcher if one is given. A finished run is left as it is."""
     storage = storage_location(recipe.storage)
     run = RunFolder(storage / str(recipe.name))
@@ -67,7 +69,7 @@ def run_training(recipe: Recipe, launcher: Launcher | None = None, watch: Watche
         data = run_data.open_for_run(recipe, run, storage)
         if needs_workers and launcher is None:
             shared_paths.check_data(data)
-        plan = make_plan(recipe, storage, data)
+        plan = make_plan(recipe, storage, data, carried)
         plan.check_its_folder()
         if run.is_done():
             log.info("This run has already finished")

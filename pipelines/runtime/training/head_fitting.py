@@ -37,7 +37,9 @@ def fit_head(plan: Plan, parts: Training, data: PreparedSet, world: World, cpus:
     if layer is None:
         return None
     size = plan.scored_batch_size(world.size)
-    batches = batches_of(data.split("train"), parts.evaluation_transform, size, plan.config, world, cpus, "embedded")
+    batches = batches_of(
+        data.split("train"), parts.evaluation_transform, size, plan.config, world, cpus, plan.recipe.data, "embedded"
+    )
     features, labels = linear_head.features_of(task, layer, batches, world)
     return linear_head.fit(task, layer, features, labels, data.folds(plan.recipe.seed))
 
@@ -68,7 +70,7 @@ def train_only_head(plan: Plan, model: nn.Module, data: PreparedSet, world: Worl
         if alone := int((folds < 0).sum()):
             scores[seen_images.ALONE] = alone
     elif split:
-        batches = batches_of(data.split(split), parts.evaluation_transform, size, config, world, cpus)
+        batches = batches_of(data.split(split), parts.evaluation_transform, size, config, world, cpus, recipe.data)
         scores |= parts.task.evaluate(batches, world)
 
     config = plan.task.trained_config(config, scores, parts.task)
@@ -81,7 +83,9 @@ def train_only_head(plan: Plan, model: nn.Module, data: PreparedSet, world: Worl
         if plan.task.chooses_threshold(recipe, config):
             scores[seen_images.CHOSEN] = True
     if split == "val" and "test" in data.counts:
-        scores["test"], _ = score_split(attach_config(model, config), data, "test", size, world.device, cpus)
+        scores["test"], _ = score_split(
+            attach_config(model, config), data, "test", size, world.device, cpus, recipe.data
+        )
     return scores | {"steps": 0, "head_strength": fit.strength}
 
 

@@ -1,5 +1,7 @@
 """The keys that a recipe leaves open. A new run takes them from its data, and a stored one goes on as it began."""
 
+import logging
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ from couplformer.transfer import kept_classes
 from data_prep.dataset import PreparedSet
 from data_prep.files import Location
 from pipelines.runtime.config.keys import flatten
-from pipelines.runtime.config.loading import FORMERLY_ON, changed
+from pipelines.runtime.config.loading import FORMERLY_ON, changed, validate
+from pipelines.runtime.config.overrides import nest
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.storage.records import has_former_defaults
 from pipelines.runtime.storage.run_folder import RunFolder
@@ -16,7 +19,22 @@ from pipelines.runtime.tasks.registry import task_named
 from pipelines.runtime.training import init_model
 from pipelines.runtime.training.teacher import teachers_config
 
+log = logging.getLogger(__name__)
+
 MOST_IMAGES_FOR_A_HEAD = 10_000
+
+
+def reopened(recipe: Recipe, data: PreparedSet, carried: Collection[str]) -> Recipe:
+    """Leave open again those of the `carried` keys that no longer suit the data."""
+    if not carried or data.manifest.task != recipe.task:
+        return recipe
+    start = init_model.noted_origin(recipe) or init_model.source_config(recipe)
+    outgrown = [key for key in task_named(recipe.task).outgrown_keys(recipe, data, start) if key in carried]
+    if not outgrown:
+        return recipe
+    log.info("These are chosen again, to suit the data as it is now: %s", ", ".join(outgrown))
+    given = flatten(recipe.model_dump(exclude_unset=True))
+    return validate(nest({key: value for key, value in given.items() if key not in outgrown}))
 
 
 def filled_in(recipe: Recipe, storage: Location, data: PreparedSet) -> Recipe:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from couplformer.models import factory
 from couplformer.models.backbone import timm_part
 from couplformer.models.initialisation import WithoutRandomWeights
 from couplformer.saved import ModelConfig
+from couplformer.training.linear_head import last_layer
 from couplformer.training.optimisation import total_steps
 from couplformer.transfer import starting_weights
 from data_prep.dataset import PreparedSet, Samples
@@ -153,13 +155,16 @@ def scored_view(recipe: Recipe, data: PreparedSet) -> PreparedSet:
     return data if recipe.train.epochs else data.cross_validated()
 
 
-def make_plan(recipe: Recipe, storage: Location, data: PreparedSet) -> Plan:
+def make_plan(recipe: Recipe, storage: Location, data: PreparedSet, carried: Collection[str] = ()) -> Plan:
+    """`carried` are the keys that `--more` took from an earlier run. They give way where the data needs it."""
     manifest = data.manifest
-    recipe = open_keys.filled_in(_for_data(recipe, manifest), storage, data)
+    is_head_asked = bool(recipe.train.fit_head)
+    recipe = open_keys.filled_in(_for_data(open_keys.reopened(recipe, data, carried), manifest), storage, data)
     scored = scored_view(recipe, data)
     recipe = _without_blind_choices(recipe, storage, scored)
     task = task_named(recipe.task)
     config, parameters = outline(recipe, manifest)
+    recipe = _without_idle_fits(recipe, config, data, is_head_asked, carried)
     if recipe.train.keep_best:
         check_chosen_on_val("train.keep_best", scored)
     as_trained = copy.copy(scored)
@@ -212,6 +217,28 @@ def _without_blind_choices(recipe: Recipe, storage: Location, data: PreparedSet)
         if not (run.exists() and run.recipe().train.patience):  # a run goes on as it began
             changes = {"train.patience": None}
     return changed(recipe, changes) if changes else recipe
+
+
+def _without_idle_fits(
+    recipe: Recipe, config: ModelConfig, data: PreparedSet, is_head_asked: bool, carried: Collection[str]
+) -> Recipe:
+    """Refuse a fit of the head that the user asked for and that cannot take place. Drop any other such fit."""
+    if recipe.train.fit_head and recipe.train.epochs and not _has_linear_head(recipe, config):
+        if is_head_asked:
+            raise UsageError(f"train.fit_head needs a last layer that is linear with a bias, unlike {config.name}'s")
+        recipe = changed(recipe, {"train.fit_head": None})
+    if not recipe.train.refit_head or (recipe.train.fit_head and recipe.train.keep_best and data.draw):
+        return recipe
+    if "train.refit_head" in carried:
+        return changed(recipe, {"train.refit_head": False})
+    needed = "train.keep_best and train.fit_head=true" if data.draw else "a val that is held out of train"
+    raise UsageError(f"train.refit_head=true has no effect: it needs {needed}")
+
+
+def _has_linear_head(recipe: Recipe, config: ModelConfig) -> bool:
+    shape = config.preprocessing.channels, *config.preprocessing.size
+    with user_code.using(user_code.collect(recipe.code_references)):
+        return last_layer(saved.build(config), shape) is not None
 
 
 def _window(recipe: Recipe, storage: Location, samples: Samples) -> int | None:

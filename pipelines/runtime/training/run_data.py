@@ -9,10 +9,11 @@ from data_prep.images import PixelRange
 from pipelines.runtime.config.recipe import Recipe
 from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.inputs.models import absolute
-from pipelines.runtime.inputs.sample_picture import tell_of_siblings, write_picture
+from pipelines.runtime.inputs.sample_picture import tell_of_holdout, tell_of_siblings, write_picture
 from pipelines.runtime.locations import input_text
 from pipelines.runtime.storage.model_folders import names_folder
 from pipelines.runtime.storage.prepared_sources import PICTURE, source_of
+from pipelines.runtime.storage.records import SAFE_DEFAULTS
 from pipelines.runtime.storage.run_folder import OwnRange, RunFolder
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,7 @@ def open_for_run(recipe: Recipe, run: RunFolder, storage: Location) -> PreparedS
         _leave_picture(data.folder)
     if not run.exists():
         tell_of_siblings(data)
-        if data.holdout == 0:
-            log.info("With data.holdout=0, the images of val are trained on too")
+        tell_of_holdout(data)
     if recipe.distill.labels and (warning := data.holdout_warning()):
         log.warning(warning)
     return data
@@ -52,7 +52,7 @@ def how_it_was_read(data: PreparedSet) -> dict[str, object]:
     """Return what a run records of its data, besides the fingerprint."""
     pixel_range = None if data.manifest.depth else data.manifest.pixel_range
     source = source_of(data.folder) or data.folder.uri
-    return {"source": source, "draw": data.draw, "pixel_range": pixel_range, "scores_unseen": True}
+    return {"source": source, "draw": data.draw, "pixel_range": pixel_range, SAFE_DEFAULTS: True}
 
 
 def _earlier_range(recipe: Recipe, run: RunFolder) -> PixelRange | OwnRange | None:

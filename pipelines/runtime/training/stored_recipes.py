@@ -1,5 +1,6 @@
 """The recipe of a `train` command, which may be that of an existing run or of a sweep's trial."""
 
+import contextlib
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from pipelines.runtime.config.yaml_files import SHIPPED, as_yaml, parse_yaml, re
 from pipelines.runtime.errors import UsageError
 from pipelines.runtime.locations import input_text, storage_location
 from pipelines.runtime.storage.prepared_sources import source_of
-from pipelines.runtime.storage.records import RECIPE, record_name
+from pipelines.runtime.storage.records import RECIPE, has_former_defaults, record_name
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tracking.links import CONDITION
 from pipelines.runtime.tracking.statuses import PARENT_TAG
@@ -74,6 +75,11 @@ def further_recipe(source: str, epochs: int, overrides: Sequence[str] = ()) -> R
     return _with_draw_of(run, _load_tree(merge(_stored_tree(run.location), changes), overrides), overrides)
 
 
+def carried_keys(further: Recipe, overrides: Sequence[str]) -> set[str]:
+    """Name the keys of a `further_recipe` that the command does not set."""
+    return further.flat().keys() - flatten(parse_overrides(overrides)).keys()
+
+
 def _with_draw_of(run: RunFolder, recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """Have a run's recipe hold out the same images as it did in that run, unless it is given other data."""
     if recipe.data.draw or not run.draw() or parse_overrides(overrides).keys() & {"data.path", "data.draw"}:
@@ -95,6 +101,8 @@ def _load_tree(tree: dict[str, Any], overrides: Sequence[str]) -> Recipe:
 
 def _load(source: str, overrides: Sequence[str]) -> Recipe:
     """Load a recipe. A new run from the recipe of a trial or a stage is not part of that sweep or workflow."""
+    if former := _of_an_earlier_release(source, overrides):
+        return former
     recipe = load_recipe(source, overrides)
     try:
         _check_effects(recipe, source, overrides)
@@ -118,6 +126,16 @@ def _load(source: str, overrides: Sequence[str]) -> Recipe:
             home = home.parent
         tree["storage"] = home.uri
     return validate(tree)
+
+
+def _of_an_earlier_release(source: str, overrides: Sequence[str]) -> Recipe | None:
+    """Return what the command meant up to version 0.2.0, if it names a run that began then."""
+    with contextlib.suppress(UsageError):  # today's recipe decides what is a mistake
+        recipe = load_recipe(source, overrides, is_former=True)
+        folder = storage_location(recipe.storage) / str(recipe.name)
+        if RunFolder(folder).exists() and has_former_defaults(folder):
+            return recipe
+    return None
 
 
 def _check_effects(recipe: Recipe, source: str, overrides: Sequence[str]) -> None:

@@ -78,8 +78,8 @@ class Tracker:
         stored = self.client.get_run(self.run_id)
         self._sent_tags = dict(stored.data.tags)
         log.info("MLflow run: %s", run_link(self.client.tracking_uri, stored.info.experiment_id, self.run_id))
-        if "model.init" in stored.data.params:
-            del params["model.init"]  # the model may have moved since
+        # `model.init` may have moved since, and an earlier release may have worded or counted a value differently.
+        params = {key: value for key, value in params.items() if key not in stored.data.params}
         try:
             self.client.log_batch(self.run_id, params=[Param(key, as_text(value)) for key, value in params.items()])
             self._send_tags(tags)

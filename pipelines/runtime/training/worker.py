@@ -122,7 +122,7 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
             scores = trainer.evaluate(scored)
         if with_head:
             is_kept, scores = head_fitting.keep_unless_beaten(plan, with_head, trainer, scored, data)
-            if is_kept and recipe.train.refit_head and data.draw:
+            if is_kept and recipe.train.refit_head:
                 ended = {key: value for key, value in outcome.items() if key not in COUNTS} | {"best_step": 0}
                 return head_fitting.train_on_all(plan, model, world, cpus) | ended
             if is_kept:
@@ -138,7 +138,8 @@ def _train(plan: Plan, start_step: int, device: torch.device | str, cpus: int) -
     has_chosen = bool(recipe.train.keep_best or plan.task.chooses_threshold(recipe, plan.config))
     if has_chosen and _can_score_test(plan, data, trainer):
         attach_config(model, plan.task.trained_config(plan.config, scores, trainer.task))
-        outcome["test"], _ = score_split(model, data, "test", plan.scored_batch_size(world.size), world.device, cpus)
+        size = plan.scored_batch_size(world.size)
+        outcome["test"], _ = score_split(model, data, "test", size, world.device, cpus, recipe.data)
     elif has_chosen and plan.scored_split:
         outcome[CHOSEN] = True
     return scores | outcome

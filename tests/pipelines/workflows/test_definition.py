@@ -19,7 +19,7 @@ def test_shipped_workflows_are_valid(file, cli, tmp_path, monkeypatch):
 
 def test_what_is_shipped_can_share_one_storage():
     names = [load_workflow(file.stem).common.name for file in WORKFLOWS.glob("*.yaml")]
-    names += [file.stem for file in WORKFLOWS.parent.rglob("*.yaml") if file.parent != WORKFLOWS]
+    names += [file.stem for file in WORKFLOWS.parent.rglob("*.yaml") if file.parent.name in ("recipes", "sweeps")]
     assert len(names) == len(set(names)) > 30
 
 

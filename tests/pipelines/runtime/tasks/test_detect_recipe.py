@@ -18,7 +18,7 @@ from pipelines.runtime.errors import UsageError
 from pipelines.runtime.storage.run_folder import RunFolder
 from pipelines.runtime.tasks.detection_scale import ObjectSizes, scale_keys
 from pipelines.runtime.training import init_model
-from pipelines.runtime.training.plan import make_plan
+from pipelines.runtime.training.plan import Plan, make_plan
 from pipelines.runtime.training.stored_recipes import further_recipe
 
 SMALL = ["model.init=null", "model.name=test_resnet", "train.layer_decay=1", "detection.channels=16"]
@@ -101,6 +101,26 @@ def test_further_training_follows_its_own_data(detector, root, tmp_path, caplog)
     assert "loses the small objects; they need 1" in caplog.text
     more = make_plan(further_recipe(str(detector), 1), Location.of(tmp_path), large)
     assert more.recipe.data.repeats * large.counts["train"] == 160
+
+
+@pytest.mark.parametrize(
+    ("shrink", "words", "scale"),
+    [(1, [], 1), (4, [], 3), (4, ["detection.scale=1"], 1), (1, ["detection.scale=fit"], None)],
+)
+def test_more_keeps_the_scale_unless_it_loses_the_new_objects(
+    detector, cli, tmp_path, monkeypatch, shrink, words, scale
+):
+    def note(plan, *_):
+        scales.append(plan.config.preprocessing.scale)
+        raise UsageError("enough")
+
+    write_squares(tmp_path / "new", 3, 512, 512)
+    for file in (tmp_path / "new").glob("*.jpg"):
+        Image.open(file).reduce(shrink).save(file)
+    scales = []
+    monkeypatch.setattr(Plan, "check_its_folder", note)
+    error = cli("train", detector, "--more", 1, "data.path=new", f"storage={tmp_path}", *words)[2]
+    assert scales == [pytest.approx(scale, abs=0.3)], error
 
 
 def test_a_tile_that_cannot_work_is_refused(detector, finished_run, root, cli):

@@ -6,6 +6,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -15,6 +16,7 @@ from PIL import Image
 from sklearn import metrics
 
 import couplformer
+from couplformer.models.backbone import Backbone, OnBackbone
 from data_prep.files import Location
 from pipelines.runtime.config.loading import load_recipe
 from pipelines.runtime.training.dry_run import dry_run
@@ -162,3 +164,37 @@ def test_mistakes_are_refused_by_name(run, source, shards, cli, tmp_path):
     ]:
         status, _, error = cli(*words)
         assert status == 2 and cause in error
+
+
+def test_a_vit_of_an_earlier_release_goes_on_at_its_own_rate(source, tmp_path, monkeypatch):
+    def without_upsamplers(self, *arguments, build=Backbone.__init__):
+        build(self, *arguments)
+        self.load_state_dict({key: one for key, one in self.state_dict().items() if "upsamplers" not in key})
+
+    words = ["model.name=test_vit", "model.init=null", "data.image_size=32", "data.repeats=1", f"data.ignore={VOID}"]
+    words += ["train.epochs=2", "train.eval_every=1", f"data.path={source}", f"storage={tmp_path}", "name=run"]
+    with monkeypatch.context() as as_it_was:
+        as_it_was.setattr(Backbone, "__init__", without_upsamplers)
+        as_it_was.setattr(OnBackbone, "layer_decay_power", 1)
+        train_here(load_recipe("segment", words))
+    whole = weights(run := tmp_path / "run")
+    (run / "result.json").unlink()
+    for folder in (run / "model", max((run / "checkpoints").iterdir())):
+        shutil.rmtree(folder)
+    train_here(load_recipe("segment", words))
+    torch.testing.assert_close(weights(run), whole, rtol=0, atol=0)
+
+
+def test_parquet_parts_of_an_earlier_release_get_an_empty_score(run, source, cli, tmp_path):
+    assert cli("predict", run, source / "val/images/0.png", "--out", "rows.parquet")[0] == 0
+    [row] = pq.read_table(part := tmp_path / "rows.parquet/part-000000.parquet").to_pylist()
+    for area in row["classes"]:
+        del area["score"]
+    pq.write_table(pa.Table.from_pylist([row]), part)
+    record = json.loads((file := tmp_path / "rows.parquet/_plan/prediction.json").read_text())
+    file.write_text(json.dumps(record | {"format_version": 1}))
+
+    assert cli("predict", run, source / "val/images/1.png", "--out", "rows.parquet")[0] == 0
+    old, new = pa.concat_tables(map(pq.read_table, sorted(part.parent.glob("part-*")))).to_pylist()
+    assert old == row | {"classes": [area | {"score": None} for area in row["classes"]]}
+    assert new["classes"][0]["score"] > 0

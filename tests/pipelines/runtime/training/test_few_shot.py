@@ -13,9 +13,12 @@ from mlflow import MlflowClient
 from couplformer.preprocessing import Preprocessing
 from couplformer.saved import ModelConfig
 from data_prep.files import Location
+from data_prep.loader import EvaluationBatches
 from pipelines.runtime.config.loading import load_recipe
+from pipelines.runtime.inputs.data import open_data
 from pipelines.runtime.storage.model_folders import write_model
 from pipelines.runtime.storage.run_folder import RunFolder
+from pipelines.runtime.training.plan import make_plan
 from pipelines.runtime.training.stored_recipes import further_recipe
 
 
@@ -181,3 +184,43 @@ def test_an_epoch_that_clearly_beats_the_head_is_kept(backbone, tmp_path, monkey
 def test_what_a_head_cannot_use_is_refused(cli, words, cause):
     status, _, err = cli("train", "few-shot", *words.split())
     assert status == 2 and cause in err
+
+
+def test_a_head_is_fitted_again_only_with_images_that_were_held_out(train, backbone, cli, tmp_path):
+    class_folders(tmp_path / "photos/train", per_class=4)
+    class_folders(tmp_path / "photos/val", per_class=2, seed=1)
+    words = ["data.path=photos", f"model.init={backbone}", "train.batch_size=4", "train.refit_head=true"]
+    status, _, error = cli("train", "finetune", *words)
+    assert status == 2 and "it needs a val that is held out of train" in error
+    train()
+    status, _, error = cli("train", "runs/run", "--more", 1)  # which asks for that fit only where it can take place
+    assert status == 0, error
+    assert not RunFolder(Location.of(tmp_path / "runs/run-more1")).recipe().train.refit_head
+
+
+def test_a_model_without_a_linear_last_layer_gets_no_fitted_head(cli, tmp_path):
+    arguments = {"num_classes": 2}
+    config = ModelConfig("dpn48b", arguments, Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3), ["x", "y"])
+    write_model(Location.of(tmp_path / "start"), timm.create_model(config.name, **arguments), config)
+    class_folders(tmp_path / "photos", per_class=4)
+    words = ["data.path=photos", "model.init=start", "train.batch_size=4"]
+    status, _, error = cli("train", "finetune", *words, "train.fit_head=true")
+    assert status == 2 and "needs a last layer that is linear" in error
+    data = open_data("photos", storage := Location.of(tmp_path / "runs"))
+    assert not make_plan(load_recipe("finetune", words), storage, data).recipe.train.fit_head
+
+
+def test_the_features_are_loaded_as_the_recipe_says(backbone, cli, tmp_path, monkeypatch):
+    loaders = []
+
+    def noted(samples, transform, size, options):
+        loaders.append((options.processes, options.cache_bytes))
+        return EvaluationBatches(samples, transform, size, options)
+
+    monkeypatch.setattr("pipelines.runtime.scoring.evaluation.EvaluationBatches", noted)
+    class_folders(tmp_path / "photos", per_class=4)
+    words = ["data.path=photos", f"model.init={backbone}", "data.loader_workers=1", "data.cache_gb=2"]
+    status, _, error = cli("train", "few-shot", *words)
+    assert status == 0 and loaders == [(1, 2 << 30)]
+    assert "all 12 images are trained on" in error and "held out" not in error
+    assert "1 of its 12 images are held out as val" in cli("prepare", "photos", "--out", "shards")[2]
