@@ -49,6 +49,11 @@ def _line_means(x: Tensor) -> Tensor:
     return torch.cat([(across @ x).squeeze(2), (down @ x.flatten(2)).squeeze(1).unflatten(1, x.shape[2:])], 1)
 
 
+def _as_gemm(linear: nn.Linear, x: Tensor) -> Tensor:
+    """On a matrix of cells, a linear layer is one operator, whose sums start from the bias."""
+    return linear(x.flatten(0, 2)).view(*x.shape[:3], -1)
+
+
 class RuntimeBlock(nn.Module):
     ones: Tensor
     shift: Tensor
@@ -75,7 +80,7 @@ class RuntimeBlock(nn.Module):
         normed = self._shifted(x, self.eps[0])
         is_coupled = isinstance(self.attn, CoupledAttention)
         x = x + (self._coupled(normed) if is_coupled else self.attn.from_qkv(normed @ self.inputs[0], None))
-        return x + self.fc2(F.gelu(self._shifted(x, self.eps[1]) @ self.fc1))
+        return x + _as_gemm(self.fc2, F.gelu(self._shifted(x, self.eps[1]) @ self.fc1))
 
     def _shifted(self, x: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, self.ones.shape, self.ones, self.shift, eps)
@@ -91,7 +96,7 @@ class RuntimeBlock(nn.Module):
         v_BNHWD = v.unflatten(-1, (attn.heads, -1)).permute(0, 3, 1, 2, 4).contiguous()
         mixed = columns[:, :, None] @ (rows @ v_BNHWD.flatten(3)).view_as(v_BNHWD)
         term = None if attn.value_conv is None else convolve(attn.value_conv, v)
-        return attn.proj(with_term(merge_heads(mixed), term))
+        return _as_gemm(attn.proj, with_term(merge_heads(mixed), term))
 
     def _mean_scores(self, normed: Tensor) -> tuple[Tensor, Tensor]:
         """The scaled row and column scores. A mean of standardised cells sums to zero too."""
