@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from couplformer.backends.cpu.library import LANES, call
 from couplformer.backends.protocol import Gradients, saved_tensors
@@ -67,5 +68,5 @@ class _ConvolveAndPool(torch.autograd.Function):
             weight_grad = _pooled_weight_gradient(x, grad, places)
         elif wants_weight:
             x, grad = (grid.permute(0, 3, 1, 2) for grid in (x, grad))
-            weight_grad = torch.nn.grad.conv2d_weight(x, weight.shape, grad, padding=1)
+            weight_grad = conv2d_weight(x, weight.shape, grad, padding=1)
         return x_grad, weight_grad, None
