@@ -18,7 +18,7 @@ from couplformer.benchmark.counting import backend_of, multiply_adds
 from couplformer.benchmark.memory import measure_memory
 from couplformer.benchmark.report import Row
 from couplformer.errors import CouplformerError
-from couplformer.hardware import choose_device, describe_hardware, is_out_of_memory
+from couplformer.hardware import choose_device, describe_hardware, is_out_of_memory, keep_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ MIB = 1 << 20
 def run_benchmark(options: argparse.Namespace) -> dict[str, Any]:
     """Measure every case that the options ask for. The result is what `--json` prints."""
     device = choose_device(options.device)
+    keep_freed_memory()  # as in a run; or a model that needs more memory would also be timed for its page faults
     if options.preset != arguments.HEADLINE:
         return _run(options, device)
     results = [_run(part, device) for part in headline.parts(options, device)]
