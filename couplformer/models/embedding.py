@@ -74,8 +74,10 @@ class PooledStem(BackendLayer):
 
     def _pooled(self, conv: Any, x: Tensor, mask: Tensor | None, stride: int) -> Tensor:
         """The convolution after its pooling, as (B, C, H, W)."""
-        if mask is None and x.is_cpu and self.backend_for(x) is CPU and takes_convolution(x, conv.weight):
-            return convolve_and_pool(x, conv.weight, pools=stride > 1).permute(0, 3, 1, 2)
+        if mask is None and x.is_cpu and self.backend_for(x) is CPU and x.shape[1] % 2 == x.shape[2] % 2 == 0:
+            weight = conv.weight  # once, since a parametrisation such as the spectral norm takes a step at each read
+            if takes_convolution(x, weight):
+                return convolve_and_pool(x, weight, pools=stride > 1).permute(0, 3, 1, 2)
         # A window at an odd edge is filled with zeros, as it would be in a padded batch.
         x = pad_to_multiple(zero_padding(convolve(conv, zero_padding(x, mask)), mask), stride).permute(0, 3, 1, 2)
         return F.max_pool2d(x, stride) if stride > 1 else x

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from couplformer import backends
+from couplformer.errors import check_choice
 from couplformer.models.attention import CoupledAttention, FullAttention
 from couplformer.models.grids import convolve, pad_to_multiple, windows, zero_padding
 
@@ -52,6 +53,22 @@ class BackendLayer(nn.Module):
     def backend_for(self, x: Tensor) -> backends.Backend | None:
         """None if the parts themselves have to be called."""
         return backends.for_input(self.implementation, x) if self.is_standard() else None
+
+
+class BackendNetwork(nn.Module):
+    """A model that has such layers."""
+
+    def set_implementation(self, name: str) -> None:
+        """Choose the back end that the layers compute on. All give the same results, to rounding.
+
+        `native` (the default) takes our kernels for the input's device, and PyTorch's operators where they decline.
+        `triton` and `cpu` insist on those kernels. `lean` uses PyTorch's operators and recomputes the cheap ones in
+        the backward pass. `plain` is the textbook form.
+        """
+        check_choice("the implementation", name, backends.IMPLEMENTATIONS)
+        for module in self.modules():
+            if isinstance(module, BackendLayer):
+                module.implementation = name
 
 
 class PatchMerging(BackendLayer):

@@ -11,7 +11,7 @@ from timm.models._features import feature_take_indices  # what timm's own models
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from couplformer import backends, user_code
+from couplformer import user_code
 from couplformer.errors import CouplformerError, check_choice
 from couplformer.models import embedding, grids, layers
 from couplformer.models.attention import MERGES, SCALES, CoupledAttention, FullAttention
@@ -49,7 +49,7 @@ class Stage(nn.Module):
         return x, mask
 
 
-class Couplformer(nn.Module):
+class Couplformer(layers.BackendNetwork):
     """Takes (B, C, H, W) images of any size. Inside, and out of `forward_features`, grids are (B, H, W, C).
 
     `sizes` gives each image's own height and width in a batch that is padded at the bottom and right. An image's
@@ -215,18 +215,6 @@ class Couplformer(nn.Module):
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         for stage in self.stages:
             stage.grad_checkpointing = enable  # type: ignore[assignment]
-
-    def set_implementation(self, name: str) -> None:
-        """Choose the back end that the blocks compute on. All give the same results, to rounding.
-
-        `native` (the default) takes our kernels for the input's device, and PyTorch's operators where they decline.
-        `triton` and `cpu` insist on those kernels. `lean` uses PyTorch's operators and recomputes the cheap ones in
-        the backward pass. `plain` is the textbook form.
-        """
-        check_choice("the implementation", name, backends.IMPLEMENTATIONS)
-        for module in self.modules():
-            if isinstance(module, layers.BackendLayer):
-                module.implementation = name
 
     def no_weight_decay(self) -> set[str]:
         tables = (".row_bias", ".column_bias", ".cell_bias")

@@ -8,11 +8,12 @@ from timm.models.resnet import BasicBlock, downsample_conv
 from torch import Tensor, nn
 
 from couplformer.models.embedding import WhitenedStem
+from couplformer.models.layers import BackendNetwork
 
 CONFIG = {"num_classes": 10, "input_size": (3, 32, 32), "crop_pct": 1.0, "classifier": "head.fc"}
 
 
-class WhitenedResNet(nn.Module):
+class WhitenedResNet(BackendNetwork):
     def __init__(self, in_chans: int = 3, num_classes: int = 10, dim: int = 96) -> None:
         super().__init__()
         self.num_classes = num_classes

@@ -14,12 +14,12 @@ WINOGRAD = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))  # turns a 
 
 
 def takes_convolution(x: Tensor, weight: Tensor) -> bool:
-    """Whether the weight fits the (B, H, W, C) grid, and the grid's sides are even."""
-    fits = weight.is_cpu and weight.dtype == x.dtype and weight.shape[1:] == (x.shape[3], 3, 3)
-    return fits and x.shape[1] % 2 == x.shape[2] % 2 == 0
+    """Whether the weight fits the (B, H, W, C) grid."""
+    return weight.is_cpu and weight.dtype == x.dtype and weight.shape[1:] == (x.shape[3], 3, 3)
 
 
 def convolve_and_pool(x: Tensor, weight: Tensor, pools: bool) -> Tensor:
+    """The grid's sides must be even."""
     channels, depth = weight.shape[:2]
     if depth % LANES:
         x = F.pad(x, (0, -depth % LANES))

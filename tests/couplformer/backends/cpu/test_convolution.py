@@ -4,11 +4,13 @@ import copy
 from unittest import mock
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from model_pairs import needs_kernels
+from torch.nn.utils.parametrizations import spectral_norm
 
 from couplformer.backends.cpu import convolution
 from couplformer.models.embedding import PooledStem, WhitenedStem
@@ -68,3 +70,22 @@ def test_a_stem_takes_the_kernel_on_even_grids_unless_a_convolution_has_a_hook(k
         for y, each in ((found, stem), (expected, oracle))
     )
     torch.testing.assert_close(ours, exact, rtol=1e-3, atol=1e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize("side", [8, 7])
+def test_a_parametrised_weight_is_computed_once(side):
+    torch.manual_seed(0)
+    stem, x = PooledStem(3, 32, 2), torch.randn(2, side, side, 3)
+    spectral_norm(stem.convs[0])
+    with mock.patch.object(stem.convs[0].parametrizations.weight[0], "_power_method") as step:
+        stem(x, None)
+    assert step.call_count == 1
+
+
+def test_the_resnet_on_the_plain_back_end_has_gradients_of_gradients():
+    torch.manual_seed(0)
+    model, x = timm.create_model("whitened_resnet", dim=24), torch.randn(2, 3, 8, 8, requires_grad=True)
+    model.set_implementation("plain")
+    (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    gradient.square().sum().backward()
+    assert model.stem.convs[0].weight.grad.any()
