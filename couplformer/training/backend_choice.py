@@ -9,7 +9,7 @@ from couplformer import backends, precision
 from couplformer.backends import CPU, LEAN, PLAIN, Backend
 from couplformer.backends.cpu import NOT_COMPILED
 from couplformer.errors import CouplformerError
-from couplformer.models.layers import Block
+from couplformer.models.layers import BackendNetwork, Block
 from couplformer.models.network import Couplformer, stage_attentions
 from couplformer.training.world import World
 
@@ -40,6 +40,8 @@ def apply_backend(model: nn.Module, asked: str, step: Step, world: World) -> Cho
         reason = "the model has no standard Couplformer block"
         if asked in ("triton", "cpu"):
             raise CouplformerError(backends.declined(backends.BACKENDS[asked], reason))
+        if asked != "auto":  # a stem has kernels too
+            _set_implementation(model, PLAIN.name)
         return Choice(PLAIN.name, reason)
 
     kernels, fallback = backends.native_choices(world.device)
@@ -59,9 +61,14 @@ def apply_backend(model: nn.Module, asked: str, step: Step, world: World) -> Cho
         # The model stays `native`, so that an input that the kernels decline, such as a huge grid, still runs.
         return Choice(kernels.name, "it is the fastest on this device")
 
-    for network in networks:
-        network.set_implementation(choice.name)
+    _set_implementation(model, choice.name)
     return choice
+
+
+def _set_implementation(model: nn.Module, name: str) -> None:
+    for part in model.modules():
+        if isinstance(part, BackendNetwork):
+            part.set_implementation(name)
 
 
 def _objection(backend: Backend, step: Step, world: World) -> str | None:
