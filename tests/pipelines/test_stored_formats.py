@@ -2,7 +2,8 @@
 
 Each release adds a folder, with `support/release_sample.py`. It holds a prepared set, a finished run of it, a finished
 workflow with a sweep, and the pictures and logits that the release itself got from them. From 0.2.0 on, it also holds a
-folder of predictions, a sweep that Optuna searched, and a set and a model for each other kind of data.
+folder of predictions, a sweep that Optuna searched, and a set and a model for each other kind of data. From 0.3.0
+on, it has runs on a frozen backbone, and more kinds of model.
 """
 
 import json
@@ -14,12 +15,20 @@ import pytest
 import torch
 import yaml
 from making import ROOT, picture, read_back, train_here, weights
+from PIL import Image
+from release_sample import HEADS
 
 import couplformer
 from pipelines.runtime.config.loading import load_recipe
 
 RELEASES = sorted(folder.name for folder in (ROOT / "tests/fixtures").iterdir())
 SINCE_0_2 = pytest.mark.parametrize("stored", RELEASES[1:], indirect=True)
+SINCE_0_3 = pytest.mark.parametrize("stored", RELEASES[2:], indirect=True)
+KINDS = [
+    (release, folder.parent.name)
+    for release in RELEASES
+    for folder in sorted((ROOT / "tests/fixtures" / release).glob("*/model"))
+]
 
 
 @pytest.fixture(params=RELEASES)
@@ -36,17 +45,32 @@ def test_the_shards_hold_what_they_held(stored):
     assert found == expected(stored)["pictures"]
 
 
-@pytest.mark.parametrize("folder", ["runs/run", "runs/run/model", "runs/run/last"])
-def test_the_models_give_the_logits_that_they_gave(stored, folder):
-    from PIL import Image
-
+def check_answers(stored, folder, was):
     model, pixels = couplformer.load(stored / folder), read_back(stored / "shards")
     images = np.stack([model.config.preprocessing(Image.fromarray(pixels[name][1])) for name in sorted(pixels)])
-    was = expected(stored)["last" if folder.endswith("last") else "model"]
     torch.testing.assert_close(
         logits := model(torch.from_numpy(images)), torch.tensor(was["logits"]), rtol=0, atol=1e-4
     )
     assert model.config.decide(logits).tolist() == was["labels"]
+
+
+@pytest.mark.parametrize("folder", ["runs/run", "runs/run/model", "runs/run/last"])
+def test_the_models_give_the_logits_that_they_gave(stored, folder):
+    check_answers(stored, folder, expected(stored)["last" if folder.endswith("last") else "model"])
+
+
+@SINCE_0_3
+@pytest.mark.parametrize("name", HEADS)
+def test_a_run_on_a_frozen_backbone_answers_and_continues_as_it_did(stored, name, monkeypatch):
+    check_answers(stored, f"heads/{name}", was := expected(stored)["heads"][name])
+    monkeypatch.chdir(stored)
+    run = stored / "heads" / name
+    (run / "result.json").unlink()
+    for folder in (run / "model", *sorted(run.glob("checkpoints/*"))[-1:]):
+        shutil.rmtree(folder)
+    recipe, *words = HEADS[name]
+    train_here(load_recipe(recipe, [*words, "model.init=runs/run", "storage=heads", f"name={name}"]))
+    check_answers(stored, f"heads/{name}", was)
 
 
 def test_the_run_is_listed_and_scores_as_it_did(stored, cli):
@@ -81,14 +105,15 @@ def test_the_run_continues_from_its_checkpoint_to_the_same_weights(stored):
     torch.testing.assert_close(weights(run, "last"), last, rtol=0, atol=2e-4)
 
 
-@SINCE_0_2
-@pytest.mark.parametrize("kind", ["multilabel", "segmentation", "full-depth", "detection"])
+@pytest.mark.parametrize(("stored", "kind"), KINDS, indirect=["stored"])
 def test_the_other_kinds_of_model_score_their_sets_as_they_did(stored, cli, kind):
-    status, out, error = cli("evaluate", stored / kind / "model", "--data", stored / kind / "shards", "--json")
+    folder = stored / kind
+    status, out, error = cli("evaluate", folder / "model", "--data", folder / "shards", "--trust-code", "--json")
     assert status == 0, error
     was = expected(stored)["scores"][kind]
     was.pop("out", None)  # the path of a detector's results
-    assert {key: json.loads(out)[key] for key in was} == pytest.approx(was, abs=1e-3)
+    scores = {key: value for key, value in was.items() if not isinstance(value, dict | list)}
+    assert {key: json.loads(out)[key] for key in scores} == pytest.approx(scores, abs=1e-3)
 
 
 @SINCE_0_2

@@ -2,7 +2,7 @@
 
     python tests/support/release_sample.py NEW_FOLDER
 
-The commands run in NEW_FOLDER, and some of the files record its path.
+The commands run in NEW_FOLDER, and some of the files record its path. The samples so far were made in /elsewhere.
 """
 
 import contextlib
@@ -28,9 +28,19 @@ CLASSIFIER = ["quickstart", *TINY, "model.dim=8", "model.depths=1", "data.image_
 KEPT = ["train.threshold=true", "train.keep_best=macro_f1", "train.ema=0.5", "model.offset_bias=1"]
 SEGMENTER = ["segment", *TINY, "model.dim=4", "model.depths=[1,1]", "data.image_size=32", "segmentation.channels=16"]
 DETECTOR = ["coco-small", "data.image_size=48", "model.dim=4", "model.heads=1", "detection.channels=4"]
+CENTRES = ["detect", *TINY, "model.init=null", "model.dim=4", "model.depths=[1,1]", "detection.channels=16"]
+VIT = ["model.name=test_vit", "model.embed_dim=8", "model.depth=2", "model.num_heads=1", "segmentation.channels=16"]
+OWN_CODE = ["model.attention={class: method:NearAttention, reach: 1}", "train.loss=method:focal_loss"]
+ONE_AGAINST_THE_REST = ["data.holdout=0.34", "train.negative_class=blue", "train.target_recall=1"]
+# Runs on the frozen weights of `runs/run`
+HEADS = {
+    "few-shot": ["few-shot", "data.path=shards"],
+    "frozen": ["finetune", "data.path=shards", "train.freeze_backbone=true", "train.batch_size=4", "train.epochs=3"],
+}
 SEARCH = {"search": "optuna", "samples": 2, "random_samples": 1, "asha": None, "report": {"speed_batch_size": 0}}
 # MLflow's store, and pictures that nothing reads
 LEFT_OUT = ("sources", "mlflow.db*", "mlartifacts", "review", "hardware.json", "*.png", "*.pdf", "*.svg", "*.tex", ".*")
+LEFT_OUT += ("__pycache__", "report.html", "detections-*.json")
 
 
 def command(*words):
@@ -48,7 +58,7 @@ def classifier():
     for split, count in (("train", 4), ("val", 2)):
         class_folders(Path("sources/colours") / split, count, ["blue", "red"], seed=count)
     command("prepare", "sources/colours", "--out", "shards")
-    command("train", *CLASSIFIER, *KEPT, "data.path=shards", "name=run")
+    command("train", *CLASSIFIER, *KEPT, "model.merge=mean", "data.path=shards", "name=run")
     command("predict", "runs/run", "shards", "--out", "predictions.parquet")
     for name in ("flow.yaml", "study.yaml"):
         shutil.copy(FIXTURES / "0.1.0" / name, name)
@@ -60,12 +70,29 @@ def classifier():
     return {"pictures": pictures, "model": answers("runs/run/model"), "last": answers("runs/run/last")}
 
 
+def heads():
+    for name, recipe in HEADS.items():
+        command("train", *recipe, "model.init=runs/run", "storage=heads", f"name={name}")
+    return {name: answers(f"heads/{name}") for name in HEADS}
+
+
 def deep_images(root):
     for number in range(8):
         folder = root / ("train" if number < 6 else "val") / str(number % 2)
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / f"{number}.npy", np.random.default_rng(number).normal(number % 2, 1, (8, 8, 5)).astype("f"))
     return root
+
+
+def three_colours(root):
+    """Pairs of siblings, without a `val`."""
+    class_folders(root, 6)
+    rows = [
+        f"{file.relative_to(root)},{file.parent.name},{file.parent.name}{int(file.stem) // 2}"
+        for file in sorted(root.rglob("*.png"))
+    ]
+    (table := root / "labels.csv").write_text("\n".join(["image,label,patient_id", *rows]))
+    return table
 
 
 def other_kinds():
@@ -82,13 +109,18 @@ def other_kinds():
         ),
         "full-depth": (deep_images(Path("sources/deep")), CLASSIFIER),
         "detection": (coco_layout(Path("sources/shapes"), train=4, val=2), [*DETECTOR, "train.warmup_steps=4"]),
+        "centres": ("sources/shapes", [*CENTRES, "detection.scale=1", "data.repeats=2", "train.warmup_steps=4"]),
+        "vit": ("sources/masks", ["segment", "model.init=null", *VIT, "data.image_size=32", "data.repeats=1"]),
+        "own-code": (three_colours(Path("sources/three")), [*CLASSIFIER, *OWN_CODE, *ONE_AGAINST_THE_REST]),
     }
+    shutil.copy(ROOT / "examples/own_method/method.py", ".")
     scores = {}
     for name, (source, recipe) in kinds.items():
         command("prepare", source, "--out", f"{name}/shards")
         command("train", *recipe, f"data.path={name}/shards", "storage=sources/runs", f"name={name}")
         shutil.copytree(f"sources/runs/{name}/model", f"{name}/model")
-        scores[name] = command("evaluate", f"{name}/model", "--data", f"{name}/shards")
+        scores[name] = command("evaluate", f"{name}/model", "--data", f"{name}/shards", "--trust-code")
+    Path("method.py").unlink()
     return scores
 
 
@@ -98,5 +130,5 @@ if __name__ == "__main__":
         sys.exit(f"{sample} exists, and a release's sample is never rewritten")
     work.mkdir()
     with contextlib.chdir(work):
-        Path("expected.json").write_text(json.dumps(classifier() | {"scores": other_kinds()}))
+        Path("expected.json").write_text(json.dumps(classifier() | {"heads": heads(), "scores": other_kinds()}))
     shutil.copytree(work, sample, ignore=shutil.ignore_patterns(*LEFT_OUT))
