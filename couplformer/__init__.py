@@ -11,7 +11,7 @@ from couplformer.saved import load
 if TYPE_CHECKING:
     from couplformer.prediction.predictor import Predictor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Couplformer",
     "CouplformerError",
