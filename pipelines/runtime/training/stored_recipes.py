@@ -130,6 +130,8 @@ def _load(source: str, overrides: Sequence[str]) -> Recipe:
 
 def _of_an_earlier_release(source: str, overrides: Sequence[str]) -> Recipe | None:
     """Return what the command meant up to version 0.2.0, if it names a run that began then."""
+    if read_recipe(source, is_former=True) == read_recipe(source):  # a remote storage need not be asked
+        return None
     with contextlib.suppress(UsageError):  # today's recipe decides what is a mistake
         recipe = load_recipe(source, overrides, is_former=True)
         folder = storage_location(recipe.storage) / str(recipe.name)

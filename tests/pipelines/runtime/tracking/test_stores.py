@@ -19,7 +19,7 @@ def train(cli, shards, monkeypatch):
     """`couplformer train`, with its worker in this process."""
     run_training = driver.run_training
 
-    def here(recipe, *_):
+    def here(recipe, **_):
         return run_training(recipe, lambda plan, step: train_worker(plan, step, "cpu", 1))
 
     monkeypatch.setattr(driver, "run_training", here)
