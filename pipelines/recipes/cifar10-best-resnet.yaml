@@ -4,4 +4,4 @@ extends: cifar10-best
 model:
   name: whitened_resnet
 train:
-  epochs: 19
+  epochs: 23

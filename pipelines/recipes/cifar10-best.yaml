@@ -10,6 +10,7 @@ model:
   depths: [3, 1]
   heads: 3
   mlp_ratio: 2.5
+  merge: mean
   stem: whitened
   local: true
 augment:
@@ -18,7 +19,7 @@ augment:
   crop_padding: 3
   label_smoothing: 0.1
 train:
-  epochs: 16
+  epochs: 20
   batch_size: 256
   optimizer: muon
   lr: 1e-2
