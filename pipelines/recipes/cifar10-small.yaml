@@ -6,7 +6,6 @@ data:
 model:
   name: couplformer_micro
   dim: 96
-  merge: mean
   stem: conv
 augment:
   crop: true

@@ -9,7 +9,6 @@ model:
   dim: 32
   depths: [1, 1, 1]
   heads: [2, 4, 8]
-  merge: mean
   stem: conv
 detection:
   min_scale: 1

@@ -3,7 +3,7 @@
 # choice.
 extends: finetune
 model:
-  init: couplformer_tiny.swin_in1k_fast  # or couplformer_tiny.swin_in1k_all, for images much larger than 512 pixels
+  init: couplformer_tiny.swin_in1k  # or couplformer_tiny.swin_in1k_all, for images much larger than 512 pixels
 train:
   epochs: 10
   lr: 5e-4

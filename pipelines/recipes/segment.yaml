@@ -7,7 +7,7 @@ data:
   image_size: 224  # of the training crops; whole images are scored
   holdout: auto
 model:
-  init: couplformer_tiny.swin_in1k_fast  # or any pretrained timm name, or one of your runs
+  init: couplformer_tiny.swin_in1k  # or any pretrained timm name, or one of your runs
 segmentation:
   min_scale: 0.7
   max_scale: 1.3

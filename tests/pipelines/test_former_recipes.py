@@ -31,8 +31,10 @@ STAGES = {
 
 def test_a_run_is_found_again_with_the_recipe_that_it_began_with(cli, tmp_path):
     shutil.copytree(STORED / "runs/run", tmp_path / "runs/run")
-    words = ["train", "cifar10-small", *CLASSIFIER[1:], *KEPT, f"data.path={STORED / 'shards'}", "name=run"]
+    words = ["train", "cifar10-fast", *CLASSIFIER[1:], *KEPT, f"data.path={STORED / 'shards'}", "name=run"]
     words += ["model.stem=patch", "augment.crop=false", "augment.flip=false", "train.warmup_epochs=1"]
+    words += ["model.local=false", "augment.label_smoothing=0", "augment.crop_padding=4", "train.optimizer=adamw"]
+    words += ["train.schedule=cosine", "train.eval_every=1"]
     status, _, error = cli(*words)
     assert status == 0 and "already finished" in error
     status, _, error = cli(*words, "model.merge=mean")
@@ -85,5 +87,5 @@ def test_weights_to_start_from_keep_their_merge(cli, monkeypatch):
     merges = []
     monkeypatch.setattr("pipelines.runtime.training.driver.run_training", start)
     for words in ([], ["model.merge=mean"]):
-        cli("train", "cifar10-small", f"model.init={STORED / 'runs/run'}", *words)
+        cli("train", "cifar10-fast", f"model.init={STORED / 'runs/run'}", *words)
     assert merges == ["pool", "mean"]

@@ -104,8 +104,4 @@ def test_a_model_of_another_family_drops_the_recipes_arguments_and_keeps_the_swe
     (file := tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep))
     trials = list_trials(load_sweep(str(file), ["model.drop_rate=0.1"]))
     ours, theirs = (trial.recipe.model.arguments for trial in trials)
-    assert theirs == {"drop_path_rate": 0.2, "drop_rate": 0.1} and ours == theirs | {
-        "dim": 96,
-        "merge": "mean",
-        "stem": "conv",
-    }
+    assert theirs == {"drop_path_rate": 0.2, "drop_rate": 0.1} and ours == theirs | {"dim": 96, "stem": "conv"}
