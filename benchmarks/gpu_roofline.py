@@ -18,7 +18,7 @@ from unittest import mock
 import timm
 import torch
 import torch.nn.functional as F
-from gpu_host import BATCH, DROP_PATH, OURS, SIDE, SWIN
+from gpu_step import BATCH, DROP_PATH, OURS, SIDE, SWIN
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 
