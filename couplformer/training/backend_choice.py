@@ -42,6 +42,8 @@ def apply_backend(model: nn.Module, asked: str, step: Step, world: World) -> Cho
             raise CouplformerError(backends.declined(backends.BACKENDS[asked], reason))
         if asked != "auto":  # a stem has kernels too
             _set_implementation(model, PLAIN.name)
+        elif world.device.type == "cpu" and any(isinstance(part, BackendNetwork) for part in model.modules()):
+            reason += "; its other layers take our CPU kernels where they can"
         return Choice(PLAIN.name, reason)
 
     kernels, fallback = backends.native_choices(world.device)

@@ -62,6 +62,7 @@ def test_a_back_end_that_was_named_fails_instead_of_falling_back(monkeypatch):
 def test_the_choice_reaches_the_stem_of_a_model_without_blocks(backend, stems):
     trainer = make_trainer(model=timm.create_model("whitened_resnet", dim=8), backend=backend)
     assert trainer.model.stem.implementation == stems
+    assert ("our CPU kernels" in trainer.backend.reason) == (stems == "native")
 
 
 def test_one_ranks_failure_moves_every_rank_to_the_plain_form(like_a_gpu):
